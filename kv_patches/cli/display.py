@@ -1,0 +1,24 @@
+"""What the commands' output has in common."""
+
+from rich.console import Console
+
+from kv_patches.runtime.build import Build
+from kv_patches.runtime.engines import ENGINES
+
+NO_ENGINE = (
+    "No engine is installed: this Python environment has no vllm, vllm-ascend or vllm-omni. "
+    "Install kv-patches in the environment that runs your server."
+)
+
+
+def console(stderr: bool = False) -> Console:
+    """Text is printed as it is: brackets in a user's value are not markup."""
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=stderr)
+
+
+def engine_versions(build: Build) -> dict[str, str | None]:
+    return {engine.distribution: build.versions.get(engine) for engine in ENGINES}
+
+
+def engine_line(build: Build) -> str:
+    return "Engines: " + ", ".join(map(build.describe, build.versions))

@@ -1,0 +1,1 @@
+"""Transfers between the stages of a vllm-omni pipeline."""

@@ -1,0 +1,22 @@
+"""What a patch is, and how patches are selected, checked and applied. It knows no patch."""
+
+from kv_patches.runtime.counters import Intervention
+from kv_patches.runtime.engines import ASCEND, OMNI, VLLM
+from kv_patches.runtime.log import logger
+from kv_patches.runtime.patch import Hook, Patch, own_class
+from kv_patches.runtime.signs import Sign, defines, mentions, release
+
+__all__ = [
+    "ASCEND",
+    "OMNI",
+    "VLLM",
+    "Hook",
+    "Intervention",
+    "Patch",
+    "Sign",
+    "defines",
+    "logger",
+    "mentions",
+    "own_class",
+    "release",
+]

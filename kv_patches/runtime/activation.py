@@ -1,0 +1,84 @@
+"""Applies the selected patches in a live process, each hook when its module is imported."""
+
+import functools
+import os
+from dataclasses import replace
+from types import ModuleType
+
+import wrapt
+
+from kv_patches import VARIABLE
+from kv_patches.runtime.assessment import Assessment, State, assess_all, refusal
+from kv_patches.runtime.build import Build
+from kv_patches.runtime.errors import StartupRefused
+from kv_patches.runtime.log import logger
+from kv_patches.runtime.patch import Hook, own_class
+from kv_patches.runtime.seams import Drift, Seam
+from kv_patches.runtime.selection import Catalogue, Selection
+
+_RAY_FORWARD_LIST = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
+
+_assessments: dict[str, Assessment] = {}
+
+
+def states() -> dict[str, State]:
+    """The state of each patch in this process. Empty until the plugin has loaded."""
+    return {name: each.state for name, each in _assessments.items()}
+
+
+def activate(catalogue: Catalogue, value: str) -> None:
+    if _assessments:
+        return
+    selection = catalogue.select(value)
+    assessments = assess_all(catalogue, Build.installed(), selection)
+    if message := refusal(assessments, selection):
+        raise StartupRefused(message)
+
+    forward_through_ray(VARIABLE)
+    for each in assessments:
+        _assessments[each.patch.name] = replace(each, state=State.PENDING) if each.hooks else each
+        if each.state is State.UNSUPPORTED:
+            logger.warning("kv-patches: %s is unsupported: %s", each.patch.name, each.reason)
+    needed = [each for each in assessments if each.hooks]
+    logger.info("kv-patches: on; this build needs %d of %d patches", len(needed), len(assessments))
+    for each in needed:
+        for hook in each.hooks:
+            wrapt.register_post_import_hook(functools.partial(_land, each, hook, selection), hook.module)
+
+
+def forward_through_ray(variable: str) -> None:
+    """vLLM gives its Ray actors only the variables on a list."""
+    listed = [name.strip() for name in os.environ.get(_RAY_FORWARD_LIST, "").split(",") if name.strip()]
+    os.environ[_RAY_FORWARD_LIST] = ",".join(dict.fromkeys([*listed, variable]))
+
+
+def _land(assessment: Assessment, hook: Hook, selection: Selection, module: ModuleType) -> None:
+    name = assessment.patch.name
+    # The source was checked at start-up, but another plugin may have changed the module since.
+    if gone := [Drift(seam, None) for seam in hook.seams if not _is_live(seam, module)]:
+        reason = f"{assessment.reason}, but in the imported {hook.module}, " + "; ".join(map(str, gone))
+        _assessments[name] = replace(assessment, state=State.INCOMPATIBLE, reason=reason)
+        raise StartupRefused(refusal([_assessments[name]], selection))
+    try:
+        hook.apply(module)
+    except Exception as error:
+        # Above all not an ImportError, which importers take for a missing optional feature.
+        reason = f"{assessment.reason}, but patching {hook.module} raised {error!r}"
+        _assessments[name] = replace(assessment, state=State.INCOMPATIBLE, reason=reason)
+        raise StartupRefused(refusal([_assessments[name]], selection)) from error
+    _assessments[name] = assessment
+    note = " (untested on this release)" if assessment.untested else ""
+    logger.info("kv-patches: applied %s to %s%s", name, hook.module, note)
+
+
+def _is_live(text: str, module: ModuleType) -> bool:
+    """Only the module's own functions can be asked: attributes of instances do not exist yet."""
+    for seam in Seam.alternatives(text, module.__name__):
+        if seam.module != module.__name__ or seam.parameters is None:
+            return True
+        owner, _, function = seam.path.rpartition(".")
+        if owner and not hasattr(module, owner):
+            continue
+        if callable(getattr(own_class(module, owner) if owner else module, function, None)):
+            return True
+    return False

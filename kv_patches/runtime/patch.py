@@ -1,0 +1,58 @@
+"""The declaration of a patch. Status, the log, the start-up check and the docs all come from it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from kv_patches.runtime.engines import Engine
+from kv_patches.runtime.signs import ALWAYS, Sign
+
+
+@dataclass(frozen=True)
+class Hook:
+    """The part of a patch that lands when one engine module is imported."""
+
+    module: str
+    apply: Callable[[ModuleType], None]
+    """Patches the module's classes in place. It imports no engine module that `module` does not."""
+    seams: tuple[str, ...]
+    """What it wraps, calls or reads, in the notation of `kv_patches.runtime.seams`."""
+    when: Sign = ALWAYS
+    """For a hook that only some builds need."""
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    """`area.what-it-fixes`"""
+    symptom: str
+    """One line, in an operator's words."""
+    upstream: tuple[str, ...]
+    """Links to the upstream issues or fixes."""
+    engine: Engine
+    offered: str
+    """The releases that may have it, such as ">=0.18". A build of unknown release is offered it."""
+    tested: tuple[str, ...]
+    """The releases on which the matrix sees it fix its fault."""
+    not_needed: Mapping[str, Sign]
+    """Each reason for which a build does not have the fault, with its sign.
+
+    A sign must not hold merely because code has moved: that is for the seams to catch, loudly.
+    """
+    hooks: tuple[Hook, ...]
+    messages: tuple[str, ...] = ()
+    """The exact errors or log lines that the fault causes, for operators to search for."""
+
+    @property
+    def area(self) -> str:
+        return self.name.partition(".")[0]
+
+
+def own_class(module: ModuleType, name: str) -> Any:
+    """The class that `module` defines, even if a plugin has rebound its name to a subclass."""
+    bound = getattr(module, name)
+    defined = (
+        cls for cls in reversed(bound.__mro__) if (cls.__module__, cls.__name__) == (module.__name__, name)
+    )
+    return next(defined, bound)

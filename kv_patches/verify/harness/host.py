@@ -1,0 +1,51 @@
+"""Makes this process a host for engine classes: no accelerator, no network, the plugin loaded."""
+
+import importlib.util
+import os
+
+ENVIRONMENT = {
+    # Keeps hardware plugins out.
+    "VLLM_PLUGINS": "kv_patches",
+    "CUDA_VISIBLE_DEVICES": "",
+    # Without these, vLLM finds its address through a public resolver and posts usage statistics.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "MC_FORCE_TCP": "1",
+    "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",
+}
+
+
+def prepare() -> None:
+    """Call it before any engine import. KV_PATCHES decides what is patched, as it does in a server."""
+    os.environ.update(ENVIRONMENT)
+    import vllm.platforms
+
+    vllm.platforms.current_platform = _platform()
+    if importlib.util.find_spec("vllm_ascend"):
+        from kv_patches.verify.harness import ascend
+
+        ascend.install_stand_ins()
+
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+
+
+def _platform() -> object:
+    from vllm.platforms.cpu import CpuPlatform
+
+    class HostPlatform(CpuPlatform):
+        @classmethod
+        def import_kernels(cls) -> None:
+            """The official wheels have no CPU kernels, and no harness runs one."""
+
+        @classmethod
+        def check_and_update_config(cls, vllm_config: object) -> None:
+            """The CPU platform's own would turn async scheduling off."""
+
+    return HostPlatform()

@@ -1,0 +1,55 @@
+"""What one run of a reproduction showed, and what a pair of runs says about a patch."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from kv_patches.runtime.assessment import Assessment, State
+
+
+class Result(str, Enum):
+    OK = "ok"
+    FAULT = "fault"
+    SKIPPED = "skipped"
+    ERROR = "error"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Result
+    detail: str
+
+
+class Verdict(str, Enum):
+    FIXED = "fixed"
+    NOT_NEEDED = "not needed"
+    NOT_REPRODUCED = "not reproduced"
+    """The patch applies, but the build is right without it too."""
+    REMAINS = "fault remains"
+    ERROR = "error"
+    NOT_CHECKED = "not checked"
+
+
+@dataclass(frozen=True)
+class Check:
+    assessment: Assessment
+    off: Outcome | None = None
+    on: Outcome | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.off is None or self.on is None:
+            return Verdict.NOT_CHECKED
+        off, on, state = self.off.result, self.on.result, self.assessment.state
+        if on is Result.FAULT:
+            return Verdict.REMAINS
+        if on is Result.OK and off is Result.FAULT:
+            return Verdict.FIXED
+        if on is Result.OK and off is Result.OK:
+            return Verdict.NOT_NEEDED if state is State.NOT_NEEDED else Verdict.NOT_REPRODUCED
+        if on is Result.SKIPPED or (state is State.NOT_NEEDED and off is on):
+            return Verdict.NOT_CHECKED
+        return Verdict.ERROR
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict in (Verdict.REMAINS, Verdict.ERROR) or self.assessment.state is State.INCOMPATIBLE

@@ -1,0 +1,1 @@
+"""Per-rank reports and the life of a transfer."""

@@ -1,0 +1,30 @@
+import functools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from kv_patches.catalogue import CATALOGUE
+from kv_patches.runtime.assessment import State, assess
+from kv_patches.runtime.build import Build
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the end-to-end servers run: cpu, cuda or npu")
+
+
+@functools.cache
+def assessment_of(name):
+    return assess(CATALOGUE[name], Build.installed())
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("patch"):
+        for name in marker.args:
+            found = assessment_of(name)
+            if found.state not in (State.APPLIED, State.INCOMPATIBLE):
+                pytest.skip(f"{name}: {found.reason}")

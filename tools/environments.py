@@ -1,0 +1,122 @@
+"""Sets up the environment of one engine release, with this checkout in it, and prints its folder.
+
+    python -m tools.environments vllm-0.26.0      (or ascend-0.26.0rc1, omni-0.26.0, lint)
+
+Environments live in the user's cache directory, so that a fresh clone reuses them.
+This module needs the standard library alone, since it runs before anything is installed.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kv-patches"
+PYTHON = "3.11"
+# Earlier builds return from a TCP write before the bytes land.
+MOONCAKE = "mooncake-transfer-engine-non-cuda==0.3.13.post1"
+LINT = ["ruff", "mypy", "nox", "matplotlib"]
+ASCEND_WITHOUT_WHEEL = ("0.27.1rc1", "0.28.0rc1")
+EXTRA = {
+    "vllm-0.10.0": ["transformers==4.53.3"],
+    "vllm-0.10.1.1": ["transformers<4.56"],
+    "vllm-0.26.0": ["ray"],
+    "vllm-0.35.0": ["ray"],
+}
+
+
+def uv(*arguments: str | Path) -> None:
+    program = shutil.which("uv") or CACHE / "uv/bin/uv"
+    if not Path(program).exists():
+        subprocess.run([sys.executable, "-m", "venv", CACHE / "uv"], check=True)
+        subprocess.run([CACHE / "uv/bin/pip", "install", "--quiet", "uv"], check=True, stdout=sys.stderr)
+    environment = {"UV_SYSTEM_CERTS": "1", **os.environ}
+    subprocess.run([program, "--quiet", *arguments], check=True, stdout=sys.stderr, env=environment)
+
+
+def requirements(name: str) -> list[str]:
+    if name == "lint":
+        return LINT
+    match = re.fullmatch(r"(vllm|ascend|omni)-(\d+(?:\.\d+)+)(rc\d+|\.post\d+)?", name)
+    if not match:
+        sys.exit(f"{name!r} is not an environment. Examples: vllm-0.26.0, ascend-0.26.0rc1, omni-0.26.0")
+    engine, number, suffix = match.groups("")
+    packages = {
+        "vllm": [f"vllm=={number}{suffix}"],
+        "ascend": [f"vllm=={number}", "scipy"],
+        "omni": [f"vllm=={number}", f"vllm-omni=={number}{suffix}"],
+    }
+    return [*packages[engine], MOONCAKE, *EXTRA.get(name, [])]
+
+
+def set_up(name: str) -> Path:
+    folder, packages = CACHE / name, requirements(name)
+    stamp = folder / "requirements.stamp"
+    if not stamp.exists() or stamp.read_text() != " ".join(packages):
+        print(f"Setting up {name} in {folder}", file=sys.stderr)
+        uv("venv", "--allow-existing", "--python", PYTHON, folder)
+        uv("pip", "install", "--python", folder, *packages)
+        if name.startswith("ascend-"):
+            install_ascend(folder, name.removeprefix("ascend-"))
+        stamp.write_text(" ".join(packages))
+    test_only = [] if name == "lint" else sorted(ROOT.glob("tests/**/pyproject.toml"))
+    editable = [f"{ROOT}[test]", *(str(file.parent) for file in test_only)]
+    uv("pip", "install", "--python", folder, *(f"--editable={path}" for path in editable))
+    return folder
+
+
+def sources(distribution: str, release: str) -> Path:
+    """The unpacked source distribution. It is fetched but never built, which would need a device."""
+    folder = CACHE / "sources" / f"{distribution}-{release}"
+    if folder.exists():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as name:
+        scratch = Path(name)
+        # Metadata given in advance keeps uv from building; its lock file then has the address.
+        (scratch / "uv.toml").write_text(
+            f'[[dependency-metadata]]\nname = "{distribution}"\nversion = "{release}"\n'
+        )
+        (scratch / "wanted.txt").write_text(f"{distribution}=={release}")
+        lock = ("--no-binary", distribution, "--python-version", PYTHON, "--output-file", "pylock.toml")
+        uv("--directory", scratch, "pip", "compile", "wanted.txt", *lock)
+        [address] = re.findall(r'sdist = \{ url = "([^"]+)"', (scratch / "pylock.toml").read_text())
+        archive, _ = urllib.request.urlretrieve(address, scratch / "sources.tar.gz")
+        (scratch / "unpacked").mkdir()
+        subprocess.run(
+            ["tar", "-xf", archive, "-C", scratch / "unpacked", "--strip-components=1"], check=True
+        )
+        (scratch / "unpacked").rename(folder)
+    return folder
+
+
+def install_ascend(folder: Path, release: str) -> None:
+    """Without its dependencies, which need Huawei's toolkit."""
+    if release not in ASCEND_WITHOUT_WHEEL:
+        uv("pip", "install", "--python", folder, "--no-deps", "--no-build", f"vllm-ascend=={release}")
+        return
+    package = sources("vllm-ascend", release) / "vllm_ascend"
+    add_package(folder, package, release)
+    (site_packages(folder) / "vllm_ascend/_build_info.py").write_text('__device_type__ = "A2"\n')
+
+
+def site_packages(folder: Path) -> Path:
+    return folder / f"lib/python{PYTHON}/site-packages"
+
+
+def add_package(folder: Path, package: Path, version: str) -> None:
+    """Installs a package's files as they are, with no build."""
+    site = site_packages(folder)
+    shutil.copytree(package, site / package.name, dirs_exist_ok=True)
+    metadata = site / f"{package.name}-{version}.dist-info"
+    metadata.mkdir(exist_ok=True)
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package.name}\nVersion: {version}\n")
+
+
+if __name__ == "__main__":
+    print(set_up(sys.argv[1]))
