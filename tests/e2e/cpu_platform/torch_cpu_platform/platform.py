@@ -1,0 +1,29 @@
+import os
+
+from vllm.platforms.cpu import CpuPlatform
+
+
+class TorchCpuPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls):
+        """The worker's module supplies them."""
+
+    @classmethod
+    def set_device(cls, device):
+        """There is only one."""
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls):
+        """The newest releases have a runner that needs no Triton."""
+        return os.environ.get("TRITON_INTERPRET") != "1"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        """The CPU platform's own would force spawn, and turn off the async scheduling under test."""
+        if vllm_config.model_config is not None:
+            vllm_config.model_config.disable_cascade_attn = True
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "torch_cpu_platform.worker.TorchCpuWorker"
+        vllm_config.compilation_config.custom_ops = ["none"]
+        if hasattr(vllm_config.kernel_config, "enable_jit_warmup"):
+            vllm_config.kernel_config.enable_jit_warmup = False

@@ -1,0 +1,133 @@
+"""Prefill and decode servers joined by Mooncake over TCP, and the client that a router would be.
+
+    with running(PrefillServer(model, log=...), DecodeServer(model, log=...)) as (prefill, decode):
+        answers = ask_all(Pair(prefill, decode).complete, prompts)
+
+`Single(server)` is the client of one server on its own, whose answers are the expected ones.
+"""
+
+import asyncio
+import json
+import time
+import uuid
+from dataclasses import dataclass
+
+import httpx
+
+from tests.e2e.server import MODEL_NAME, Server, free_port
+
+
+def mooncake(role, **settings):
+    """The arguments that give a server the connector."""
+    config = {
+        "kv_connector": "MooncakeConnector",
+        "kv_role": role,
+        "kv_connector_extra_config": {"mooncake_protocol": "tcp"},
+        **settings,
+    }
+    return "--kv-transfer-config", json.dumps(config)
+
+
+class PrefillServer(Server):
+    def __init__(self, model, *arguments, env=None, **options):
+        port = free_port()
+        self.bootstrap_url = f"http://127.0.0.1:{port}"
+        env = {"VLLM_MOONCAKE_BOOTSTRAP_PORT": str(port), **(env or {})}
+        super().__init__(model, *mooncake("kv_producer"), *arguments, env=env, **options)
+
+    def engine_id(self):
+        return httpx.get(f"{self.bootstrap_url}/query", trust_env=False).json()["0"]["engine_id"]
+
+
+class DecodeServer(Server):
+    def __init__(self, model, *arguments, on_failure="fail", **options):
+        connector = mooncake("kv_consumer", kv_load_failure_policy=on_failure)
+        super().__init__(model, *connector, *arguments, **options)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """It has tokens, or an error, or neither if the request hung."""
+
+    seconds: float
+    tokens: tuple[int, ...] | None = None
+    text: str | None = None
+    error: str | None = None
+
+    @property
+    def hung(self):
+        return self.tokens is None and self.error is None
+
+
+async def post(server, prompt, max_tokens, timeout_s, **fields):
+    """One greedy completion. At the timeout the client disconnects."""
+    body = {"model": MODEL_NAME, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+    body |= {"ignore_eos": True, "return_token_ids": True, **fields}
+    start = time.monotonic()
+    # The servers speak plain HTTP, and loading certificates would take longer than a request.
+    async with httpx.AsyncClient(timeout=None, trust_env=False, verify=False) as client:
+        try:
+            response = await asyncio.wait_for(
+                client.post(f"{server.url}/v1/completions", json=body), timeout_s
+            )
+        except asyncio.TimeoutError:
+            return Answer(time.monotonic() - start)
+        except httpx.TransportError as error:
+            return Answer(time.monotonic() - start, error=repr(error))
+    seconds = time.monotonic() - start
+    if response.status_code != 200:
+        return Answer(seconds, error=f"{response.status_code} {response.text}")
+    [choice] = response.json()["choices"]
+    return Answer(seconds, tuple(choice["token_ids"]), choice["text"])
+
+
+class Single:
+    def __init__(self, server):
+        self.server = server
+
+    async def complete(self, prompt, max_tokens=8, timeout_s=60, **fields):
+        return await post(self.server, prompt, max_tokens, timeout_s, **fields)
+
+
+class Pair:
+    def __init__(self, prefill, decode):
+        self.prefill, self.decode = prefill, decode
+        self.engine_id = prefill.engine_id()
+
+    async def complete(self, prompt, max_tokens=8, timeout_s=60, **fields):
+        """Sends the prompt to both servers at once, and returns the decode server's answer."""
+        transfer_id = uuid.uuid4().hex
+        _, answer = await asyncio.gather(
+            self.ask_prefill(transfer_id, prompt, timeout_s),
+            self.ask_decode(transfer_id, prompt, max_tokens, timeout_s, **fields),
+        )
+        return answer
+
+    async def ask_prefill(self, transfer_id, prompt, timeout_s=60):
+        parameters = {"transfer_id": transfer_id, "do_remote_decode": True, "do_remote_prefill": False}
+        return await post(self.prefill, prompt, 1, timeout_s, kv_transfer_params=parameters)
+
+    async def ask_decode(self, transfer_id, prompt, max_tokens=8, timeout_s=60, **fields):
+        parameters = {
+            "transfer_id": transfer_id,
+            "do_remote_decode": False,
+            "do_remote_prefill": True,
+            "remote_bootstrap_addr": self.prefill.bootstrap_url,
+            "remote_engine_id": self.engine_id,
+        }
+        return await post(self.decode, prompt, max_tokens, timeout_s, kv_transfer_params=parameters, **fields)
+
+
+async def gather(complete, prompts, concurrency=16, **options):
+    """The answers of `complete`, in the order of the prompts."""
+    slots = asyncio.Semaphore(concurrency)
+
+    async def one(prompt):
+        async with slots:
+            return await complete(prompt, **options)
+
+    return await asyncio.gather(*map(one, prompts))
+
+
+def ask_all(complete, prompts, concurrency=16, **options):
+    return asyncio.run(gather(complete, prompts, concurrency, **options))

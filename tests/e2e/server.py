@@ -1,0 +1,168 @@
+"""Starts and stops real `vllm serve` processes.
+
+    with running(Server(model, "--tensor-parallel-size", 2, log=folder / "single.log")) as [server]:
+        print(server.url, server.metric("vllm:num_preemptions_total"))
+
+Run it under tools/loopback: Mooncake and vLLM's bootstrap server listen on every interface.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+MODEL_NAME = "model"
+START_LIMIT_S = 280
+
+OFFLINE = {
+    # Without these, vLLM finds its address through a public resolver and posts usage statistics.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_OFFLINE": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "MC_FORCE_TCP": "1",
+}
+ON_CPU = {
+    "TORCH_CPU_PLATFORM": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "TORCH_COMPILE_DISABLE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+}
+# An answer is compared with another server's, so each device gets the most exact type that it runs.
+DEVICE_ARGUMENTS = {
+    "cpu": ("--dtype", "float32", "--block-size", "32"),
+    "cuda": ("--dtype", "float32", "--block-size", "32", "--gpu-memory-utilization", "0.1"),
+    "npu": ("--dtype", "float16", "--block-size", "128", "--gpu-memory-utilization", "0.1"),
+}
+COMMON_ARGUMENTS = ("--enforce-eager", "--max-model-len", "512", "--kv-cache-memory-bytes", str(256 << 20))
+
+
+class ServerError(Exception):
+    """A server did not do what was awaited. The message ends with its log."""
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def environment(device="cpu", **variables):
+    """For a server's process. This process's choice of plugins and patches does not carry over."""
+    inherited = {
+        name: value for name, value in os.environ.items() if name not in ("KV_PATCHES", "VLLM_PLUGINS")
+    }
+    return {**inherited, **OFFLINE, **(ON_CPU if device == "cpu" else {}), **variables}
+
+
+class Process:
+    """A command in a process group of its own, with its output in a file."""
+
+    def __init__(self, command, env, log):
+        self.command, self.env, self.log = [str(word) for word in command], env, Path(log)
+        self._process = None
+
+    def start(self):
+        with self.log.open("w") as log:
+            self._process = subprocess.Popen(
+                self.command,
+                env={**self.env, "PYTHONUNBUFFERED": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    @property
+    def pid(self):
+        return self._process.pid
+
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def is_ready(self):
+        return True
+
+    def wait_until(self, condition, what, limit_s=30):
+        deadline = time.monotonic() + limit_s
+        while not condition():
+            if self._process.poll() is not None:
+                raise self._error(f"exited with code {self._process.returncode} while waiting for {what}")
+            if time.monotonic() > deadline:
+                raise self._error(f"waited {limit_s} s for {what}")
+            time.sleep(0.1)
+
+    def _error(self, problem):
+        return ServerError(f"{problem}. The end of {self.log}:\n{self.output()[-6000:]}")
+
+    def kill(self):
+        """Ends every process of the group at once, as a power cut would."""
+        if self._process is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self._process.wait()
+            self._process = None
+
+    def stop(self, grace_s=3):
+        if self._process is not None:
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(grace_s)
+        self.kill()
+
+
+class Server(Process):
+    def __init__(self, model, *arguments, log, patches="1", device="cpu", env=None, defaults=True):
+        """`patches` is the value of KV_PATCHES. `arguments` override the defaults, or replace them all."""
+        self.port, self.device = free_port(), device
+        self.url = f"http://127.0.0.1:{self.port}"
+        command = [Path(sys.executable).with_name("vllm"), "serve", model, "--served-model-name", MODEL_NAME]
+        command += ["--host", "127.0.0.1", "--port", self.port]
+        if defaults:
+            command += [*COMMON_ARGUMENTS, *DEVICE_ARGUMENTS[device]]
+        super().__init__([*command, *arguments], environment(device, KV_PATCHES=patches, **env or {}), log)
+
+    def get(self, path):
+        return httpx.get(self.url + path, timeout=30, trust_env=False, verify=False)
+
+    def is_ready(self):
+        try:
+            return self.get("/health").status_code == 200
+        except httpx.TransportError:
+            return False
+
+    def metrics(self):
+        """Each sample of /metrics by name, summed over its labels."""
+        totals = Counter()
+        for family in text_string_to_metric_families(self.get("/metrics").raise_for_status().text):
+            for sample in family.samples:
+                totals[sample.name] += sample.value
+        return dict(totals)
+
+    def metric(self, name):
+        return self.metrics()[name]
+
+
+@contextlib.contextmanager
+def running(*processes):
+    """Starts them side by side, waits until all are ready, and stops them at the end."""
+    with contextlib.ExitStack() as stack:
+        for process in processes:
+            process.start()
+            stack.callback(process.stop)
+        for process in processes:
+            process.wait_until(process.is_ready, "start-up", START_LIMIT_S)
+        yield processes

@@ -1,0 +1,70 @@
+"""A tiny random Llama, and prompts for it. It has two layers and two KV heads, so PP 2 and TP 2 work."""
+
+import json
+import random
+from pathlib import Path
+
+VOCABULARY = 2048
+HIDDEN = 128
+LAYERS = 2
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": HIDDEN,
+    "intermediate_size": HIDDEN,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "torch_dtype": "float32",
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def write(folder):
+    """Writes the model and its tokenizer, whose words are t0, t1 and so on. Returns the folder."""
+    from safetensors.numpy import save_file
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    save_file(_weights(), folder / "model.safetensors", {"format": "pt"})
+    tokenizer = Tokenizer(models.WordLevel({f"t{token}": token for token in range(VOCABULARY)}, "t0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return folder
+
+
+def _weights():
+    import numpy as np
+
+    generator = np.random.default_rng(0)
+
+    def matrix(rows):
+        # Large enough that attention is sharp, so a wrong block of KV changes the answer.
+        return (generator.standard_normal((rows, HIDDEN)) * 0.15).astype("float32")
+
+    ones = np.ones(HIDDEN, "float32")
+    weights = {"model.embed_tokens": matrix(VOCABULARY), "lm_head": matrix(VOCABULARY), "model.norm": ones}
+    for layer in (f"model.layers.{index}" for index in range(LAYERS)):
+        for name in "qkvo":
+            weights[f"{layer}.self_attn.{name}_proj"] = matrix(HIDDEN // 2 if name in "kv" else HIDDEN)
+        for name in ("gate", "up", "down"):
+            weights[f"{layer}.mlp.{name}_proj"] = matrix(HIDDEN)
+        for name in ("input", "post_attention"):
+            weights[f"{layer}.{name}_layernorm"] = ones
+    return {f"{name}.weight": value for name, value in weights.items()}
+
+
+def prompts(count, shortest=40, longest=400, seed=0):
+    """Lists of token ids."""
+    generator = random.Random(seed)
+    return [
+        generator.choices(range(3, VOCABULARY), k=generator.randint(shortest, longest)) for _ in range(count)
+    ]
