@@ -15,6 +15,7 @@ from typing import Any
 _PACKAGES = (
     "torch_npu",
     "acl",
+    "fla_npu",
     "triton.language.extra.cann",
     "vllm_ascend.vllm_ascend_C",
 )
