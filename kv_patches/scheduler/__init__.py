@@ -1,5 +1,23 @@
 """What the scheduler does with a step that a preemption overtook."""
 
-from kv_patches.runtime import Patch
+from kv_patches.scheduler import (
+    kv_delivery,
+    omni_deferred_frees,
+    parked_request,
+    progress,
+    prompt_logprobs,
+    reused_id,
+    stale_output,
+    streaming_input,
+)
 
-PATCHES: tuple[Patch, ...] = ()
+PATCHES = (
+    stale_output.PATCH,
+    kv_delivery.PATCH,
+    progress.PATCH,
+    parked_request.PATCH,
+    prompt_logprobs.PATCH,
+    streaming_input.PATCH,
+    reused_id.PATCH,
+    omni_deferred_frees.PATCH,
+)

@@ -1,0 +1,194 @@
+"""Builds the installed release's own config, scheduler and requests, with no model or accelerator."""
+
+import copy
+import functools
+import json
+import os
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm import config as configs
+from vllm.model_executor.models.registry import ModelRegistry
+from vllm.pooling_params import PoolingParams
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1 import kv_cache_interface as caches
+from vllm.v1 import request as requests
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.structured_output import StructuredOutputManager
+
+MAX_MODEL_LEN = 4096
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A server's settings, as far as its scheduler reads them."""
+
+    pool: int = 64
+    """Usable blocks. The engine keeps one more as its null block."""
+    block_size: int = 4
+    async_scheduling: bool = True
+    pp: int = 1
+    tp: int = 1
+    v2_runner: bool = False
+    draft_tokens: int = 0
+    policy: str = "fcfs"
+    prefix_caching: bool = False
+    token_budget: int = 256
+    long_prefill_threshold: int = 0
+    max_running: int = 16
+    windows: tuple[int | None, ...] = (None,)
+    """One cache group each: a sliding window, or None for full attention."""
+    transfer: dict[str, Any] | None = None
+    """The arguments of `KVTransferConfig`."""
+    scheduler: str | None = None
+    """The qualified name of a scheduler class, in place of vLLM's."""
+    additional_config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def depth(self) -> int:
+        """How many steps may be in flight."""
+        if not self.async_scheduling:
+            return self.pp
+        return self.pp + 1 if self.v2_runner or self.pp == 1 else self.pp
+
+
+class _Weightless(torch.nn.Module):
+    """A class that is registered in the process spares vLLM the subprocess in which it inspects one."""
+
+    def __init__(self, vllm_config: Any, prefix: str = "") -> None: ...
+    def embed_input_ids(self, input_ids: Any) -> Any: ...
+    def forward(self, input_ids: Any, positions: Any) -> Any: ...
+    def compute_logits(self, hidden_states: Any) -> Any: ...
+
+
+@functools.cache
+def _base_config() -> Any:
+    ModelRegistry.register_model("WeightlessForCausalLM", _Weightless)
+    description = {
+        "architectures": ["WeightlessForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": 64,
+        "num_attention_heads": 8,
+        "num_hidden_layers": 8,
+        "max_position_embeddings": MAX_MODEL_LEN,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(description))
+        model = configs.ModelConfig(model=folder, dtype="float32", skip_tokenizer_init=True)
+        config = configs.VllmConfig(model_config=model, device_config=configs.DeviceConfig("cpu"))
+    model.stage_id = 0  # vllm-omni's schedulers read it.
+    kv_cache_utils.init_none_hash(sha256)
+    # Only some releases have cache kinds registered.
+    if hasattr(managers, "register_all_kvcache_specs"):
+        managers.register_all_kvcache_specs(config)
+    return config
+
+
+@functools.cache
+def _speculative_config(draft_tokens: int) -> Any:
+    return configs.SpeculativeConfig(model="ngram", num_speculative_tokens=draft_tokens)
+
+
+def _with(config: Any, **values: Any) -> Any:
+    changed = copy.copy(config)
+    vars(changed).update(values)
+    return changed
+
+
+def make_config(setup: Setup) -> Any:
+    """A `VllmConfig`. Its checks are not run again, since they ask for the devices of each rank."""
+    base = _base_config()
+    return _with(
+        base,
+        scheduler_config=_with(
+            base.scheduler_config,
+            async_scheduling=setup.async_scheduling,
+            policy=setup.policy,
+            enable_chunked_prefill=True,
+            max_num_seqs=setup.max_running,
+            max_num_batched_tokens=setup.token_budget,
+            max_num_scheduled_tokens=setup.token_budget,
+            long_prefill_token_threshold=setup.long_prefill_threshold,
+        ),
+        cache_config=_with(
+            base.cache_config,
+            block_size=setup.block_size,
+            num_gpu_blocks=setup.pool + 1,
+            enable_prefix_caching=setup.prefix_caching,
+        ),
+        parallel_config=_with(
+            base.parallel_config,
+            pipeline_parallel_size=setup.pp,
+            tensor_parallel_size=setup.tp,
+            world_size=setup.pp * setup.tp,
+        ),
+        speculative_config=_speculative_config(setup.draft_tokens) if setup.draft_tokens else None,
+        kv_transfer_config=configs.KVTransferConfig(**setup.transfer) if setup.transfer else None,
+        additional_config=setup.additional_config,
+    )
+
+
+def _cache_group(layer: str, block_size: int, window: int | None) -> Any:
+    shape = {"block_size": block_size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    policy = {"sliding_window": window} if window else {}
+    if hasattr(caches, "FullAttentionSpec"):
+        spec = caches.SlidingWindowSpec if window else caches.FullAttentionSpec
+        return caches.KVCacheGroupSpec([layer], spec(**shape, **policy))
+    # The newest releases keep the policy apart from the layout.
+    manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
+    config = caches.ManagerConfig(manager, manager.Params(**policy))
+    return caches.KVCacheGroup.from_layers(
+        {layer: caches.KVCacheLayerConfig(config, caches.AttentionSpec(**shape))}
+    )
+
+
+def make_cache_config(setup: Setup) -> Any:
+    groups = [_cache_group(f"layer.{i}", setup.block_size, window) for i, window in enumerate(setup.windows)]
+    return caches.KVCacheConfig(num_blocks=setup.pool + 1, kv_cache_tensors=[], kv_cache_groups=groups)
+
+
+def make_scheduler(setup: Setup) -> Any:
+    config = make_config(setup)
+    if setup.scheduler:
+        scheduler_class = resolve_obj_by_qualname(setup.scheduler)
+    else:
+        scheduler_class = config.scheduler_config.get_scheduler_cls()
+    with mock.patch.dict(os.environ, VLLM_USE_V2_MODEL_RUNNER=str(int(setup.v2_runner))):
+        return scheduler_class(
+            vllm_config=config,
+            kv_cache_config=make_cache_config(setup),
+            structured_output_manager=StructuredOutputManager(config),
+            block_size=setup.block_size,
+        )
+
+
+def make_request(
+    setup: Setup,
+    request_id: str,
+    prompt: list[int],
+    max_tokens: int | None,
+    sampling: dict[str, Any] | None = None,
+    **arguments: Any,
+) -> Any:
+    """With no `max_tokens`, an embedding request. `arguments` go to `Request`."""
+    pooling = max_tokens is None
+    # Looked up late, since importing vllm-omni rebinds it.
+    return requests.Request(
+        request_id=request_id,
+        prompt_token_ids=list(prompt),
+        sampling_params=None if pooling else SamplingParams(max_tokens=max_tokens, **(sampling or {})),
+        pooling_params=PoolingParams(task="embed") if pooling else None,
+        block_hasher=kv_cache_utils.get_request_block_hasher(setup.block_size, sha256),
+        **arguments,
+    )
+
+
+def free_blocks(scheduler: Any) -> int:
+    return scheduler.kv_cache_manager.block_pool.get_num_free_blocks()

@@ -1,0 +1,10 @@
+from kv_patches.verify.harness import peer
+from kv_patches.verify.harness.engine import Setup
+from kv_patches.verify.harness.jobs import job
+from kv_patches.verify.harness.simulation import simulate
+
+
+def reproduce() -> str:
+    consumer = Setup(pp=3, pool=4, transfer=peer.transfer("kv_consumer"))
+    simulate(consumer, job("a", 8, 1, loads=True), job("b", 7, 4, loads=True), job("c", 8, 1, loads=True))
+    return "a request whose KV had arrived ran ahead of a preempted one, and both finished"

@@ -1,0 +1,10 @@
+from kv_patches.verify.harness import peer
+from kv_patches.verify.harness.engine import Setup
+from kv_patches.verify.harness.jobs import job
+from kv_patches.verify.harness.simulation import simulate
+
+
+def reproduce() -> str:
+    producer = Setup(pool=2, transfer=peer.transfer("kv_producer"))
+    simulate(producer, job("a", 4, 2), job("b", 4, 2, prompt_logprobs=True))
+    return "a request that was preempted in its first step got its prompt logprobs, once"
