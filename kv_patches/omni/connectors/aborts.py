@@ -1,0 +1,58 @@
+"""The requests that were aborted, and the senders in this process that may hold their payloads.
+
+- Aborting a request discards what it has put.
+- A put that ends after the abort is discarded too: engines put from other threads and in later steps.
+- An id that is admitted again is a new request, and keeps its payloads.
+- The last REMEMBERED ids are kept. Every process of a stage sees them in the same order, so all
+  remember the same ones.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+REMEMBERED = 4096
+
+Discard = Callable[[Any, str], int]
+"""Removes a request's payloads from a connector, and returns how many there were."""
+
+
+class Aborts:
+    def __init__(self, on_discard: Callable[[str], None]) -> None:
+        self._on_discard = on_discard
+        self._lock = threading.Lock()
+        self._ids: dict[str, None] = {}
+        self._senders: weakref.WeakKeyDictionary[Any, Discard] = weakref.WeakKeyDictionary()
+
+    def __contains__(self, request_id: object) -> bool:
+        return request_id in self._ids
+
+    def note_put(self, connector: Any, discard: Discard, request_id: str) -> None:
+        """Call it after the put."""
+        with self._lock:
+            self._senders[connector] = discard
+        if request_id in self._ids:
+            self.discard(request_id, connector)
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            with self._lock:
+                self._ids[request_id] = None
+                if len(self._ids) > REMEMBERED:
+                    del self._ids[next(iter(self._ids))]
+            self.discard(request_id)
+
+    def admit(self, request_ids: Iterable[str]) -> None:
+        with self._lock:
+            for request_id in request_ids:
+                self._ids.pop(request_id, None)
+
+    def discard(self, request_id: str, only: Any = None) -> None:
+        """Removes what the request has put so far, from one connector or from all."""
+        with self._lock:
+            senders = list(self._senders.items())
+        for connector, discard in senders:
+            if only is None or only is connector:
+                for _ in range(discard(connector, request_id)):
+                    self._on_discard(request_id)

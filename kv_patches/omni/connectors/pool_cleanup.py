@@ -1,0 +1,57 @@
+"""`cleanup(request_id)` frees that request's payloads in a transfer-engine sender's pool.
+
+Symptom: the sender's pool fills up with payloads that were cleaned up.
+Cause: the pool's table is keyed by `KEY@FROM_TO`, and with one argument `cleanup` looks the request's
+id up as it is.
+Rule: one argument frees the request's keys (see `keys`) on every edge, or the one key that it spells.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from kv_patches.omni.connectors.keys import split_pool_key
+from kv_patches.omni.connectors.places import TE, TRANSFER_ENGINE
+from kv_patches.runtime import OMNI, Hook, Patch, own_class
+
+SEAMS = (
+    f"{TE}.cleanup(request_id, from_stage, to_stage)",
+    f"{TE}._local_buffers",
+    f"{TE}._local_buffers_lock",
+)
+
+
+def pool_keys(connector: Any, containing: str) -> list[str]:
+    with connector._local_buffers_lock:
+        return [key for key in connector._local_buffers if containing in key]
+
+
+def _cleanup(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> None:
+    def cleanup(request_id: str, from_stage: str | None = None, to_stage: str | None = None) -> None:
+        # After each pull the connector passes a key of its own table, which needs no search.
+        if from_stage is not None or to_stage is not None or request_id in connector._local_buffers:
+            wrapped(request_id, from_stage, to_stage)
+            return
+        for key in pool_keys(connector, str(request_id)):
+            if str(request_id) in split_pool_key(key):
+                wrapped(key)
+
+    cleanup(*args, **kwargs)
+
+
+def _apply(module: ModuleType) -> None:
+    wrapt.wrap_function_wrapper(own_class(module, TE), "cleanup", _cleanup)
+
+
+PATCH = Patch(
+    name="omni.pool-cleanup",
+    symptom="cleanup(request_id) frees nothing in a transfer-engine sender, and its pool fills up",
+    upstream=(),
+    engine=OMNI,
+    offered=">=0.18",
+    tested=OMNI.tested(),
+    not_needed={},
+    hooks=(Hook(TRANSFER_ENGINE, _apply, SEAMS),),
+    messages=("Pool exhausted, cannot put data size", "cleaned up stale buffer for"),
+)

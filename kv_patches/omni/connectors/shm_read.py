@@ -1,0 +1,115 @@
+"""A shared-memory `get` returns the whole payload, or leaves it where it is.
+
+Symptom: a payload is consumed and lost, a lock file stays behind, or `get` raises or blocks.
+Cause: 0.18 tests the payload's truth after it has removed the segment, which raises for a tensor,
+and gives up on metadata that is meant for another transport. Every release trusts the handle, so an
+old one consumes a newer payload by halves, and removes the lock file only after releasing it, by when
+it may guard the key's next payload.
+Rule: metadata with no handle falls back on the key. A handle must fit its segment. The segment and
+its lock file go together, under the lock, and a sender that keeps the lock is not waited for.
+
+`_get_data_with_lock` is replaced, since no wrapper can act between its read and its unlock.
+"""
+
+import os
+import reprlib
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from kv_patches.omni.connectors.metadata import Malformed, whole_number
+from kv_patches.omni.connectors.places import MANY_SENDERS_UPSTREAM, SHARED_MEMORY, SHM
+from kv_patches.omni.connectors.segments import locked, segment_path, unlink
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, logger, own_class
+
+LOCK_WAIT_S = 0.1
+
+REFUSED = Intervention("omni_bad_shm_handles", "Shared-memory gets refused for their handle")
+
+
+def _checked(handle: object) -> dict[str, Any]:
+    if not isinstance(handle, dict):
+        raise Malformed(f"the handle is a {type(handle).__name__}, not a dict")
+    name = handle.get("name")
+    if not isinstance(name, str) or not 0 < len(name) < 256 or "/" in name or "\0" in name:
+        raise Malformed(f"name is {reprlib.repr(name)}, not a segment's name")
+    return {"name": name, "size": whole_number("size", handle.get("size"), 1)}
+
+
+def _get(wrapped: Any, _connector: Any, args: Any, kwargs: Any) -> Any:
+    def get(from_stage: str, to_stage: str, get_key: str, metadata: Any = None) -> Any:
+        if isinstance(metadata, dict) and get_key in metadata:
+            metadata = metadata[get_key]
+        if not isinstance(metadata, dict) or not {"shm", "inline_bytes"} & metadata.keys():
+            return wrapped(from_stage, to_stage, get_key, None)
+        if "shm" not in metadata:
+            return wrapped(from_stage, to_stage, get_key, metadata)
+        try:
+            handle = _checked(metadata["shm"])
+        except Malformed as reason:
+            REFUSED.record("%r", get_key)
+            logger.error("kv-patches: get(%r) failed on its metadata: %s", get_key, reason)
+            return None
+        return wrapped(from_stage, to_stage, get_key, {get_key: {"shm": handle}})
+
+    return get(*args, **kwargs)
+
+
+def _apply(module: ModuleType) -> None:
+    def consume(lock_file: str, handle: dict[str, Any]) -> bytes:
+        with locked(lock_file, LOCK_WAIT_S) as taken:
+            if not taken:
+                busy = os.path.exists(lock_file)
+                raise BlockingIOError if busy else FileNotFoundError("it was read or cleaned up")
+            size = os.stat(segment_path(handle["name"])).st_size
+            if size != handle["size"]:
+                REFUSED.record("%r", handle["name"])
+                raise Malformed(f"it has {size} bytes, not {handle['size']}: its key was put again")
+            data = module.shm_read_bytes(handle)
+            unlink(lock_file)
+            return data
+
+    def read(_wrapped: Any, connector: Any, args: Any, kwargs: Any) -> tuple[Any, int] | None:
+        def get_data_with_lock(lock_file: str, shm_handle: dict[str, Any]) -> tuple[Any, int] | None:
+            try:
+                data = consume(lock_file, shm_handle)
+                return connector.deserialize_obj(data), len(data)
+            except BlockingIOError:
+                return None
+            except Exception as error:
+                logger.error("kv-patches: could not read the segment %r: %r", shm_handle["name"], error)
+                return None
+
+        return get_data_with_lock(*args, **kwargs)
+
+    connector = own_class(module, SHM)
+    wrapt.wrap_function_wrapper(connector, "get", _get)
+    wrapt.wrap_function_wrapper(connector, "_get_data_with_lock", read)
+
+
+PATCH = Patch(
+    name="omni.shm-read",
+    symptom="A shared-memory payload is consumed and lost: a bare tensor, or one whose key was put again",
+    upstream=(MANY_SENDERS_UPSTREAM,),
+    engine=OMNI,
+    offered=">=0.18",
+    tested=OMNI.tested(),
+    not_needed={},
+    hooks=(
+        Hook(
+            SHARED_MEMORY,
+            _apply,
+            seams=(
+                f"{SHM}.get(from_stage, to_stage, get_key, metadata)",
+                f"{SHM}._get_data_with_lock(lock_file, shm_handle)",
+                f"{SHM}.deserialize_obj(data)",
+                "shm_read_bytes(meta)",
+            ),
+        ),
+    ),
+    messages=(
+        "Boolean value of Tensor with more than one value is ambiguous",
+        "SharedMemoryConnector shm get failed for req",
+    ),
+)

@@ -1,0 +1,53 @@
+"""A `put` that the Mooncake store refuses is reported as a failure.
+
+Symptom: the sender logs success, and the receiver times out waiting for the key.
+Cause: the connector ignores the store's return code, and catches only exceptions.
+Rule: a code other than 0 becomes an exception, which the connector logs, counts and reports.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from kv_patches.omni.connectors.places import MANY_SENDERS_UPSTREAM, STORE
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, mentions, own_class
+
+REFUSED = Intervention("omni_failed_store_puts", "Puts that the Mooncake store refused")
+
+
+class _CheckedStore(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    def put(self, key: str, *args: Any, **kwargs: Any) -> Any:
+        code = self.__wrapped__.put(key, *args, **kwargs)
+        # Some builds of Mooncake return a bool, or nothing.
+        if not (code if isinstance(code, bool) else code in (None, 0)):
+            REFUSED.record("%r", key)
+            raise RuntimeError(f"the store returned {code!r} for {key!r}")
+        return code
+
+
+def _put(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
+    if connector.store and not isinstance(connector.store, _CheckedStore):
+        connector.store = _CheckedStore(connector.store)
+    return wrapped(*args, **kwargs)
+
+
+def _apply(module: ModuleType) -> None:
+    wrapt.wrap_function_wrapper(own_class(module, "MooncakeStoreConnector"), "put", _put)
+
+
+PATCH = Patch(
+    name="omni.store-return-code",
+    symptom="A put that the Mooncake store refused counts as sent, and its receiver times out",
+    upstream=(MANY_SENDERS_UPSTREAM,),
+    engine=OMNI,
+    offered=">=0.18",
+    tested=OMNI.tested("<0.20"),
+    not_needed={
+        "the store connector checks the return code": mentions(
+            f"{STORE}:MooncakeStoreConnector.put", "put_rc"
+        )
+    },
+    hooks=(Hook(STORE, _apply, seams=("MooncakeStoreConnector.put(...)", "MooncakeStoreConnector.store")),),
+    messages=("MooncakeStoreConnector: timeout waiting for",),
+)

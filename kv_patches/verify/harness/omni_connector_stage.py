@@ -1,0 +1,64 @@
+"""The way of an abort: the real orchestrator, engine core and worker class, joined without sockets."""
+
+import asyncio
+import importlib.util
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.serial_utils import run_method
+from vllm.v1.worker.worker_base import WorkerBase
+from vllm_omni.engine.orchestrator import Orchestrator, OrchestratorRequestState
+
+HAS_POOLS = importlib.util.find_spec("vllm_omni.engine.stage_pool") is not None
+
+
+class StageClient:
+    """Hands each call to an engine core whose scheduler and model are scripted."""
+
+    stage_type = "llm"
+    final_output = False
+
+    def __init__(self) -> None:
+        worker = object.__new__(WorkerBase)
+        self.worker_calls: list[str] = []
+
+        def collective_rpc(
+            method: str, _timeout: Any = None, args: Any = (), kwargs: Any = None
+        ) -> list[Any]:
+            self.worker_calls.append(method)
+            return [run_method(worker, method, args, kwargs or {})]
+
+        self.core = object.__new__(EngineCore)
+        self.core.scheduler = mock.Mock()
+        self.core.model_executor = SimpleNamespace(collective_rpc=collective_rpc)
+
+    async def abort_requests_async(self, request_ids: list[str]) -> None:
+        self.core.abort_requests(request_ids)
+
+    async def call_utility_async(self, method: str, *args: Any) -> Any:
+        return getattr(self.core, method)(*args)
+
+
+class Pipeline:
+    def __init__(self, *clients: Any) -> None:
+        queues: list[Any] = [mock.AsyncMock() for _ in range(3)]
+        if HAS_POOLS:
+            from vllm_omni.engine.stage_pool import StagePool
+
+            self.orchestrator = Orchestrator(*queues, [StagePool(*stage) for stage in enumerate(clients)])
+        else:
+            self.orchestrator = Orchestrator(*queues, list(clients), [], [])
+
+    def admit(self, request_id: str) -> None:
+        self.orchestrator.request_states[request_id] = OrchestratorRequestState(request_id=request_id)
+
+    def abort(self, *request_ids: str) -> None:
+        """As when the client disconnects."""
+        message: Any = {"request_ids": list(request_ids)}
+        if HAS_POOLS:
+            from vllm_omni.engine.messages import AbortRequestMessage
+
+            message = AbortRequestMessage(**message)
+        asyncio.run(self.orchestrator._handle_abort(message))

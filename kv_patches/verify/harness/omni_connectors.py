@@ -1,0 +1,169 @@
+"""vllm-omni's real connectors, in one process, over real ZMQ on loopback and real shared memory.
+
+Mooncake listens on every interface and may not be installed, so its engine is scripted: a write is a
+copy within this process, which a test can hold up.
+"""
+
+import contextlib
+import ctypes
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+from vllm_omni.distributed.omni_connectors.connectors import mooncake_store_connector as store_module
+from vllm_omni.distributed.omni_connectors.connectors import (
+    mooncake_transfer_engine_connector as engine_module,
+)
+from vllm_omni.distributed.omni_connectors.connectors.shm_connector import SharedMemoryConnector
+
+EDGE = ("0", "1")
+KIB = 1024
+
+
+class ScriptedEngine:
+    def __init__(self) -> None:
+        self.writing = threading.Event()
+        self.may_write = threading.Event()
+        self.may_write.set()
+        self.written = threading.Event()
+        self.result = 0
+
+    def initialize(self, *_: object) -> int:
+        return 0
+
+    register_memory = unregister_memory = initialize
+
+    def get_rpc_port(self) -> int:
+        return 1
+
+    def batch_transfer_sync_write(self, _peer: str, sources: Any, targets: Any, lengths: Any) -> int:
+        self.writing.set()
+        self.may_write.wait(30)
+        if self.result == 0:
+            for source, target, length in zip(sources, targets, lengths, strict=True):
+                ctypes.memmove(target, source, length)
+        self.written.set()
+        return self.result
+
+
+class ScriptedStore:
+    def __init__(self) -> None:
+        self.result = 0
+
+    def setup(self, *_: object) -> int:
+        return 0
+
+    close = setup
+
+    def put(self, *_: object) -> int:
+        return self.result
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def engine_config(role: str, pool_bytes: int, **more: Any) -> dict[str, Any]:
+    return {
+        "role": role,
+        "host": "127.0.0.1",
+        "zmq_port": free_port(),
+        "protocol": "tcp",
+        "memory_pool_size": pool_bytes,
+        # Plain "cpu" pins the memory, which needs a driver.
+        "memory_pool_device": "cpu:0",
+        **more,
+    }
+
+
+def address_of(sender: Any) -> dict[str, Any]:
+    """Partial metadata."""
+    return {"source_host": sender.host, "source_port": sender.zmq_port}
+
+
+def pool_in_use(connector: Any) -> int:
+    return connector.pool_size - sum(size for _, size in connector.allocator.free_blocks)
+
+
+def received(result: Any) -> Any:
+    """The payload of a `get`, with a raw one as bytes."""
+    if result is None:
+        return None
+    if not isinstance(result[0], engine_module.ManagedBuffer):
+        return result[0]
+    with result[0] as buffer:
+        return buffer.to_bytes()
+
+
+def shorten_timeouts(receiver: Any, seconds: float) -> None:
+    """They are constants in the connector."""
+    get_socket = receiver._get_req_socket
+    receiver._get_req_socket = lambda address, timeout_ms: get_socket(address, int(seconds * 1000))
+
+
+def eventually(condition: Callable[[], object], seconds: float = 10.0) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
+def in_thread(action: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=action, daemon=True)
+    thread.start()
+    return thread
+
+
+class Rig(contextlib.AbstractContextManager["Rig"]):
+    """Makes connectors, and at its end closes them and removes the files that carry its `tag`."""
+
+    def __init__(self) -> None:
+        self.tag = f"kvp{uuid.uuid4().hex[:12]}"
+        self._connectors: list[Any] = []
+        self._engines: list[ScriptedEngine] = []
+
+    def sender(self, pool_bytes: int = 256 * KIB, **config: Any) -> Any:
+        return self._transfer_engine(engine_config("sender", pool_bytes, **config))
+
+    def receiver(self, pool_bytes: int = 256 * KIB) -> Any:
+        return self._transfer_engine(engine_config("receiver", pool_bytes))
+
+    def _transfer_engine(self, config: dict[str, Any]) -> Any:
+        with mock.patch.object(engine_module, "TransferEngine", ScriptedEngine):
+            connector = self.adopt(engine_module.MooncakeTransferEngineConnector(config))
+        self._engines.append(connector.engine)
+        return connector
+
+    def shared_memory(self) -> Any:
+        return self.adopt(SharedMemoryConnector({"stage_id": 0}))
+
+    def store(self) -> Any:
+        with mock.patch.object(store_module, "MooncakeDistributedStore", ScriptedStore):
+            return self.adopt(store_module.MooncakeStoreConnector({}))
+
+    def adopt(self, connector: Any) -> Any:
+        self._connectors.append(connector)
+        return connector
+
+    def files(self) -> list[str]:
+        return sorted(name for name in os.listdir("/dev/shm") if self.tag in name)
+
+    def __exit__(self, *_: object) -> None:
+        for engine in self._engines:
+            engine.may_write.set()
+        for connector in self._connectors:
+            # A sender takes up to a second to close, and a stock receiver may never.
+            closing = in_thread(connector.close)
+            if isinstance(connector, SharedMemoryConnector):
+                closing.join(5)
+        for name in self.files():
+            os.unlink(f"/dev/shm/{name}")
