@@ -1,0 +1,65 @@
+"""Lets the non-last PP stages of vllm-ascend's worker report in full.
+
+Symptom: with PP, a load that failed on an early stage goes unnoticed, and a pooling model answers
+from blocks that were never filled. On the V2 runner a pooling model kills the engine.
+
+Cause: `NPUWorker.execute_model` passes a stage's report on only if it has a finished transfer, and
+drops one that has only failed blocks, statistics or events. On the V2 runner it returns None.
+
+Rule: a stage's report is returned whole, whatever it holds.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from kv_patches.runtime import ASCEND, Hook, Patch, own_class
+from kv_patches.worker.reports.runners import has_connector, output_with, recording, take_stage_report
+
+
+def _execute_model(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
+    from vllm.sequence import IntermediateTensors
+
+    if not has_connector(worker):
+        return wrapped(*args, **kwargs)
+    with recording(worker) as runner:
+        output = wrapped(*args, **kwargs)
+    if not isinstance(runner.recorded, IntermediateTensors):
+        return output
+    if output is None:
+        # Other models report when they are asked to sample.
+        pooling = worker.model_runner.is_pooling_model
+        return output_with(take_stage_report(worker.model_runner)) if pooling else None
+    if output.kv_connector_output is None:
+        # The V1 runner puts the report on the stage's tensors.
+        return output_with(getattr(runner.recorded, "kv_connector_output", None))
+    return output
+
+
+def _apply(module: ModuleType) -> None:
+    wrapt.wrap_function_wrapper(own_class(module, "NPUWorker"), "execute_model", _execute_model)
+
+
+PATCH = Patch(
+    name="worker.ascend-reports",
+    symptom="On Ascend with PP, a load that fails on an early stage goes unnoticed",
+    upstream=("https://github.com/vllm-project/vllm/pull/21473",),
+    engine=ASCEND,
+    offered=">=0.26",
+    tested=ASCEND.tested(),
+    not_needed={},
+    hooks=(
+        Hook(
+            "vllm_ascend.worker.worker",
+            _apply,
+            seams=(
+                "NPUWorker.execute_model(scheduler_output)",
+                "NPUWorker.model_runner",
+                "vllm.sequence:IntermediateTensors",
+                "vllm.v1.worker.gpu.model_runner:GPUModelRunner.execute_model_state",
+                "vllm.v1.worker.gpu.model_runner:GPUModelRunner.pool()",
+            ),
+        ),
+    ),
+)

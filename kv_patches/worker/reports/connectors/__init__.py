@@ -1,0 +1,1 @@
+"""Makes connectors report the loads that fail."""
