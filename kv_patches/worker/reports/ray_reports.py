@@ -44,7 +44,7 @@ def run_stage(execute: Any, actor: Any, message: tuple[Any, ...]) -> Any:
     return result
 
 
-def _patch_actor(module: ModuleType) -> None:
+def patch_actor(module: ModuleType) -> None:
     # vLLM defines the class only where Ray is installed.
     if module.ray is None:
         return
@@ -85,7 +85,7 @@ PATCH = Patch(
     hooks=(
         Hook(
             MODULE,
-            _patch_actor,
+            patch_actor,
             seams=(
                 "RayWorkerWrapper.execute_model_ray",
                 "vllm.v1.worker.gpu_model_runner:GPUModelRunner.kv_connector_output",

@@ -1,0 +1,134 @@
+"""A decode server's real scheduler, which shows what a worker's report does to a request."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from enum import Enum
+from types import ModuleType, SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.outputs import ModelRunnerOutput
+
+from kv_patches.verify.harness import engine
+from kv_patches.verify.harness.reports import stages
+
+BLOCK_SIZE = 32
+LOADED = 2 * BLOCK_SIZE
+ONE_GROUP, TWO_GROUPS = (None,), (None, 4 * BLOCK_SIZE)
+
+
+class Fate(Enum):
+    WAITS = "waits for its load"
+    ERROR = "ends with an error"
+    RECOMPUTED = "is computed again"
+    RESUMED = "runs on the loaded blocks"
+
+
+class LoadsEverything(base.KVConnectorBase_V1, base.SupportsHMA):
+    """The scheduler's side of a connector. Each request has one async load."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.blocks: dict[str, list[list[int]]] = {}
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+        return (0, False) if request.request_id in self.blocks else (LOADED, True)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if num_external_tokens:
+            self.blocks[request.request_id] = [list(group) for group in blocks.get_block_ids()]
+
+    def get_finished_count(self) -> int | None:
+        return self._kv_transfer_config.get_from_extra_config("finished_count", None)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Any:
+        return base.KVConnectorMetadata()
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        return False, None
+
+    def start_load_kv(self, *args: Any, **kwargs: Any) -> None: ...
+    def wait_for_layer_load(self, layer_name: str) -> None: ...
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None: ...
+    def wait_for_save(self) -> None: ...
+
+
+def transfer(**settings: Any) -> dict[str, Any]:
+    own = {"kv_connector": "LoadsEverything", "kv_connector_module_path": __name__}
+    return {**own, "kv_role": "kv_consumer", **settings}
+
+
+class Decoder:
+    def __init__(self, windows: tuple[int | None, ...] = ONE_GROUP, policy: str = "fail") -> None:
+        self.setup = engine.Setup(
+            block_size=BLOCK_SIZE,
+            async_scheduling=False,
+            windows=windows,
+            transfer=transfer(kv_load_failure_policy=policy),
+        )
+        self.scheduler = engine.make_scheduler(self.setup)
+        self.fates: dict[str, Fate] = {}
+
+    def admit(self, request_id: str) -> list[list[int]]:
+        """Returns the blocks to load, by cache group."""
+        self.scheduler.add_request(engine.make_request(self.setup, request_id, [7] * (LOADED + 1), 1))
+        self.fates[request_id] = Fate.WAITS
+        self.hear(None)
+        return self.scheduler.connector.blocks[request_id]
+
+    def hear(self, report: Any) -> None:
+        """One step that ends with this report, and one more to act on it."""
+        for news in (report, None):
+            step = self.scheduler.schedule()
+            names = list(step.num_scheduled_tokens)
+            for name, tokens in step.num_scheduled_tokens.items():
+                self.fates[name] = Fate.RESUMED if tokens == 1 else Fate.RECOMPUTED
+            output = ModelRunnerOutput(
+                req_ids=names,
+                req_id_to_index={name: index for index, name in enumerate(names)},
+                sampled_token_ids=[[9] for _ in names],
+                kv_connector_output=news,
+            )
+            for outputs in self.scheduler.update_from_output(step, output).values():
+                for each in outputs.outputs:
+                    if str(each.finish_reason) == "error":
+                        self.fates[each.request_id] = Fate.ERROR
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.scheduler.requests and engine.free_blocks(self.scheduler) == self.setup.pool
+
+    def follow(self, connector: Any, until: Callable[[], bool] | None = None, limit_s: float = 10) -> None:
+        """Steps with a worker's connector until the server is idle, or the time is up."""
+        deadline = time.monotonic() + limit_s
+        while not (until() if until else self.is_idle) and time.monotonic() < deadline:
+            self.hear(poll(connector))
+            time.sleep(0.005)
+
+
+def poll(connector: Any) -> Any:
+    """A connector's report, asked for in the order of the model runners."""
+    if hasattr(connector, "get_transfer_results"):
+        results = connector.get_transfer_results(set())
+        fields = {"finished_recving": results.finished_recving, "failed_recving": results.failed_recving}
+    else:
+        fields = {"finished_recving": connector.get_finished(set())[1]}
+    return stages.report(**fields, invalid_block_ids=connector.get_block_ids_with_load_errors())
+
+
+@contextlib.contextmanager
+def only_rank(module: ModuleType, **scripted: Any) -> Iterator[None]:
+    """While a connector's worker is built, stands in for the process groups that its module uses."""
+    group = SimpleNamespace(rank_in_group=0, world_size=1)
+    scripted = {
+        "get_tensor_model_parallel_rank": lambda: 0,
+        "get_tensor_model_parallel_world_size": lambda: 1,
+        **dict.fromkeys(("get_pp_group", "get_tp_group", "get_pcp_group", "get_dcp_group"), lambda: group),
+        "get_kv_cache_layout": lambda: "HND",
+        **scripted,
+    }
+    used = {name: value for name, value in scripted.items() if hasattr(module, name)}
+    with mock.patch.multiple(module, **used), mock.patch("torch.accelerator.current_device_index", lambda: 0):
+        yield

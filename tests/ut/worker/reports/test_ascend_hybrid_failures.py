@@ -1,0 +1,35 @@
+import threading
+
+import pytest
+
+pytest.importorskip("vllm_ascend")
+
+from kv_patches.verify.harness.reports import ascend_hybrid
+from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Decoder, Fate
+
+
+@pytest.mark.parametrize("windows", [ONE_GROUP, TWO_GROUPS])
+@pytest.mark.parametrize(("policy", "failed"), [("fail", Fate.ERROR), ("recompute", Fate.RECOMPUTED)])
+def test_a_failed_read_ends_as_the_policy_says_and_spares_the_next(windows, policy, failed, mocker):
+    mocker.patch.object(ascend_hybrid.module, "get_ascend_config").return_value.enable_kv_nz = False
+    decoder, codes, started = Decoder(windows, policy), [-1, 0], threading.Semaphore(0)
+    connector = ascend_hybrid.make_connector(decoder, lambda: started.acquire(timeout=20) and codes.pop(0))
+    for request_id in "ab":
+        ascend_hybrid.start_load(connector, ascend_hybrid.metadata_of(request_id, decoder.admit(request_id)))
+        started.release()
+        decoder.follow(connector)
+    assert decoder.fates == {"a": failed, "b": Fate.RESUMED}
+    assert decoder.is_idle
+
+
+def test_a_read_that_fails_before_its_start_is_noted_is_still_reported():
+    decoder = Decoder()
+    connector = ascend_hybrid.make_connector(decoder, lambda: -1)
+    thread, ended = connector.connector_worker.kv_recv_thread, threading.Event()
+    thread._send_done_recv_signal = lambda *_: ended.set()
+    note = thread.task_tracker.add_req_to_process
+    thread.task_tracker.add_req_to_process = lambda request_id: (ended.wait(0.3), note(request_id))
+    ascend_hybrid.start_load(connector, ascend_hybrid.metadata_of("a", decoder.admit("a")))
+    decoder.follow(connector)
+    assert decoder.fates == {"a": Fate.ERROR}
+    assert decoder.is_idle

@@ -1,0 +1,37 @@
+import itertools
+
+import pytest
+
+pytest.importorskip("vllm.utils.hashing")
+
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT as EMPTY
+
+from kv_patches.verify.harness.reports import stages
+from kv_patches.verify.harness.reports.ray_graph import Graph
+
+pytestmark = pytest.mark.patch("worker.ray-reports")
+
+
+@pytest.mark.parametrize(("pp", "tp"), [(1, 2), (2, 1), (3, 2)])
+def test_a_load_finishes_with_the_last_rank_of_any_stage(pp, tp):
+    graph, aggregator, pristine = Graph(pp, tp), KVOutputAggregator(pp * tp), dict(vars(EMPTY))
+    for rank, tokens in zip(reversed(range(pp * tp)), itertools.cycle((1, 0))):
+        graph.runners[rank].news = stages.report(finished_recving={"a"}, invalid_block_ids={rank})
+        merged = aggregator.aggregate(graph.execute(tokens))
+        assert merged.req_ids == ["sampled"] * tokens
+        assert merged.kv_connector_output.invalid_block_ids == {rank}
+        assert merged.kv_connector_output.finished_recving == ({"a"} if rank == 0 else None)
+    assert vars(EMPTY) == pristine
+
+
+def test_an_early_stage_that_reports_twice_counts_once():
+    graph, aggregator = Graph(pp=3, tp=1), KVOutputAggregator(3)
+    for rank, finished in ((0, None), (0, None), (2, None), (1, {"a"})):
+        graph.runners[rank].news = stages.report(finished_sending={"a"})
+        assert aggregator.aggregate(graph.execute()).kv_connector_output.finished_sending == finished
+
+
+def test_without_a_connector_the_graph_carries_nothing_more():
+    [result] = Graph(pp=2, tp=1, connector=False).execute()
+    assert vars(result).keys() == vars(EMPTY).keys()
