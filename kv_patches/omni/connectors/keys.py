@@ -34,5 +34,6 @@ def _forms(from_stage: str, to_stage: str) -> re.Pattern[str]:
     # An edge may name its stages, while chunk keys number them.
     stage = source if from_stage.isdigit() else f"(?:{source}|[0-9]+)"
     return re.compile(
-        f"omni_{source}_to_{target}_kv_cache_(.+)|(.+)_{stage}_0_[0-9]+_[0-9]+|(.+)_{stage}_[0-9]+", re.DOTALL
+        f"omni_{source}_to_{target}_kv_cache_(.+)|(.+?)_{stage}_0_[0-9]+_[0-9]+|(.+?)_{stage}_[0-9]+",
+        re.DOTALL,
     )

@@ -36,6 +36,10 @@ QUERY_TIMEOUT_S = 5.0
 _counting = threading.Lock()
 
 
+def _linger() -> None:
+    time.sleep(LINGER_S)
+
+
 @dataclass
 class Pool:
     memory: object
@@ -89,7 +93,7 @@ class Pulls:
             with contextlib.closing(line):
                 over = self._write_is_over(line, message, reply)
             if not over:
-                time.sleep(LINGER_S)
+                _linger()
             with _counting:
                 self.unsettled -= Counter([line.address])
             self.pool.holds.end(offset)

@@ -1,0 +1,129 @@
+"""What a peer process can be asked to do, with real connectors and the real Mooncake."""
+
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from mooncake.engine import TransferEngine
+from vllm_omni.distributed.omni_connectors import OmniConnectorFactory
+from vllm_omni.distributed.omni_connectors.utils.config import ConnectorSpec
+
+from kv_patches.verify.harness.omni_connector_stage import Pipeline, StageClient
+from kv_patches.verify.harness.omni_connectors import (
+    EDGE,
+    address_of,
+    engine_config,
+    pool_in_use,
+    received,
+    shorten_timeouts,
+)
+
+MIB = 1 << 20
+
+
+def table_sizes(owner, depth=2):
+    """The size of each container that an object holds, and of those that the patches have attached."""
+    sizes = {}
+    for name, value in vars(owner).items():
+        if isinstance(value, dict | set | list):
+            sizes[name] = len(value)
+        elif depth and (name.startswith("_kv_patches") or name == "allocator"):
+            sizes |= {f"{name}.{inner}": size for inner, size in table_sizes(value, depth - 1).items()}
+    return {name: size for name, size in sizes.items() if size}
+
+
+class Node:
+    def __init__(self):
+        self.threads = ThreadPoolExecutor(8)
+        self.kept = {}
+        self.pipeline = None
+
+    def open(self, name, config):
+        self.connector = OmniConnectorFactory.create_connector(ConnectorSpec(name=name, extra=config))
+
+    def open_engine(self, role, pool_mib=16):
+        self.open("MooncakeTransferEngineConnector", engine_config(role, pool_mib * MIB))
+        return address_of(self.connector)
+
+    def call(self, method, *args, **kwargs):
+        return getattr(self.connector, method)(*args, **kwargs)
+
+    def put(self, key, payload):
+        return self.connector.put(*EDGE, key, payload)
+
+    def put_tensor(self, key, array):
+        return self.put(key, torch.from_numpy(array))
+
+    def put_all(self, payloads):
+        return [self.put(key, payload) for key, payload in payloads.items()]
+
+    def get(self, key, metadata=None):
+        payload = received(self.connector.get(*EDGE, key, metadata))
+        return payload.numpy() if isinstance(payload, torch.Tensor) else payload
+
+    def get_all(self, wanted):
+        """Concurrently."""
+        return list(self.threads.map(lambda each: self.get(*each), wanted))
+
+    def get_and_keep(self, key, metadata):
+        self.kept[key] = self.connector.get(*EDGE, key, metadata)
+
+    def read_kept(self, key):
+        return received(self.kept.pop(key))
+
+    def abort(self, request_ids):
+        self.pipeline = self.pipeline or Pipeline(StageClient())
+        for request_id in request_ids:
+            self.pipeline.admit(request_id)
+        self.pipeline.abort(*request_ids)
+
+    def shorten_timeouts(self, seconds):
+        shorten_timeouts(self.connector, seconds)
+
+    def restore_timeouts(self):
+        del self.connector._get_req_socket
+
+    def pool_in_use(self):
+        return pool_in_use(self.connector)
+
+    def footprint(self):
+        return {"descriptors": len(os.listdir("/proc/self/fd")), **table_sizes(self.connector)}
+
+    # For the benchmark.
+
+    def open_bare(self, pool_mib):
+        self.engine = TransferEngine()
+        assert self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") == 0
+        self.pool = torch.ones(pool_mib * MIB, dtype=torch.uint8)
+        assert self.engine.register_memory(self.pool.data_ptr(), self.pool.numel()) == 0
+        return f"127.0.0.1:{self.engine.get_rpc_port()}", self.pool.data_ptr()
+
+    def write_bare(self, session, target, size, count):
+        """Returns when it started and ended, on the machine's monotonic clock."""
+        start = time.monotonic()
+        for index in range(count):
+            source = self.pool.data_ptr() + index * size
+            assert self.engine.batch_transfer_sync_write(session, [source], [target], [size]) == 0
+        return start, time.monotonic()
+
+    def offer(self, size, count):
+        payload = torch.ones(size, dtype=torch.uint8)
+        return [
+            (f"request{index}_0_0", self.put(f"request{index}_0_0", payload)[2]) for index in range(count)
+        ]
+
+    def pull(self, offers):
+        """One thread for each sender's offers. Returns the seconds that it took."""
+        together = threading.Barrier(len(offers))
+
+        def pull_from_one(wanted):
+            together.wait()
+            start = time.monotonic()
+            for key, metadata in wanted:
+                self.connector.get(*EDGE, key, metadata)[0].release()
+            return start, time.monotonic()
+
+        starts, ends = zip(*self.threads.map(pull_from_one, offers), strict=True)
+        return max(ends) - min(starts)

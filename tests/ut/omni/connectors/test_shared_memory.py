@@ -1,0 +1,123 @@
+import fcntl
+import os
+
+import pytest
+
+pytest.importorskip("vllm_omni")
+
+import torch
+
+from kv_patches.verify.harness.omni_connectors import EDGE, eventually, in_thread, received
+
+
+@pytest.fixture
+def sender(rig):
+    return rig.shared_memory()
+
+
+@pytest.fixture
+def read(rig):
+    receiver = rig.shared_memory()
+    return lambda key, metadata=None: received(receiver.get(*EDGE, key, metadata))
+
+
+@pytest.mark.parametrize("payload", [{}, [], 0, "", {"a": 1}], ids=repr)
+def test_any_payload_arrives_and_leaves_no_file(rig, sender, read, payload):
+    sender.put(*EDGE, rig.tag, payload)
+    assert read(rig.tag) == payload
+    assert rig.files() == []
+
+
+def test_a_bare_tensor_arrives_by_its_handle(rig, sender, read):
+    _, size, metadata = sender.put(*EDGE, rig.tag, torch.arange(6))
+    assert metadata == {"shm": {"name": rig.tag, "size": size}, "size": size}
+    assert read(rig.tag, {rig.tag: metadata}).tolist() == list(range(6))
+
+
+@pytest.mark.parametrize("metadata", [{}, {"source_host": "127.0.0.1", "source_port": 1}, "text"], ids=str)
+def test_metadata_without_a_handle_falls_back_on_the_key(rig, sender, read, metadata):
+    sender.put(*EDGE, rig.tag, {"a": 1})
+    assert read(rig.tag, metadata) == {"a": 1}
+
+
+@pytest.mark.parametrize(
+    "damage", [None, {"name": None}, {"name": "a/b"}, {"size": 2}, {"size": -1}], ids=str
+)
+def test_a_bad_handle_is_logged_and_loses_nothing(rig, sender, read, log, damage):
+    _, _, metadata = sender.put(*EDGE, rig.tag, {"a": 1})
+    assert read(rig.tag, {"shm": damage and metadata["shm"] | damage}) is None
+    assert rig.tag in log.text
+    assert read(rig.tag, metadata) == {"a": 1}
+
+
+def test_a_sender_that_keeps_the_lock_does_not_block_the_receiver(rig, sender, read):
+    sender.put(*EDGE, rig.tag, {"a": 1})
+    results = []
+    with open(f"/dev/shm/shm_{rig.tag}_lockfile.lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        in_thread(lambda: results.append(read(rig.tag))).join(5)
+        assert results == [None]
+    assert read(rig.tag) == {"a": 1}
+
+
+def test_a_key_put_again_while_its_last_payload_is_decoded_stays_readable(rig, sender, read):
+    slow = rig.shared_memory()
+    decode = slow.deserialize_obj
+    slow.deserialize_obj = lambda data: (sender.put(*EDGE, rig.tag, {"a": 2}), decode(data))[1]
+    sender.put(*EDGE, rig.tag, {"a": 1})
+    assert received(slow.get(*EDGE, rig.tag)) == {"a": 1}
+    assert read(rig.tag) == {"a": 2}
+
+
+def test_cleanup_removes_the_requests_segments_and_no_others(rig, sender, read):
+    a = rig.tag
+    others = [f"{a}_retry_0_0", f"retry_{a}", f"{a}_0_0_0", f"{a}_1_0_0", f"omni_0_to_1_kv_cache_b_{a}"]
+    for key in [a, f"{a}_0_0", f"{a}_0_17", f"{a}_0_0_3_1", f"omni_0_to_1_kv_cache_{a}", *others]:
+        sender.put(*EDGE, key, {"key": key})
+    for _ in range(2):
+        sender.cleanup(a)
+        sender.cleanup("0")
+    assert [read(key) for key in others] == [{"key": key} for key in others]
+    assert rig.files() == []
+
+
+def test_cleanup_of_one_key_leaves_the_requests_other_chunks(rig, sender, read):
+    for chunk in range(2):
+        sender.put(*EDGE, f"{rig.tag}_0_{chunk}", {"chunk": chunk})
+    assert sender.cleanup(f"{rig.tag}_0_0") is True
+    assert sender.cleanup(f"{rig.tag}_0_0") is False
+    assert read(f"{rig.tag}_0_1") == {"chunk": 1}
+    assert rig.files() == []
+
+
+def test_close_removes_every_unread_segment_and_can_be_repeated(rig, sender):
+    for chunk in range(3):
+        sender.put(*EDGE, f"{rig.tag}_0_{chunk}", {"chunk": chunk})
+    sender.close()
+    sender.close()
+    assert rig.files() == []
+
+
+@pytest.mark.parametrize("was_read", [True, False])
+@pytest.mark.parametrize("ending", ["cleanup", "close"])
+def test_a_sender_leaves_a_key_that_another_has_put_since(rig, sender, read, ending, was_read):
+    sender.put(*EDGE, rig.tag, {"from": "a"})
+    if was_read:
+        read(rig.tag)
+    rig.shared_memory().put(*EDGE, rig.tag, {"from": "b"})
+    sender.cleanup(rig.tag) if ending == "cleanup" else sender.close()
+    assert read(rig.tag) == {"from": "b"}
+
+
+def test_a_sender_forgets_the_keys_that_were_read(rig, sender, read):
+    for chunk in range(50):
+        sender.put(*EDGE, f"{rig.tag}_0_{chunk}", {"chunk": chunk})
+        read(f"{rig.tag}_0_{chunk}")
+        assert len(sender._pending_keys) <= 1
+    assert eventually(lambda: not sender._pending_keys, 5)
+
+
+@pytest.mark.parametrize("suffix", ["/", "é", "x" * 300])
+def test_a_put_that_fails_leaves_no_file(rig, sender, suffix):
+    stored, _, _ = sender.put(*EDGE, rig.tag + suffix, {"a": 1})
+    assert os.path.exists(f"/dev/shm/{rig.tag}{suffix}") if stored else rig.files() == []
