@@ -1,4 +1,4 @@
-"""10,000 transfers, a fifth of them aborted, leave every process as it was."""
+"""10,000 transfers, and 2,500 aborts among them, leave every process as it was."""
 
 import random
 
@@ -6,7 +6,7 @@ import pytest
 
 from tests.e2e.omni_connectors.peers import engine_peer, settles, shm_peer
 
-TRANSFERS = 10_000
+REQUESTS = 12_500
 BATCH = 100
 WARM_UP_BATCHES = 4
 # Mooncake opens up to four connections to each peer, and the receiver one for each concurrent pull,
@@ -56,7 +56,7 @@ def test_soak_leaves_nothing_behind(patched, files, transport):
 
     run(range(-WARM_UP_BATCHES, 0))
     warm = [peer.footprint()["descriptors"] for peer in peers]
-    run(range(TRANSFERS // BATCH))
+    run(range(REQUESTS // BATCH))
 
     assert files() == []
     assert settles(lambda: [tables(peer) for peer in peers], empty) == empty
