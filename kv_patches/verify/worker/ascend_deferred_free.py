@@ -1,0 +1,15 @@
+import importlib.util
+
+from kv_patches.verify import NotApplicable
+from kv_patches.verify.harness.engine import Setup
+from kv_patches.verify.harness.schedulers import variants
+from kv_patches.verify.harness.transfer_simulation import simulate_after
+from kv_patches.verify.worker.deferred_free import JOBS
+from kv_patches.worker.transfers.ascend_deferred_free import MODULE
+
+
+def reproduce() -> str:
+    if importlib.util.find_spec(MODULE) is None:
+        raise NotApplicable("this vllm-ascend has no profiling-chunk scheduler")
+    simulate_after("an abort in mid-step", variants()["vllm-ascend profiling-chunk"](Setup(pool=3)), *JOBS)
+    return "a load got an aborted request's blocks only after the step that wrote to them"

@@ -1,0 +1,121 @@
+"""Which child of a `MultiConnector` may end which transfer, as one rank sees it.
+
+The scheduler sends the ranks news of each request. The news of a finish reaches them only with the
+next step, so a child can report before its rank knows how many children save.
+
+1. From a request's admission until the news of its finish, its children's save reports wait. One
+   that is older than the steps in flight at the finish cannot be about its save, and is dropped.
+2. After that each saving child's report passes once, and no other child's does.
+3. A load report passes only from a child that was asked to load the request asynchronously.
+4. A request is forgotten when it has finished and no child owes a report, or when the scheduler
+   no longer waits for it. Reports about a forgotten request pass, for the scheduler to judge.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Admitted(NamedTuple):
+    request_id: str
+    loaders: frozenset[int]
+    """The children that load it asynchronously."""
+
+
+class Finished(NamedTuple):
+    request_id: str
+    savers: frozenset[int]
+
+
+class Roll(NamedTuple):
+    """Every request that the scheduler still waits for. Some ranks take no part in a transfer."""
+
+    request_ids: frozenset[str]
+
+
+News = Admitted | Finished | Roll
+
+
+@dataclass
+class _Duty:
+    loaders: frozenset[int] = frozenset()
+    loading: bool = False
+    savers: set[int] | None = None
+    """The children that still owe a report. None until the request has finished."""
+    early: dict[int, int] = field(default_factory=dict)
+    """The step in which each child last reported, before that."""
+
+
+class Duties:
+    def __init__(self, depth: int) -> None:
+        """`depth` is how many steps can be in flight."""
+        self.step = 0
+        self._depth = depth
+        self._by_request: dict[str, _Duty] = {}
+        self._due: dict[int, set[str]] = {}
+        """By child: the reports that waited, and may pass now."""
+
+    def __len__(self) -> int:
+        return len(self._by_request)
+
+    def roll(self) -> Roll:
+        return Roll(frozenset(self._by_request))
+
+    def learn(self, news: News) -> None:
+        if isinstance(news, Admitted):
+            duty = self._by_request.setdefault(news.request_id, _Duty())
+            duty.loaders, duty.loading, duty.savers = news.loaders, bool(news.loaders), None
+        elif isinstance(news, Finished):
+            duty = self._by_request.setdefault(news.request_id, _Duty())
+            duty.savers = set(news.savers)
+            for child, step in duty.early.items():
+                if child in duty.savers and self.step - step <= self._depth:
+                    self._due.setdefault(child, set()).add(news.request_id)
+            duty.early.clear()
+            self._forget_if_done(news.request_id)
+        else:
+            for request_id in self._by_request.keys() - news.request_ids:
+                del self._by_request[request_id]
+
+    def settle(self, saved: Iterable[str], loaded: Iterable[str]) -> None:
+        """For the scheduler's own copy: these transfers have ended, for all children and ranks."""
+        for request_id in self._by_request.keys() & loaded:
+            self._by_request[request_id].loading = False
+            self._forget_if_done(request_id)
+        for request_id in self._by_request.keys() & saved:
+            if savers := self._by_request[request_id].savers:
+                savers.clear()
+                self._forget_if_done(request_id)
+
+    def saves(self, child: int, reported: Iterable[str]) -> set[str]:
+        """The save reports of `child` that pass now."""
+        passing = set()
+        for request_id in {*reported, *self._due.pop(child, ())}:
+            duty = self._by_request.get(request_id)
+            if duty is None:
+                passing.add(request_id)
+            elif duty.savers is None:
+                duty.early[child] = self.step
+            elif child in duty.savers:
+                duty.savers.remove(child)
+                passing.add(request_id)
+                self._forget_if_done(request_id)
+        return passing
+
+    def loads(self, child: int, reported: Iterable[str]) -> set[str]:
+        """The load reports of `child` that pass."""
+        passing = set()
+        for request_id in reported:
+            duty = self._by_request.get(request_id)
+            if duty is None:
+                passing.add(request_id)
+            elif child in duty.loaders:
+                duty.loading = False
+                passing.add(request_id)
+                self._forget_if_done(request_id)
+        return passing
+
+    def _forget_if_done(self, request_id: str) -> None:
+        duty = self._by_request[request_id]
+        if duty.savers == set() and not duty.loading:
+            del self._by_request[request_id]

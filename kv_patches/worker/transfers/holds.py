@@ -1,0 +1,44 @@
+"""Who still uses the blocks of a finished request.
+
+1. A finished request is held by its load, if that was under way, and by its save, if a connector
+   asked for one.
+2. A report ends its own hold and no other.
+3. The report that ends the last hold frees the blocks.
+4. Any other report about the request is late, and changes nothing.
+
+Steps in flight are not holds. The free itself waits for them, as it does after a preemption.
+"""
+
+from enum import Enum, auto
+
+
+class Transfer(Enum):
+    LOAD = auto()
+    SAVE = auto()
+    EXTRACTION = auto()
+    """vllm-omni's copy of the KV for the next stage."""
+
+
+class Report(Enum):
+    LAST = auto()
+    NOT_LAST = auto()
+    LATE = auto()
+
+
+class Holds:
+    def __init__(self) -> None:
+        self.by_request: dict[str, set[Transfer]] = {}
+
+    def add(self, request_id: str, transfer: Transfer) -> None:
+        self.by_request.setdefault(request_id, set()).add(transfer)
+
+    def end(self, request_id: str, transfer: Transfer) -> Report:
+        # With no hold, the engine keeps the request for a reason of its own, and any report ends that.
+        held = self.by_request.setdefault(request_id, {transfer})
+        if transfer not in held:
+            return Report.LATE
+        held.remove(transfer)
+        return Report.NOT_LAST if held else Report.LAST
+
+    def forget(self, request_id: str) -> None:
+        self.by_request.pop(request_id, None)
