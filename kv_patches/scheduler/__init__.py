@@ -1,6 +1,7 @@
 """What the scheduler does with a step that a preemption overtook."""
 
 from kv_patches.scheduler import (
+    ascend_job_queue,
     kv_delivery,
     omni_deferred_frees,
     parked_request,
@@ -19,5 +20,6 @@ PATCHES = (
     prompt_logprobs.PATCH,
     streaming_input.PATCH,
     reused_id.PATCH,
+    ascend_job_queue.PATCH,
     omni_deferred_frees.PATCH,
 )

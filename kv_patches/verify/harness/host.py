@@ -20,7 +20,7 @@ ENVIRONMENT = {
 }
 
 
-def prepare() -> None:
+def prepare(load_plugins: bool = True) -> None:
     """Call it before any engine import. KV_PATCHES decides what is patched, as it does in a server."""
     os.environ.update(ENVIRONMENT)
     import vllm.platforms
@@ -31,9 +31,10 @@ def prepare() -> None:
 
         ascend.install_stand_ins()
 
-    from vllm.plugins import load_general_plugins
+    if load_plugins:
+        from vllm.plugins import load_general_plugins
 
-    load_general_plugins()
+        load_general_plugins()
 
 
 def _platform() -> object:

@@ -94,6 +94,7 @@ class Grammar:
 
 REASONER = SimpleNamespace(
     is_reasoning_end=lambda tokens: False,
+    find_reasoning_end=lambda tokens: None,
     is_reasoning_end_streaming=lambda tokens, new_tokens: END_OF_THOUGHT in list(new_tokens),
 )
 

@@ -30,12 +30,12 @@ class PeerConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
         remote = (request.kv_transfer_params or {}).get("do_remote_prefill")
-        count = request.num_prompt_tokens - 1 - num_computed_tokens if remote else 0
+        count = max(0, request.num_prompt_tokens - 1 - num_computed_tokens) if remote else 0
         return count, count > 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        (request.kv_transfer_params or {}).pop("do_remote_prefill", None)
         if num_external_tokens:
-            request.kv_transfer_params["do_remote_prefill"] = False
             end = request.num_prompt_tokens - 1
             self.loads.append((request, blocks.get_block_ids(), range(end - num_external_tokens, end)))
 

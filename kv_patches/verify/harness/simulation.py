@@ -7,7 +7,7 @@ the prompt, everything finishes and nothing leaks.
 import random
 import traceback
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from kv_patches.verify.harness.engine import Setup, free_blocks, make_scheduler
 from kv_patches.verify.harness.jobs import REASONER, Client, Grammar, Job
 from kv_patches.verify.harness.paged_worker import PagedWorker
 from kv_patches.verify.harness.peer import Tables
+from kv_patches.verify.harness.schedulers import Variant, variants
 
 PATIENCE = 200
 """Ticks without a token, after which the engine counts as hung."""
@@ -37,6 +38,12 @@ class Scenario:
     """The least and the most that a load or a hand-off takes."""
     resends_prompt_logprobs: bool = False
     seed: int = 0
+
+    def on(self, variant: Variant) -> "Scenario":
+        setup = variant(self.setup)
+        if setup.pp > 1 and not setup.async_scheduling:
+            setup = replace(setup, draft_tokens=0)  # vLLM cannot run this even for one request alone.
+        return replace(self, setup=setup)
 
 
 class Simulation:
@@ -205,3 +212,13 @@ class Simulation:
 
 def simulate(setup: Setup, *jobs: Job, **options: Any) -> Simulation:
     return Simulation(Scenario(setup, jobs, **options)).run()
+
+
+def simulate_on_each_scheduler(cases: dict[str, Scenario]) -> None:
+    """`cases` are by their cause, in words that can follow "after"."""
+    for scheduler, variant in variants().items():
+        for cause, scenario in cases.items():
+            try:
+                Simulation(scenario.on(variant)).run()
+            except Fault as fault:
+                raise Fault(f"on the {scheduler} scheduler, after {cause}, {fault}") from fault

@@ -1,7 +1,6 @@
-from kv_patches.verify import Fault
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import job
-from kv_patches.verify.harness.simulation import Scenario, Simulation
+from kv_patches.verify.harness.simulation import Scenario, simulate_on_each_scheduler
 
 CASES = {
     "a preemption under pipeline parallelism": Scenario(
@@ -17,9 +16,5 @@ CASES = {
 
 
 def reproduce() -> str:
-    for cause, scenario in CASES.items():
-        try:
-            Simulation(scenario).run()
-        except Fault as fault:
-            raise Fault(f"after {cause}, {fault}") from fault
+    simulate_on_each_scheduler(CASES)
     return "through preemptions and cache resets, each request got the tokens that it gets alone"

@@ -3,6 +3,8 @@
 import random
 from dataclasses import replace
 
+from kv_patches.runtime import defines
+from kv_patches.runtime.build import Build
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup
@@ -11,6 +13,8 @@ from kv_patches.verify.harness.paged_worker import VOCABULARY
 from kv_patches.verify.harness.simulation import Scenario, Simulation
 
 BLOCK = 4
+# Before 0.26 a window moves on with drafts that are then rejected, so even a request alone is wrong.
+WINDOWS_OUTRUN_DRAFTS = not defines("vllm.v1.request:Request.num_in_flight_tokens").holds(Build.installed())
 
 
 def random_job(rng, index, setup, role, shared_prefix):
@@ -45,8 +49,7 @@ def random_job(rng, index, setup, role, shared_prefix):
     return replace(job, hands_off=hands_off, prompt_logprobs=rng.random() < 0.25)
 
 
-def random_scenario(seed, **fixed):
-    """`fixed` overrides settings of the server."""
+def random_scenario(seed, variant=lambda setup: setup):
     rng = random.Random(seed)
     role = rng.choice([None, "kv_producer", "kv_consumer", "kv_both"])
     setup = Setup(
@@ -62,9 +65,9 @@ def random_scenario(seed, **fixed):
         windows=rng.choice([(None,), (None,), (None,), (6,), (None, 6)]),
         transfer=peer.transfer(role) if role else None,
     )
-    setup = replace(setup, **fixed)
-    if setup.pp > 1 and not setup.async_scheduling:
-        setup = replace(setup, draft_tokens=0)  # vLLM cannot run this for one request alone.
+    setup = Scenario(setup, ()).on(variant).setup
+    if setup.async_scheduling and setup.windows != (None,) and WINDOWS_OUTRUN_DRAFTS:
+        setup = replace(setup, draft_tokens=0)
     shared_prefix = tuple(rng.choices(range(VOCABULARY), k=8))
     jobs = tuple(random_job(rng, index, setup, role, shared_prefix) for index in range(rng.randint(2, 6)))
     # Just enough for the longest request to run alone, with every step in flight.
