@@ -10,6 +10,7 @@ from kv_patches.scheduler import (
     reused_id,
     stale_output,
     streaming_input,
+    unwritten_blocks,
 )
 
 PATCHES = (
@@ -20,6 +21,7 @@ PATCHES = (
     prompt_logprobs.PATCH,
     streaming_input.PATCH,
     reused_id.PATCH,
+    unwritten_blocks.PATCH,
     ascend_job_queue.PATCH,
     omni_deferred_frees.PATCH,
 )

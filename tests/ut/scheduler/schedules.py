@@ -18,7 +18,7 @@ WINDOWS_OUTRUN_DRAFTS = not defines("vllm.v1.request:Request.num_in_flight_token
 
 
 def random_job(rng, index, setup, role, shared_prefix):
-    length = rng.randint(2, 13)
+    length = rng.randint(2, rng.choice([9, 13, 30]))
     start = shared_prefix[: rng.choice([0, 4, 8])]
     prompt = (*start, *(rng.randrange(VOCABULARY) for _ in range(length)))[:length]
     job = Job(
@@ -61,7 +61,7 @@ def random_scenario(seed, variant=lambda setup: setup):
         policy=rng.choice(["fcfs", "fcfs", "priority"]),
         prefix_caching=rng.random() < 0.5,
         token_budget=rng.choice([8, 16, 256]),
-        long_prefill_threshold=rng.choice([0, 0, 5]),
+        long_prefill_threshold=rng.choice([0, 0, 5, 8]),
         windows=rng.choice([(None,), (None,), (None,), (6,), (None, 6)]),
         transfer=peer.transfer(role) if role else None,
     )
