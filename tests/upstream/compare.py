@@ -1,0 +1,83 @@
+"""Runs the engine's own scheduler and KV-connector tests with patches off and on, and compares.
+
+    tools/loopback ENVIRONMENT/bin/python -m tests.upstream.compare [PYTEST ARGUMENTS]
+
+The tests come from the installed release's source distribution, which `--fetch` downloads first,
+together with the packages that they need. Those that need an accelerator or a real model fail or
+skip both ways. It exits 1 if any test that passes with patches off does not pass with them on.
+"""
+
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from xml.etree import ElementTree
+
+from tests.e2e import tiny_model
+from tests.e2e.server import environment
+from tools.environments import ROOT, sources, uv
+
+ENGINE = "vllm-ascend" if importlib.util.find_spec("vllm_ascend") else "vllm"
+SUITES = {
+    "vllm": ["tests/v1/core", "tests/v1/kv_connector/unit", "tests/v1/streaming_input/test_scheduler_streaming.py"],
+    "vllm-ascend": [
+        "tests/ut/core",
+        "tests/ut/kv_offload",
+        "tests/ut/distributed/kv_transfer",
+        "tests/ut/distributed/mooncake",
+        "tests/ut/patch/platform/test_kv_delivery_preemption.py",
+        "tests/ut/patch/platform/test_patch_balance_schedule.py",
+        "tests/ut/patch/platform/test_patch_pp_mtp.py",
+        "tests/ut/attention",
+    ],
+}
+# The tests read only the configs of these. A folder of that name is taken before the hub is asked.
+MODELS = ("facebook/opt-125m", "Qwen/Qwen3-0.6B")
+
+
+def outcomes(folder, paths, patches):
+    report = folder / f"report-{patches}.xml"
+    plugins = "kv_patches" if ENGINE == "vllm-ascend" else "kv_patches,torch_cpu_platform"
+    # A copy of the plugin, since the engine's `tests` package hides this one.
+    shutil.copy(Path(__file__).with_name("plugin.py"), folder / "upstream_plugin.py")
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "upstream_plugin", "--timeout=60"]
+    command += ["--continue-on-collection-errors", f"--junitxml={report}", *paths]
+    env = environment(KV_PATCHES=patches, VLLM_PLUGINS=plugins, PYTHONPATH=os.pathsep.join([str(folder), str(ROOT)]))
+    subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, check=False)
+    found = {}
+    for case in ElementTree.parse(report).iter("testcase"):
+        problem = next((child for child in case if child.tag in ("failure", "error", "skipped")), None)
+        name = f"{case.get('classname')}::{case.get('name')}"
+        found[name] = ("passed", "") if problem is None else (problem.tag, problem.text or "")
+    return found
+
+
+def main(arguments):
+
+    release = importlib.metadata.version(ENGINE)
+    tree = sources(ENGINE, release)
+    if arguments == ["--fetch"]:
+        uv("pip", "install", "--python", sys.prefix, "pytest-asyncio", "pytest-timeout", "tblib")
+        return 0
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        shutil.copytree(tree / "tests", folder / "tests", symlinks=True)
+        for model in MODELS:
+            tiny_model.write(folder / model)
+        paths = arguments or [path for path in SUITES[ENGINE] if (folder / path).exists()]
+        off, on = (outcomes(folder, paths, patches) for patches in "01")
+    for label, found in (("off", off), ("on", on)):
+        print(f"{ENGINE} {release}, patches {label}: {dict(Counter(result for result, _ in found.values()))}")
+    broken = [name for name, (result, _) in off.items() if result == "passed" != on.get(name, ("absent",))[0]]
+    for name in broken:
+        print(f"\nPasses only with patches off: {name}\n{on.get(name, ('', 'not collected'))[1][-1200:]}")
+    return 1 if broken or not any(result == "passed" for result, _ in off.values()) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

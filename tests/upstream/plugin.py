@@ -1,0 +1,28 @@
+"""A pytest plugin that loads kv-patches before an engine's own tests, as a server would."""
+
+import importlib.util
+
+import pytest
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests():
+    if importlib.util.find_spec("vllm_ascend"):
+        # Its tests expect its platform, whose plugin cannot start here.
+        import vllm.platforms
+
+        vllm.platforms.resolve_current_platform_cls_qualname = lambda: "vllm_ascend.platform.NPUPlatform"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection():
+    from vllm import LLM
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    LLM.__init__ = lambda *args, **kwargs: pytest.skip("needs a real model")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker("skip_global_cleanup")  # It takes longer than the tests, and frees only GPU memory.
