@@ -8,10 +8,12 @@ from types import ModuleType
 import wrapt
 
 from kv_patches import VARIABLE
+from kv_patches.runtime import board
 from kv_patches.runtime.assessment import Assessment, State, assess_all, refusal
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.errors import StartupRefused
 from kv_patches.runtime.log import logger
+from kv_patches.runtime.metrics import Collector
 from kv_patches.runtime.patch import Hook, own_class
 from kv_patches.runtime.seams import Drift, Seam
 from kv_patches.runtime.selection import Catalogue, Selection
@@ -34,22 +36,24 @@ def activate(catalogue: Catalogue, value: str) -> None:
     if message := refusal(assessments, selection):
         raise StartupRefused(message)
 
-    forward_through_ray(VARIABLE)
+    board.BOARD.open()
+    _forward_through_ray(VARIABLE, board.VARIABLE)
     for each in assessments:
         _assessments[each.patch.name] = replace(each, state=State.PENDING) if each.hooks else each
         if each.state is State.UNSUPPORTED:
             logger.warning("kv-patches: %s is unsupported: %s", each.patch.name, each.reason)
     needed = [each for each in assessments if each.hooks]
     logger.info("kv-patches: on; this build needs %d of %d patches", len(needed), len(assessments))
+    Collector([each.patch.name for each in needed]).install()
     for each in needed:
         for hook in each.hooks:
             wrapt.register_post_import_hook(functools.partial(_land, each, hook, selection), hook.module)
 
 
-def forward_through_ray(variable: str) -> None:
+def _forward_through_ray(*variables: str) -> None:
     """vLLM gives its Ray actors only the variables on a list."""
     listed = [name.strip() for name in os.environ.get(_RAY_FORWARD_LIST, "").split(",") if name.strip()]
-    os.environ[_RAY_FORWARD_LIST] = ",".join(dict.fromkeys([*listed, variable]))
+    os.environ[_RAY_FORWARD_LIST] = ",".join(dict.fromkeys([*listed, *variables]))
 
 
 def _land(assessment: Assessment, hook: Hook, selection: Selection, module: ModuleType) -> None:
@@ -67,6 +71,7 @@ def _land(assessment: Assessment, hook: Hook, selection: Selection, module: Modu
         _assessments[name] = replace(assessment, state=State.INCOMPATIBLE, reason=reason)
         raise StartupRefused(refusal([_assessments[name]], selection)) from error
     _assessments[name] = assessment
+    board.BOARD.post(name, 1)
     note = " (untested on this release)" if assessment.untested else ""
     logger.info("kv-patches: applied %s to %s%s", name, hook.module, note)
 

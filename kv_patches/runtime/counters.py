@@ -1,5 +1,9 @@
-"""Counts what the patches do to requests. The first of each kind is logged."""
+"""Counts what the patches do to requests. The first of each kind in a process is logged."""
 
+import os
+import threading
+
+from kv_patches.runtime.board import BOARD
 from kv_patches.runtime.log import logger
 
 INTERVENTIONS: dict[str, "Intervention"] = {}
@@ -9,13 +13,23 @@ class Intervention:
     """Declared at module level, and shown in /metrics as `kv_patches_<name>_total`."""
 
     def __init__(self, name: str, description: str) -> None:
+        if name in INTERVENTIONS:
+            raise ValueError(f"the intervention {name!r} is declared twice")
         self.name = name
         self.description = description
-        self.count = 0
+        self._start()
+        os.register_at_fork(after_in_child=self._start)
         INTERVENTIONS[name] = self
+
+    def _start(self) -> None:
+        self.count = 0
+        self._lock = threading.Lock()
 
     def record(self, detail: str, *args: object) -> None:
         """Count one. `detail` is a logging format: use %r for anything that a client sent."""
-        self.count += 1
-        if self.count == 1:
+        with self._lock:
+            self.count += 1
+            first = self.count == 1
+            BOARD.post(self.name, self.count)
+        if first:
             logger.info(f"kv-patches: first of kv_patches_{self.name}_total: {detail}", *args)

@@ -31,14 +31,18 @@ def _apply(module: ModuleType) -> None:
 PATCH = Patch(
     name="scheduler.ascend-job-queue",
     symptom="An abort under memory pressure kills an engine that runs the batch-job-aware scheduler",
-    upstream=("https://github.com/vllm-project/vllm-ascend/blob/main/vllm_ascend/core/batch_job_aware_scheduler.py",),
+    upstream=(
+        "https://github.com/vllm-project/vllm-ascend/blob/main/vllm_ascend/core/batch_job_aware_scheduler.py",
+    ),
     engine=ASCEND,
     offered=">=0.26",
     tested=ASCEND.tested("<0.35"),
     not_needed={
         "this build has no batch-job-aware scheduler": ~defines(_MODULE)
         & ~mentions("vllm_ascend.ascend_config", "batch_job_sched_config"),
-        "this build's queue forgets a removed request": mentions(f"{_MODULE}:{_QUEUE}.remove_request", "_peeked"),
+        "this build's queue forgets a removed request": mentions(
+            f"{_MODULE}:{_QUEUE}.remove_request", "_peeked"
+        ),
     },
     hooks=(Hook(_MODULE, _apply, (f"{_QUEUE}.remove_request(request)", f"{_QUEUE}._peeked")),),
     messages=("RuntimeError: Invalid request status: FINISHED_ABORTED",),

@@ -12,7 +12,9 @@ from typing import Any
 from kv_patches.runtime import VLLM, Intervention, Patch
 from kv_patches.scheduler.attach import on_every_scheduler, wrap
 
-EVICTED = Intervention("unwritten_blocks_evicted", "Preemptions that would have left unwritten blocks in the cache")
+EVICTED = Intervention(
+    "unwritten_blocks_evicted", "Preemptions that would have left unwritten blocks in the cache"
+)
 
 _CORE = "vllm.v1.core"
 
@@ -34,7 +36,9 @@ class UnwrittenBlocks:
 
     def _preempt(self, preempt: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         cache = self._scheduler.kv_cache_manager
-        groups = zip(cache.coordinator.single_type_managers, cache.get_blocks(request.request_id).blocks, strict=False)
+        groups = zip(
+            cache.coordinator.single_type_managers, cache.get_blocks(request.request_id).blocks, strict=False
+        )
         # Until the pass ends, `num_computed_tokens` counts the earlier steps alone.
         unwritten = {
             block.block_id
@@ -43,7 +47,9 @@ class UnwrittenBlocks:
             if block.block_hash is not None
         }
         if unwritten:
-            EVICTED.record("took %d unwritten blocks of request %r out of the cache", len(unwritten), request.request_id)
+            EVICTED.record(
+                "took %d unwritten blocks of request %r out of the cache", len(unwritten), request.request_id
+            )
             cache.evict_blocks(unwritten)
         return preempt(request, *args, **kwargs)
 

@@ -32,10 +32,14 @@ def check(assessments: list[Assessment], log: IO[bytes] | None = None) -> Iterat
 @contextlib.contextmanager
 def _outcomes(names: list[str], setting: str, log: IO[bytes] | None) -> Iterator[Iterator[Outcome]]:
     read_end, write_end = os.pipe()
-    with tempfile.TemporaryFile() as output, open(read_end, encoding="utf-8") as results:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        tempfile.TemporaryFile() as output,
+        open(read_end, encoding="utf-8") as results,
+    ):
         child = subprocess.Popen(
             [sys.executable, "-m", "kv_patches.verify.child", str(write_end), *names],
-            env={**os.environ, VARIABLE: setting},
+            env={**os.environ, VARIABLE: setting, "TMPDIR": scratch},
             pass_fds=[write_end],
             stdin=subprocess.DEVNULL,
             stdout=output,

@@ -24,7 +24,11 @@ from tools.environments import ROOT, sources, uv
 
 ENGINE = "vllm-ascend" if importlib.util.find_spec("vllm_ascend") else "vllm"
 SUITES = {
-    "vllm": ["tests/v1/core", "tests/v1/kv_connector/unit", "tests/v1/streaming_input/test_scheduler_streaming.py"],
+    "vllm": [
+        "tests/v1/core",
+        "tests/v1/kv_connector/unit",
+        "tests/v1/streaming_input/test_scheduler_streaming.py",
+    ],
     "vllm-ascend": [
         "tests/ut/core",
         "tests/ut/kv_offload",
@@ -47,7 +51,9 @@ def outcomes(folder, paths, patches):
     shutil.copy(Path(__file__).with_name("plugin.py"), folder / "upstream_plugin.py")
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "upstream_plugin", "--timeout=60"]
     command += ["--continue-on-collection-errors", f"--junitxml={report}", *paths]
-    env = environment(KV_PATCHES=patches, VLLM_PLUGINS=plugins, PYTHONPATH=os.pathsep.join([str(folder), str(ROOT)]))
+    env = environment(
+        KV_PATCHES=patches, VLLM_PLUGINS=plugins, PYTHONPATH=os.pathsep.join([str(folder), str(ROOT)])
+    )
     subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, check=False)
     found = {}
     for case in ElementTree.parse(report).iter("testcase"):

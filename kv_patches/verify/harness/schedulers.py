@@ -37,7 +37,9 @@ def _ascend(sync: str | None, overlapping: str | None, options: dict[str, Any], 
     """What vllm-ascend's platform does with these options of `additional_config`."""
     importlib.import_module("vllm_ascend.patch.platform")
     name = overlapping if setup.async_scheduling else sync
-    return replace(setup, scheduler=name and f"{_ASCEND}.{name}", additional_config={"scheduler_config": options})
+    return replace(
+        setup, scheduler=name and f"{_ASCEND}.{name}", additional_config={"scheduler_config": options}
+    )
 
 
 def _profiling_chunk(setup: Setup) -> Setup:

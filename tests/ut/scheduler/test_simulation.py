@@ -15,7 +15,9 @@ def failures(count, plugin_first=True, **environment):
     """In a process of its own, since importing vllm-ascend or vllm-omni changes vLLM for good."""
     command = [sys.executable, "-m", "tests.ut.scheduler.run_schedules", str(count)]
     command += [] if plugin_first else ["--engine-first"]
-    done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(
+        command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=900
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
 

@@ -1,0 +1,50 @@
+"""Shows the board in the server's own /metrics. No label holds anything from a request."""
+
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+from weakref import WeakSet
+
+import wrapt
+
+from kv_patches.runtime.board import BOARD
+from kv_patches.runtime.counters import INTERVENTIONS
+
+
+class Collector:
+    def __init__(self, patches: list[str]) -> None:
+        """`patches` are those that this build needs and KV_PATCHES selects."""
+        self._patches = patches
+        self._registries: WeakSet[Any] = WeakSet()
+
+    def install(self) -> None:
+        """vLLM serves the global registry, or with several API servers a multi-process one."""
+        wrapt.register_post_import_hook(lambda module: self._join(module.REGISTRY), "prometheus_client")
+        wrapt.register_post_import_hook(self._follow_multiprocess, "prometheus_client.multiprocess")
+
+    def _follow_multiprocess(self, module: ModuleType) -> None:
+        def built(wrapped: Callable[..., None], collector: Any, args: Any, kwargs: Any) -> None:
+            wrapped(*args, **kwargs)
+            self._join(args[0] if args else kwargs["registry"])
+
+        wrapt.wrap_function_wrapper(module, "MultiProcessCollector.__init__", built)
+
+    def _join(self, registry: Any) -> None:
+        if registry is not None and registry not in self._registries:
+            self._registries.add(registry)
+            registry.register(self)
+
+    def collect(self) -> Iterator[Any]:
+        from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily
+
+        totals = BOARD.totals()
+        applied = GaugeMetricFamily(
+            "kv_patches_applied",
+            "1 if the patch is in place in a process of this server, 0 while none has imported its target",
+            labels=["patch"],
+        )
+        for name in self._patches:
+            applied.add_metric([name], min(1, totals[name]))
+        yield applied
+        for name, intervention in INTERVENTIONS.items():
+            yield CounterMetricFamily(f"kv_patches_{name}", intervention.description, value=totals[name])
