@@ -1,0 +1,229 @@
+"""The wrappers on the connector. `dcp.block-mapping` and `dcp.tp-mapping` share them, each for its scope.
+
+The prefill side's code and the messages between the two sides stay stock.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from kv_patches.dcp.ascend import params, tasks
+from kv_patches.dcp.ascend.puller import Puller, Scope
+from kv_patches.dcp.interventions import REFUSED
+from kv_patches.dcp.layout import Unservable
+from kv_patches.runtime import Hook, own_class
+
+_SEAMS = (
+    "MooncakeConnectorWorker.start_load_kv(metadata)",
+    "MooncakeConnectorWorker.register_kv_caches(kv_caches)",
+    "MooncakeConnectorWorker._build_kv_group2layeridx()",
+    "MooncakeConnectorWorker._get_layer_spec(layer_name)",
+    "MooncakeConnectorWorker._get_attention_group_num_key_value_heads(group_spec)",
+    "MooncakeConnectorWorker._get_remote_ranks_for_req"
+    "(req_id, prefill_tp_size, num_key_value_heads, tp_num_need_pulls, use_mla)",
+    "MooncakeConnectorWorker._get_remote_host_info_by_port"
+    "(base_port, remote_handshake_port, remote_host, remote_engine_id, remote_multi_nodes_meta_mapping)",
+    *(
+        f"MooncakeConnectorWorker.{name}"
+        for name in (
+            *(
+                "tp_rank",
+                "tp_size",
+                "dcp_size",
+                "pcp_size",
+                "block_size",
+                "kv_cache_config",
+                "kv_recv_thread",
+            ),
+            *(
+                "_prefill_tp_size",
+                "_prefill_pp_size",
+                "_decode_tp_size",
+                "_is_hma_required",
+                "kv_group2layeridx",
+            ),
+            *("block_size_scale", "block_shape_per_addr", "block_len_per_addr", "block_stride_per_addr"),
+        )
+    ),
+    "KVCacheRecvingThread.add_request(request_id, remote_request_id, local_block_ids, remote_block_ids, "
+    "group_pulls, remote_engine_id, remote_host, remote_handshake_port, remote_block_size, "
+    "remote_port_send_num, num_computed_tokens, all_task_done, shard_idx, local_block_ids_replicate_k, "
+    "remote_block_ids_replicate_k)",
+    "KVCacheRecvingThread._transfer_kv_cache_all_groups(req_meta)",
+    "KVCacheRecvingThread._mark_failed_recv_request(request_id, local_block_ids)",
+    "KVCacheRecvingThread._clear_failed_recv_request(request_id)"
+    " | MooncakeConnectorWorker.get_transfer_results()",
+    "KVCacheRecvingThread._send_done_signal_to_free_remote_port(request_id, remote_host, remote_port_send_num)",
+    "KVCacheRecvingThread._get_remote_metadata(remote_host, remote_handshake_port)",
+    "KVCacheRecvingThread._get_remote_socket(remote_host, remote_handshake_port)",
+    *(
+        f"KVCacheRecvingThread.{name}"
+        for name in (
+            *("task_tracker", "is_hma_required", "block_size", "kv_group2layeridx", "block_stride_per_addr"),
+            *("remote_metadata_lock", "remote_block_size_scale", "remote_block_stride_per_addr"),
+        )
+    ),
+    "KVCacheTaskTracker.reqs_to_process",
+    "KVCacheTaskTracker.update_done_task_count(request_id)",
+    "MooncakeConnectorScheduler.update_state_after_alloc(request, blocks, num_external_tokens)",
+    "MooncakeConnectorMetadata.add_new_req(request_id, local_block_ids, num_external_tokens, kv_transfer_params, ...)",
+    "ReqMeta.local_full_block_ids",
+    "ReqMeta.remote_dcp_size",
+    "GroupPull.is_group_transfer_end",
+    "transfer_groups_need_independent_block_ids(kv_group2layeridx, block_size_scale)",
+)
+
+_scopes: set[Scope] = set()
+
+
+def hook(scope: Scope) -> Hook:
+    module = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_connector"
+    return Hook(module, functools.partial(_apply, scope), _SEAMS)
+
+
+def _apply(scope: Scope, module: ModuleType) -> None:
+    if not _scopes:
+        worker, thread = (
+            own_class(module, "MooncakeConnectorWorker"),
+            own_class(module, "KVCacheRecvingThread"),
+        )
+        scheduler = own_class(module, "MooncakeConnectorScheduler")
+        for owner, method, wrapper in (
+            (worker, "_build_kv_group2layeridx", _name_state_groups),
+            (worker, "register_kv_caches", functools.partial(_start_up, module)),
+            (worker, "start_load_kv", _start_load_kv),
+            (thread, "_transfer_kv_cache_all_groups", _check_rows),
+            (thread, "_mark_failed_recv_request", _fail_the_requests_blocks),
+            (thread, "_send_done_signal_to_free_remote_port", _release_unread_ports),
+            (thread, "_get_remote_socket", _never_linger),
+            (scheduler, "update_state_after_alloc", _pass_incomplete_params_on),
+            (own_class(module, "MooncakeConnectorMetadata"), "add_new_req", _allow_missing_params),
+        ):
+            wrapt.wrap_function_wrapper(owner, method, wrapper)
+    _scopes.add(scope)
+
+
+def _is_another_connector(instance: Any) -> bool:
+    """vllm-ascend derives connectors that stage KV elsewhere, and the planner does not know their memory."""
+    return (
+        len({cls.__module__ for cls in type(instance).__mro__ if cls.__module__.startswith("vllm_ascend.")})
+        > 1
+    )
+
+
+def _name_state_groups(wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> Any:
+    """0.35 hands its connector a subclass of MambaSpec, which the connector then looks for by name."""
+    groups = wrapped(*args, **kwargs)
+    for described, _ in () if _is_another_connector(worker) else groups.values():
+        if described["kv_cache_spec_type"] == "LegacyMambaSpec":
+            described["kv_cache_spec_type"] = "MambaSpec"
+    return groups
+
+
+def _start_up(module: ModuleType, wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> None:
+    wrapped(*args, **kwargs)
+    if worker.kv_recv_thread is not None and not _is_another_connector(worker):
+        worker.kv_patches_puller = Puller(module, worker, _scopes)
+        worker.kv_patches_puller.start_up()
+
+
+def _start_load_kv(wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> None:
+    metadata = args[0] if args else kwargs["metadata"]
+    if not metadata.requests or not hasattr(worker, "kv_patches_puller"):
+        wrapped(metadata)
+        return
+
+    def stock(request_id: str, meta: Any) -> None:
+        wrapped(_replace(metadata, requests={request_id: meta}, reqs_in_batch=set(), requests_to_send={}))
+
+    wrapped(_replace(metadata, requests={}))
+    for request_id, meta in metadata.requests.items():
+        # From 0.27, a virtual request has no prefill server.
+        if getattr(meta, "do_virtual", False):
+            stock(request_id, meta)
+        else:
+            worker.kv_patches_puller.start(request_id, meta, stock)
+
+
+def _replace(metadata: Any, **changes: Any) -> Any:
+    """`copy.copy` would take a third as long as planning a short prompt."""
+    other = type(metadata).__new__(type(metadata))
+    vars(other).update(vars(metadata), **changes)
+    return other
+
+
+def _check_rows(wrapped: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> Any:
+    task = args[0] if args else kwargs["req_meta"]
+    if isinstance(task["local_block_ids"], tasks.Rows) and any(task["local_block_ids"]):
+        try:
+            tasks.check_prefill_rows(thread, task)
+        except Unservable as reason:
+            if thread.tp_rank == 0 and task["shard_idx"] == 0:
+                REFUSED.record("%s", reason)
+            raise
+    return wrapped(*args, **kwargs)
+
+
+def _fail_the_requests_blocks(wrapped: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> None:
+    """Stock reports the task's first list of rows, which can be empty or name another request's blocks."""
+
+    def mark(request_id: str, local_block_ids: Any) -> None:
+        if isinstance(local_block_ids, tasks.Rows):
+            local_block_ids = ([block for table in local_block_ids.new_blocks for block in table],)
+        wrapped(request_id, local_block_ids)
+
+    mark(*args, **kwargs)
+
+
+def _release_unread_ports(wrapped: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> None:
+    """A plan leaves no port unvisited, and stock would keep a note of the request for ever."""
+
+    def release(request_id: str, remote_host: str, remote_port_send_num: dict[int, Any]) -> None:
+        if any(port["num"] == 0 for port in (remote_port_send_num or {}).values()):
+            wrapped(request_id, remote_host, remote_port_send_num)
+
+    release(*args, **kwargs)
+
+
+def _never_linger(wrapped: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> Any:
+    """Closing a socket whose message nobody took would block one of the thread's 32 workers for ever."""
+    socket = wrapped(*args, **kwargs)
+    socket.linger = 0
+    return socket
+
+
+def _pass_incomplete_params_on(wrapped: Callable[..., Any], scheduler: Any, args: Any, kwargs: Any) -> None:
+    """Stock asserts on them, or leaves the request waiting for ever. Only a worker can report a load error."""
+
+    def update(request: Any, blocks: Any, num_external_tokens: int) -> None:
+        given = request.kv_transfer_params
+        pulls = given and given.get("do_remote_prefill") and not given.get("do_virtual")
+        # With no tokens to load and no address, the parameters may be another connector's.
+        ours = pulls and (num_external_tokens > 0 or all(name in given for name in params.ADDRESS))
+        if ours and not _is_another_connector(scheduler):
+            for name in params.REQUIRED:
+                given.setdefault(name, None)
+            given["remote_block_ids"] = given["remote_block_ids"] or [[]]
+        wrapped(request, blocks, num_external_tokens)
+
+    update(*args, **kwargs)
+
+
+def _allow_missing_params(wrapped: Callable[..., Any], metadata: Any, args: Any, kwargs: Any) -> None:
+    """A request that is rejected before allocation comes here with its parameters unchecked."""
+
+    def add(
+        request_id: str,
+        local_block_ids: Any,
+        num_external_tokens: int,
+        kv_transfer_params: Any,
+        *rest: Any,
+        **named: Any,
+    ) -> None:
+        complete = dict.fromkeys(params.REQUIRED) | kv_transfer_params
+        wrapped(request_id, local_block_ids, num_external_tokens, complete, *rest, **named)
+
+    add(*args, **kwargs)

@@ -1,0 +1,59 @@
+"""Describes a connector worker's transfer groups to the planner."""
+
+from typing import Any
+
+from kv_patches.dcp.layout import Group, Kind
+
+_KINDS = {
+    "AttentionSpec": Kind.ATTENTION,
+    "FullAttentionSpec": Kind.ATTENTION,
+    "MLAAttentionSpec": Kind.ATTENTION,
+    "AscendMLAAttentionSpec": Kind.ATTENTION,
+    "LegacyMLAAttentionSpec": Kind.ATTENTION,
+    "AscendSFAIndexerCacheSpec": Kind.INDEXER,
+    "MambaSpec": Kind.STATE,
+}
+# Fields that some releases have, with the values at which the rules in `layout` hold.
+_PLAIN_ROWS = {"compress_ratio": 1, "tokens_per_state": 1, "indexer_cp_size": 1}
+_PLAIN_STATE = {"tp_replicated": False}
+
+
+class UnknownCache(Exception):
+    """The planner has no rule for where this cache lives."""
+
+
+def describe(worker: Any) -> tuple[Group, ...]:
+    """In the order of the connector's transfer groups, which it numbers from 0."""
+    return tuple(_group(worker, *entry) for entry in worker.kv_group2layeridx.values())
+
+
+def _group(worker: Any, described: dict[str, Any], layers: list[int]) -> Group:
+    name, table = described["kv_cache_spec_type"], described["kv_cache_group_id"]
+    if name not in _KINDS:
+        raise UnknownCache(name)
+    kind, spec = _KINDS[name], worker._get_layer_spec(described["layer_names"][0])
+    for field, plain in (_PLAIN_STATE if kind is Kind.STATE else _PLAIN_ROWS).items():
+        if getattr(spec, field, plain) != plain:
+            raise UnknownCache(f"{name} with {field}={getattr(spec, field)}")
+    if kind is Kind.STATE:
+        return Group(kind, table=table)
+
+    # From vLLM 0.35, it is the group's manager that makes attention a sliding window.
+    manager = getattr(worker.kv_cache_config.kv_cache_groups[table], "manager_cls", None)
+    if manager is not None and manager.__name__ != "FullAttentionManager":
+        raise UnknownCache(f"{name} under {manager.__name__}")
+    if spec.block_size != worker.block_size:
+        raise UnknownCache(f"{name} with a block size of its own")
+
+    heads = worker._get_attention_group_num_key_value_heads(described)
+    rows, tokens = worker.block_size_scale[layers[0]][0], worker.block_size
+    if kind is Kind.INDEXER:
+        sharded = worker.dcp_size > 1 and rows * worker.block_shape_per_addr[layers[0]][0][1] == tokens
+        if sharded or heads != 1 or not described.get("dcp_sharded", True):
+            raise UnknownCache(f"{name} that is not replicated")
+        tokens *= worker.dcp_size
+    elif not described.get("dcp_sharded", True):
+        kind = Kind.UNSHARDED
+    if not rows or tokens % rows:
+        raise UnknownCache(f"{name} with {rows} rows to a block of {tokens} tokens")
+    return Group(kind, heads, tokens // rows, table)

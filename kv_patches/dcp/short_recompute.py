@@ -1,0 +1,91 @@
+"""With DCP and the recompute scheduler, a decode server runs a prompt's last token as a prefill.
+
+Cause: the DCP metadata builders count a short recomputation as a decode only if
+`is_pd_decode_recompute_scheduler_enabled()` says so. It asks the current vLLM config, and metadata
+is built outside any current-config context, so it says no.
+
+Rule: while a DCP builder splits a batch, that question is answered from the builder's own config.
+Other builders, such as GDN's, split as before.
+"""
+
+import ast
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from kv_patches.runtime import ASCEND, Hook, Patch, Sign, defines, mentions, own_class
+from kv_patches.runtime.build import Build
+
+_QUESTION = "is_pd_decode_recompute_scheduler_enabled"
+_SPLIT = "vllm_ascend.attention.utils"
+_ATTENTION = "vllm_ascend.attention.context_parallel.attention_cp"
+_MLA = "vllm_ascend.attention.mla_v1"
+_SFA = "vllm_ascend.attention.context_parallel.sfa_cp"
+
+_builder_config: ContextVar[Any] = ContextVar("builder_config", default=None)
+
+
+def _lend_config(wrapped: Callable[..., Any], builder: Any, args: Any, kwargs: Any) -> Any:
+    if builder.vllm_config.parallel_config.decode_context_parallel_size == 1:
+        return wrapped(*args, **kwargs)
+    token = _builder_config.set(builder.vllm_config)
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        _builder_config.reset(token)
+
+
+def _ask_with_config(wrapped: Callable[..., bool], _: None, args: Any, kwargs: Any) -> bool:
+    config = _builder_config.get()
+    return wrapped(*args, **kwargs) if args or kwargs or config is None else wrapped(config)
+
+
+def _patch_split(module: ModuleType) -> None:
+    wrapt.wrap_function_wrapper(module, _QUESTION, _ask_with_config)
+
+
+def _builder(module: str, name: str, method: str, parameters: str) -> Hook:
+    def apply(imported: ModuleType) -> None:
+        wrapt.wrap_function_wrapper(own_class(imported, name), method, _lend_config)
+
+    seams = (f"{name}.{method}({parameters})", f"{name}.vllm_config")
+    return Hook(module, apply, seams, when=~mentions(module, _QUESTION))
+
+
+def _falls_back_to_ascend_config(build: Build) -> bool:
+    question = build.source.find(f"vllm_ascend.utils:{_QUESTION}")
+    return question is not None and "get_ascend_config().vllm_config" in ast.unparse(question)
+
+
+PATCH = Patch(
+    name="dcp.short-recompute",
+    symptom="With DCP and the recompute scheduler, a decode server runs a prompt's last token as a prefill",
+    upstream=(
+        "https://github.com/vllm-project/vllm-ascend/pull/16487",
+        "https://github.com/vllm-project/vllm-ascend/pull/16833",
+    ),
+    engine=ASCEND,
+    offered=">=0.26",
+    tested=ASCEND.tested("==0.27.1"),
+    not_needed={
+        "this build finds its config outside a current-config context": Sign(_falls_back_to_ascend_config),
+        # Later releases have no DCP builder for plain attention.
+        "its DCP builders ask with their own config": mentions(_MLA, _QUESTION)
+        & mentions(_SFA, _QUESTION)
+        & (mentions(_ATTENTION, _QUESTION) | ~defines(_ATTENTION)),
+    },
+    hooks=(
+        Hook(_SPLIT, _patch_split, (f"{_QUESTION}(vllm_config)", "split_decodes_and_prefills")),
+        _builder(
+            _ATTENTION,
+            "AscendAttentionDCPMetadataBuilder",
+            "_split_decodes_and_prefills",
+            "common_attn_metadata",
+        ),
+        _builder(_MLA, "AscendMLAMetadataBuilder", "build", "..."),
+        _builder(_SFA, "AscendSFADCPMetadataBuilder", "_build_with_metadata_view", "..."),
+    ),
+)

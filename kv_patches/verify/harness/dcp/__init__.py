@@ -1,0 +1,1 @@
+"""Moves real bytes through Mooncake connectors, with one connector for each rank, and audits them."""
