@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Sequence
 
-from kv_patches.cli import status, verify
+from kv_patches.cli import plan, status, verify
 
-COMMANDS = {"status": status, "verify": verify}
+COMMANDS = {"status": status, "verify": verify, "plan": plan}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

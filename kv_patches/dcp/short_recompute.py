@@ -29,9 +29,11 @@ _builder_config: ContextVar[Any] = ContextVar("builder_config", default=None)
 
 
 def _lend_config(wrapped: Callable[..., Any], builder: Any, args: Any, kwargs: Any) -> Any:
-    if builder.vllm_config.parallel_config.decode_context_parallel_size == 1:
+    # Called through the class on another kind of object, a wrapper finds `self` among the arguments.
+    config = (args[0] if builder is None else builder).vllm_config
+    if config.parallel_config.decode_context_parallel_size == 1:
         return wrapped(*args, **kwargs)
-    token = _builder_config.set(builder.vllm_config)
+    token = _builder_config.set(config)
     try:
         return wrapped(*args, **kwargs)
     finally:

@@ -56,7 +56,8 @@ _SEAMS = (
     "KVCacheRecvingThread._mark_failed_recv_request(request_id, local_block_ids)",
     "KVCacheRecvingThread._clear_failed_recv_request(request_id)"
     " | MooncakeConnectorWorker.get_transfer_results()",
-    "KVCacheRecvingThread._send_done_signal_to_free_remote_port(request_id, remote_host, remote_port_send_num)",
+    "KVCacheRecvingThread._send_done_signal_to_free_remote_port"
+    "(request_id, remote_host, remote_port_send_num)",
     "KVCacheRecvingThread._get_remote_metadata(remote_host, remote_handshake_port)",
     "KVCacheRecvingThread._get_remote_socket(remote_host, remote_handshake_port)",
     *(
@@ -69,7 +70,8 @@ _SEAMS = (
     "KVCacheTaskTracker.reqs_to_process",
     "KVCacheTaskTracker.update_done_task_count(request_id)",
     "MooncakeConnectorScheduler.update_state_after_alloc(request, blocks, num_external_tokens)",
-    "MooncakeConnectorMetadata.add_new_req(request_id, local_block_ids, num_external_tokens, kv_transfer_params, ...)",
+    "MooncakeConnectorMetadata.add_new_req"
+    "(request_id, local_block_ids, num_external_tokens, kv_transfer_params, ...)",
     "ReqMeta.local_full_block_ids",
     "ReqMeta.remote_dcp_size",
     "GroupPull.is_group_transfer_end",
@@ -150,7 +152,7 @@ def _start_load_kv(wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: 
 
 def _replace(metadata: Any, **changes: Any) -> Any:
     """`copy.copy` would take a third as long as planning a short prompt."""
-    other = type(metadata).__new__(type(metadata))
+    other = object.__new__(type(metadata))
     vars(other).update(vars(metadata), **changes)
     return other
 
@@ -196,7 +198,7 @@ def _never_linger(wrapped: Callable[..., Any], thread: Any, args: Any, kwargs: A
 
 
 def _pass_incomplete_params_on(wrapped: Callable[..., Any], scheduler: Any, args: Any, kwargs: Any) -> None:
-    """Stock asserts on them, or leaves the request waiting for ever. Only a worker can report a load error."""
+    """Stock asserts on them, or leaves the request waiting. Only a worker can report a load error."""
 
     def update(request: Any, blocks: Any, num_external_tokens: int) -> None:
         given = request.kv_transfer_params

@@ -218,7 +218,7 @@ class Puller:
             REPLANNED.record("%s to %s", pair.prefill, pair.decode)
 
     def _locate(self, meta: Any, port: int) -> tuple[str, str]:
-        """For a port that the mapping does not name. The engine's lookup holds if both sides share a kv_port."""
+        """For a port that the mapping does not name. The engine's lookup assumes one kv_port for both."""
         if not meta.remote_multi_nodes_meta_mapping:
             return meta.remote_host, meta.remote_engine_id
         return self._worker._get_remote_host_info_by_port(

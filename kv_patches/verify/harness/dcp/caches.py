@@ -36,6 +36,9 @@ class Model:
         attention = f"GQA with {self.heads} heads" if self.heads else "MLA"
         return attention + " + indexer" * self.indexer + " + Mamba" * self.state
 
+    def shards(self, side: Layout) -> int:
+        return side.dcp if self.spec_fields.get("dcp_sharded", True) else 1
+
     def hf_config(self) -> Any:
         return SimpleNamespace(
             model_type="scripted",
@@ -67,11 +70,12 @@ class Caches:
     def _shapes(self, kind: str) -> list[tuple[int, ...]]:
         rows, kernel = self.blocks * self.side.block_size // self.model.kernel_size, self.model.kernel_size
         heads = STATE_HEADS // self.side.tp
-        return {
+        shapes: dict[str, list[tuple[int, ...]]] = {
             "attention": [(rows, kernel, len(self._heads), 2)] * 2,
             "indexer": [(rows * self.side.dcp, kernel, 1, 2)],
             "state": [(self.blocks, 2, 3 * heads), (self.blocks, heads, 2)],
-        }[kind]
+        }
+        return shapes[kind]
 
     def _allocate(self, kind: str) -> tuple[Any, ...]:
         return tuple(
@@ -98,12 +102,12 @@ class Caches:
         return found
 
     def _place(self, slots: Any, kind: str, tag: int, tokens: range, table: Sequence[int]) -> None:
-        size, dcp = self.side.block_size, self.side.dcp
+        size, dcp = self.side.block_size, self.model.shards(self.side)
         for token in tokens:
             block, offset = divmod(token, size)
             if kind == "indexer":
                 slots[(table[block // dcp] * dcp + block % dcp) * size + offset] = tag + token
-            elif block % dcp == self.dcp_rank:
+            elif block % dcp == self.dcp_rank % dcp:
                 slots[table[block // dcp] * size + offset] = tag + (token << 6) + self._heads[:, None]
 
     def fill(self, tokens: range, tables: Sequence[Sequence[int]]) -> None:

@@ -54,10 +54,13 @@ class Deployment:
             random.Random(f"{self.requests} {server is self.decode}").shuffle(ids)
         elif order == "descending":
             ids.reverse()
-        return [ids[: -(-tokens // (side.block_size * side.dcp))], *[ids[-1:]] * self.model.state]
+        return [
+            ids[: -(-tokens // (side.block_size * self.model.shards(side)))],
+            *[ids[-1:]] * self.model.state,
+        ]
 
     def hand_off(self, tokens: int, order: str = "random", fill: bool = True) -> Params:
-        """Has the prefill server compute a prompt, and returns its `kv_transfer_params` as a proxy gets them."""
+        """Has the prefill server compute a prompt. Returns the `kv_transfer_params` that a proxy gets."""
         self.requests += 1
         computed = tokens - self.model.state
         tables = self.tables(self.prefill, computed, order)
@@ -73,7 +76,7 @@ class Deployment:
         return json.loads(json.dumps(params))
 
     def admit(self, params: Params, tokens: int, cached: int, tables: list[list[int]] | None) -> Any:
-        """The metadata that the decode scheduler sends to its ranks. Without `tables`, it rejects the request."""
+        """What the decode scheduler sends to its ranks. Without `tables`, it rejects the request."""
         request, scheduler = _request(f"decode-{self.requests}", tokens, params), self.decode.scheduler
         if tables is None:
             scheduler.request_finished_all_groups(request, ())
@@ -88,7 +91,7 @@ class Deployment:
 
     def _new_blocks(self, tables: list[list[int]], cached: int) -> list[list[int]]:
         side = self.decode.ranks[0].caches.side
-        return [tables[0][cached // (side.block_size * side.dcp) :], *tables[1:]]
+        return [tables[0][cached // (side.block_size * self.model.shards(side)) :], *tables[1:]]
 
     def transfer(
         self,
@@ -203,4 +206,4 @@ def require_right(*cases: tuple[Model, Layout, Layout]) -> None:
             if found := deployment.transfer(5 * decode.block_size + 1).faults:
                 faults.append(f"{model}, {prefill} to {decode}: {found[0]}")
     if faults:
-        raise Fault(f"{len(faults)} of {len(cases)} layouts go wrong. {faults[0]}")
+        raise Fault(faults[0] + f" (and {len(faults) - 1} more layouts go wrong)" * (len(faults) > 1))

@@ -7,6 +7,7 @@ the vLLM config and the two kernels that reorder heads are scripted.
 import contextlib
 import importlib.util
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -111,6 +112,11 @@ class Rank:
         def stop(*args: object) -> None:
             raise SystemExit
 
+        # Python ignores a thread's SystemExit, but a test runner's hook reports it.
+        with mock.patch("threading.excepthook", threading.__excepthook__):
+            self._stop_thread(stop)
+
+    def _stop_thread(self, stop: Any) -> None:
         if thread := self.worker.kv_recv_thread:
             thread._submit_request = stop
             thread.request_queue.put({})

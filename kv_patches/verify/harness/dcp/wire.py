@@ -6,6 +6,7 @@ import random
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 
@@ -46,9 +47,7 @@ class Wire:
 
     def wrote_twice(self) -> bool:
         ordered = sorted(self.writes)
-        return any(
-            start + length > after for (start, length), (after, _) in zip(ordered, ordered[1:], strict=False)
-        )
+        return any(start + length > after for (start, length), (after, _) in pairwise(ordered))
 
     def _owner(self, address: int, length: int) -> Any:
         return next((owner for start, end, owner in self.regions if start <= address <= end - length), None)

@@ -1,0 +1,208 @@
+"""vLLM's own `MooncakeConnector` decodes from the wrong KV when the two sides' DCP differs.
+
+Cause: it copies blocks one to one between paired TP ranks, whichever tokens each of them holds.
+
+Rule: a decode rank adds its DCP settings to each pull, in a field that a stock peer ignores. A prefill
+rank that cannot serve them sends no KV, frees the request, and answers with the reason. The decode
+side reports that as a load error.
+"""
+
+import functools
+from collections.abc import Callable
+from queue import SimpleQueue
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import wrapt
+
+from kv_patches.dcp.interventions import REFUSED
+from kv_patches.runtime import VLLM, Hook, Patch, defines, logger, mentions, own_class, release
+
+_MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
+_REFUSAL = "kv-patches: MooncakeConnector cannot transfer KV"
+
+
+class Sharding(NamedTuple):
+    tp: int
+    dcp: int
+    interleave: int
+
+
+def objection(prefill: Sharding, decode: Sharding) -> str | None:
+    """Why the ranks that the connector pairs do not hold the same tokens. None if they do."""
+    if prefill.dcp != decode.dcp:
+        return "decode_context_parallel_size must be the same on both sides"
+    if prefill.dcp == 1:
+        return None
+    if prefill.interleave != decode.interleave:
+        sizes = f"{prefill.interleave} and {decode.interleave}"
+        return f"cp_kv_cache_interleave_size must be the same on both sides, and is {sizes}"
+    # Decode rank r is served by prefill rank r * ratio.
+    ratio, rest = divmod(prefill.tp, decode.tp)
+    if rest or ratio % prefill.dcp != 1:
+        return "with DCP, these TP sizes pair ranks that hold different tokens; use the same TP on both sides"
+    return None
+
+
+def _sharding(worker: Any) -> Sharding:
+    parallel = worker.vllm_config.parallel_config
+    return Sharding(
+        worker.tp_size, parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size
+    )
+
+
+class _Encoder:
+    """The worker's encoder, which adds its sharding to each pull."""
+
+    def __init__(self, worker: Any, pull: Any) -> None:
+        import msgspec
+
+        self._fields, self._stock = msgspec.structs.asdict, worker._encoder
+        self._pull, self._sharding = pull, _sharding(worker)
+
+    def encode(self, message: Any) -> bytes:
+        if type(message) is self._pull.__base__:
+            message = self._pull(**self._fields(message), kv_patches_sharding=self._sharding)
+        return self._stock.encode(message)
+
+
+class _RefusingSocket:
+    """Turns the stock code's "sent" into the refusal, for requests that it was given no blocks for."""
+
+    def __init__(self, worker: Any, socket: Any, refused: set[str], message: str) -> None:
+        self._worker, self._socket, self._refused, self._message = worker, socket, refused, message
+
+    async def send_multipart(self, frames: tuple[bytes, bytes]) -> None:
+        identity, response = frames[0], self._worker._xfer_resp_decoder.decode(frames[1])
+        if refused := [request for request in response.ok_reqs or () if request in self._refused]:
+            response.ok_reqs = [request for request in response.ok_reqs if request not in self._refused]
+            response.err_reqs, response.err_msg = [*(response.err_reqs or ()), *refused], self._message
+        await self._socket.send_multipart((identity, self._worker._encoder.encode(response)))
+
+
+@functools.cache
+def _warn_of_stock_peer() -> None:
+    logger.warning(
+        "kv-patches: a decode server does not say how it shards KV, so its pairing with this server's DCP "
+        "is not checked. Turn dcp.mooncake-pairing on there too."
+    )
+
+
+def _start_up(pull: Any, wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> None:
+    import msgspec
+
+    wrapped(*args, **kwargs)
+    worker._encoder = _Encoder(worker, pull)
+    worker._xfer_meta_decoder = msgspec.msgpack.Decoder(pull)
+    worker.kv_patches_refused_blocks = SimpleQueue()
+
+
+def _send(wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> Any:
+    def send(identity: bytes, sock: Any, meta: Any) -> Any:
+        prefill, decode = _sharding(worker), getattr(meta, "kv_patches_sharding", None)
+        if decode is None:
+            if prefill.dcp > 1:
+                _warn_of_stock_peer()
+        elif reason := objection(prefill, decode):
+            message = (
+                f"{_REFUSAL} from TP{prefill.tp}/DCP{prefill.dcp} to TP{decode.tp}/DCP{decode.dcp}: {reason}"
+            )
+            refused = {request for request, (_, blocks) in meta.req_blocks.items() if _flat(blocks)}
+            for request in refused:
+                logger.error("%s (request %r)", message, request)
+                if worker.tp_rank == 0 and meta.remote_tp_rank == 0:
+                    REFUSED.record("%s", message)
+                # A pull of no blocks is how the stock code is told to free a request.
+                meta.req_blocks[request] = meta.req_blocks[request][0], []
+            sock = _RefusingSocket(worker, sock, refused, message)
+        return wrapped(identity, sock, meta)
+
+    return send(*args, **kwargs)
+
+
+def _flat(blocks: list[Any]) -> list[int]:
+    """On 0.18 a pull has one list of blocks, and later one for each cache group."""
+    return [block for each in blocks for block in (each if isinstance(each, list) else [each])]
+
+
+def _finish_refused(wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> Any:
+    def process(response: Any, pull_metas: dict[str, Any]) -> Any:
+        if response.err_reqs and (response.err_msg or "").startswith(_REFUSAL):
+            logger.error("%s (requests %r)", response.err_msg, response.err_reqs)
+            for request in response.err_reqs:
+                worker.kv_patches_refused_blocks.put(_flat(pull_metas[request].local_block_ids))
+            response.ok_reqs, response.err_reqs = [*(response.ok_reqs or ()), *response.err_reqs], None
+        return wrapped(response, pull_metas)
+
+    return process(*args, **kwargs)
+
+
+def _report_refused(wrapped: Callable[..., Any], connector: Any, args: Any, kwargs: Any) -> set[int]:
+    blocks, refused = wrapped(*args, **kwargs), connector.connector_worker.kv_patches_refused_blocks
+    while not refused.empty():
+        blocks = {*blocks, *refused.get()}
+    return blocks
+
+
+def _patch_pulls(module: ModuleType) -> None:
+    import msgspec
+
+    field = ("kv_patches_sharding", Sharding | None, None)
+    pull = msgspec.defstruct("ShardedPull", [field], bases=(module.MooncakeXferMetadata,))
+    worker = own_class(module, "MooncakeConnectorWorker")
+    wrapt.wrap_function_wrapper(worker, "__init__", functools.partial(_start_up, pull))
+    wrapt.wrap_function_wrapper(worker, "send_kv_to_decode", _send)
+
+
+def _patch_reports(module: ModuleType) -> None:
+    """For builds that only log a failed pull, and would leave the request waiting."""
+    worker, connector = own_class(module, "MooncakeConnectorWorker"), own_class(module, "MooncakeConnector")
+    wrapt.wrap_function_wrapper(worker, "process_pulling_result", _finish_refused)
+    wrapt.wrap_function_wrapper(connector, "get_block_ids_with_load_errors", _report_refused)
+
+
+PATCH = Patch(
+    name="dcp.mooncake-pairing",
+    symptom="With vLLM's MooncakeConnector and unlike DCP on the two sides, tokens are silently wrong",
+    upstream=(),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.18"),
+    not_needed={
+        "this release has no MooncakeConnector": ~defines(_MODULE) & release(VLLM, "<0.12"),
+        "its MooncakeConnector tells its peer its DCP size": mentions(
+            f"{_MODULE}:MooncakeXferMetadata", "remote_dcp_size"
+        ),
+    },
+    hooks=(
+        Hook(
+            _MODULE,
+            _patch_pulls,
+            (
+                "MooncakeConnectorWorker.__init__(vllm_config, ...)",
+                "MooncakeConnectorWorker.send_kv_to_decode(identity, sock, meta)",
+                "MooncakeConnectorWorker._encoder",
+                "MooncakeConnectorWorker._xfer_meta_decoder",
+                "MooncakeConnectorWorker._xfer_resp_decoder",
+                "MooncakeConnectorWorker.tp_size",
+                "MooncakeXferMetadata.req_blocks",
+                "MooncakeXferMetadata.remote_tp_rank",
+                "MooncakeXferResponse.ok_reqs",
+                "MooncakeXferResponse.err_reqs",
+                "MooncakeXferResponse.err_msg",
+                "vllm.config.parallel:ParallelConfig.decode_context_parallel_size",
+                "vllm.config.parallel:ParallelConfig.cp_kv_cache_interleave_size",
+            ),
+        ),
+        Hook(
+            _MODULE,
+            _patch_reports,
+            (
+                "MooncakeConnectorWorker.process_pulling_result(response, pull_metas)",
+                "MooncakeConnector.get_block_ids_with_load_errors()",
+                "PullReqMeta.local_block_ids",
+            ),
+            when=~defines(f"{_MODULE}:MooncakeConnectorWorker.get_block_ids_with_load_errors"),
+        ),
+    ),
+)

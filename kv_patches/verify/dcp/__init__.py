@@ -1,0 +1,1 @@
+"""Reproductions of the faults in block and port mapping."""

@@ -1,0 +1,81 @@
+"""Runs vllm-ascend's DCP metadata builders as far as their split into decodes and prefills.
+
+What they do after it needs an NPU. No current-config context is open, as in a server's step.
+"""
+
+import importlib
+import importlib.util
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import vllm_ascend.ops  # noqa: F401  (The attention modules are in an import cycle with it.)
+from vllm.config import KVTransferConfig
+from vllm_ascend import utils
+from vllm_ascend.attention import mla_v1
+from vllm_ascend.attention.context_parallel import sfa_cp
+
+_ATTENTION = "vllm_ascend.attention.context_parallel.attention_cp"
+
+BUILDERS = {
+    "MLA": (mla_v1, "AscendMLAMetadataBuilder", "build"),
+    "SFA": (sfa_cp, "AscendSFADCPMetadataBuilder", "_build_with_metadata_view"),
+}
+# The newest releases have no DCP builder for plain attention.
+if importlib.util.find_spec(_ATTENTION):
+    BUILDERS["attention"] = (
+        importlib.import_module(_ATTENTION),
+        "AscendAttentionDCPMetadataBuilder",
+        "_split_decodes_and_prefills",
+    )
+
+
+class _Split(Exception):
+    """Stops a builder, with the number of decodes that it found."""
+
+
+def count_decodes(name: str, query_lens: list[int], role: str = "kv_consumer", recompute: bool = True) -> int:
+    """How many of these requests, which all have prompt tokens left, the builder takes for decodes."""
+    module, class_name, method = BUILDERS[name]
+    config = SimpleNamespace(
+        kv_transfer_config=KVTransferConfig(kv_connector="MooncakeConnectorV1", kv_role=role),
+        parallel_config=SimpleNamespace(decode_context_parallel_size=2, prefill_context_parallel_size=1),
+    )
+    settings = SimpleNamespace(
+        vllm_config=config, scheduler_config=SimpleNamespace(recompute_scheduler_enable=recompute)
+    )
+    builder = mock.MagicMock(
+        vllm_config=config,
+        decode_threshold=1,
+        dcp_enabled=True,
+        use_dcp=True,
+        pcp_enabled=False,
+        use_pcp=False,
+    )
+    batch = mock.MagicMock(
+        num_reqs=len(query_lens),
+        num_actual_tokens=sum(query_lens),
+        max_query_len=max(query_lens),
+        query_start_loc_cpu=torch.tensor([0, *query_lens]).cumsum(0),
+        is_prefilling=torch.ones(len(query_lens), dtype=torch.bool),
+        context_parallel_metadata=SimpleNamespace(query_lens_cpu=None, max_query_len=0),
+    )
+    split = module.split_decodes_and_prefills
+
+    def stop(*args: Any, **kwargs: Any) -> None:
+        raise _Split(split(*args, **kwargs)[0])
+
+    def plain_metadata() -> Any:
+        return mock.MagicMock(__class__=sfa_cp.AscendSFADCPMetadata)
+
+    arguments = {"MLA": (0, batch), "SFA": (batch, plain_metadata), "attention": (batch,)}[name]
+    with (
+        mock.patch.object(utils, "get_ascend_config", lambda: settings),
+        mock.patch.object(module, "split_decodes_and_prefills", stop),
+    ):
+        try:
+            getattr(getattr(module, class_name), method)(builder, *arguments)
+        except _Split as found:
+            return found.args[0]
+    raise AssertionError(f"{class_name}.{method} did not split the batch")

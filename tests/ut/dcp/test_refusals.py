@@ -1,0 +1,138 @@
+"""Requests and layouts that vllm-ascend's connector cannot serve."""
+
+import re
+
+import pytest
+
+pytest.importorskip("vllm_ascend")
+
+from kv_patches.dcp.interventions import REFUSED
+from kv_patches.dcp.layout import Unservable
+from kv_patches.verify.harness.dcp.caches import Model
+from kv_patches.verify.harness.dcp.deployment import deploy
+from kv_patches.verify.harness.dcp.servers import Server
+from tests.ut.dcp.layouts import MLA, MLA_MAMBA, name, side
+
+MISSING = object()
+
+
+def setting(key, value):
+    return lambda params: params.pop(key) if value is MISSING else params.update({key: value})
+
+
+@pytest.fixture(
+    scope="module", params=[(MLA, side(4, 2), side(2, 2)), (MLA_MAMBA, side(4), side(2))], ids=["dcp", "tp"]
+)
+def deployment(request):
+    with deploy(*request.param) as deployed:
+        yield deployed
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "reason"),
+    [
+        *(
+            ("remote_block_ids", value, "remote_block_ids|prefill blocks")
+            for value in (MISSING, None, [], [[]], [[1]], [1, 2, 3], "123", {"0": [1]}, 7)
+        ),
+        *(("remote_block_ids", [[bad] * 9] * 2, "remote_block_ids") for bad in (-1, 1.5, "1", None, 1 << 70)),
+        *(
+            ("remote_dcp_size", value, "remote_dcp_size")
+            for value in (0, -2, None, "2", 2.5, [2], True, 10**12)
+        ),
+        ("remote_dcp_size", 3, "does not divide"),
+        ("remote_pcp_size", 0, "remote_pcp_size"),
+        *(("remote_ptp_size", value, "remote_ptp_size") for value in (0, "four", 10**9)),
+        ("remote_ptp_size", 1, "does not divide|below the decode TP"),
+        ("remote_block_size", -8, "remote_block_size"),
+        ("remote_block_size", 12, "kernel block size"),
+        ("num_prompt_blocks", 2, "at most 16"),
+        ("remote_engine_id", MISSING, "remote_engine_id"),
+        ("remote_engine_id", ["a"], "remote_engine_id"),
+        *(
+            ("remote_multi_nodes_meta_mapping", value, "remote_multi_nodes_meta_mapping")
+            for value in ("x", [1], {"0": 1}, {"0": {"host": 5}}, {"0": {"handshake_port": "x"}})
+        ),
+    ],
+    ids=lambda value: "missing" if value is MISSING else repr(value)[:24],
+)
+def test_bad_params_fail_the_request_and_release_the_prefill_side(deployment, key, value, reason, log):
+    def edit(params):
+        # Newer prefill servers repeat the block size here.
+        params.pop("remote_group_page_tokens", None)
+        setting(key, value)(params)
+
+    before = REFUSED.count
+    audit = deployment.transfer(40, edit_params=edit)
+    assert (audit.problems, audit.refused, audit.held, audit.descriptors) == ([], True, 0, 0)
+    assert re.search(reason, log[0])
+    assert REFUSED.count == before + 1
+    assert deployment.transfer(40).faults == []
+
+
+@pytest.mark.parametrize("key", ["remote_host", "remote_port", "remote_request_id"])
+@pytest.mark.parametrize("value", [MISSING, None, ["x"], -1], ids=["missing", "null", "list", "negative"])
+def test_an_unusable_address_fails_the_request_alone(deployment, key, value, log):
+    audit = deployment.transfer(40, edit_params=setting(key, value))
+    assert (audit.problems, audit.refused) == ([], True)
+    assert key in log[0]
+    assert deployment.transfer(40).faults == []
+
+
+def test_a_port_in_quotes_is_refused_and_still_released(deployment):
+    audit = deployment.transfer(40, edit_params=lambda p: p.update(remote_port=str(p["remote_port"])))
+    assert (audit.problems, audit.refused, audit.held) == ([], True, 0)
+
+
+@pytest.mark.parametrize("key", ["remote_block_ids", "remote_engine_id", "remote_host"])
+def test_a_rejected_request_with_missing_params_harms_nothing(deployment, key):
+    audit = deployment.transfer(40, rejected=True, edit_params=setting(key, MISSING))
+    assert (audit.problems, audit.refused) == ([], False)
+    assert bool(audit.held) == (key == "remote_host")
+
+
+def test_what_the_stock_planner_cannot_serve_fails_the_request_alone(monkeypatch, log):
+    from vllm_ascend.core import kv_cache_interface
+
+    novel = type("NovelSpec", (kv_cache_interface.AscendMLAAttentionSpec,), {})
+    monkeypatch.setattr(kv_cache_interface, "AscendMLAAttentionSpec", novel)
+    with deploy(MLA, side(2), side(2, 2)) as deployment:
+        audit = deployment.transfer(40)
+    assert (audit.problems, audit.refused, audit.held) == ([], True, 0)
+    assert "the stock planner cannot serve TP2 to TP2/DCP2" in log[-1]
+
+
+def test_a_prefill_server_with_larger_kernel_blocks_is_refused():
+    with deploy(MLA, side(1, block_size=16), side(1, block_size=16)) as deployment:
+        sizes = deployment.prefill.ranks[0].worker.vllm_config.kv_transfer_config.kv_connector_extra_config
+        other = Server("kv_producer", Model(kernel_size=16), side(block_size=16), sizes, 24, deployment.wire)
+        deployment.prefill = other
+        audit = deployment.transfer(40)
+        other.close()
+    assert (audit.problems, audit.refused, audit.held, audit.descriptors) == ([], True, 0, 0)
+
+
+@pytest.mark.parametrize("model", [MLA, MLA_MAMBA], ids=name)
+@pytest.mark.parametrize("broken", range(2))
+def test_a_failed_read_names_the_requests_own_blocks(model, broken):
+    with deploy(model, side(2, 2, block_size=16), side(1, block_size=16)) as deployment:
+        deployment.wire.broken = lambda rank: rank is deployment.prefill.ranks[broken]
+        audit = deployment.transfer(70)
+    assert (audit.problems, audit.refused, audit.held) == ([], True, 0)
+
+
+def test_a_signal_to_a_port_where_nobody_listens_gives_up():
+    with deploy(MLA, side(1), side(1), configured_tp=2) as deployment:
+        deployment.decode.ranks[0].worker.kv_recv_thread.timeout = 0.05
+        audit = deployment.transfer(40, edit_params=setting("remote_dcp_size", 0))
+    assert (audit.problems, audit.refused, audit.held) == ([], True, 0)
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [(MLA_MAMBA, "multiple of the decode TP"), (Model(heads=12), "whole prefill ranks")],
+    ids=["state", "heads"],
+)
+def test_a_configured_pair_that_cannot_work_stops_start_up(model, reason):
+    with pytest.raises(Unservable, match=f"from TP6 to TP4: .*{reason}"), deploy(model, side(6), side(4)):
+        pass

@@ -1,0 +1,184 @@
+"""Real bytes through vllm-ascend's connector, in layouts that can be served."""
+
+import pytest
+
+pytest.importorskip("vllm_ascend")
+
+from kv_patches.dcp.ascend import connector
+from kv_patches.dcp.ascend.puller import Scope
+from kv_patches.verify.harness.dcp.caches import Model
+from kv_patches.verify.harness.dcp.deployment import deploy
+from kv_patches.verify.harness.dcp.servers import DCP_SPANS_PCP, engine
+from tests.ut.dcp.layouts import GQA, GQA_MAMBA, MLA, MLA_MAMBA, SPARSE, grid, name, side
+
+
+def check(model, prefill, decode, **options):
+    span = decode.block_size * decode.dcp
+    with deploy(model, prefill, decode, **options) as deployment:
+        assert deployment.transfer(75).faults == []
+        assert deployment.transfer(2 * span + 11, cached=span).faults == []
+        assert deployment.transfer(3).faults == []
+
+
+@pytest.mark.parametrize(("model", "prefill", "decode"), grid((1, 2)) + grid((4,), pps=(1,)), ids=name)
+def test_kv_arrives_whole(model, prefill, decode):
+    check(model, prefill, decode)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "prefill", "decode"),
+    [case for case in grid((1, 2, 4)) + grid((2, 8), pps=(1,)) if case[1].tp > max(2, case[2].tp)],
+    ids=name,
+)
+def test_kv_arrives_whole_from_a_wider_prefill_server(model, prefill, decode):
+    check(model, prefill, decode)
+
+
+@pytest.mark.parametrize(
+    ("model", "prefill", "decode"),
+    [
+        (MLA, side(2, 2, block_size=16), side(2)),
+        (MLA, side(2, 2, block_size=16), side(2, 2)),
+        (MLA, side(2, block_size=24), side(2, 2, block_size=16)),
+        (SPARSE, side(2, 2), side(1, block_size=16)),
+        (SPARSE, side(2, block_size=16), side(2, 2)),
+        (GQA, side(2, block_size=16), side(1, block_size=16)),
+        (GQA_MAMBA, side(4, 2, block_size=32), side(1, block_size=16)),
+        (Model(heads=8), side(4, pp=2), side(2)),
+        (Model(indexer=True, padded=True), side(2, 2), side(1)),
+        (MLA, side(3), side(2, 2)),
+        (MLA, side(6, 3), side(4, 2)),
+    ],
+    ids=name,
+)
+def test_kv_arrives_whole_with_odd_sizes_and_smaller_kernel_blocks(model, prefill, decode):
+    check(model, prefill, decode)
+
+
+def test_adjacent_indexer_rows_with_padding_between_them_are_not_merged():
+    with deploy(Model(indexer=True, padded=True), side(2, 2), side(1)) as deployment:
+        assert deployment.transfer(75, order="ascending").faults == []
+
+
+@pytest.mark.parametrize("dcp", [1, 4])
+def test_ranks_are_found_on_several_nodes_in_a_later_dp_replica(dcp):
+    check(MLA, side(4, dcp), side(2), dp_rank=2, nodes=2)
+
+
+def test_the_request_names_the_prefill_tp_if_it_is_not_the_configured_one():
+    check(GQA, side(4), side(1), configured_tp=2)
+
+
+@pytest.mark.parametrize(("prefill", "decode"), [(side(4, 2), side(2, 2)), (side(4), side(2))], ids=name)
+def test_a_request_rejected_before_allocation_releases_the_prefill_side(prefill, decode):
+    with deploy(SPARSE if prefill.dcp == 1 else MLA, prefill, decode) as deployment:
+        assert deployment.transfer(40, rejected=True).faults == []
+
+
+@pytest.mark.parametrize("prefill", [side(2), side(2, 2)], ids=name)
+def test_a_whole_prompt_hit_reads_nothing_and_releases_the_prefill_side(prefill):
+    with deploy(MLA_MAMBA, prefill, side(1)) as deployment:
+        audit = deployment.transfer(9, cached=8)
+    assert (audit.faults, audit.descriptors) == ([], 0)
+
+
+def test_a_prefix_hit_needs_no_full_block_table():
+    def forget(metadata):
+        for meta in metadata.requests.values():
+            meta.local_full_block_ids = ()
+
+    with deploy(SPARSE, side(2), side(2, 2)) as deployment:
+        assert deployment.transfer(70, cached=32, edit_metadata=forget).faults == []
+
+
+def test_a_prompt_with_the_first_output_token_added_is_served():
+    def add_a_token(metadata):
+        for meta in metadata.requests.values():
+            meta.num_external_tokens += 1
+
+    with deploy(MLA, side(2), side(2)) as deployment:
+        assert deployment.transfer(16, edit_metadata=add_a_token).faults == []
+
+
+@pytest.mark.parametrize("order", ["ascending", "descending"])
+def test_a_run_of_blocks_is_one_descriptor_for_each_tensor(order):
+    with deploy(MLA, side(2, 2), side(2, 2)) as deployment:
+        audit = deployment.transfer(160, order=order)
+    ranks, layers, tensors = 2, 4, 2
+    assert (audit.faults, audit.descriptors) == ([], ranks * layers * tensors)
+
+
+def test_a_decode_rank_keeps_nothing_of_a_finished_request():
+    with deploy(MLA, side(4, 2), side(4)) as deployment:
+        assert deployment.transfer(40).faults == []
+        for thread in (rank.worker.kv_recv_thread for rank in deployment.decode.ranks):
+            assert not thread.proc_not_transfer_request
+            assert not thread.task_tracker.reqs_to_process
+
+
+@pytest.mark.skipif(not DCP_SPANS_PCP, reason="this release shards over PCP")
+@pytest.mark.parametrize("model", [MLA, MLA_MAMBA, GQA, SPARSE], ids=name)
+@pytest.mark.parametrize("prefill", [side(2, 1, pcp=2), side(2, 2, pcp=2), side(4, 4, pcp=2)], ids=name)
+def test_kv_arrives_whole_from_a_prefill_server_with_pcp(model, prefill):
+    check(model, prefill, side(2, 1 if model.heads else 2))
+
+
+@pytest.mark.skipif(
+    not hasattr(engine, "is_dcp_replicated_attention_group"), reason="DCP shards all attention"
+)
+def test_attention_that_dcp_leaves_whole_arrives_whole():
+    check(Model(heads=2, spec_fields={"dcp_sharded": False}), side(4, 2), side(2, 2), blocks=32)
+
+
+def tasks(deployment, params, tokens):
+    """What each decode rank gives its receiving thread."""
+    found = []
+    metadata = deployment.admit(
+        dict(params), tokens, 0, deployment.tables(deployment.decode, tokens, "descending")
+    )
+    for rank in deployment.decode.ranks:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(rank.worker.kv_recv_thread, "add_request", lambda **task: found.append(task))
+            rank.start(metadata)
+    return found
+
+
+def is_stock(deployment, tokens=64):
+    params = deployment.hand_off(tokens, "descending", fill=False)
+    patched = tasks(deployment, params, tokens)
+    with pytest.MonkeyPatch.context() as patch:
+        for rank in deployment.decode.ranks:
+            patch.delattr(rank.worker, "kv_patches_puller")
+        stock = tasks(deployment, params, tokens)
+    assert stock
+    return patched == stock
+
+
+@pytest.mark.skipif(DCP_SPANS_PCP, reason="the planner covers PCP on this release")
+@pytest.mark.parametrize("model", [MLA, MLA_MAMBA, GQA], ids=name)
+@pytest.mark.parametrize("prefill", [side(2, pcp=2), side(4, 2, pcp=2), side(2, pcp=4)], ids=name)
+def test_pcp_plans_equal_stock_with_one_warning(model, prefill, log):
+    with deploy(model, prefill, side(1)) as deployment:
+        assert is_stock(deployment)
+        assert is_stock(deployment)
+    assert len([line for line in log if "PCP" in line]) == 1
+
+
+@pytest.mark.parametrize(("scope", "dcp"), [(Scope.DCP, 2), (Scope.NO_DCP, 1)])
+def test_each_patch_can_be_turned_off_alone(scope, dcp, monkeypatch):
+    monkeypatch.setattr(connector, "_scopes", {*Scope} - {scope})
+    with deploy(MLA, side(2, dcp), side(2, dcp)) as off, deploy(MLA, side(2, 3 - dcp), side(2)) as on:
+        assert is_stock(off)
+        assert not is_stock(on)
+
+
+def test_a_cache_kind_that_the_planner_does_not_know_goes_to_the_stock_code(monkeypatch, log):
+    from vllm_ascend.core import kv_cache_interface
+
+    novel = type("NovelSpec", (kv_cache_interface.AscendMLAAttentionSpec,), {})
+    monkeypatch.setattr(kv_cache_interface, "AscendMLAAttentionSpec", novel)
+    with deploy(MLA, side(2, 2), side(1)) as deployment:
+        assert deployment.transfer(40).faults == []
+        assert is_stock(deployment)
+    assert len([line for line in log if "no rule for NovelSpec" in line]) == 1
