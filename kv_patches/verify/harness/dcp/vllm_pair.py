@@ -4,6 +4,7 @@ The ranks talk over their real ZMQ sockets on loopback. The transport, the atten
 bootstrap server, which would listen on every interface, are scripted.
 """
 
+import asyncio
 import contextlib
 import ctypes
 import importlib.util
@@ -174,4 +175,17 @@ class VllmPair:
 
     def close(self) -> None:
         for rank in (*self.decode, *self.prefill):
-            rank.worker.shutdown()
+            # `shutdown` waits for the sockets that the loop's tasks have open.
+            loop = rank.worker.sender_loop if rank in self.prefill else rank.worker.receiver_loop
+            asyncio.run_coroutine_threadsafe(_cancel_other_tasks(), loop).result(10)
+            with mock.patch.object(engine, "should_launch_bootstrap_server", lambda config: False):
+                rank.worker.shutdown()
+            # The worker's finalizer would shut it down again.
+            rank.worker.shutdown = lambda: None
+
+
+async def _cancel_other_tasks() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)

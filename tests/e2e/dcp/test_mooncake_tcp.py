@@ -1,0 +1,33 @@
+"""Real bytes through vllm-ascend's connector and the real Mooncake TCP transport."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.patch("dcp.block-mapping")
+
+
+def faults(setting, pytestconfig):
+    run = subprocess.run(
+        [sys.executable, "-m", "tests.e2e.dcp.over_tcp"],
+        cwd=pytestconfig.rootpath,
+        env=os.environ | {"KV_PATCHES": setting},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert run.returncode == 0, run.stderr[-3000:]
+    return json.loads(run.stdout.splitlines()[-1])
+
+
+def test_every_layout_arrives_whole(pytestconfig):
+    found = faults("dcp", pytestconfig)
+    assert len(found) == 10
+    assert {layout: wrong for layout, wrong in found.items() if wrong} == {}
+
+
+def test_stock_loses_the_second_stages_layers(pytestconfig):
+    assert "wrong KV in layers.2" in faults("0", pytestconfig)["MLA, TP2/DCP2/PP2 to TP2/DCP2"][0]
