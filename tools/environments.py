@@ -21,6 +21,7 @@ PYTHON = "3.11"
 # Earlier builds return from a TCP write before the bytes land.
 MOONCAKE = "mooncake-transfer-engine-non-cuda==0.3.13.post1"
 LINT = ["ruff", "mypy", "nox", "matplotlib"]
+TESTED_ALWAYS = ("vllm-0.26.0", "ascend-0.26.0rc1", "omni-0.26.0", "vllm-0.35.0")
 ASCEND_WITHOUT_WHEEL = ("0.27.1rc1", "0.28.0rc1")
 EXTRA = {
     "vllm-0.10.0": ["transformers==4.53.3"],
@@ -33,23 +34,36 @@ EXTRA = {
 def uv(*arguments: str | Path) -> None:
     program = shutil.which("uv") or CACHE / "uv/bin/uv"
     if not Path(program).exists():
-        subprocess.run([sys.executable, "-m", "venv", CACHE / "uv"], check=True)
+        if subprocess.run([sys.executable, "-m", "venv", CACHE / "uv"], check=False).returncode:
+            sys.exit("uv is missing, and this Python cannot install it. Install uv, or python3-venv.")
         subprocess.run([CACHE / "uv/bin/pip", "install", "--quiet", "uv"], check=True, stdout=sys.stderr)
-    environment = {"UV_SYSTEM_CERTS": "1", **os.environ}
-    subprocess.run([program, "--quiet", *arguments], check=True, stdout=sys.stderr, env=environment)
+    # A download cache of its own, so that `make_room` can empty it.
+    environment = {"UV_SYSTEM_CERTS": "1", **os.environ, "UV_CACHE_DIR": str(CACHE / "downloads")}
+    if subprocess.run(
+        [program, "--quiet", *arguments], check=False, stdout=sys.stderr, env=environment
+    ).returncode:
+        sys.exit(f"uv {' '.join(map(str, arguments))} failed, as it says above.")
+
+
+def environment_name(release: str) -> str:
+    """From a release as people write it: 0.26, v0.26.0, "vllm-ascend 0.26.0rc1", omni==0.26.0."""
+    pattern = r"(?:vllm[-_ ]?)?(ascend|omni)?[-_= ]*v?(\d+\.\d+)((?:\.\d+)*)(rc\d+|\.post\d+)?"
+    match = re.fullmatch(pattern, release.strip().lower())
+    if not match:
+        sys.exit(f"{release!r} is not a release. Examples: 0.26.0, ascend-0.26.0rc1, omni-0.26.0")
+    engine, minor, rest, suffix = match.groups("")
+    return f"{engine or 'vllm'}-{minor}{rest or '.0'}{suffix}"
 
 
 def requirements(name: str) -> list[str]:
     if name == "lint":
         return LINT
-    match = re.fullmatch(r"(vllm|ascend|omni)-(\d+(?:\.\d+)+)(rc\d+|\.post\d+)?", name)
-    if not match:
-        sys.exit(f"{name!r} is not an environment. Examples: vllm-0.26.0, ascend-0.26.0rc1, omni-0.26.0")
-    engine, number, suffix = match.groups("")
+    engine, _, release = name.partition("-")
+    number = re.sub(r"(rc|\.post)\d+$", "", release)
     packages = {
-        "vllm": [f"vllm=={number}{suffix}"],
+        "vllm": [f"vllm=={release}"],
         "ascend": [f"vllm=={number}", "scipy"],
-        "omni": [f"vllm=={number}", f"vllm-omni=={number}{suffix}"],
+        "omni": [f"vllm=={number}", f"vllm-omni=={release}"],
     }
     return [*packages[engine], MOONCAKE, *EXTRA.get(name, [])]
 
@@ -58,6 +72,7 @@ def set_up(name: str) -> Path:
     folder, packages = CACHE / name, requirements(name)
     stamp = folder / "requirements.stamp"
     if not stamp.exists() or stamp.read_text() != " ".join(packages):
+        make_room(name)
         print(f"Setting up {name} in {folder}", file=sys.stderr)
         uv("venv", "--allow-existing", "--python", PYTHON, folder)
         uv("pip", "install", "--python", folder, *packages)
@@ -68,6 +83,20 @@ def set_up(name: str) -> Path:
     editable = [f"{ROOT}[test]", *(str(file.parent) for file in test_only)]
     uv("pip", "install", "--python", folder, *(f"--editable={path}" for path in editable))
     return folder
+
+
+def make_room(name: str) -> None:
+    """Keeps the cache within 50 GB: an environment takes up to 9, and most of them share files."""
+    if (CACHE / name).exists():
+        return
+    CACHE.mkdir(parents=True, exist_ok=True)
+    used_gb = int(subprocess.check_output(["du", "-sk", CACHE]).split()[0]) * 1024 / 1e9
+    if used_gb > 40:
+        print(f"The cache has {used_gb:.0f} GB. Removing what `make test` does not need.", file=sys.stderr)
+        for stamp in CACHE.glob("*/requirements.stamp"):
+            if stamp.parent.name not in ("lint", *TESTED_ALWAYS):
+                shutil.rmtree(stamp.parent)
+        uv("cache", "clean")
 
 
 def sources(distribution: str, release: str) -> Path:
@@ -100,23 +129,22 @@ def install_ascend(folder: Path, release: str) -> None:
     if release not in ASCEND_WITHOUT_WHEEL:
         uv("pip", "install", "--python", folder, "--no-deps", "--no-build", f"vllm-ascend=={release}")
         return
-    package = sources("vllm-ascend", release) / "vllm_ascend"
-    add_package(folder, package, release)
-    (site_packages(folder) / "vllm_ascend/_build_info.py").write_text('__device_type__ = "A2"\n')
+    package = site_packages(folder) / "vllm_ascend"
+    shutil.copytree(sources("vllm-ascend", release) / package.name, package, dirs_exist_ok=True)
+    (package / "_build_info.py").write_text('__device_type__ = "A2"\n')
+    declare_version(package.parent, package.name, release)
 
 
 def site_packages(folder: Path) -> Path:
     return folder / f"lib/python{PYTHON}/site-packages"
 
 
-def add_package(folder: Path, package: Path, version: str) -> None:
-    """Installs a package's files as they are, with no build."""
-    site = site_packages(folder)
-    shutil.copytree(package, site / package.name, dirs_exist_ok=True)
-    metadata = site / f"{package.name}-{version}.dist-info"
+def declare_version(site: Path, package: str, version: str) -> None:
+    """Gives a package whose files were only copied to `site` the version that pip would have."""
+    metadata = site / f"{package}-0.dist-info"
     metadata.mkdir(exist_ok=True)
-    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package.name}\nVersion: {version}\n")
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n")
 
 
 if __name__ == "__main__":
-    print(set_up(sys.argv[1]))
+    print(set_up("lint" if sys.argv[1] == "lint" else environment_name(sys.argv[1])))

@@ -54,7 +54,7 @@ def outcomes(folder, paths, patches):
     env = environment(
         KV_PATCHES=patches, VLLM_PLUGINS=plugins, PYTHONPATH=os.pathsep.join([str(folder), str(ROOT)])
     )
-    subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, check=False)
+    subprocess.run(command, cwd=folder, env=env, capture_output=True, check=False)
     found = {}
     for case in ElementTree.parse(report).iter("testcase"):
         problem = next((child for child in case if child.tag in ("failure", "error", "skipped")), None)
@@ -79,6 +79,11 @@ def main(arguments):
         off, on = (outcomes(folder, paths, patches) for patches in "01")
     for label, found in (("off", off), ("on", on)):
         print(f"{ENGINE} {release}, patches {label}: {dict(Counter(result for result, _ in found.values()))}")
+    causes = Counter(
+        text.strip().rpartition("\n")[2][:100] for result, text in off.values() if result != "passed"
+    )
+    for cause, count in causes.most_common(8):
+        print(f"  {count} do not pass on stock here: {cause}")
     broken = [name for name, (result, _) in off.items() if result == "passed" != on.get(name, ("absent",))[0]]
     for name in broken:
         print(f"\nPasses only with patches off: {name}\n{on.get(name, ('', 'not collected'))[1][-1200:]}")

@@ -7,6 +7,7 @@ the prompt, everything finishes and nothing leaks.
 import random
 import traceback
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ class Simulation:
         self.scenario, self.setup = scenario, scenario.setup
         self.scheduler = make_scheduler(self.setup)
         self.worker = PagedWorker(self.setup, scenario.resends_prompt_logprobs)
-        self.clients = [Client(job) for job in scenario.jobs]
+        self.clients: list[Client] = []
         self.requests: list[Any] = []
         self.tick = 0
         self.most_in_flight = 0
@@ -70,6 +71,12 @@ class Simulation:
         return sum(request.num_preemptions for request in self.requests)
 
     def run(self) -> "Simulation":
+        return self.serve(self.scenario.jobs)
+
+    def serve(self, jobs: Iterable[Job]) -> "Simulation":
+        """Runs these jobs to their end, and forgets any before them."""
+        self.clients, self.requests, self._by_id = list(map(Client, jobs)), [], {}
+        self._last_news = self.tick
         while self._busy() and self.tick - self._last_news < PATIENCE:
             try:
                 self.step()

@@ -1,0 +1,123 @@
+"""The cost of the patches in the scheduler, with every patch on.
+
+Step: a stock and a patched scheduler run the same decoding requests in one process, on a `kv_both`
+connector with async scheduling. They take turns, step by step, and each `schedule` plus
+`update_from_output` is timed in CPU time. The figure is the median of the pairwise ratios.
+
+Memory: requests go through a starved patched scheduler, with preemptions, aborts and hand-offs.
+The figure is Python's count of allocated blocks after 100,000, over that after the first 10,000.
+
+Off: the time to import the entry module and call it with KV_PATCHES unset, in a fresh process.
+"""
+
+import gc
+import json
+import logging
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections import deque
+
+from kv_patches.verify.harness import host
+
+STEPS = 400
+
+
+class Decoding:
+    def __init__(self, running):
+        from kv_patches.verify.harness import peer
+        from kv_patches.verify.harness.engine import Setup, make_request, make_scheduler
+
+        pool, transfer = running * 40, peer.transfer("kv_both")
+        setup = Setup(
+            pool=pool, block_size=16, max_running=running, token_budget=running * 16, transfer=transfer
+        )
+        self.scheduler = make_scheduler(setup)
+        for index in range(running):
+            self.scheduler.add_request(make_request(setup, str(index), [1] * (1 + index % 16), 2000))
+        self.in_flight = deque([self.scheduler.schedule()])
+
+    def step(self):
+        from kv_patches.verify.harness.paged_worker import model_output
+
+        oldest = self.in_flight.popleft()
+        ids = list(oldest.num_scheduled_tokens)
+        output = model_output(ids, sampled_token_ids=[[7] for _ in ids])
+        start = time.thread_time_ns()
+        self.in_flight.append(self.scheduler.schedule())
+        self.scheduler.update_from_output(oldest, output)
+        return time.thread_time_ns() - start
+
+
+def step_ratio(stock, patched):
+    """Several schedulers of each kind, since where one's objects lie in memory is worth a percent."""
+    ratios, times = [], []
+    for index in range(STEPS):
+        for pair in zip(stock, patched, strict=True):
+            cost = {contender: contender.step() for contender in (pair if index % 2 else pair[::-1])}
+            ratios.append(cost[pair[1]] / cost[pair[0]])
+            times.append(cost[pair[0]])
+    return statistics.median(ratios), statistics.median(times) / 1000
+
+
+def memory_ratio():
+    from kv_patches.verify.harness import peer
+    from kv_patches.verify.harness.engine import Setup
+    from kv_patches.verify.harness.jobs import job
+    from kv_patches.verify.harness.simulation import Scenario, Simulation
+
+    simulation = Simulation(Scenario(Setup(pool=6, transfer=peer.transfer("kv_both")), ()))
+    blocks, preemptions = {}, 0
+    for done in range(10, 100_001, 10):
+        jobs = (
+            job(
+                f"r{n}",
+                4,
+                2,
+                hands_off=n % 2 == 0,
+                loads=n % 5 == 1,
+                aborts=simulation.tick + 2 if n % 7 == 0 else None,
+            )
+            for n in range(done - 10, done)
+        )
+        simulation.serve(jobs)
+        preemptions += simulation.preemptions
+        if done in (10_000, 100_000):
+            gc.collect()
+            blocks[done] = sys.getallocatedblocks()
+    print(f"memory: {blocks} allocated blocks, over {preemptions} preemptions")
+    return blocks[100_000] / blocks[10_000]
+
+
+def off_cost_ms():
+    script = "from time import perf_counter as now; start = now(); import kv_patches; "
+    script += "kv_patches.register(); print(now() - start)"
+    env = {name: value for name, value in os.environ.items() if name != "KV_PATCHES"}
+    return 1000 * statistics.median(
+        float(subprocess.check_output([sys.executable, "-c", script], env=env)) for _ in range(9)
+    )
+
+
+def main():
+    os.environ["KV_PATCHES"] = "1"
+    host.prepare(load_plugins=False)
+    logging.disable(logging.WARNING)
+    # The patches attach to a scheduler as it is built, so those built first stay stock.
+    stock = {running: [Decoding(running) for _ in range(3)] for running in (256, 2560)}
+    host.prepare()
+    results = []
+    gc.disable()
+    for running in list(stock):
+        ratio, stock_us = step_ratio(stock.pop(running), [Decoding(running) for _ in range(3)])
+        print(f"{running} running: stock {stock_us:.0f} us a step, patched {ratio:.3f} times that")
+        results.append({"name": f"Scheduler step, {running:,} running", "ratio": ratio, "target": 1.02})
+    gc.enable()
+    results.append({"name": "Memory, 100,000 requests over 10,000", "ratio": memory_ratio(), "target": 1.01})
+    print(f"off: {off_cost_ms():.2f} ms")
+    print(json.dumps([{**result, "better": "lower"} for result in results]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""The sessions behind the Makefile. Their environments come from tools/environments.py."""
+
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from tools import bench_report, manual, support
+from tools.environments import TESTED_ALWAYS, environment_name, set_up
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "test"]
+
+LOOPBACK = "tools/loopback"
+VLLM, ASCEND, OMNI, NEWEST = TESTED_ALWAYS
+OMNI_SERVERS = ["tests/e2e/omni_connectors", "tests/e2e/omni_standalone"]
+ASCEND_SERVERS = ["tests/e2e/dcp"]
+SUITES = [
+    ("lint", ["tests/install", "tests/tools"]),
+    (VLLM, ["tests/ut"]),
+    (NEWEST, ["tests/ut/scheduler", "tests/ut/worker", "tests/ut/dcp/test_mooncake_pairing.py"]),
+    (ASCEND, ["tests/ut/scheduler", "tests/ut/worker", "tests/ut/dcp"]),
+    (OMNI, ["tests/ut/scheduler", "tests/ut/omni"]),
+    (VLLM, ["tests/e2e", *(f"--ignore={path}" for path in OMNI_SERVERS + ASCEND_SERVERS)]),
+    (ASCEND, ASCEND_SERVERS),
+    (OMNI, OMNI_SERVERS),
+]
+BENCHMARKS = [
+    (VLLM, "scheduler_step"),
+    (VLLM, "aggregation"),
+    (VLLM, "starved_pair"),
+    (ASCEND, "dcp_planning"),
+    (OMNI, "omni_transfer"),
+    (OMNI, "omni_stages"),
+]
+
+
+def python(name: str) -> str:
+    return str(set_up(name) / "bin/python")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    for command in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
+        session.run(sys.executable, "-m", *command)
+
+
+@nox.session
+def test(session: nox.Session) -> None:
+    for name in TESTED_ALWAYS:
+        if problems := support.problems(support.verify(set_up(name))):
+            session.error("\n".join([name, *problems]))
+    device = os.environ.get("DEVICE", "cpu").strip().lower()
+    for name, paths in SUITES:
+        # Installing needs the package index.
+        isolation = [] if name == "lint" else [LOOPBACK]
+        session.run(*isolation, python(name), "-m", "pytest", "-q", f"--device={device}", *paths)
+
+
+@nox.session
+def matrix(session: nox.Session) -> None:
+    """`verify` and the quick unit tests on each release, one at a time. It writes docs/support.md."""
+    wanted = os.environ.get("RELEASE", "").replace(",", " ").split()
+    failures = []
+    for name in map(environment_name, wanted) if wanted else support.ENVIRONMENTS:
+        report = support.verify(set_up(name))
+        problems = support.problems(report)
+        try:
+            session.run(LOOPBACK, python(name), "-m", "pytest", "-q", "-m", "not slow", "tests/ut")
+        except nox.command.CommandFailed:
+            problems.append("the unit tests failed")
+        failures += [f"{name}: {problem}" for problem in problems]
+        if not problems:
+            support.record(name, report)
+    if failures:
+        session.error("\n".join(failures))
+
+
+@nox.session
+def upstream(session: nox.Session) -> None:
+    for name in (VLLM, ASCEND):
+        session.run(python(name), "-m", "tests.upstream.compare", "--fetch")
+        session.run(LOOPBACK, python(name), "-m", "tests.upstream.compare")
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    outputs = {}
+    peer = {"VLLM_WITH_UPSTREAM_FIX": str(set_up("vllm-0.27.1") / "bin/vllm")}
+    for name, benchmark in BENCHMARKS:
+        command = (LOOPBACK, python(name), "-m", f"benchmarks.{benchmark}")
+        outputs[benchmark] = str(session.run(*command, env=peer, silent=True, stderr=None))
+        print(outputs[benchmark])
+    if missed := bench_report.write(outputs):
+        session.error("missed: " + "; ".join(missed))
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    for page, text in manual.pages().items():
+        page.write_text(text, encoding="utf-8")
+        session.log(f"wrote {page}")

@@ -1,0 +1,65 @@
+"""The package as a user gets it: built from a git URL or a wheel, and used outside the checkout."""
+
+import email
+import json
+import shutil
+import subprocess
+import zipfile
+
+import pytest
+
+from tests.ut.builds import ROOT
+from tools.environments import uv
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    for name in ("kv_patches", "tests"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "--message", "test"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    uv("build", "--wheel", "--out-dir", folder, repository)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_has_every_module_and_nothing_else_and_asks_for_no_engine(wheel):
+    archive = zipfile.ZipFile(wheel)
+    modules = {name for name in archive.namelist() if name.endswith(".py")}
+    assert modules == {str(file.relative_to(ROOT)) for file in (ROOT / "kv_patches").rglob("*.py")}
+    metadata = email.message_from_bytes(
+        archive.read(next(n for n in archive.namelist() if n.endswith("/METADATA")))
+    )
+    required = [line.partition(">")[0] for line in metadata.get_all("Requires-Dist") if "extra" not in line]
+    assert required == ["wrapt", "packaging", "rich"]
+    assert set(metadata.get_all("Provides-Extra")) == {"vllm", "mooncake", "ascend", "omni", "test"}
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_with_no_engine_both_commands_say_so(origin, wheel, repository, tmp_path):
+    uv("venv", tmp_path / "venv")
+    uv(
+        "pip",
+        "install",
+        "--python",
+        tmp_path / "venv",
+        wheel if origin == "wheel" else f"git+{repository.as_uri()}",
+    )
+
+    def run(*arguments, **env):
+        command = [tmp_path / "venv/bin/kv-patches", *arguments]
+        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+
+    for done, code in ((run("status"), 0), (run("status", KV_PATCHES="1"), 1), (run("verify"), 1)):
+        assert done.returncode == code
+        assert done.stdout.startswith("No engine is installed")
+    assert set(json.loads(run("status", "--json").stdout)["engines"].values()) == {None}

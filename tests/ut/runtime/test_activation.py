@@ -1,0 +1,117 @@
+"""The plugin in fresh processes: on a toy engine, and on the installed one."""
+
+import json
+import textwrap
+
+import pytest
+
+from tests.ut.builds import edited_vllm, python, set_version, toy_build
+
+TOY_PLUGIN = """
+    import logging, sys, wrapt
+    from kv_patches.runtime import VLLM, Hook, Patch, own_class
+    from kv_patches.runtime.activation import activate, states
+    from kv_patches.runtime.selection import Catalogue
+
+    logging.basicConfig(level="INFO")
+
+    def apply(module):
+        core = own_class(module, "Core")
+        wrapt.wrap_function_wrapper(core, "step", lambda f, _, a, k: f(*a, **k) + ["ours"])
+
+    def load(apply=apply):
+        hook = Hook("vllm.core", apply, ("Core.step()",))
+        activate(Catalogue((Patch("toy.fault", "", (), VLLM, "", (), {}, (hook,)),)), "1")
+
+    def other_plugin():
+        from vllm import core
+        class Derived(core.Core):
+            def step(self):
+                return super().step() + ["theirs"]
+        core.Core = Derived
+"""
+SCHEDULER = "v1/core/sched/scheduler.py"
+
+
+@pytest.fixture
+def toy(tmp_path):
+    toy_build(tmp_path, core="class Core:\n def step(self): return []")
+    return lambda script: python("-c", textwrap.dedent(TOY_PLUGIN) + textwrap.dedent(script), path=[tmp_path])
+
+
+def test_a_patch_is_pending_until_its_module_is_imported_and_then_logged(toy):
+    done = toy("""
+        load()
+        print(states()["toy.fault"].value, "vllm" in sys.modules)
+        from vllm.core import Core
+        print(states()["toy.fault"].value, Core().step())
+    """)
+    assert done.stdout.splitlines() == ["pending False", "applied ['ours']"]
+    assert "applied toy.fault to vllm.core (untested on this release)" in done.stderr
+
+
+@pytest.mark.parametrize("order", ["load(); other_plugin(); load()", "other_plugin(); load(); load()"])
+def test_it_applies_once_beside_another_plugin_in_either_order(toy, order):
+    assert toy(f"{order}; import vllm.core; print(vllm.core.Core().step())").stdout == "['ours', 'theirs']\n"
+
+
+def test_a_seam_that_another_plugin_removed_stops_start_up(toy):
+    done = toy("import vllm.core; del vllm.core.Core.step; load()")
+    assert "Core.step() is missing" in done.stderr
+    assert "KV_PATCHES=all,-toy.fault" in done.stderr
+
+
+def test_a_hook_that_fails_cannot_pass_for_a_missing_optional_module(toy):
+    done = toy("""
+        load(lambda module: __import__("absent"))
+        try:
+            import vllm.core
+        except ImportError:
+            pass
+    """)
+    assert "StartupRefused: toy.fault is incompatible" in done.stderr
+
+
+IMPORTED_BY_REGISTER = """
+import json, sys
+before = set(sys.modules)
+import kv_patches
+kv_patches.register()
+print(json.dumps(sorted(set(sys.modules) - before)))
+"""
+
+
+def test_off_it_imports_only_its_entry_module():
+    assert json.loads(python("-c", IMPORTED_BY_REGISTER).stdout) == ["kv_patches"]
+
+
+def test_on_it_imports_no_engine_and_no_heavy_library():
+    imported = json.loads(python("-c", IMPORTED_BY_REGISTER, KV_PATCHES="1").stdout)
+    assert "kv_patches.catalogue" in imported
+    heavy = {"vllm", "vllm_ascend", "vllm_omni", "torch", "numpy", "pydantic", "rich", "prometheus_client"}
+    assert not heavy & {name.partition(".")[0] for name in imported}
+
+
+def test_a_misspelt_name_stops_start_up():
+    done = python("-c", IMPORTED_BY_REGISTER, KV_PATCHES="schedular")
+    assert done.returncode == 1
+    assert "Did you mean 'scheduler'?" in done.stderr
+
+
+@pytest.mark.patch("scheduler.stale-output")
+def test_a_moved_seam_of_the_real_engine_stops_start_up_and_the_remedy_works(tmp_path):
+    edited_vllm(tmp_path, SCHEDULER, "_try_promote_blocked_waiting_request", "_promote")
+    set_version(tmp_path, "0.1.dev1+gabc")
+    refused = python("-c", IMPORTED_BY_REGISTER, path=[tmp_path], KV_PATCHES="scheduler").stderr
+    assert "scheduler.stale-output is incompatible: on vllm 0.1.dev1+gabc" in refused
+    assert "_try_promote_blocked_waiting_request(request) is missing" in refused
+    remedy = refused.strip().rpartition("KV_PATCHES=")[2]
+    assert remedy == "scheduler,-scheduler.stale-output"
+    assert python("-c", IMPORTED_BY_REGISTER, path=[tmp_path], KV_PATCHES=remedy).returncode == 0
+
+
+@pytest.mark.patch("scheduler.reused-id")
+def test_ray_actors_are_given_the_variable():
+    from vllm.ray.ray_env import get_env_vars_to_copy
+
+    assert "KV_PATCHES" in get_env_vars_to_copy()

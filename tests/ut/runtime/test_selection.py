@@ -1,0 +1,71 @@
+from dataclasses import replace
+
+import pytest
+
+from kv_patches import setting
+from kv_patches.catalogue import CATALOGUE
+from kv_patches.runtime.errors import StartupRefused
+
+EVERY = {patch.name for patch in CATALOGUE.patches}
+SCHEDULER = {name for name in EVERY if name.startswith("scheduler.")}
+STALE = "scheduler.stale-output"
+
+
+def selected(value, catalogue=CATALOGUE):
+    selection = catalogue.select(value)
+    return {patch.name for patch in catalogue.patches if selection.includes(patch)}
+
+
+@pytest.mark.parametrize("value", ["", " ", "0", "false", "No", " OFF ", '"0"', "''", ","])
+def test_off_values_turn_nothing_on(monkeypatch, value):
+    monkeypatch.setenv("KV_PATCHES", value)
+    assert setting() is None
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        *((word, EVERY) for word in ("1", "true", "YES", " on ", "All", "all,")),
+        ("scheduler", SCHEDULER),
+        (STALE, {STALE}),
+        (" Scheduler . Stale_Output ", {STALE}),
+        ("all,-scheduler", EVERY - SCHEDULER),
+        ("1, - scheduler", EVERY - SCHEDULER),
+        ("all -scheduler", EVERY - SCHEDULER),
+        (f"-{STALE}", EVERY - {STALE}),
+        (f"-{STALE},scheduler", SCHEDULER - {STALE}),
+        (f"all,-scheduler,{STALE}", EVERY - SCHEDULER | {STALE}),
+        (f"{STALE};-{STALE}", set()),
+    ],
+)
+def test_a_value_selects_what_it_says_however_it_is_typed(value, expected):
+    assert selected(value) == expected
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("scheduler.stale-ouput", STALE),
+        ("stale-output", STALE),
+        ("all,-schedular", "scheduler"),
+        ("al", "all"),
+    ],
+)
+def test_an_unknown_name_is_refused_with_the_nearest_one(typed, meant):
+    with pytest.raises(StartupRefused, match=f"Did you mean '{meant}'"):
+        CATALOGUE.select(typed)
+
+
+def test_a_retired_name_is_accepted_and_selects_nothing():
+    catalogue = replace(CATALOGUE, retired=("gone.for-good",))
+    assert selected("gone.for-good", catalogue) == set()
+    assert selected("-gone", catalogue) == EVERY
+
+
+@pytest.mark.parametrize("value", ["1", "scheduler", f"{STALE},scheduler.kv-delivery", "-omni"])
+def test_the_remedy_selects_the_same_less_one_patch(value):
+    assert selected(CATALOGUE.select(value).without(STALE)) == selected(value) - {STALE}
+
+
+def test_the_remedy_for_the_only_patch_is_off():
+    assert CATALOGUE.select(STALE).without(STALE) == "0"

@@ -1,0 +1,129 @@
+"""The smallest case of each rule, on the installed release's own scheduler."""
+
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("vllm.utils.hashing")
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+
+from kv_patches.verify.harness import peer
+from kv_patches.verify.harness.engine import Setup, make_config, make_request, make_scheduler
+from kv_patches.verify.harness.jobs import END_OF_THOUGHT, Job, job
+from kv_patches.verify.harness.paged_worker import PagedWorker
+from kv_patches.verify.harness.simulation import simulate
+
+stale_output = pytest.mark.patch("scheduler.stale-output")
+kv_delivery = pytest.mark.patch("scheduler.kv-delivery")
+any_release = pytest.mark.patch("scheduler.reused-id")
+
+
+def preempted_in_flight(role=None):
+    """Request b is preempted while its first token is on the way. Returns the step that has it."""
+    setup = Setup(pool=2, transfer=role and peer.transfer(role))
+    scheduler, worker = make_scheduler(setup), PagedWorker(setup)
+    scheduler.add_request(make_request(setup, "a", [1, 2, 3, 4], 2))
+    scheduler.add_request(request := make_request(setup, "b", [5, 6, 7, 8], 3))
+    batch = scheduler.schedule()
+    output = worker.execute(batch)
+    scheduler.schedule()
+    assert request.num_preemptions == 1
+    return scheduler, request, (batch, output)
+
+
+@stale_output
+def test_a_kept_output_is_delivered_and_leaves_the_counters_at_zero():
+    scheduler, request, step = preempted_in_flight()
+    assert (request.num_computed_tokens, request.num_output_placeholders) == (0, 0)
+    outputs = scheduler.update_from_output(*step)[0].outputs
+    assert [len(output.new_token_ids) for output in outputs if output.request_id == "b"] == [1]
+    assert (request.num_computed_tokens, request.num_output_placeholders) == (0, 0)
+
+
+@stale_output
+def test_a_request_does_not_resume_until_its_kept_output_is_in():
+    from vllm.v1.request import RequestStatus
+
+    scheduler, _, step = preempted_in_flight()
+    scheduler.finish_requests("a", RequestStatus.FINISHED_ABORTED)
+    assert scheduler.schedule().num_scheduled_tokens == {}
+    scheduler.update_from_output(*step)
+    assert scheduler.schedule().num_scheduled_tokens == {"b": 5}
+
+
+@kv_delivery
+def test_a_producer_drops_stale_output():
+    scheduler, request, step = preempted_in_flight("kv_producer")
+    assert [output.request_id for output in scheduler.update_from_output(*step)[0].outputs] == ["a"]
+    assert request.num_output_tokens == 0
+
+
+@any_release
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_a_kept_output_is_judged_on_its_new_tokens_alone(drafts):
+    thinker = Job("b", (END_OF_THOUGHT, 1, 2, 3), 6, grammar=True, reasons=True)
+    assert simulate(Setup(pool=4, draft_tokens=drafts), job("a", 8, 2), thinker).preemptions
+
+
+@any_release
+def test_steps_overlap_again_once_a_pooling_request_has_ended():
+    embeddings = [job(f"e{index}", 4, None, arrives=10 + index) for index in range(4)]
+    setup = Setup(pool=2, transfer=peer.transfer("kv_both"))
+    assert simulate(setup, job("a", 4, None), *embeddings, resets=(1,)).most_in_flight == 2
+
+
+@pytest.mark.patch("scheduler.streaming-input")
+def test_a_session_that_holds_the_pool_does_not_hang_behind_a_request_that_needs_it():
+    session = job("session", 12, 2, later_chunks=((1,), (2, 3)))
+    simulation = simulate(Setup(pool=6, async_scheduling=False), session, job("other", 10, 2))
+    assert all(client.done for client in simulation.clients)
+
+
+@any_release
+def test_a_class_wrapper_that_comes_after_the_scheduler_is_built_still_runs(mocker):
+    scheduler = make_scheduler(Setup())
+    spy = mocker.spy(type(scheduler), "schedule")
+    scheduler.schedule()
+    assert spy.call_count == 1
+
+
+def connector(role, cls=peer.PeerConnector):
+    return cls(make_config(Setup(transfer=peer.transfer(role))), KVConnectorRole.SCHEDULER, object())
+
+
+@kv_delivery
+@pytest.mark.parametrize(
+    ("role", "required"), [("kv_producer", True), ("kv_both", True), ("kv_consumer", False)]
+)
+def test_delivery_is_required_by_the_producer_role(role, required):
+    assert connector(role).requires_kv_delivery is required
+
+
+@kv_delivery
+def test_a_connectors_own_value_wins():
+    class Cache(peer.PeerConnector):
+        requires_kv_delivery = False
+
+    assert connector("kv_both", Cache).requires_kv_delivery is False
+    consumer = connector("kv_consumer")
+    consumer.requires_kv_delivery = True
+    assert consumer.requires_kv_delivery is True
+
+
+@kv_delivery
+def test_best_effort_caches_and_connectors_without_a_config_require_nothing():
+    cache = OffloadingConnector.__new__(OffloadingConnector)
+    cache._kv_transfer_config = SimpleNamespace(is_kv_producer=True)
+    assert cache.requires_kv_delivery is False
+    assert peer.PeerConnector.__new__(peer.PeerConnector).requires_kv_delivery is False
+
+
+@kv_delivery
+@pytest.mark.parametrize(("role", "required"), [("kv_producer", True), ("kv_consumer", False)])
+def test_a_multi_connector_requires_delivery_if_any_child_does(role, required):
+    multi = MultiConnector.__new__(MultiConnector)
+    multi._connectors = [object(), connector(role)]
+    assert multi.requires_kv_delivery is required

@@ -1,0 +1,56 @@
+"""The pages of the manual that come from the patches' declarations. `make docs` writes them."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from kv_patches.catalogue import CATALOGUE
+from kv_patches.runtime import Patch
+from kv_patches.runtime.counters import INTERVENTIONS
+from tools import support
+from tools.environments import ROOT
+
+_NOTICE = "`make docs` writes this page from the declarations in the code.\n"
+
+
+def pages() -> dict[Path, str]:
+    lines = {"symptoms": _symptoms(), "patches": _catalogue(), "counters": _counters()}
+    written = {ROOT / f"docs/{name}.md": "\n".join(page).rstrip() + "\n" for name, page in lines.items()}
+    return written | {support.PAGE: support.render(support.read())}
+
+
+def _symptoms() -> Iterator[str]:
+    yield f"# From symptom to patch\n\n{_NOTICE}"
+    yield "Where a row has no message, the fault is silent. `kv-patches verify NAME` shows if your build has it.\n"
+    yield "| Error or log line | What you see | Patch |\n| --- | --- | --- |"
+    for patch in CATALOGUE.patches:
+        messages = "<br>".join("`" + message.replace("|", "\\|") + "`" for message in patch.messages)
+        yield f"| {messages} | {patch.symptom} | [`{patch.name}`](patches.md#{patch.name.replace('.', '')}) |"
+
+
+def _catalogue() -> Iterator[str]:
+    yield f"# Patch catalogue\n\n{_NOTICE}"
+    yield "Each patch's source opens with its cause and its rule. The [support table](support.md) has the releases.\n"
+    for patch in CATALOGUE.patches:
+        source = _source_file(patch)
+        yield f"## {patch.name}\n\n{patch.symptom.rstrip('.')}.\n"
+        yield f"- Source: [{source}](../{source})"
+        yield f"- Offered on: `{patch.engine.distribution}{patch.offered}`"
+        if patch.not_needed:
+            yield f"- Not needed where: {'; or '.join(patch.not_needed)}"
+        yield f"- Upstream: {', '.join(f'<{link}>' for link in patch.upstream)}\n"
+
+
+def _source_file(patch: Patch) -> Path:
+    modules = (module for name, module in sorted(sys.modules.items()) if name.startswith("kv_patches."))
+    home = next(module for module in modules if any(value is patch for value in vars(module).values()))
+    return Path(inspect.getfile(home)).relative_to(ROOT)
+
+
+def _counters() -> Iterator[str]:
+    yield f"# Counters\n\n{_NOTICE}"
+    yield "[Deployment](deployment.md#watching-it-work) says how they reach `/metrics`.\n"
+    yield "| Counter | What it counts |\n| --- | --- |"
+    for name, intervention in sorted(INTERVENTIONS.items()):
+        yield f"| `kv_patches_{name}_total` | {intervention.description} |"

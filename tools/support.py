@@ -1,0 +1,99 @@
+"""The support table: what `kv-patches verify` showed for each patch on each release of the matrix."""
+
+import json
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kv_patches.catalogue import CATALOGUE
+from kv_patches.runtime.engines import ENGINES, Engine
+from tools.environments import ROOT, environment_name
+
+PAGE = ROOT / "docs/support.md"
+FIXED, NOT_NEEDED, UNSUPPORTED, NOT_RUN = "fixed", "not needed", "unsupported", "not run"
+INTRODUCTION = """\
+# Support table
+
+`make matrix` writes this page from what `kv-patches verify` shows on each release, with all patches on.
+
+- **fixed**: the fault shows with patches off, and not with them on.
+- not needed: the release has the fix, or never had the fault.
+- *unsupported*: the patch is not offered on that release.
+
+vllm-ascend and vllm-omni also get the patches of the vllm that they run on. Any other release or
+build gets the patches that its code needs, marked *untested*.
+"""
+_MARKUP = {FIXED: "**fixed**", UNSUPPORTED: "*unsupported*"}
+
+Report = dict[str, Any]
+Cells = dict[tuple[str, str], str]
+"""By patch name and release."""
+
+ENVIRONMENTS = {
+    environment_name(f"{engine.distribution} {release}"): (engine, release)
+    for engine in ENGINES
+    for release in engine.releases
+}
+
+
+def verify(environment: Path, *names: str, ahead: Path | None = None) -> Report:
+    """Its progress goes to the terminal. Packages in `ahead` hide the installed ones."""
+    command = [ROOT / "tools/loopback", environment / "bin/kv-patches", "verify", "--json", *names]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(str(path) for path in (ahead, ROOT) if path)}
+    return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=False).stdout)
+
+
+def cell(patch: Report) -> str | None:
+    """None where the patch's declaration and its reproduction disagree."""
+    state, verdict = patch["state"], patch["verdict"]
+    if state == "applied" and verdict == "fixed":
+        return FIXED
+    if state == "not needed" and verdict in ("not needed", "not checked"):
+        return NOT_NEEDED
+    return UNSUPPORTED if state == "unsupported" else None
+
+
+def problems(report: Report) -> list[str]:
+    return [
+        f"{patch['name']} is {patch['state']} ({patch['reason']}), but its verdict is: {patch['verdict']}"
+        for patch in report["patches"]
+        if patch["state"] != "not installed" and cell(patch) is None
+    ]
+
+
+def read() -> Cells:
+    cells: Cells = {}
+    releases: list[str] = []
+    for line in PAGE.read_text(encoding="utf-8").splitlines():
+        name, *values = (text.strip(" *`") for text in line.strip("|").split("|"))
+        if name == "Patch":
+            releases = values
+        elif line.startswith("| `"):
+            cells |= {(name, release): value for release, value in zip(releases, values, strict=True)}
+    return cells
+
+
+def record(environment: str, report: Report) -> None:
+    """Rewrites one release's column. A release that the matrix does not list has none."""
+    if environment in ENVIRONMENTS:
+        engine, release = ENVIRONMENTS[environment]
+        own = (patch for patch in report["patches"] if CATALOGUE[patch["name"]].engine is engine)
+        cells = read() | {(patch["name"], release): cell(patch) or NOT_RUN for patch in own}
+        PAGE.write_text(render(cells), encoding="utf-8")
+
+
+def render(cells: Cells) -> str:
+    return "\n".join([INTRODUCTION, *(line for engine in ENGINES for line in _table(engine, cells))])
+
+
+def _table(engine: Engine, cells: Cells) -> Iterator[str]:
+    yield f"## {engine.distribution}\n"
+    yield f"| Patch | {' | '.join(engine.releases)} |"
+    yield "| --- " * (1 + len(engine.releases)) + "|"
+    for patch in CATALOGUE.patches:
+        if patch.engine is engine:
+            values = (cells.get((patch.name, release), NOT_RUN) for release in engine.releases)
+            yield f"| `{patch.name}` | {' | '.join(_MARKUP.get(value, value) for value in values)} |"
+    yield ""
