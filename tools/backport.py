@@ -1,4 +1,4 @@
-"""For each patch, on a release or an engine checkout: is the fault there, do the seams fit, does the fix work?"""
+"""On a release or an engine checkout: is each fault there, do the seams fit, and does the fix work?"""
 
 import argparse
 import os

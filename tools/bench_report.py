@@ -39,9 +39,8 @@ def write(outputs: dict[str, str]) -> list[str]:
         lines += [f"## [{name}](../benchmarks/{name}.py)\n", f"{method}\n"]
         lines += ["| Result | Ratio | Target |", "| --- | --- | --- |"]
         for each in found:
-            lines.append(
-                f"| {each['name']} | {each['ratio']:.3f} | {_target(each)}{'' if _meets(each) else ', missed'} |"
-            )
+            target = _target(each) + ("" if _meets(each) else ", missed")
+            lines.append(f"| {each['name']} | {each['ratio']:.3f} | {target} |")
         for contenders in (each["contenders"] for each in found if "contenders" in each):
             lines += ["\n| Servers | Correct answers per second | Requests lost |", "| --- | --- | --- |"]
             lines += [f"| {c['name']} | {c['rate']:.1f} | {c['lost']} of {c['sent']} |" for c in contenders]

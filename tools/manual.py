@@ -22,7 +22,7 @@ def pages() -> dict[Path, str]:
 
 def _symptoms() -> Iterator[str]:
     yield f"# From symptom to patch\n\n{_NOTICE}"
-    yield "Where a row has no message, the fault is silent. `kv-patches verify NAME` shows if your build has it.\n"
+    yield "A row with no message is a silent fault. `kv-patches verify NAME` shows if your build has it.\n"
     yield "| Error or log line | What you see | Patch |\n| --- | --- | --- |"
     for patch in CATALOGUE.patches:
         messages = "<br>".join("`" + message.replace("|", "\\|") + "`" for message in patch.messages)
@@ -31,7 +31,7 @@ def _symptoms() -> Iterator[str]:
 
 def _catalogue() -> Iterator[str]:
     yield f"# Patch catalogue\n\n{_NOTICE}"
-    yield "Each patch's source opens with its cause and its rule. The [support table](support.md) has the releases.\n"
+    yield "Each source file opens with the cause and the rule. [Support](support.md) has the releases.\n"
     for patch in CATALOGUE.patches:
         source = _source_file(patch)
         yield f"## {patch.name}\n\n{patch.symptom.rstrip('.')}.\n"

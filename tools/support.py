@@ -40,7 +40,7 @@ ENVIRONMENTS = {
 
 def verify(environment: Path, *names: str, ahead: Path | None = None) -> Report:
     """Its progress goes to the terminal. Packages in `ahead` hide the installed ones."""
-    command = [ROOT / "tools/loopback", environment / "bin/kv-patches", "verify", "--json", *names]
+    command = [f"{ROOT}/tools/loopback", f"{environment}/bin/kv-patches", "verify", "--json", *names]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(str(path) for path in (ahead, ROOT) if path)}
     return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=False).stdout)
 
