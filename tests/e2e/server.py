@@ -48,6 +48,9 @@ DEVICE_ARGUMENTS = {
 }
 COMMON_ARGUMENTS = ("--enforce-eager", "--max-model-len", "512", "--kv-cache-memory-bytes", str(256 << 20))
 
+# The children share the parent's imports, which saves most of a start. `vllm serve` spawns by default.
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+
 
 class ServerError(Exception):
     """A server did not do what was awaited. The message ends with its log."""
@@ -153,6 +156,11 @@ class Server(Process):
 
     def metric(self, name):
         return self.metrics()[name]
+
+    def wait_until_empty(self, limit_s=30):
+        self.wait_until(
+            lambda: self.metric("vllm:kv_cache_usage_perc") == 0, "all blocks to be free", limit_s
+        )
 
 
 @contextlib.contextmanager

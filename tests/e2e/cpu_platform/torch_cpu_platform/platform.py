@@ -4,6 +4,9 @@ from vllm.platforms.cpu import CpuPlatform
 
 
 class TorchCpuPlatform(CpuPlatform):
+    # vLLM places its Ray workers on devices. A cluster can be told that it has some.
+    ray_device_key = "GPU"
+
     @classmethod
     def import_kernels(cls):
         """The worker's module supplies them."""
