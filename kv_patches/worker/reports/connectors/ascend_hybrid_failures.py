@@ -17,7 +17,7 @@ import wrapt
 
 from kv_patches.runtime import ASCEND, Hook, Patch, mentions, own_class
 from kv_patches.worker.reports.connectors import cache_groups
-from kv_patches.worker.reports.connectors.failed_loads import FailedLoads
+from kv_patches.worker.reports.connectors.unreported import Unreported
 
 MODULE = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_hybrid_connector"
 
@@ -35,7 +35,7 @@ def _read(wrapped: Any, thread: Any, args: Any, kwargs: Any) -> Any:
     except Exception:
         load = args[0] if args else kwargs["req_meta"]
         with _starting:
-            FailedLoads.of(thread).add(load["request_id"], load["local_block_ids"])
+            Unreported.of(thread).add(load["request_id"], load["local_block_ids"])
         raise
 
 
@@ -43,13 +43,13 @@ def _failed_blocks(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> set[
     blocks, thread = wrapped(*args, **kwargs), connector.connector_worker.kv_recv_thread
     if thread is None or _reports_by_request(connector, thread):
         return blocks
-    return blocks | FailedLoads.of(thread).take_blocks()
+    return blocks | Unreported.of(thread).take_blocks()
 
 
 def _failed_requests(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
     results, thread = wrapped(*args, **kwargs), connector.connector_worker.kv_recv_thread
     if thread is not None and _reports_by_request(connector, thread):
-        results.failed_recving.update(FailedLoads.of(thread).take())
+        results.failed_recving.update(Unreported.of(thread).take())
     return results
 
 

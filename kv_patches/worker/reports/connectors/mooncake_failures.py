@@ -19,35 +19,59 @@ import wrapt
 
 from kv_patches.runtime import VLLM, Hook, Patch, defines, logger, mentions, own_class
 from kv_patches.worker.reports.connectors import cache_groups
-from kv_patches.worker.reports.connectors.failed_loads import FailedLoads
+from kv_patches.worker.reports.connectors.unreported import Unreported
 
 MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 WORKER = "MooncakeConnectorWorker"
+REPORTS_FAILURES = defines(f"{MODULE}:{WORKER}._handle_failed_recv")
 
 _unsettled: ContextVar[dict[str, Any]] = ContextVar("unsettled")
 """In the task that talks to one prefill worker: the pulls that it has not settled."""
 
 
-def _fail(worker: Any, pulls: Iterable[Any], reason: str, asked: bool = True) -> None:
-    """Settles one prefill worker's share of each pull, or all of it if none was asked."""
-    by_id = {pull.d_req_id: pull for pull in pulls}
-    if not by_id:
-        return
-    # From 0.30 the connector reports most failures itself, and each only once.
-    if hasattr(worker, "_handle_failed_recv"):
-        worker._handle_failed_recv(by_id, list(by_id), reason)
-        return
-    logger.warning("kv-patches: the pulls of %r have failed: %s", list(by_id), reason)
-    for request_id, pull in by_id.items():
-        blocks = pull.local_block_ids
-        # 0.18 has one flat list.
-        groups = [blocks] if blocks and isinstance(blocks[0], int) else blocks
-        if not any(groups):
-            continue
-        FailedLoads.of(worker).add(request_id, groups)
-        pull.pull_tasks_count = pull.pull_tasks_count - 1 if asked else 0
+def _reports_failures(worker: Any) -> bool:
+    """From 0.30 the connector reports most failures itself."""
+    return hasattr(worker, "_handle_failed_recv")
+
+
+def _groups(pull: Any) -> list[list[int]]:
+    """0.18 has one flat list."""
+    blocks = pull.local_block_ids
+    return [blocks] if blocks and isinstance(blocks[0], int) else blocks
+
+
+def _settle_as_failed(worker: Any, pull: Any) -> None:
+    if _unsettled.get({}).pop(pull.d_req_id, None):
+        # The worker may come back on other ports, so the next pull asks the bootstrap server again.
+        worker._remote_agents.pop(pull.remote_engine_id, None)
+    if any(_groups(pull)):
+        pull.pull_tasks_count -= 1
         if pull.pull_tasks_count <= 0:
-            worker.finished_recving_reqs.add(request_id)
+            worker.finished_recving_reqs.add(pull.d_req_id)
+
+
+def _fail(worker: Any, pulls: Iterable[Any], reason: str) -> None:
+    """Settles one prefill worker's share of each pull, or the whole pull if none has been asked."""
+    by_id = {pull.d_req_id: pull for pull in pulls}
+    if _reports_failures(worker):
+        worker._handle_failed_recv(by_id, list(by_id), reason)
+    elif by_id:
+        logger.warning("kv-patches: the pulls of %r have failed: %s", list(by_id), reason)
+        for request_id, pull in by_id.items():
+            Unreported.of(worker).add(request_id, _groups(pull))
+            _settle_as_failed(worker, pull)
+
+
+def _await_other_workers(
+    wrapped: Any, worker: Any, pull_metas: dict[str, Any], req_ids: Any, reason: str
+) -> None:
+    """The connector's own report finishes a load at its first failure, and ignores later answers."""
+    pulls = [pull for name in req_ids if (pull := pull_metas.get(name)) and not pull.failed]
+    wrapped(pull_metas, req_ids, reason)
+    for pull in pulls:
+        worker.finished_recving_reqs.discard(pull.d_req_id)
+        _settle_as_failed(worker, pull)
+        pull.failed = pull.pull_tasks_count <= 0
 
 
 async def _ask_one_worker(wrapped: Any, worker: Any, worker_addr: str, pull_metas: dict[str, Any]) -> None:
@@ -56,19 +80,17 @@ async def _ask_one_worker(wrapped: Any, worker: Any, worker_addr: str, pull_meta
     try:
         await wrapped(worker_addr, unsettled)
     finally:
-        _unsettled.reset(token)
-        for pull in unsettled.values():
-            # It may come back on other ports, so the next pull asks the bootstrap server again.
-            worker._remote_agents.pop(pull.remote_engine_id, None)
         _fail(worker, unsettled.values(), f"{worker_addr} gave no result")
+        _unsettled.reset(token)
 
 
 def _read_answer(wrapped: Any, worker: Any, response: Any, pull_metas: dict[str, Any]) -> None:
     wrapped(response, pull_metas)
-    failed = [pull_metas[request_id] for request_id in response.err_reqs or () if request_id in pull_metas]
-    _fail(worker, failed, repr(response.err_msg))
+    if response.err_reqs and not _reports_failures(worker):
+        failed = [pull_metas[request_id] for request_id in response.err_reqs if request_id in pull_metas]
+        _fail(worker, failed, repr(response.err_msg))
     unsettled = _unsettled.get({})
-    for request_id in (*(response.ok_reqs or ()), *(response.err_reqs or ())):
+    for request_id in response.ok_reqs or ():
         unsettled.pop(request_id, None)
 
 
@@ -77,7 +99,9 @@ def _start_pulls(wrapped: Any, worker: Any, remote_engine_id: str, pull_metas: d
         wrapped(remote_engine_id, pull_metas)
     except Exception as error:
         # Such as TP sizes that do not pair. Nobody reads the result of the task that this runs in.
-        _fail(worker, pull_metas.values(), repr(error), asked=False)
+        for pull in pull_metas.values():
+            pull.pull_tasks_count = 0
+        _fail(worker, pull_metas.values(), repr(error))
 
 
 async def _look_up_engine(
@@ -87,12 +111,12 @@ async def _look_up_engine(
         await wrapped(remote_engine_id, pull_metas)
     except Exception as error:
         # The address comes from the client, and may not even be text.
-        _fail(worker, pull_metas.values(), repr(error), asked=False)
+        _fail(worker, pull_metas.values(), repr(error))
         address = next(iter(pull_metas.values())).remote_bootstrap_addr
         worker._pending_bootstrap_queries.pop(address, None)
         return
     if remote_engine_id not in worker._remote_agents:
-        _fail(worker, pull_metas.values(), f"engine {remote_engine_id!r} was not found", asked=False)
+        _fail(worker, pull_metas.values(), f"engine {remote_engine_id!r} was not found")
 
 
 def _with_arguments(function: Any) -> Any:
@@ -110,12 +134,17 @@ def _settle_every_pull(module: ModuleType) -> None:
 
 
 def _failed_blocks(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> set[int]:
-    return wrapped(*args, **kwargs) | FailedLoads.of(connector.connector_worker).take_blocks()
+    return wrapped(*args, **kwargs) | Unreported.of(connector.connector_worker).take_blocks()
 
 
 def _report_failed_blocks(module: ModuleType) -> None:
     connector = own_class(module, "MooncakeConnector")
     wrapt.wrap_function_wrapper(connector, "get_block_ids_with_load_errors", _failed_blocks)
+
+
+def _correct_own_reports(module: ModuleType) -> None:
+    worker = own_class(module, WORKER)
+    wrapt.wrap_function_wrapper(worker, "_handle_failed_recv", _with_arguments(_await_other_workers))
 
 
 def _watch_connections(module: ModuleType) -> None:
@@ -176,7 +205,13 @@ PATCH = Patch(
                 "MooncakeConnector.get_block_ids_with_load_errors()",
                 "MooncakeConnector.connector_worker",
             ),
-            when=~defines(f"{MODULE}:{WORKER}._handle_failed_recv"),
+            when=~REPORTS_FAILURES,
+        ),
+        Hook(
+            MODULE,
+            _correct_own_reports,
+            seams=(f"{WORKER}._handle_failed_recv(pull_metas, req_ids, reason)", "PullReqMeta.failed"),
+            when=REPORTS_FAILURES,
         ),
         Hook(MODULE, _watch_connections, seams=("make_zmq_socket", f"{WORKER}.async_zmq_ctx")),
         cache_groups.HOOK,

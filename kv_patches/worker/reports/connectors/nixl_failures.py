@@ -19,7 +19,7 @@ import wrapt
 
 from kv_patches.runtime import VLLM, Hook, Patch, defines, logger, mentions, own_class
 from kv_patches.worker.reports.connectors import cache_groups
-from kv_patches.worker.reports.connectors.failed_loads import FailedLoads
+from kv_patches.worker.reports.connectors.unreported import Unreported
 
 PACKAGE = "vllm.distributed.kv_transfer.kv_connector.v1"
 SPLIT = f"{PACKAGE}.nixl.base_worker"
@@ -34,7 +34,7 @@ def _failing(worker: Any) -> dict[str, list[Any]]:
 
 def _report_blocks(worker: Any, request_id: str) -> None:
     if load := worker._recving_metadata.get(request_id):
-        FailedLoads.of(worker).add(request_id, load.local_block_ids)
+        Unreported.of(worker).add(request_id, load.local_block_ids)
 
 
 def _drain(failures: queue.Queue[str] | set[str]) -> Iterator[str]:
@@ -101,7 +101,7 @@ def _finish_failed_loads(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> t
 
 
 def _failed_blocks(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> set[int]:
-    return wrapped(*args, **kwargs) | FailedLoads.of(worker).take_blocks()
+    return wrapped(*args, **kwargs) | Unreported.of(worker).take_blocks()
 
 
 def _hook(module_name: str, class_name: str, when: Any) -> Hook:

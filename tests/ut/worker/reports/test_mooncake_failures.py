@@ -8,7 +8,6 @@ from kv_patches.verify.harness.reports import mooncake
 from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Decoder, Fate, poll
 
 pytestmark = pytest.mark.patch("worker.mooncake-failures")
-REPORTS_SOME = hasattr(mooncake.module.MooncakeConnectorWorker, "_handle_failed_recv")
 not_flat = pytest.mark.skipif(mooncake.FLAT_BLOCKS, reason="0.18 has one group, and one worker for each rank")
 
 
@@ -127,7 +126,6 @@ def test_layouts_that_do_not_pair_fail_the_request(servers):
 
 
 @not_flat
-@pytest.mark.skipif(REPORTS_SOME, reason="the connector itself finishes a load at its first failure")
 @pytest.mark.parametrize("last_answer", [{"ok_reqs": ["a"]}, {"err_reqs": ["a"]}])
 def test_blocks_are_kept_until_every_prefill_worker_has_answered(servers, last_answer):
     pair = servers(tp=2)

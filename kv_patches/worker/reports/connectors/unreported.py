@@ -19,14 +19,14 @@ NULL_BLOCK = 0
 REPORTED = Intervention("failed_loads_reported", "Failed loads that the connector would have kept to itself")
 
 
-class FailedLoads:
+class Unreported:
     def __init__(self) -> None:
         self._failures: deque[tuple[str, set[int]]] = deque()
 
     @classmethod
-    def of(cls, owner: Any) -> "FailedLoads":
-        return vars(owner).get("_kv_patches_failed_loads") or vars(owner).setdefault(
-            "_kv_patches_failed_loads", cls()
+    def of(cls, owner: Any) -> "Unreported":
+        return vars(owner).get("_kv_patches_unreported") or vars(owner).setdefault(
+            "_kv_patches_unreported", cls()
         )
 
     def add(self, request_id: str, groups: Sequence[Sequence[int]]) -> None:
