@@ -1,5 +1,6 @@
 """A Ray cluster of one node that stays on loopback, and knows nothing of KV_PATCHES."""
 
+import secrets
 import sys
 import tempfile
 from pathlib import Path
@@ -18,14 +19,15 @@ class RayCluster(Process):
         # Without this file, Ray asks the clouds' metadata services where it runs, even with statistics off.
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         port = free_port()
-        self.client_env = {**ON_LOOPBACK, "RAY_ADDRESS": f"127.0.0.1:{port}"}
+        shared = {**ON_LOOPBACK, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self.client_env = {**shared, "RAY_ADDRESS": f"127.0.0.1:{port}"}
         command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", "--port", port]
         command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false", "--disable-usage-stats"]
         command += ["--temp-dir", home, "--num-cpus=1", f"--object-store-memory={512 << 20}"]
         if device == "cpu":
             # To Ray they are only a number.
             command += [f"--num-gpus={workers}"]
-        super().__init__(command, environment(device, HOME=str(home), **ON_LOOPBACK), log)
+        super().__init__(command, environment(device, HOME=str(home), **shared), log)
 
     def is_ready(self):
         return "Ray runtime started" in self.output()

@@ -29,6 +29,7 @@ OFFLINE = {
     "DO_NOT_TRACK": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_OFFLINE": "1",
+    "no_proxy": "127.0.0.1,localhost",
     "GLOO_SOCKET_IFNAME": "lo",
     "MC_FORCE_TCP": "1",
 }

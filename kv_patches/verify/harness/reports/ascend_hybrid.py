@@ -23,7 +23,9 @@ def make_connector(decoder: Decoder, read: Callable[[], int], prefill_tp: int = 
     setup = dataclasses.replace(decoder.setup, transfer={**transfer, "kv_connector_extra_config": sizes})
     config, caches = engine.make_config(setup), engine.make_cache_config(setup)
     config.scheduler_config.disable_hybrid_kv_cache_manager = False
-    with only_rank(module, global_te=mock.Mock(), get_ascend_config=mock.Mock(), inject_qos=mock.Mock()):
+    with only_rank(
+        module, config, global_te=mock.Mock(), get_ascend_config=mock.Mock(), inject_qos=mock.Mock()
+    ):
         connector = module.MooncakeConnector(config, KVConnectorRole.WORKER, caches)
     worker = connector.connector_worker
     worker.engine.batch_transfer_sync_read = lambda *_: read()

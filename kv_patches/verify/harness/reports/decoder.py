@@ -8,6 +8,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from vllm.config import set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -119,7 +120,7 @@ def poll(connector: Any) -> Any:
 
 
 @contextlib.contextmanager
-def only_rank(module: ModuleType, **scripted: Any) -> Iterator[None]:
+def only_rank(module: ModuleType, config: Any, **scripted: Any) -> Iterator[None]:
     """While a connector's worker is built, stands in for the process groups that its module uses."""
     group = SimpleNamespace(rank_in_group=0, world_size=1)
     scripted = {
@@ -130,5 +131,9 @@ def only_rank(module: ModuleType, **scripted: Any) -> Iterator[None]:
         **scripted,
     }
     used = {name: value for name, value in scripted.items() if hasattr(module, name)}
-    with mock.patch.multiple(module, **used), mock.patch("torch.accelerator.current_device_index", lambda: 0):
+    with (
+        set_current_vllm_config(config),
+        mock.patch.multiple(module, **used),
+        mock.patch("torch.accelerator.current_device_index", lambda: 0),
+    ):
         yield

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any
@@ -58,6 +59,8 @@ class Prefill:
             def log_message(self, format: str, *args: Any) -> None:
                 """Quiet."""
 
+        # The connector would send its query to a proxy that the environment names.
+        os.environ["no_proxy"] = "127.0.0.1"
         self._server = HTTPServer(("127.0.0.1", 0), Bootstrap)
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
@@ -74,10 +77,9 @@ def make_connector(decoder: Decoder) -> Any:
         decoder.setup, transfer={"kv_connector": "MooncakeConnector", "kv_role": "kv_consumer"}
     )
     transfer_engine = mock.Mock(**{"initialize.return_value": 0, "get_rpc_port.return_value": 1})
-    with only_rank(module, TransferEngine=lambda: transfer_engine):
-        return module.MooncakeConnector(
-            engine.make_config(setup), KVConnectorRole.WORKER, engine.make_cache_config(setup)
-        )
+    config = engine.make_config(setup)
+    with only_rank(module, config, TransferEngine=lambda: transfer_engine):
+        return module.MooncakeConnector(config, KVConnectorRole.WORKER, engine.make_cache_config(setup))
 
 
 def pull(connector: Any, prefill: Prefill, loads: dict[str, list[list[int]]], **parameters: Any) -> None:

@@ -54,7 +54,7 @@ def make_connector(decoder: Decoder) -> Any:
     config = engine.make_config(setup)
     config.scheduler_config.disable_hybrid_kv_cache_manager = False
     with (
-        only_rank(_worker_module, NixlWrapper=Agent, nixl_agent_config=None),
+        only_rank(_worker_module, config, NixlWrapper=Agent, nixl_agent_config=None),
         # On a CPU, the worker would pin this process to one core.
         mock.patch.object(type(current_platform), "discover_numa_topology", list, create=True),
     ):
