@@ -10,9 +10,9 @@ from unittest import mock
 
 from vllm.config import set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
-from vllm.v1.outputs import ModelRunnerOutput
 
 from kv_patches.verify.harness import engine
+from kv_patches.verify.harness.paged_worker import model_output
 from kv_patches.verify.harness.reports import stages
 
 BLOCK_SIZE = 32
@@ -86,12 +86,7 @@ class Decoder:
             names = list(step.num_scheduled_tokens)
             for name, tokens in step.num_scheduled_tokens.items():
                 self.fates[name] = Fate.RESUMED if tokens == 1 else Fate.RECOMPUTED
-            output = ModelRunnerOutput(
-                req_ids=names,
-                req_id_to_index={name: index for index, name in enumerate(names)},
-                sampled_token_ids=[[9] for _ in names],
-                kv_connector_output=news,
-            )
+            output = model_output(names, sampled_token_ids=[[9] for _ in names], kv_connector_output=news)
             for outputs in self.scheduler.update_from_output(step, output).values():
                 for each in outputs.outputs:
                     if str(each.finish_reason) == "error":
