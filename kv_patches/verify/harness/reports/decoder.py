@@ -117,6 +117,8 @@ def poll(connector: Any) -> Any:
 @contextlib.contextmanager
 def only_rank(module: ModuleType, config: Any, **scripted: Any) -> Iterator[None]:
     """While a connector's worker is built, stands in for the process groups that its module uses."""
+    # The engine core settles it before the workers start. Earlier releases ask a function.
+    config.cache_config.kv_cache_layout = "HND"
     group = SimpleNamespace(rank_in_group=0, world_size=1)
     scripted = {
         "get_tensor_model_parallel_rank": lambda: 0,

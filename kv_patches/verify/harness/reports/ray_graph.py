@@ -33,7 +33,7 @@ def _actor_class() -> Any:
 
 class Graph:
     def __init__(self, pp: int, tp: int, connector: bool = True) -> None:
-        if not hasattr(_actor_class(), "execute_model_ray"):
+        if not importlib.util.find_spec("vllm.v1.executor.ray_executor"):
             raise NotApplicable("Ray's executor uses no compiled graph")
         self.runners = [stages.V1Runner(last=stage == pp - 1) for stage in range(pp) for _ in range(tp)]
         """In the order of the ranks."""

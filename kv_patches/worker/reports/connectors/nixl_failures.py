@@ -130,7 +130,7 @@ def _hook(module_name: str, class_name: str, when: Any) -> Hook:
 PATCH = Patch(
     name="worker.nixl-failures",
     symptom="With NIXL, a failed load yields wrong tokens on a hybrid model, or kills the engine",
-    upstream=("https://github.com/vllm-project/vllm/pull/54518",),
+    upstream=("https://github.com/vllm-project/vllm/issues/54518",),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.30"),
