@@ -1,0 +1,152 @@
+"""The bodies of `POST /v1/stage/run`, and the handle."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
+from vllm_omni.entrypoints.openai.protocol.audio import OpenAICreateSpeechRequest
+
+from kv_patches.omni.standalone import codes
+
+DEFAULT_MAX_TOKENS = 65536
+MAX_HANDLE_BYTES = 64 * 1024
+REQUEST_ID = r"^[!-~](?:[ -~]{0,254}[!-~])?$"
+"""It goes into a header."""
+
+_CLONING = ("ref_audio", "ref_audio_2", "ref_text", "references", "speaker_embedding", "x_vector_only_mode")
+NO_CLONING = "voice cloning and in-context voices are not supported on standalone stages"
+
+
+class StageError(Exception):
+    """The request fails with this HTTP status."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+_Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Format = Annotated[Literal["wav", "pcm", "flac", "mp3", "opus"], _Word]
+Speed = Annotated[float, Field(strict=True, ge=0.25, le=4)]
+Count = Annotated[StrictInt, Field(ge=1, lt=2**31)]
+Codes = Annotated[
+    list[int], PlainValidator(codes.flatten, json_schema_input_type=list[list[int]] | list[int])
+]
+
+
+class AudioOptions(BaseModel):
+    """A stage that makes no audio passes these on. Those given to a later stage come first."""
+
+    response_format: Format | None = Field(None, description="wav by default")
+    speed: Speed | None = Field(None, description="1 by default")
+
+
+class Handle(BaseModel):
+    """Where a payload waits, and what the next stage needs besides. Pass it on as it came.
+
+    Other keys are dropped, so that none reaches the connector.
+    """
+
+    source_host: str = Field(pattern=r"^[0-9A-Za-z._:-]{1,253}$")
+    source_port: StrictInt = Field(ge=1, le=65535)
+    remote_request_id: str = Field(min_length=1, max_length=1024)
+    remote_stage_id: StrictInt | None = None
+    prompt: list[tuple[Annotated[StrictInt, Field(ge=0)], Count]] = Field(
+        [(0, 1)], min_length=1, description="The placeholder prompt, as runs of [token, count]"
+    )
+    additional_information: dict[str, Any] = {}
+    options: AudioOptions = AudioOptions()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_small(cls, data: Any) -> Any:
+        if len(json.dumps(data, separators=(",", ":"))) > MAX_HANDLE_BYTES:
+            raise ValueError(f"a handle has at most {MAX_HANDLE_BYTES:,} bytes")
+        return data
+
+    def as_sent(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+class StageOutput(BaseModel):
+    """A stage's output inline: {"codes": {"audio": [[1, 2], [3, 4]]}}."""
+
+    codes: Codes = Field(validation_alias=AliasChoices(AliasPath("codes", "audio"), "codes.audio"))
+    options: AudioOptions = AudioOptions()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_reference(cls, data: Any) -> Any:
+        for group, key in (("codes", "ref"), ("meta", "ref_code_len"), ("meta", "left_context_size")):
+            if isinstance(data, dict):
+                nested = data.get(group)
+                if data.get(f"{group}.{key}") or (isinstance(nested, dict) and nested.get(key)):
+                    raise ValueError(f"{NO_CLONING} ({group}.{key})")
+        return data
+
+
+class RunOptions(AudioOptions):
+    request_id: str | None = Field(None, pattern=REQUEST_ID)
+    max_tokens: Count | None = Field(None, description="By default the deploy config's, or else 65,536")
+    output_mode: Annotated[Literal["final", "intermediate"], _Word] | None = None
+    stream: bool | None = Field(False, description="Not supported")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _can_be_honoured(cls, data: dict[str, Any]) -> dict[str, Any]:
+        cloning = [name for name in _CLONING if data.get(name)]
+        if cloning or data.get("task_type") == "Base":
+            raise ValueError(f"{NO_CLONING} ({cloning[0] if cloning else 'task_type'})")
+        for name in ("stream", "stream_format", "word_timestamps"):
+            if data.get(name):
+                raise ValueError(f"{name} is not supported: a stage answers with its whole output")
+        return data
+
+
+class DownstreamRequest(RunOptions):
+    """For every stage but the first: the previous stage's reply. A handle comes before inline codes."""
+
+    kv_transfer_params: Handle | None = None
+    stage_output: StageOutput | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _prefers_the_handle(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return data if data.get("kv_transfer_params") is None else {**data, "stage_output": None}
+
+
+class EntryRequest(RunOptions, OpenAICreateSpeechRequest):
+    """For the first stage: a speech request."""
+
+    max_new_tokens: Count | None = None
+
+    @field_validator("input")
+    @classmethod
+    def _is_not_blank(cls, text: str) -> str:
+        if not text.strip():
+            raise ValueError("the text is empty")
+        return text
+
+
+class IntermediateReply(BaseModel):
+    """Post it to the next stage."""
+
+    request_id: str
+    stage_output: dict[str, Any]
+    finished: bool = True
+    kv_transfer_params: dict[str, Any] | None = None
+
+
+class ErrorReply(BaseModel):
+    error: str
+    request_id: str

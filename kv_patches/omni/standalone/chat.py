@@ -1,0 +1,42 @@
+"""Chat on the first stage: the text, and a handle from which the next stages make the speech."""
+
+import contextlib
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import Any
+
+import wrapt
+
+from kv_patches.omni.standalone.engine import Run
+from kv_patches.omni.standalone.stage import Stage
+
+
+def attach(handler: Any, stage: Stage) -> None:
+    async def create(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+        request = args[0] if args else kwargs["request"]
+        asked = request.model_extra.get("modalities")
+        if asked is None or asked == []:
+            asked = list(stage.modalities)
+        # Anything else is for the handler to refuse.
+        known = isinstance(asked, list) and all(isinstance(m, str) and m in stage.modalities for m in asked)
+        if known:
+            request.modalities = ["text"]
+        speaks = known and set(asked) != {"text"}
+        run = Run(feeds_next_stage=speaks, gives_handle=speaks and stage.sends)
+        with run.current():
+            reply = await wrapped(*args, **kwargs)
+        return _with_handle(reply, run) if run.gives_handle and isinstance(reply, AsyncGenerator) else reply
+
+    wrapt.wrap_function_wrapper(handler, "create_chat_completion", create)
+
+
+async def _with_handle(events: AsyncGenerator[str, None], run: Run) -> AsyncIterator[str]:
+    """Puts the handle on the chunk that has the finish reason."""
+    async with contextlib.aclosing(events):
+        async for event in events:
+            if run.handle and event.startswith("data: {"):
+                chunk = json.loads(event.removeprefix("data: "))
+                if any(choice.get("finish_reason") for choice in chunk.get("choices", ())):
+                    chunk["kv_transfer_params"] = run.handle.as_sent()
+                    event = f"data: {json.dumps(chunk)}\n\n"
+            yield event

@@ -1,0 +1,202 @@
+"""Makes vllm-omni's engine run one stage, and follows each request through it."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import wrapt
+from vllm import SamplingParams
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+from vllm_omni.config.stage_config import resolve_deploy_yaml
+from vllm_omni.config.yaml_util import create_config, to_dict
+from vllm_omni.distributed.omni_connectors.utils.config import TRANSFER_ENGINE_CONNECTOR_NAMES
+from vllm_omni.engine import async_omni_engine, stage_runtime
+from vllm_omni.engine.orchestrator import build_engine_core_request_from_tokens
+
+from kv_patches.omni.standalone import handoff, wire
+from kv_patches.omni.standalone.bodies import Handle
+from kv_patches.omni.standalone.counters import DISCARDED_PAYLOADS
+from kv_patches.omni.standalone.senders import AllowedSenders
+from kv_patches.omni.standalone.stage import REAL_ID, Stage, extract
+from kv_patches.runtime import logger, own_class
+
+DISCARD_LIMIT_S = 60
+
+
+@dataclass
+class Run:
+    """One request to the stage. Inside `with run.current()`, `generate` works for it."""
+
+    feeds_next_stage: bool
+    gives_handle: bool = False
+    max_tokens: int | None = None
+    handle: Handle | None = None
+    """Set before the last output is yielded."""
+    prompt: Any = field(default=None, repr=False)
+    engine_id: str | None = None
+    """The request's id in the engine, once it has been submitted."""
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+_current: ContextVar[Run | None] = ContextVar("kv_patches_stage_run", default=None)
+
+
+def install() -> None:
+    engine = own_class(async_omni_engine, "AsyncOmniEngine")
+    runtime = own_class(stage_runtime, "StageRuntime")
+    wrapt.wrap_function_wrapper(engine, "__init__", _init)
+    wrapt.wrap_function_wrapper(runtime, "_build_logical_stage_init_plans", _plan)
+    wrapt.wrap_function_wrapper(stage_runtime, "build_engine_args_dict", _engine_arguments)
+
+
+def standalone_of(engine: Any) -> "Standalone | None":
+    return vars(engine).get("kv_patches_standalone")
+
+
+def _init(wrapped: Callable[..., Any], engine: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs.pop("standalone", False):
+        engine.kv_patches_standalone = Standalone(
+            engine, kwargs.pop("stage_id"), kwargs.pop("allowed_senders", ())
+        )
+    return wrapped(*args, **kwargs)
+
+
+def _plan(wrapped: Callable[..., Any], runtime: Any, args: Any, kwargs: Any) -> Any:
+    """The stage brings its own connectors. The pipeline's would give it those of stage 0."""
+    if any(REAL_ID in config for config in runtime._stage_configs):
+        args = (None, *args[1:])
+    return wrapped(*args, **kwargs)
+
+
+def _engine_arguments(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    arguments = wrapped(*args, **kwargs)
+    if REAL_ID in args[0]:
+        arguments["stage_id"] = args[0][REAL_ID]
+    return arguments
+
+
+class Standalone:
+    """The part of an AsyncOmniEngine that knows that it runs one stage."""
+
+    stage: Stage
+    senders: AllowedSenders
+
+    def __init__(self, engine: Any, stage_id: int, allowed_senders: list[str]) -> None:
+        self._engine, self._stage_id, self._allowed_senders = engine, stage_id, allowed_senders
+        self._discards: set[asyncio.Task[None]] = set()
+        wrapt.wrap_function_wrapper(engine, "_resolve_stage_configs", self._resolve)
+        wrapt.wrap_function_wrapper(engine, "_build_add_request_message", self._submit)
+
+    def attach(self, client: Any) -> None:
+        """`client` is the engine's AsyncOmni."""
+        wrapt.wrap_function_wrapper(client, "generate", self._generate)
+
+    def _resolve(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+        model, options = args
+        chunked = options.get("async_chunk")
+        path, pipeline = wrapped(model, {**options, "async_chunk": False}, **kwargs)
+        if chunked is None and path and os.path.isfile(path):
+            deploy = resolve_deploy_yaml(path)
+            chunked = deploy.get("async_chunk", "stages" in deploy)
+        if chunked:
+            logger.warning(
+                "kv-patches: async_chunk is set, but standalone stages pass whole payloads, "
+                "so it is off on this server. Audio starts once the previous stage has finished."
+            )
+        transfer = stage_runtime.load_omni_transfer_config_for_model(model, path)
+        connectors = {
+            (int(source), int(target)): {"name": spec.name, "extra": spec.extra}
+            for (source, target), spec in (transfer.connectors if transfer else {}).items()
+        }
+        configs = [to_dict(each) for each in pipeline]
+        self.stage = stage = extract(configs, self._stage_id, connectors, TRANSFER_ENGINE_CONNECTOR_NAMES)
+        self.senders = AllowedSenders.parse([*self._allowed_senders, *stage.hosts])
+        logger.info(
+            "kv-patches: running %s standalone; it takes %s and gives %s",
+            stage,
+            "handles or inline codes" if stage.receives else "inline codes" if stage.id else "prompts",
+            "handles" if stage.sends else "inline codes" if stage.following else stage.output_type,
+        )
+        return path, [create_config(stage.config)]
+
+    def _generate(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+        if self.stage.id == 0 and self.stage.following is None:
+            return wrapped(*args, **kwargs)
+        run = _current.get()
+        if run is None:
+            if self.stage.id > 0:
+                raise ValueError(f"this server runs {self.stage} alone, and only POST /v1/stage/run feeds it")
+            run = Run(feeds_next_stage=True)
+        run.prompt = args[0] if args else kwargs.pop("prompt")
+        # The run stands in for its prompt as far as `_submit`, where the request has its final id.
+        return self._follow(run, wrapped(run, *args[1:], **{**kwargs, "output_modalities": None}))
+
+    def _submit(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+        run = kwargs.get("prompt")
+        if not isinstance(run, Run):
+            return wrapped(*args, **kwargs)
+        request_id, prompt = kwargs["request_id"], run.prompt
+        params = self._sampling_params(run, kwargs["sampling_params_list"][0])
+        if self.stage.id > 0:
+            # As the orchestrator builds it: no tokenizer, so neither a "generate" task nor an EOS.
+            prompt = build_engine_core_request_from_tokens(request_id, prompt, params)
+            prompt.external_req_id = request_id
+        message = wrapped(*args, **{**kwargs, "prompt": prompt, "sampling_params_list": [params]})
+        if run.feeds_next_stage:
+            # A runner that takes a request to end here skips `postprocess()` and makes no payload.
+            message.prompt = async_omni_engine.apply_omni_final_stage_metadata(
+                message.prompt, self.stage.id + 1
+            )
+        run.engine_id = request_id
+        return message
+
+    @staticmethod
+    def _sampling_params(run: Run, given: Any) -> Any:
+        params = given.clone()
+        params.extra_args = {**(params.extra_args or {}), wire.SENDS: run.gives_handle}
+        if run.max_tokens is not None:
+            params.max_tokens, params.min_tokens = run.max_tokens, min(params.min_tokens, run.max_tokens)
+        # Values that the engine cannot decode would end its input thread.
+        try:
+            MsgpackDecoder(SamplingParams).decode(MsgpackEncoder().encode(params))
+        except (msgspec.MsgspecError, OverflowError) as error:
+            raise ValueError(f"invalid sampling parameters: {error}") from error
+        return params
+
+    async def _follow(self, run: Run, outputs: Any) -> AsyncIterator[Any]:
+        try:
+            async with contextlib.aclosing(outputs):
+                async for output in outputs:
+                    if run.gives_handle and output.finished:
+                        self._hand_over(run, output.request_output)
+                    yield output
+        finally:
+            if run.gives_handle and run.engine_id and run.handle is None:
+                task = asyncio.ensure_future(self._discard(run.engine_id))
+                self._discards.add(task)
+                task.add_done_callback(self._discards.discard)
+
+    def _hand_over(self, run: Run, output: Any) -> None:
+        # They may be a KV connector's, which go to the client as they are.
+        if "source_port" in (output.kv_transfer_params or ()):
+            run.handle = handoff.handle(self.stage, run.prompt, output)
+            output.kv_transfer_params = run.handle.as_sent()
+
+    async def _discard(self, engine_id: str) -> None:
+        DISCARDED_PAYLOADS.record("request %r ended without a handle", engine_id)
+        try:
+            await self._engine.collective_rpc_async(wire.DISCARD, DISCARD_LIMIT_S, (engine_id,))
+        except (RuntimeError, TimeoutError) as error:
+            logger.warning("kv-patches: the payload of %r stays until it expires: %r", engine_id, error)

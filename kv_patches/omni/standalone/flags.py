@@ -1,0 +1,96 @@
+"""`--standalone` and `--allowed-senders`."""
+
+import argparse
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from kv_patches.omni.standalone import seams
+from kv_patches.omni.standalone.senders import AllowedSenders
+from kv_patches.runtime import own_class
+from kv_patches.runtime.build import Build
+
+STANDALONE = "--standalone"
+ALLOWED_SENDERS = "--allowed-senders"
+
+
+def apply(module: ModuleType) -> None:
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    # Plugins load while `subparser_init` is running, so it is too late to wrap that.
+    wrapt.wrap_function_wrapper(FlexibleArgumentParser, "add_argument_group", _add_flags)
+    wrapt.wrap_function_wrapper(own_class(module, "OmniServeCommand"), "validate", _validate)
+
+
+def _add_flags(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    group = wrapped(*args, **kwargs)
+    if group.title == "OmniConfig":
+        # With no defaults, an ordinary server's arguments are just what they are on stock.
+        group.add_argument(
+            STANDALONE,
+            action="store_true",
+            default=argparse.SUPPRESS,
+            help="Run only the stage that --stage-id names, as a server with POST /v1/stage/run.",
+        )
+        group.add_argument(
+            ALLOWED_SENDERS,
+            action="extend",
+            nargs="+",
+            default=argparse.SUPPRESS,
+            metavar="HOST_OR_CIDR",
+            help="Where a standalone stage may fetch payloads from, besides loopback and the hosts "
+            "in the deploy config.",
+        )
+    return group
+
+
+def _validate(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    arguments = args[0] if args else kwargs["args"]
+    given = dict(vars(arguments))
+    if not given.get("standalone"):
+        if "allowed_senders" in given:
+            raise ValueError(f"{ALLOWED_SENDERS} needs {STANDALONE}")
+        return wrapped(*args, **kwargs)
+
+    _check(given)
+    _patch_api_server()
+    # To stock code, --stage-id asks for a head that waits for the other stages.
+    stage_id, arguments.stage_id = arguments.stage_id, None
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        arguments.stage_id = stage_id
+
+
+def _check(given: dict[str, Any]) -> None:
+    if given.get("headless"):
+        raise ValueError(f"{STANDALONE} cannot be combined with --headless: the stage serves HTTP itself")
+    if given.get("stage_id") is None:
+        raise ValueError(f"{STANDALONE} needs --stage-id, to say which stage to run")
+    if reason := _refusal():
+        raise ValueError(reason)
+    if given["stage_id"] < 0:
+        raise ValueError(f"{STANDALONE} needs a --stage-id of 0 or more, not {given['stage_id']}")
+    for name in ("omni_master_address", "omni_master_port"):
+        if given.get(name) is not None:
+            flag = "--" + name.replace("_", "-")
+            raise ValueError(f"{STANDALONE} cannot be combined with {flag}: the stage has no master")
+    if given.get("omni_dp_size_local") not in (None, 1):
+        raise ValueError(f"{STANDALONE} cannot be combined with --omni-dp-size-local: start more servers")
+    AllowedSenders.parse(given.get("allowed_senders", ()))
+
+
+@functools.cache
+def _refusal() -> str | None:
+    return seams.refusal(Build.installed())
+
+
+@functools.cache
+def _patch_api_server() -> None:
+    from kv_patches.omni.standalone import engine, routes
+
+    engine.install()
+    routes.install()

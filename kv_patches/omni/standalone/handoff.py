@@ -1,0 +1,82 @@
+"""What the next stage needs of a finished request: its codes, or a handle.
+
+Both come from the model's own functions, called as the worker and the orchestrator call them. So
+the next stage gets what it would get in the orchestrated pipeline.
+"""
+
+import inspect
+import itertools
+import pkgutil
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from vllm_omni.data_entry_keys import flatten_payload
+
+from kv_patches.omni.standalone import codes
+from kv_patches.omni.standalone.bodies import Handle, StageError
+from kv_patches.omni.standalone.stage import Config, Stage
+
+
+def handle(stage: Stage, prompt: Any, output: Any) -> Handle:
+    """`output` is a finished RequestOutput, on which the scheduler has put the sender's address."""
+    assert stage.following is not None
+    inputs = _next_inputs(stage.following, prompt, output)
+    if len(inputs) != 1:
+        raise StageError(500, f"the output of {stage} makes {len(inputs)} requests to the next, not one")
+    tokens = inputs[0]["prompt_token_ids"] or [0]
+    fields = {
+        **output.kv_transfer_params,
+        "remote_stage_id": stage.id,
+        "prompt": [(token, len(list(run))) for token, run in itertools.groupby(tokens)],
+        "additional_information": inputs[0].get("additional_information") or {},
+    }
+    try:
+        return Handle.model_validate(fields)
+    except (TypeError, ValueError) as error:
+        raise StageError(500, f"what the stage after {stage} needs does not fit a handle: {error}") from error
+
+
+def _next_inputs(following: Config, prompt: Any, output: Any) -> list[Any]:
+    if path := following.get("custom_process_input_func"):
+        processor = pkgutil.resolve_name(path)
+        arguments = [[output], prompt, following["runtime"].get("requires_multimodal_data", False)]
+        # The fourth is the state of a streaming session.
+        return processor(*arguments, *[None][: len(inspect.signature(processor).parameters) > 3])
+    if following["engine_args"].get("worker_type") == "generation":
+        # The payload's codes take the prompt's place.
+        return [{"prompt_token_ids": [0]}]
+    return [{"prompt_token_ids": list(output.outputs[0].cumulative_token_ids)}]
+
+
+def frames(stage: Stage, output: Any) -> list[list[int]]:
+    """The codes that the next stage would be sent. Empty if the output has none.
+
+    A talker's raw output also has rows for its prompt and its stop token, which its transform drops.
+    """
+    produced = flatten_payload(dict(getattr(output.outputs[0], "multimodal_output", None) or {}))
+    raw = produced.get("codes.audio")
+    sent = _transformed(stage.transform, produced, output) if stage.transform else None
+    if sent is None:
+        return [] if raw is None or raw.numel() == 0 else raw.long().reshape(len(raw), -1).tolist()
+    codebooks = raw.shape[1] if raw is not None and raw.ndim == 2 and raw.numel() else 1
+    return codes.as_frames(torch.as_tensor(sent).long().flatten().tolist(), codebooks)
+
+
+def _transformed(transform: str, produced: dict[str, Any], output: Any) -> Any:
+    generated = list(output.outputs[0].cumulative_token_ids)
+    request = SimpleNamespace(
+        request_id=output.request_id,
+        req_id=output.request_id,
+        prompt_token_ids=output.prompt_token_ids,
+        output_token_ids=generated,
+        all_token_ids=[*output.prompt_token_ids, *generated],
+    )
+    # The output processor has renamed the worker's "hidden" after the stage's output type.
+    pooling_output = {"hidden": produced["latent"], **produced} if "latent" in produced else produced
+    payload = pkgutil.resolve_name(transform)(
+        transfer_manager=None, pooling_output=pooling_output, request=request
+    )
+    if payload is None:
+        return []
+    return payload.get("codes", {}).get("audio")

@@ -1,0 +1,33 @@
+"""What vllm-omni's own models require of their input, where their configs do not say.
+
+A model that is given anything else raises in its forward pass, which ends the whole engine.
+"""
+
+from kv_patches.omni.standalone.stage import Config
+
+_OMNI_TALKERS = {
+    ("Qwen3OmniMoeForConditionalGeneration", "talker"),
+    ("Qwen2_5OmniForConditionalGeneration", "talker"),
+}
+_NEED_HIDDEN_STATES = {*_OMNI_TALKERS, ("IndexTTS2S2MelDecoder", "indextts2_s2mel_decoder")}
+_CODEBOOK_SIZES = {
+    ("Qwen3OmniMoeForConditionalGeneration", "code2wav"): 2048,
+    ("Qwen3TTSCode2Wav", "code2wav"): 2048,
+}
+
+
+def _model(config: Config) -> tuple[str, str]:
+    return config["engine_args"].get("model_arch"), config["engine_args"].get("model_stage")
+
+
+def needs_chat(config: Config) -> bool:
+    """It finds its input by the roles of the chat template."""
+    return _model(config) in _OMNI_TALKERS
+
+
+def needs_hidden_states(config: Config) -> bool:
+    return _model(config) in _NEED_HIDDEN_STATES
+
+
+def codebook_size(config: Config) -> int | None:
+    return _CODEBOOK_SIZES.get(_model(config))

@@ -1,0 +1,59 @@
+"""`vllm serve MODEL --omni --standalone --stage-id N` runs one stage of a pipeline as a server.
+
+Symptom: the stages of a speech or omni model cannot be scaled apart, since one orchestrator
+starts them all.
+
+Rule: an ordinary server gets two flags and nothing else. The API server is patched when
+`--standalone` is given, once its seams are seen to fit. A scheduler or a model runner is patched,
+as an instance, when its config says that it belongs to a standalone stage. Every hook is
+conditional, so no build is kept from starting: where the seams differ, `--standalone` is refused.
+
+    flags, seams       the command line, and whether this build can honour it
+    stage, engine      one stage's config, and the engine that runs it
+    routes, run, chat  HTTP; `bodies`, `codes` and `senders` check what comes in
+    handoff            what the next stage needs: codes or a handle
+    scheduler, worker  the engine's side of a handle; `pulls` and `outbox` move the payloads
+"""
+
+import ast
+from collections.abc import Callable
+from types import ModuleType
+
+from kv_patches.omni.standalone import flags, scheduler, seams, worker
+from kv_patches.runtime import OMNI, Hook, Patch, Sign
+from kv_patches.runtime.build import Build
+
+
+def _where_it_fits(module: str, apply: Callable[[ModuleType], None]) -> Hook:
+    fits = Sign(lambda build: not seams.drifts(build, {module: seams.HOOKS[module]}))
+    return Hook(module, apply, seams.HOOKS[module], when=fits)
+
+
+def _has_own_flags(build: Build) -> bool:
+    """A second flag of the same name would stop every server."""
+    command = build.source.find(seams.COMMAND)
+    return command is not None and any(
+        isinstance(node, ast.Constant) and node.value in (flags.STANDALONE, flags.ALLOWED_SENDERS)
+        for node in ast.walk(command)
+    )
+
+
+PATCH = Patch(
+    name="omni.standalone",
+    symptom="A pipeline's stages cannot run as separate servers, so they cannot be scaled apart",
+    upstream=(
+        "https://github.com/vllm-project/vllm-omni/pull/6883",
+        "https://github.com/vllm-project/vllm-omni/pull/6893",
+    ),
+    engine=OMNI,
+    offered="",
+    tested=OMNI.tested("==0.26.0"),
+    not_needed={"this build has standalone stages of its own": Sign(_has_own_flags)},
+    hooks=(
+        _where_it_fits(seams.COMMAND, flags.apply),
+        _where_it_fits(seams.AR_SCHEDULER, scheduler.applier("OmniARScheduler")),
+        _where_it_fits(seams.GENERATION_SCHEDULER, scheduler.applier("OmniGenerationScheduler")),
+        _where_it_fits(seams.RUNNER, worker.apply),
+    ),
+    messages=("error: unrecognized arguments: --standalone",),
+)

@@ -1,0 +1,211 @@
+"""Runs one checked body of `POST /v1/stage/run` on the stage."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+import soundfile
+import torch
+from fastapi.responses import JSONResponse, Response
+from vllm.sampling_params import RequestOutputKind
+from vllm_omni.entrypoints.openai.protocol.audio import CreateAudio
+
+from kv_patches.omni.standalone import handoff, models, wire
+from kv_patches.omni.standalone.bodies import (
+    DEFAULT_MAX_TOKENS,
+    NO_CLONING,
+    AudioOptions,
+    DownstreamRequest,
+    EntryRequest,
+    Handle,
+    StageError,
+)
+from kv_patches.omni.standalone.counters import REFUSED_SENDERS
+from kv_patches.omni.standalone.engine import Run, Standalone
+from kv_patches.runtime import logger
+
+
+class StageRunner:
+    def __init__(self, standalone: Standalone, client: Any, speech: Any) -> None:
+        """`client` is the server's AsyncOmni, and `speech` its handler of speech requests."""
+        self.stage, self._senders = standalone.stage, standalone.senders
+        self._client, self._speech = client, speech
+        model = client.model_config
+        self._decodes = model.worker_type == "generation"
+        # An autoregressive stage needs room for one token of its own.
+        self._longest = model.max_model_len - (0 if self._decodes else 1)
+        # As in vLLM, the vocabulary of a model with no tokenizer is not taken as a limit.
+        self._vocabulary = (not model.skip_tokenizer_init and model.get_vocab_size()) or 2**31
+
+    async def entry(self, body: EntryRequest, request_id: str) -> Response:
+        stage = self.stage
+        self._check_mode(body.output_mode or ("final" if stage.makes_audio else "intermediate"))
+        if stage.following and models.needs_chat(stage.following):
+            raise StageError(400, "this model speaks only its answers to chats: use /v1/chat/completions")
+        if (body.voice or "").lower() in {
+            *self._speech.uploaded_speakers,
+            *self._speech.precomputed_speakers,
+        }:
+            raise StageError(400, f"{NO_CLONING} (voice {body.voice!r})")
+        if unknown := await self._speech._check_model(body):
+            raise StageError(unknown.error.code, unknown.error.message)
+
+        unlimited = stage.max_tokens is None and body.max_new_tokens is None
+        run = self._run(body.max_tokens or (DEFAULT_MAX_TOKENS if unlimited else None))
+        with run.current():
+            _, outputs, _ = await self._speech._prepare_speech_generation(body, request_id)
+        output = await _last(outputs)
+        if error := _failure(output, None, None):
+            raise error
+        return await self._reply(run, output, _merged(AudioOptions(), body), request_id)
+
+    async def downstream(self, body: DownstreamRequest, request_id: str) -> Response:
+        self._check_mode(body.output_mode or "final")
+        # A vocoder generates no tokens, so there max_tokens bounds the codes that it decodes.
+        limit = min(self._longest, body.max_tokens) if self._decodes and body.max_tokens else self._longest
+        params = self._client.default_sampling_params_list[0].clone()
+        params.output_kind = RequestOutputKind.FINAL_ONLY
+        if handle := body.kv_transfer_params:
+            prompt, options = await self._by_handle(handle, limit), handle.options
+            sender = handle.model_dump(include={"source_host", "source_port", "remote_request_id"})
+            params.extra_args = {**(params.extra_args or {}), wire.HANDLE: sender, wire.INPUT_LIMIT: limit}
+        elif body.stage_output:
+            prompt, options = self._inline(body.stage_output.codes, limit), body.stage_output.options
+        else:
+            raise StageError(
+                400, f"{self.stage} needs the previous stage's stage_output or kv_transfer_params"
+            )
+
+        run = self._run(body.max_tokens or self.stage.max_tokens or DEFAULT_MAX_TOKENS)
+        with run.current():
+            outputs = self._client.generate(prompt, request_id=request_id, sampling_params_list=[params])
+        output = await _last(outputs)
+        if error := _failure(output, handle, limit):
+            raise error
+        return await self._reply(run, output, _merged(options, body), request_id)
+
+    def _run(self, max_tokens: int | None) -> Run:
+        return Run(self.stage.following is not None, self.stage.sends, max_tokens)
+
+    def _check_mode(self, mode: str) -> None:
+        if mode == "final" and not self.stage.makes_audio:
+            raise StageError(400, f'{self.stage} makes no audio: ask it for "output_mode": "intermediate"')
+        if mode == "intermediate" and self.stage.following is None:
+            raise StageError(400, f'{self.stage} is the last, so it has no "intermediate" output')
+
+    def _inline(self, codes: list[int], limit: int) -> dict[str, Any]:
+        if models.needs_hidden_states(self.stage.config):
+            raise StageError(400, f"{self.stage} needs hidden states, which only a handle can bring")
+        self._check_fit(len(codes), max(codes), limit, models.codebook_size(self.stage.config))
+        # Some models read the prompt, and some the payload that a connector would have brought.
+        payload = {"codes": {"audio": torch.tensor(codes)}, "meta": {"finished": torch.tensor(True)}}
+        return {"prompt_token_ids": codes, "additional_information": payload}
+
+    async def _by_handle(self, handle: Handle, limit: int) -> dict[str, Any]:
+        stage, host = self.stage, handle.source_host
+        if not await self._senders.allows(host):
+            REFUSED_SENDERS.record("a handle named %r", host)
+            raise StageError(
+                403,
+                f"the handle names the host {host!r}, which is neither loopback nor in the deploy config. "
+                "To allow it, start this server with --allowed-senders HOST_OR_CIDR",
+            )
+        if not stage.receives:
+            raise StageError(400, f"{stage} has no connector with an address, so it takes only stage_output")
+        if handle.remote_stage_id not in (None, stage.id - 1):
+            raise StageError(
+                400, f"the handle is for stage {handle.remote_stage_id + 1}, and this is {stage}"
+            )
+        tokens, counts = zip(*handle.prompt, strict=True)
+        self._check_fit(sum(counts), max(tokens), limit, None)
+        try:
+            msgspec.msgpack.encode(handle.additional_information)
+        except OverflowError as error:
+            raise StageError(400, f"the handle is damaged: {error}") from error
+        return {
+            "prompt_token_ids": [token for token, count in handle.prompt for _ in range(count)],
+            "additional_information": handle.additional_information,
+        }
+
+    def _check_fit(self, count: int, largest: int, limit: int, codebook_size: int | None) -> None:
+        if count > limit:
+            bound = "its max_tokens" if limit < self._longest else "the model's max_model_len"
+            raise StageError(400, f"the request has {count:,} codes, and {bound} allows {limit:,}")
+        if largest >= (size := codebook_size or self._vocabulary):
+            raise StageError(400, f"a code is out of the model's range, which is 0 to {size - 1}")
+
+    async def _reply(self, run: Run, output: Any, options: AudioOptions, request_id: str) -> Response:
+        if self.stage.makes_audio:
+            audio = await asyncio.to_thread(self._audio, output.multimodal_output, options)
+            return Response(audio.audio_data, media_type=audio.media_type)
+
+        frames = self._frames(run, output)
+        stage_output: dict[str, Any] = {"codes": {"audio": frames}} if frames else {}
+        reply = {"request_id": request_id, "stage_output": stage_output, "finished": True}
+        if run.handle:
+            reply["kv_transfer_params"] = output.kv_transfer_params
+        elif not frames:
+            raise StageError(500, f"{self.stage} made no codes, and has no connector to send anything else")
+        if passed_on := options.model_dump(exclude_none=True):
+            stage_output["options"] = passed_on
+            if run.handle:
+                output.kv_transfer_params["options"] = passed_on
+        return JSONResponse(reply)
+
+    def _frames(self, run: Run, output: Any) -> list[list[int]]:
+        try:
+            return handoff.frames(self.stage, output.request_output)
+        except Exception as error:
+            # A model's transform may need the worker, where it has made the handle's payload.
+            if run.handle:
+                logger.debug("kv-patches: %s gives no codes beside its handle: %r", self.stage, error)
+                return []
+            raise RuntimeError(f"{self.stage.transform} failed: {error!r}") from error
+
+    def _audio(self, produced: Any, options: AudioOptions) -> Any:
+        samples = produced.get("audio")
+        if isinstance(samples, list):
+            samples = torch.cat(samples, dim=-1)
+        if samples is None or samples.numel() == 0:
+            raise StageError(
+                400, "the model made no audio of these codes: do they have all of its codebooks?"
+            )
+        rate = self._client.engine.stage_pools[0]._infer_audio_sample_rate(dict(produced))
+        audio = CreateAudio(
+            audio_tensor=torch.atleast_1d(samples.float().squeeze()).numpy(),
+            sample_rate=rate,
+            response_format=options.response_format or "wav",
+            speed=options.speed or 1,
+            base64_encode=False,
+        )
+        try:
+            return self._speech.create_audio(audio)
+        except soundfile.LibsndfileError as error:
+            raise StageError(400, f"{audio.response_format} cannot hold this audio: {error}") from error
+
+
+def _merged(earlier: AudioOptions, later: AudioOptions) -> AudioOptions:
+    return AudioOptions(
+        response_format=later.response_format or earlier.response_format, speed=later.speed or earlier.speed
+    )
+
+
+async def _last(outputs: Any) -> Any:
+    return [output async for output in outputs][-1]
+
+
+def _failure(output: Any, handle: Handle | None, limit: int | None) -> StageError | None:
+    """Why the engine ended a request early, if it did."""
+    completion = output.outputs[0]
+    if handle and completion.stop_reason == wire.NO_PAYLOAD:
+        return StageError(
+            504,
+            f"no payload came from {handle.source_host}:{handle.source_port} within "
+            "VLLM_OMNI_INPUT_WAIT_TIMEOUT_S: the sender is down, "
+            "or the handle has expired or was already used",
+        )
+    if completion.stop_reason == wire.PAYLOAD_TOO_LONG:
+        return StageError(400, f"the payload has more than the {limit:,} codes that this request can take")
+    if completion.finish_reason in ("error", "abort"):
+        return StageError(500, f"the engine ended the request: {completion.stop_reason or 'aborted'}")
+    return None

@@ -1,0 +1,124 @@
+"""Where standalone stages touch vllm-omni. All of it is checked when `--standalone` is given."""
+
+from collections.abc import Mapping
+
+from kv_patches.runtime import OMNI, seams
+from kv_patches.runtime.build import Build
+
+COMMAND = "vllm_omni.entrypoints.cli.serve"
+AR_SCHEDULER = "vllm_omni.core.sched.omni_ar_scheduler"
+GENERATION_SCHEDULER = "vllm_omni.core.sched.omni_generation_scheduler"
+RUNNER = "vllm_omni.worker.omni_connector_model_runner_mixin"
+_CONNECTORS = "vllm_omni.distributed.omni_connectors"
+
+
+def _of(owner: str, *members: str) -> tuple[str, ...]:
+    return tuple(f"{owner}.{member}" for member in members)
+
+
+HOOKS = {
+    COMMAND: ("OmniServeCommand.validate(args)", "vllm.utils.argparse_utils:FlexibleArgumentParser"),
+    AR_SCHEDULER: ("OmniARScheduler.__init__(...)", "OmniARScheduler.vllm_config"),
+    GENERATION_SCHEDULER: ("OmniGenerationScheduler.__init__(...)", "OmniGenerationScheduler.vllm_config"),
+    RUNNER: ("OmniConnectorModelRunnerMixin.init_omni_connectors(model_config, ...)",),
+}
+"""What an ordinary server meets."""
+
+_SCHEDULER = (
+    "add_request(request)",
+    "finish_requests(request_ids, finished_status)",
+    "update_from_output(scheduler_output, model_runner_output)",
+    "_consume_pending_connector_output(model_mode)",
+    "_process_pending_input_timeouts()",
+    "_latest_omni_connector_output",
+    "input_coordinator",
+)
+
+STANDALONE = {
+    AR_SCHEDULER: _of("OmniARScheduler", *_SCHEDULER),
+    GENERATION_SCHEDULER: _of("OmniGenerationScheduler", *_SCHEDULER),
+    "vllm_omni.core.sched.omni_scheduling_coordinator": _of(
+        "OmniSchedulingCoordinator",
+        "__init__(stage_id)",
+        "collect_timed_out_request_ids(timeout_s)",
+        "pending_input_registrations",
+        "_full_payload_input_received",
+    ),
+    RUNNER: _of(
+        "OmniConnectorModelRunnerMixin",
+        "_create_connector(model_config)",
+        "register_chunk_recv(request)",
+        "_poll_single_request(req_id)",
+        "cleanup_finished_request(req_id)",
+        "accumulate_full_payload_output(req_id, pooler_output, request)",
+        "get_omni_connector_output()",
+        "is_data_transfer_rank()",
+    ),
+    "vllm.v1.serial_utils": ("MsgpackEncoder.encode(obj)", "MsgpackDecoder.decode(bufs)"),
+    "vllm.v1.worker.worker_base": ("WorkerBase",),
+    f"{_CONNECTORS}.factory": ("OmniConnectorFactory.create_connector(spec)", "ConnectorSpec"),
+    f"{_CONNECTORS}.utils.config": ("TRANSFER_ENGINE_CONNECTOR_NAMES",),
+    f"{_CONNECTORS}.utils.initialization": ("KV_REPLICA_PORT_STRIDE",),
+    f"{_CONNECTORS}.utils.kv_utils": ("get_omni_replica_id()",),
+    f"{_CONNECTORS}.connectors.mooncake_transfer_engine_connector": _of(
+        "MooncakeTransferEngineConnector",
+        "get(from_stage, to_stage, get_key, metadata)",
+        "put(from_stage, to_stage, put_key, data)",
+        "cleanup(request_id, from_stage, to_stage)",
+        "get_connection_info()",
+        "buffer_ttl_seconds",
+        "_cleanup_stale_buffers()",
+        "_local_buffers",
+    ),
+    "vllm_omni.config.endpoint_policy": ("build_rejection_handler(reason)",),
+    "vllm_omni.config.stage_config": ("resolve_deploy_yaml(path)",),
+    "vllm_omni.config.yaml_util": ("create_config(data)", "to_dict(obj)"),
+    "vllm_omni.data_entry_keys": ("flatten_payload(payload)",),
+    "vllm_omni.engine": ("OmniEngineCoreOutput",),
+    "vllm_omni.engine.arg_utils": ("OmniEngineArgs.stage_connector_spec",),
+    "vllm_omni.engine.async_omni_engine": (
+        "AsyncOmniEngine._resolve_stage_configs(model, kwargs, trust_remote_code)",
+        "AsyncOmniEngine._build_add_request_message(request_id, prompt, prompt_text, ...)",
+        "AsyncOmniEngine.collective_rpc_async(method, timeout, args)",
+        "apply_omni_final_stage_metadata(request, final_stage_id)",
+    ),
+    "vllm_omni.engine.orchestrator": ("build_engine_core_request_from_tokens(request_id, prompt, params)",),
+    "vllm_omni.engine.stage_pool": ("StagePool._infer_audio_sample_rate(mm_output)",),
+    "vllm_omni.engine.stage_runtime": (
+        "StageRuntime._build_logical_stage_init_plans(omni_transfer_config, ...)",
+        "StageRuntime._stage_configs",
+        "build_engine_args_dict(stage_config, model, ...)",
+        "load_omni_transfer_config_for_model(model, config_path)",
+    ),
+    "vllm_omni.entrypoints.async_omni": ("AsyncOmni.generate(prompt, sampling_params, request_id, ...)",),
+    "vllm_omni.entrypoints.openai.api_server": (
+        "shutdown_unsupported_routes(app, endpoint_restrictions)",
+        "with_cancellation(handler_func)",
+        "load_aware_call(func)",
+        "OmniOpenAIServingChat.create_chat_completion(request, raw_request)",
+        "OmniOpenAIServingSpeech._prepare_speech_generation(request, request_id)",
+        "OmniOpenAIServingSpeech._check_model(request)",
+        "OmniOpenAIServingSpeech.create_audio(audio_obj)",
+        "OmniOpenAIServingSpeech.uploaded_speakers",
+        "OmniOpenAIServingSpeech.precomputed_speakers",
+    ),
+    "vllm_omni.entrypoints.openai.protocol.audio": ("OpenAICreateSpeechRequest", "CreateAudio"),
+}
+
+
+def drifts(build: Build, by_module: Mapping[str, tuple[str, ...]]) -> list[seams.Drift]:
+    found = (seams.drift(seam, module, build.source) for module, each in by_module.items() for seam in each)
+    return [drift for drift in found if drift]
+
+
+def refusal(build: Build) -> str | None:
+    """Why this build cannot run a standalone stage. None if it can."""
+    moved = [*drifts(build, HOOKS), *drifts(build, STANDALONE)]
+    if not moved:
+        return None
+    others = f"; and {len(moved) - 3} more" if len(moved) > 3 else ""
+    return (
+        f"--standalone is not supported on {build.describe(OMNI)}: "
+        f"{'; '.join(map(str, moved[:3]))}{others}. "
+        "kv-patches runs standalone stages on vllm-omni 0.26.0."
+    )

@@ -1,0 +1,43 @@
+"""Weightless pipelines for vllm-omni 0.26.0, and a platform that runs them on CPU.
+
+It does nothing unless TOY_OMNI_PIPELINE names a device. With "cpu" it brings the platform too.
+TOY_OMNI_FORK=1 forks the engines where vllm-omni would spawn them, which saves each its imports.
+"""
+
+import multiprocessing
+import os
+
+VARIABLE = "TOY_OMNI_PIPELINE"
+
+
+def vllm_platform():
+    return "toy_omni_pipeline.platform.ToyPlatform" if os.environ.get(VARIABLE) == "cpu" else None
+
+
+def omni_platform():
+    return "toy_omni_pipeline.omni.ToyOmniPlatform" if os.environ.get(VARIABLE) == "cpu" else None
+
+
+def register():
+    if not os.environ.get(VARIABLE):
+        return
+    from vllm.model_executor.models import ModelRegistry
+    from vllm_omni.config.pipeline_registry import register_pipeline
+    from vllm_omni.core.sched import omni_scheduling_coordinator as coordinator
+    from vllm_omni.engine.stage_engine_core_client import StageEngineCoreClientBase
+    from vllm_omni.model_executor.models.registry import OmniModelRegistry
+
+    from toy_omni_pipeline import models, pipelines
+
+    for registry in (ModelRegistry, OmniModelRegistry):
+        for model in (models.ToyThinker, models.ToyTalker, models.ToyVocoder):
+            registry.register_model(model.__name__, model)
+    for pipeline in pipelines.PIPELINES:
+        register_pipeline(pipeline)
+    coordinator._FULL_PAYLOAD_INPUT_STAGES |= {("ToyTalker", "toy_talker"), ("ToyVocoder", "code2wav")}
+    # Its own finds an address by connecting to a public resolver.
+    StageEngineCoreClientBase._detect_local_ip = staticmethod(lambda: "127.0.0.1")
+    if os.environ.get("TOY_OMNI_FORK"):
+        from vllm_omni.engine import stage_engine_core_proc_manager
+
+        stage_engine_core_proc_manager.get_mp_context = lambda: multiprocessing.get_context("fork")

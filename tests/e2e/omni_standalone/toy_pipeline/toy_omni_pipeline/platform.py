@@ -1,0 +1,14 @@
+from torch_cpu_platform.platform import TorchCpuPlatform
+
+
+class ToyPlatform(TorchCpuPlatform):
+    device_control_env_var = "TOY_VISIBLE_DEVICES"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        super().check_and_update_config(vllm_config)
+        vllm_config.compilation_config.cudagraph_capture_sizes = []
+
+    @classmethod
+    def get_device_communicator_cls(cls):
+        return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"

@@ -1,0 +1,111 @@
+"""Handles and codes for the real Qwen3 stages, against vllm-omni's own input processors."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from kv_patches.omni.standalone import codes
+
+pytestmark = pytest.mark.slow
+
+MOONCAKE = {"name": "MooncakeTransferEngineConnector", "extra": {"host": "127.0.0.1"}}
+ADDRESS = {"source_host": "127.0.0.1", "source_port": 25100, "remote_request_id": "chat-1"}
+START, SYSTEM, USER, ASSISTANT = 151644, 8948, 872, 77091
+CHAT = [START, SYSTEM, 1, 2, 3, START, USER, *range(10, 5010), START, ASSISTANT, 198]
+
+
+@pytest.fixture
+def standalone(configure):
+    def standalone(pipeline, stage_id):
+        later = range(1, 2 if pipeline == "qwen3_tts" else 3)
+        stages = [{"stage_id": n, "input_connectors": {f"from_stage_{n - 1}": MOONCAKE}} for n in later]
+        deploy = {"pipeline": pipeline, "async_chunk": False, "stages": [{"stage_id": 0}, *stages]}
+        return configure(deploy, "--standalone", "--stage-id", stage_id).kv_patches_standalone
+
+    return standalone
+
+
+def finished(prompt, generated, produced=None):
+    from vllm import RequestOutput
+    from vllm_omni.outputs.mm_outputs import MultimodalCompletionOutput, MultimodalPayload
+
+    completion = MultimodalCompletionOutput(
+        MultimodalPayload.from_dict(produced),
+        index=0,
+        text="",
+        # As at the end of a stream.
+        token_ids=generated[-1:],
+        cumulative_logprob=None,
+        logprobs=None,
+    )
+    completion.cumulative_token_ids = generated
+    return RequestOutput("chat-1", None, prompt, None, [completion], True, kv_transfer_params=dict(ADDRESS))
+
+
+def runner_of(standalone):
+    from kv_patches.omni.standalone.run import StageRunner
+
+    model = SimpleNamespace(worker_type="ar", max_model_len=32768, skip_tokenizer_init=True)
+    return StageRunner(standalone, SimpleNamespace(model_config=model), None)
+
+
+def received(standalone, handle):
+    """The prompt that the next server makes of the handle, once that has been through JSON."""
+    from kv_patches.omni.standalone.bodies import Handle
+
+    sent = json.dumps(handle.as_sent())
+    assert len(sent) < 300
+    return asyncio.run(runner_of(standalone)._by_handle(Handle.model_validate_json(sent), 32767))
+
+
+@pytest.mark.parametrize("voice", [{}, {"speaker": ["ethan"], "language": ["Français"]}])
+def test_the_qwen3_omni_talker_gets_its_placeholder_speaker_and_language(standalone, voice):
+    from vllm_omni.model_executor.stage_input_processors.qwen3_omni import thinker2talker_token_only
+
+    from kv_patches.omni.standalone import handoff
+
+    prompt, output = {"additional_information": voice}, finished(CHAT, [7, 8, 9])
+    [orchestrated] = thinker2talker_token_only([output], prompt)
+    handle = handoff.handle(standalone("qwen3_omni_moe", 0).stage, prompt, output)
+    given = received(standalone("qwen3_omni_moe", 1), handle)
+    # The user's turn, and 9 for the assistant's.
+    assert given["prompt_token_ids"] == orchestrated["prompt_token_ids"] == [0] * (5002 + 9)
+    assert given["additional_information"] == (orchestrated["additional_information"] or {}) == voice
+
+
+def test_the_qwen3_omni_talker_refuses_inline_codes(standalone):
+    from kv_patches.omni.standalone.bodies import StageError
+
+    with pytest.raises(StageError, match="hidden states"):
+        runner_of(standalone("qwen3_omni_moe", 1))._inline([1, 2], 100)
+
+
+def test_a_qwen3_vocoder_refuses_a_code_outside_its_codebook(standalone):
+    from kv_patches.omni.standalone.bodies import StageError
+
+    runner = runner_of(standalone("qwen3_tts", 1))
+    assert runner._inline([2047], 100)["prompt_token_ids"] == [2047]
+    with pytest.raises(StageError, match="0 to 2047"):
+        runner._inline([2048], 100)
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "stage_id", "stop"), [("qwen3_tts", 0, 2150), ("qwen3_omni_moe", 1, 2150)]
+)
+def test_inline_codes_are_those_that_the_talkers_connector_would_carry(standalone, pipeline, stage_id, stop):
+    import pkgutil
+
+    import torch
+
+    from kv_patches.omni.standalone import handoff
+
+    stage, generated = standalone(pipeline, stage_id).stage, [5, 6, 7, stop]
+    raw = torch.tensor([[0, 0, 0]] * 4 + [[5, 15, 25], [6, 16, 26], [7, 17, 27], [stop, 0, 0]])
+    frames = handoff.frames(stage, finished([0] * 4, generated, {"codes": {"audio": raw}}))
+    payload = pkgutil.resolve_name(stage.transform)(
+        None, {"codes.audio": raw}, SimpleNamespace(output_token_ids=generated)
+    )
+    assert frames == [[5, 15, 25], [6, 16, 26], [7, 17, 27]]
+    assert codes.flatten(frames) == torch.as_tensor(payload["codes"]["audio"]).tolist()

@@ -1,0 +1,110 @@
+"""Extraction from vllm-omni's own pipelines, through the real command line and engine."""
+
+from pathlib import Path
+
+import pytest
+
+from kv_patches.omni.standalone import wire
+
+pytestmark = pytest.mark.slow
+
+TRANSFORM = "custom_process_next_stage_input_func"
+SHARED_MEMORY = {"name": "SharedMemoryConnector"}
+MOONCAKE = {
+    "name": "MooncakeTransferEngineConnector",
+    "extra": {"host": "192.0.2.1", "zmq_port": 25100, "sender_host": "thinker.test"},
+}
+
+
+def deploy(*edges, **more):
+    later = [
+        {"stage_id": n + 1, "input_connectors": {f"from_stage_{n}": edge}} for n, edge in enumerate(edges)
+    ]
+    pipeline = "qwen3_omni_moe" if len(edges) == 2 else "qwen3_tts"
+    return {"pipeline": pipeline, "async_chunk": False, "stages": [{"stage_id": 0}, *later], **more}
+
+
+@pytest.fixture
+def started(configure, serve):
+    """The stage's config, its engine's arguments, and its incoming and outgoing connectors."""
+
+    def started(deploy, stage_id, *flags):
+        engine = configure(deploy, "--standalone", "--stage-id", stage_id, *flags)
+        assert not engine.single_stage_mode
+        [config] = engine.stage_configs
+        [arguments] = serve.engine_arguments(engine)
+        return config, arguments, *arguments["stage_connector_spec"]["extra"][wire.EDGES].values()
+
+    return started
+
+
+def test_a_middle_stage_by_handle_keeps_its_id_and_gets_a_connector_for_each_edge(started):
+    config, arguments, incoming, outgoing = started(deploy(MOONCAKE, MOONCAKE), 1, "--max-num-seqs", 3)
+    assert (config.stage_id, arguments["stage_id"], arguments["model_stage"]) == (0, 1, "talker")
+    assert (config.final_output, config.final_output_type) == (True, "latent")
+    assert config.custom_process_input_func.endswith("thinker2talker_token_only")
+    assert arguments[TRANSFORM].endswith("talker2code2wav_full_payload")
+    assert arguments["max_num_seqs"] == 3
+    assert not {"standalone", "allowed_senders"} & arguments.keys()
+    assert incoming["extra"]["role"] == "receiver"
+    assert (outgoing["extra"]["role"], outgoing["extra"]["zmq_port"]) == ("sender", 25100)
+
+
+@pytest.mark.parametrize(("stage_id", "output_type"), [(0, "text"), (1, "latent"), (2, "audio")])
+def test_shared_memory_is_cleared_for_inline_transfer(started, stage_id, output_type):
+    config, arguments, *connectors = started(deploy(SHARED_MEMORY, SHARED_MEMORY), stage_id)
+    assert connectors == [None, None]
+    assert "input_connectors" not in config
+    assert TRANSFORM not in arguments
+    assert "role" not in arguments["stage_connector_spec"]["extra"]
+    assert config.final_output_type == output_type
+
+
+def test_each_edge_decides_for_itself(started):
+    _, arguments, incoming, outgoing = started(deploy(MOONCAKE, SHARED_MEMORY), 1)
+    assert (incoming["name"], outgoing) == (MOONCAKE["name"], None)
+    assert TRANSFORM not in arguments
+
+
+def test_async_chunk_is_turned_off_with_a_warning(started, mocker):
+    warning = mocker.patch("kv_patches.runtime.logger.warning")
+    config, arguments, *_ = started(deploy(MOONCAKE, MOONCAKE, async_chunk=True), 1)
+    assert "async_chunk" in warning.call_args.args[0]
+    assert not arguments["async_chunk"]
+    assert arguments[TRANSFORM].endswith("full_payload")
+    assert config.custom_process_input_func.endswith("token_only")
+
+
+def test_the_deploy_configs_hosts_are_allowed_beside_the_flags(configure):
+    engine = configure(
+        deploy(MOONCAKE), "--standalone", "--stage-id", 1, "--allowed-senders", "203.0.113.0/24"
+    )
+    senders = engine.kv_patches_standalone.senders
+    assert set(map(str, senders.networks)) == {"192.0.2.1/32", "203.0.113.0/24"}
+    assert senders.names == {"thinker.test"}
+
+
+def test_an_unknown_stage_is_refused_with_the_pipelines_stages(started):
+    with pytest.raises(ValueError, match=r"--stage-id 2 .* 0 \(qwen3_tts\), 1 \(code2wav\)"):
+        started(deploy(SHARED_MEMORY), 2)
+
+
+def test_a_stage_that_needs_the_orchestrator_is_refused(started):
+    with pytest.raises(ValueError, match=r"cannot run stage 0: .*diffusion"):
+        started({"pipeline": "bagel", "async_chunk": False, "stages": [{"stage_id": 0}, {"stage_id": 1}]}, 0)
+
+
+def test_the_example_config_takes_its_port_from_the_environment(started, monkeypatch):
+    import yaml
+
+    example = yaml.safe_load((Path(__file__).parents[4] / "examples/omni_stages/qwen3_omni.yaml").read_text())
+    with pytest.raises(ValueError, match=r"zmq_port is '\$CONNECTOR_PORT'"):
+        started(example, 1)
+    monkeypatch.setenv("CONNECTOR_PORT", "8102")
+    assert started(example, 1)[3]["extra"]["zmq_port"] == 8102
+
+
+def test_an_ordinary_engine_keeps_every_stage_after_a_standalone_one(started, configure):
+    started(deploy(MOONCAKE), 1)
+    configs = configure(deploy(MOONCAKE)).stage_configs
+    assert [(each.stage_id, each.final_output) for each in configs] == [(0, False), (1, True)]
