@@ -9,7 +9,12 @@ from kv_patches.worker.reports import (
     rank_count,
     ray_reports,
 )
-from kv_patches.worker.reports.connectors import ascend_hybrid_failures, mooncake_failures, nixl_failures
+from kv_patches.worker.reports.connectors import (
+    ascend_hybrid_failures,
+    mooncake_failures,
+    mooncake_parameters,
+    nixl_failures,
+)
 
 PATCHES: tuple[Patch, ...] = (
     cpu_reports.PATCH,
@@ -20,6 +25,7 @@ PATCHES: tuple[Patch, ...] = (
     ray_reports.PATCH,
     multi_connector_count.PATCH,
     mooncake_failures.PATCH,
+    mooncake_parameters.PATCH,
     nixl_failures.PATCH,
     ascend_hybrid_failures.PATCH,
 )

@@ -61,7 +61,7 @@ def patch_actor(module: ModuleType) -> None:
 
 def _aggregate(wrapped: Any, aggregator: Any, args: Any, kwargs: Any) -> Any:
     outputs = args[0] if args else kwargs.pop("outputs")
-    if hasattr(outputs[0], EARLIER):
+    if EARLIER in getattr(outputs[0], "__dict__", ()):
         earlier = [output_with(report) for output in outputs for report in vars(output).pop(EARLIER)]
         outputs = [*outputs, *earlier]
     return wrapped(outputs, *args[1:], **kwargs)

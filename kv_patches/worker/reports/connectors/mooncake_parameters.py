@@ -1,0 +1,63 @@
+"""Keeps a request from waiting for a Mooncake pull that cannot start.
+
+Symptom: a request with incomplete `kv_transfer_params` hangs on the decode server, and its blocks
+are never freed. If it is aborted in the queue, or a parameter is not text, the engine can die.
+
+Cause: the connector promises the load before it looks at the parameters. It then logs that the
+request "will not utilize KVTransfer", and no rank ever reports the load.
+
+Rule: a request whose parameters do not name a pull is computed here, with a warning.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from kv_patches.runtime import VLLM, Hook, Intervention, Patch, logger, own_class
+
+NEEDED = ("transfer_id", "remote_engine_id", "remote_bootstrap_addr")
+UNUSABLE = Intervention("unusable_pulls", "Requests computed locally because their parameters named no pull")
+
+
+def _drop_unusable_pull(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
+    request = args[0] if args else kwargs["request"]
+    parameters = request.kv_transfer_params
+    if parameters and parameters.get("do_remote_prefill"):
+        unusable = [name for name in NEEDED if not isinstance(parameters.get(name), str)]
+        if unusable:
+            detail = "request %r is computed locally: its kv_transfer_params need text for %s"
+            logger.warning(f"kv-patches: {detail}", request.request_id, ", ".join(unusable))
+            UNUSABLE.record("request %r", request.request_id)
+            parameters["do_remote_prefill"] = False
+    return wrapped(*args, **kwargs)
+
+
+def _apply(module: ModuleType) -> None:
+    for name in ("get_num_new_matched_tokens", "request_finished"):
+        wrapt.wrap_function_wrapper(
+            own_class(module, "MooncakeConnectorScheduler"), name, _drop_unusable_pull
+        )
+
+
+PATCH = Patch(
+    name="worker.mooncake-parameters",
+    symptom="With Mooncake, a request with incomplete kv_transfer_params hangs and keeps its blocks",
+    upstream=("https://github.com/vllm-project/vllm/issues/50719",),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.18"),
+    not_needed={},
+    hooks=(
+        Hook(
+            "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector",
+            _apply,
+            seams=(
+                "MooncakeConnectorScheduler.get_num_new_matched_tokens(request, ...)",
+                "MooncakeConnectorScheduler.request_finished(request, ...)",
+                "vllm.v1.request:Request.kv_transfer_params",
+            ),
+        ),
+    ),
+    messages=("Got invalid KVTransferParams",),
+)
