@@ -17,7 +17,7 @@ from kv_patches.scheduler.tracker import Tracker
 
 
 class ReusedIds:
-    SEAMS = (*Tracker.SEAMS, "Scheduler.add_request(request)")
+    SEAMS = (*Tracker.SEAMS, "Scheduler.add_request(request)", "Scheduler.finished_req_ids_dict")
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -28,6 +28,9 @@ class ReusedIds:
         # An id that the scheduler knows is the next chunk of a streaming session.
         if request.request_id not in self._scheduler.requests:
             self._flight.mark(request.request_id, Fate.ORPHAN)
+            # vllm-omni turns a notice that an id has finished into an abort of whoever has it.
+            if notices := self._scheduler.finished_req_ids_dict:
+                notices.get(request.client_index, set()).discard(request.request_id)
         return add(request, *args, **kwargs)
 
 

@@ -4,14 +4,10 @@ Cause: the next turn starts from `num_computed_tokens`. A preemption sets that t
 token that ends the turn wipes the context. And a turn that ends on a stop token leaves a step in
 flight, which that count includes and whose token arrives in the next turn.
 
-Rules:
-1. A session's output in flight is dropped when it is preempted, and when its turn ends.
-2. Between turns a session holds its blocks and queues behind requests that may need them. When
-   nothing can run, it gives them up, and computes its context again.
+Rule: a session's output in flight is dropped when it is preempted, and when its turn ends.
 """
 
 from typing import Any
-from weakref import WeakSet
 
 from kv_patches.runtime import VLLM, Patch, mentions
 from kv_patches.scheduler import upstream
@@ -26,19 +22,15 @@ class Sessions:
         *Progress.SEAMS,
         "Scheduler._preempt_request(request, ...)",
         "Scheduler._handle_stopped_request(request)",
-        "vllm.v1.core.kv_cache_manager:KVCacheManager.free(request)",
         f"{REQUEST}.resumable",
         f"{REQUEST}.num_computed_tokens",
     )
 
     def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
         self._tracker = attach(scheduler, Tracker)
-        self._sessions: WeakSet[Any] = WeakSet()
         attach(scheduler, Progress)
         wrap(scheduler, "_preempt_request", self._preempt)
         wrap(scheduler, "_handle_stopped_request", self._end_turn)
-        wrap(scheduler, "schedule", self._schedule)
 
     def _preempt(self, preempt: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         result = preempt(request, *args, **kwargs)
@@ -51,20 +43,7 @@ class Sessions:
             # Every token of the turn has been computed, but for the one that ended it.
             request.num_computed_tokens = min(request.num_computed_tokens, request.num_tokens - 1)
             self._tracker.drop(request)
-            self._sessions.add(request)
         return handle_stop(request, *args, **kwargs)
-
-    def _schedule(self, schedule: Any, *args: Any, **kwargs: Any) -> Any:
-        scheduler = self._scheduler
-        idle = not (scheduler.running or self._tracker.flight.steps)
-        batch = schedule(*args, **kwargs)
-        # A vllm-omni stage that is fed in chunks idles between them, and cannot compute them again.
-        if idle and not batch.num_scheduled_tokens and not vars(scheduler).get("chunk_transfer_adapter"):
-            for session in self._sessions:
-                if session.status.name == "WAITING" and session.num_computed_tokens:
-                    scheduler.kv_cache_manager.free(session)
-                    session.num_computed_tokens = 0
-        return batch
 
 
 PATCH = Patch(

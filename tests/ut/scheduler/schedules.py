@@ -13,8 +13,13 @@ from kv_patches.verify.harness.paged_worker import VOCABULARY
 from kv_patches.verify.harness.simulation import Scenario, Simulation
 
 BLOCK = 4
-# Before 0.26 a window moves on with drafts that are then rejected, so even a request alone is wrong.
-WINDOWS_OUTRUN_DRAFTS = not defines("vllm.v1.request:Request.num_in_flight_tokens").holds(Build.installed())
+# Before 0.26 a window moves on with tokens in flight. When those are taken back, as rejected drafts
+# or at the end of a session's turn, even a request alone is wrong.
+WINDOWS_RUN_AHEAD = not defines("vllm.v1.request:Request.num_in_flight_tokens").holds(Build.installed())
+
+
+def window_runs_ahead(setup):
+    return WINDOWS_RUN_AHEAD and setup.async_scheduling and any(setup.windows)
 
 
 def random_job(rng, index, setup, role, shared_prefix):
@@ -35,11 +40,11 @@ def random_job(rng, index, setup, role, shared_prefix):
     kind = rng.random()
     if kind < 0.08:
         return replace(job, max_tokens=None, logprobs=False)
-    if kind < 0.16 and index == 0:  # Two idle sessions could hold the whole pool between them.
+    if kind < 0.16 and not window_runs_ahead(setup):
         chunks = tuple(
             tuple(rng.choices(range(VOCABULARY), k=rng.randint(1, 4))) for _ in range(rng.randint(1, 2))
         )
-        return replace(job, later_chunks=chunks, max_tokens=rng.randint(1, 3), priority=0)
+        return replace(job, later_chunks=chunks, max_tokens=rng.randint(1, 3))
     if kind < 0.3:
         reasons = rng.random() < 0.5
         return replace(job, grammar=True, reasons=reasons, prompt=(END_OF_THOUGHT, *prompt))
@@ -66,7 +71,7 @@ def random_scenario(seed, variant=lambda setup: setup):
         transfer=peer.transfer(role) if role else None,
     )
     setup = Scenario(setup, ()).on(variant).setup
-    if setup.async_scheduling and setup.windows != (None,) and WINDOWS_OUTRUN_DRAFTS:
+    if window_runs_ahead(setup):
         setup = replace(setup, draft_tokens=0)
     shared_prefix = tuple(rng.choices(range(VOCABULARY), k=8))
     jobs = tuple(random_job(rng, index, setup, role, shared_prefix) for index in range(rng.randint(2, 6)))

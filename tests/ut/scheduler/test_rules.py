@@ -75,7 +75,7 @@ def test_steps_overlap_again_once_a_pooling_request_has_ended():
     assert simulate(setup, job("a", 4, None), *embeddings, resets=(1,)).most_in_flight == 2
 
 
-@pytest.mark.patch("scheduler.streaming-input")
+@pytest.mark.patch("scheduler.queued-session")
 def test_a_session_that_holds_the_pool_does_not_hang_behind_a_request_that_needs_it():
     session = job("session", 12, 2, later_chunks=((1,), (2, 3)))
     simulation = simulate(Setup(pool=6, async_scheduling=False), session, job("other", 10, 2))

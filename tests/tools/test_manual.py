@@ -1,0 +1,45 @@
+"""The generated pages agree with the declarations, and the manual's links lead somewhere."""
+
+import importlib.util
+import re
+
+import pytest
+from packaging.version import Version
+
+from kv_patches.catalogue import CATALOGUE
+from kv_patches.runtime.engines import within
+from tools import manual, support
+from tools.environments import ROOT
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
+each_patch = pytest.mark.parametrize("patch", CATALOGUE.patches, ids=lambda patch: patch.name)
+
+
+def test_the_generated_pages_are_current():
+    stale = [page.name for page, text in manual.pages().items() if page.read_text(encoding="utf-8") != text]
+    assert not stale, "run `make docs`"
+
+
+@each_patch
+def test_the_support_table_agrees_with_the_declaration(patch):
+    cells = support.read()
+    row = {release: cells[patch.name, release] for release in patch.engine.releases}
+    assert support.NOT_RUN not in row.values(), "run `make matrix`"
+    assert {release for release, cell in row.items() if cell == support.FIXED} == set(patch.tested)
+    for release, cell in row.items():
+        if cell != support.NOT_NEEDED:
+            assert within(Version(release), patch.offered) == (cell == support.FIXED), release
+
+
+@each_patch
+def test_a_patch_has_a_reproduction_and_an_upstream_link(patch):
+    assert re.fullmatch(r"[a-z]+\.[a-z0-9-]+", patch.name)
+    assert importlib.util.find_spec(f"kv_patches.verify.{patch.name.replace('-', '_')}")
+    assert patch.upstream
+    assert all(link.startswith("https://github.com/") for link in patch.upstream)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_within_the_project_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
