@@ -53,6 +53,7 @@ class FailedLoads:
             return
         self._scheduler = scheduler
         self._status = RequestStatus
+        self._counted: WeakSet[Any] = WeakSet()
         self._tracker = attach(scheduler, Tracker)
         wrap(scheduler, "update_from_output", self._update)
         if hasattr(scheduler, "_handle_failed_recving"):
@@ -77,7 +78,9 @@ class FailedLoads:
                 self._note(request)
         return handle(failed_req_ids)
 
-    def _on_failed_blocks(self, batch: Any, handle: Any, invalid_block_ids: set[int], *args: Any) -> set[str]:
+    def _on_failed_blocks(
+        self, batch: Any, handle: Any, invalid_block_ids: set[int], *args: Any, **kwargs: Any
+    ) -> set[str]:
         """The requests whose output in `batch` is skipped. Under `fail`, the scheduler then ends them."""
         scheduler = self._scheduler
         pool = scheduler.kv_cache_manager.block_pool
@@ -90,7 +93,7 @@ class FailedLoads:
             self._note(request)
 
         if len(sizes) == 1:
-            for request_id in handle(set(invalid_block_ids) - {null}, *args):
+            for request_id in handle(set(invalid_block_ids) - {null}, *args, **kwargs):
                 damaged.setdefault(request_id, scheduler.requests[request_id])
         elif damaged:
             policy = "recompute" if scheduler.recompute_kv_load_failures else "fail"
@@ -104,7 +107,8 @@ class FailedLoads:
 
     def _note(self, request: Any) -> None:
         # The ranks of one load can fail in different steps.
-        if request.request_id not in self._scheduler.failed_recving_kv_req_ids:
+        if request not in self._counted:
+            self._counted.add(request)
             FAILED_LOADS.record("the KV load of request %r failed", request.request_id)
         if self._scheduler.recompute_kv_load_failures:
             attach(self._scheduler, Recomputation).without_load.add(request)

@@ -8,7 +8,7 @@ from kv_patches.verify.harness.transfer_simulation import SEVERAL_CHILDREN_TAKE_
 from kv_patches.verify.harness.wire import Load, Plan, Save
 
 
-def scenario(random, scheduler=None, stutter=True, **fixed):
+def scenario(random, **fixed):
     pp = random.choice([1, 1, 2, 4])
     windows = random.choice([(None,), (None,), (8,), (None, 8)])
     children = random.randint(1, 3) if SEVERAL_CHILDREN_TAKE_GROUPS or len(windows) == 1 else 1
@@ -28,13 +28,12 @@ def scenario(random, scheduler=None, stutter=True, **fixed):
         transfer=wired(
             children, random.choice(["recompute", "fail"]), random.choice(["kv_both", "kv_consumer"])
         ),
-        scheduler=scheduler,
     )
-    jobs = [_job(random, index, children, any(windows), stutter) for index in range(random.randint(1, 7))]
+    jobs = [_job(random, index, children, any(windows)) for index in range(random.randint(1, 7))]
     return Scenario(replace(setup, **fixed), tuple(jobs))
 
 
-def _job(random, index, children, windowed, stutter):
+def _job(random, index, children, windowed):
     def ticks():
         return tuple(random.randint(0, 5) for _ in range(3))
 
@@ -61,7 +60,7 @@ def _job(random, index, children, windowed, stutter):
             [None, *(child for child in range(children) if child != load.child or not load.again)]
         ),
         echo=random.choice([None, None, 1, 4]),
-        stutter=stutter and random.random() < 0.2,
+        stutter=random.random() < 0.2,
     )
     arrives = random.randint(0, 8)
     family = 30 * random.randrange(3)

@@ -1,0 +1,118 @@
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+pytest.importorskip("vllm.v1.core.sched.async_scheduler")
+pytest.importorskip("vllm.utils.hashing")
+
+from vllm.v1.outputs import KVConnectorOutput
+
+from kv_patches.verify.harness.engine import Setup, free_blocks
+from kv_patches.verify.harness.paged_worker import model_output
+from kv_patches.verify.harness.transfer_simulation import job, prepare, simulate, wired
+from kv_patches.verify.harness.wire import Load, Plan, Save
+from kv_patches.worker.transfers.block_ownership import LATE_REPORTS
+
+pytestmark = pytest.mark.patch("worker.block-ownership")
+
+NEVER = (10**6,)
+LOADED, SAVED = {"finished_recving": {"a"}}, {"finished_sending": {"a"}}
+
+
+def after_steps(count, client):
+    simulation = prepare(Setup(tp=2, block_size=16, pool=4, async_scheduling=False), client)
+    for _ in range(count):
+        simulation.step()
+    return simulation.scheduler
+
+
+def aborted_during_its_load():
+    return after_steps(2, job("a", 40, 4, Plan(Load(32, ticks=NEVER), (Save(ticks=NEVER),)), aborts=1))
+
+
+def report(scheduler, **reports):
+    batch = scheduler.schedule()
+    names = list(batch.num_scheduled_tokens)
+    merged = KVConnectorOutput(**reports)
+    output = model_output(names, sampled_token_ids=[[1] for _ in names], kv_connector_output=merged)
+    scheduler.update_from_output(batch, output)
+    return merged
+
+
+@pytest.mark.parametrize(
+    "reports",
+    [
+        [LOADED, SAVED],
+        [SAVED, LOADED],
+        [LOADED | SAVED],
+        [LOADED, LOADED, SAVED],
+        [SAVED, SAVED, LOADED | SAVED],
+    ],
+)
+def test_blocks_are_freed_by_the_last_transfer_and_only_once(reports):
+    scheduler = aborted_during_its_load()
+    for each in reports:
+        assert free_blocks(scheduler) == 2
+        assert scheduler.has_requests(), "the engine must keep stepping, or no report comes"
+        report(scheduler, **each)
+    assert (free_blocks(scheduler), scheduler.requests, scheduler.has_requests()) == (4, {}, False)
+    report(scheduler, **LOADED, **SAVED)
+    assert free_blocks(scheduler) == 4
+
+
+def test_reports_about_a_running_request_are_counted_and_change_nothing():
+    scheduler = after_steps(1, job("a", 40, 8))
+    before = LATE_REPORTS.count
+    report(scheduler, **LOADED, **SAVED)
+    assert (free_blocks(scheduler), len(scheduler.running)) == (1, 1)
+    assert LATE_REPORTS.count == before + 2
+
+
+def test_the_connector_sees_late_reports_and_the_caller_keeps_them():
+    scheduler = after_steps(0, job("a", 40, 8))
+    seen = []
+    scheduler.connector.update_connector_output = lambda output: seen.append(set(output.finished_sending))
+    assert report(scheduler, **SAVED).finished_sending == {"a"}
+    assert seen == [{"a"}]
+
+
+def test_a_report_that_the_connector_adds_ends_only_its_own_hold():
+    scheduler = aborted_during_its_load()
+    with mock.patch.object(scheduler.connector, "update_connector_output") as update:
+        update.side_effect = lambda output: setattr(output, "finished_sending", {"a"})
+        report(scheduler)
+    assert free_blocks(scheduler) == 2
+    report(scheduler, **LOADED)
+    assert free_blocks(scheduler) == 4
+
+
+def test_a_window_does_not_move_under_an_aborted_load():
+    simulate(Setup(windows=(8,)), job("a", 30, 4, Plan(Load(10, ticks=(6,))), aborts=2))
+
+
+def test_an_engine_that_only_polls_for_reports_rests_between_steps():
+    from vllm.v1.engine import core
+
+    scheduler = aborted_during_its_load()
+    engine = SimpleNamespace(scheduler=scheduler, step_fn=lambda: ({}, False), post_step=lambda ran: None)
+    engine = mock.MagicMock(**vars(engine), batch_queue=None)
+    with mock.patch("time.sleep") as sleep:
+        core.EngineCoreProc._process_engine_step(engine)
+    assert sleep.call_count == 1
+
+
+@pytest.mark.patch("worker.multi-connector-transfers")
+@pytest.mark.parametrize("pp", [1, 3])
+@pytest.mark.parametrize(
+    "plan",
+    [
+        Plan(saves=(Save(0, (0,), eager=True), Save(1, (0,), eager=True), Save(2, (5, 1)))),
+        Plan(saves=(Save(0, (1,)), Save(2, (9,))), echo=1),
+        Plan(saves=(Save(0, (1, 6)), Save(1, (9,))), stutter=True),
+        Plan(Load(32, child=2, ticks=(9,)), empty_pull=0),
+    ],
+    ids=["two early savers", "a child repeats itself", "a rank repeats itself", "a sibling's empty pull"],
+)
+def test_one_child_never_ends_the_transfer_of_another(plan, pp):
+    simulate(Setup(tp=2, pp=pp, block_size=16, transfer=wired(children=3)), job("a", 40, 1, plan))

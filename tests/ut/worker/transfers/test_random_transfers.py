@@ -1,0 +1,72 @@
+"""Shuffled reports, aborts, preemptions and failures, on 1 to 8 ranks.
+
+The scheduler, the aggregator and `MultiConnector` are real. `TransferSimulation.run` holds the checks.
+"""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+import types
+
+import pytest
+from hypothesis import given, settings, strategies
+
+pytest.importorskip("vllm.utils.hashing")
+
+from kv_patches.verify.harness.transfer_simulation import TransferSimulation
+from kv_patches.verify.harness.wire import WireConnector
+from tests.ut.worker.transfers.random_transfers import scenario
+
+pytestmark = pytest.mark.patch("worker.block-ownership")
+
+
+@settings(max_examples=200)
+@given(strategies.randoms(use_true_random=True))
+def test_every_request_ends_as_it_should_and_no_block_is_freed_early_or_lost(random):
+    TransferSimulation(scenario(random)).run()
+
+
+def strings_reachable_from(*roots):
+    seen, strings, pending = set(), set(), list(roots)
+    while pending:
+        each = pending.pop()
+        if id(each) in seen or isinstance(each, type | types.ModuleType | types.FunctionType | WireConnector):
+            continue
+        seen.add(id(each))
+        if isinstance(each, str):
+            strings.add(each)
+        # The collector does not visit the keys of a dict that has only strings for keys.
+        pending += [*gc.get_referents(each), *(each if type(each) is dict else ())]
+    return strings
+
+
+@settings(max_examples=20)
+@given(strategies.randoms(use_true_random=True))
+def test_nothing_is_kept_for_a_request_that_is_gone(random):
+    simulation = TransferSimulation(scenario(random))
+    roots = (simulation.scheduler, simulation.aggregator, *simulation.ranks)
+    names = {job.id for job in simulation.scenario.jobs}
+    while not simulation.scheduler.requests and simulation.tick < 10:
+        simulation.step()
+    assert not simulation.scheduler.requests or names & strings_reachable_from(*roots)
+    simulation.run()
+    assert not names & strings_reachable_from(*roots)
+
+
+def failures(count, patches):
+    """In a process of its own, since importing vllm-ascend or vllm-omni changes vLLM for good."""
+    command = [sys.executable, "-m", "tests.ut.worker.transfers.run_random_transfers", str(count)]
+    done = subprocess.run(
+        command, env={**os.environ, "KV_PATCHES": patches}, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("patches", ["all", "worker"])
+def test_every_scheduler_passes_with_the_scheduler_patches_and_without(patches):
+    for scheduler, failed in failures(240, patches).items():
+        assert failed == {}, scheduler
