@@ -58,16 +58,6 @@ def job(
     return Job(**{**asdict(jobs.job(name, prompt_length, max_tokens)), **options}, plan=plan or Plan())
 
 
-@dataclass
-class Client(jobs.Client):
-    failed: bool = False
-
-    def receive(self, output: Any) -> None:
-        super().receive(output)
-        self.failed |= output.finish_reason == FinishReason.ERROR
-        self.cut_short |= self.failed
-
-
 class _LateWorker(PagedWorker):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -99,18 +89,15 @@ class TransferSimulation(Simulation):
                 )
                 for _ in range(setup.tp * setup.pp)
             ]
-        self.clients = [Client(each) for each in scenario.jobs]
+        self.clients = [jobs.Client(each) for each in scenario.jobs]
+        self.errors: set[str] = set()
+        """The jobs that ended with an error."""
         self.worker = _LateWorker(setup)
         self.wire = Wire(self.worker, setup.tp * setup.pp, setup.block_size)
         self.aggregator = KVOutputAggregator(len(self.ranks))
         for rank, connector in [(0, self.scheduler.connector), *enumerate(self.ranks)]:
             for child, leaf in enumerate(vars(connector).get("_connectors", [connector])):
                 leaf.wire, leaf.child, leaf.rank = self.wire, child, rank
-
-    @property
-    def errors(self) -> set[str]:
-        """The jobs that ended with an error."""
-        return {client.job.name for client in self.clients if isinstance(client, Client) and client.failed}
 
     def run(self) -> "TransferSimulation":
         super().run()
@@ -155,6 +142,11 @@ class TransferSimulation(Simulation):
                     f"a step in flight wrote to blocks that the load of request {name} had been given"
                 )
         super()._land(batch, self.aggregator.aggregate(outputs))
+        for request in self.requests:
+            client = self._by_id[request.request_id]
+            if request.get_finished_reason() == FinishReason.ERROR and client.done:
+                client.cut_short = True
+                self.errors.add(client.job.name)
         self._check_blocks()
 
     def _check_blocks(self) -> None:

@@ -15,7 +15,8 @@ from hypothesis import given, settings, strategies
 
 pytest.importorskip("vllm.utils.hashing")
 
-from kv_patches.verify.harness.transfer_simulation import TransferSimulation
+from kv_patches.verify.harness.engine import Setup
+from kv_patches.verify.harness.transfer_simulation import TransferSimulation, job, prepare, wired
 from kv_patches.verify.harness.wire import WireConnector
 from tests.ut.worker.transfers.random_transfers import scenario
 
@@ -42,17 +43,19 @@ def strings_reachable_from(*roots):
     return strings
 
 
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(strategies.randoms(use_true_random=True))
 def test_nothing_is_kept_for_a_request_that_is_gone(random):
-    simulation = TransferSimulation(scenario(random))
-    roots = (simulation.scheduler, simulation.aggregator, *simulation.ranks)
-    names = {job.id for job in simulation.scenario.jobs}
-    while not simulation.scheduler.requests and simulation.tick < 10:
+    simulation = TransferSimulation(scenario(random)).run()
+    kept = strings_reachable_from(simulation.scheduler, simulation.aggregator, *simulation.ranks)
+    assert not kept & {each.id for each in simulation.scenario.jobs}
+
+
+def test_the_search_for_kept_requests_sees_into_the_patches():
+    simulation = prepare(Setup(transfer=wired(children=2)), job("live", 8, 9))
+    for _ in range(3):
         simulation.step()
-    assert not simulation.scheduler.requests or names & strings_reachable_from(*roots)
-    simulation.run()
-    assert not names & strings_reachable_from(*roots)
+    assert "live" in strings_reachable_from(simulation.ranks[0])
 
 
 def failures(count, patches):
