@@ -3,16 +3,16 @@
 The scheduler sends the ranks news of each request. The news of a finish reaches them only with the
 next step, so a child can report before its rank knows how many children save.
 
-1. From a request's admission until the news of its finish, its children's save reports wait. One
-   that is older than the steps in flight at the finish cannot be about its save, and is dropped.
-2. After that each saving child's report passes once, and no other child's does.
+1. A save report waits for the news of its request's finish. If that does not come within the steps
+   that can be in flight, the report was not about the save.
+2. After that news each saving child's report passes once, and no other child's does.
 3. A load report passes only from a child that was asked to load the request asynchronously.
 4. A request is forgotten when it has finished and no child owes a report, or when the scheduler
    no longer waits for it. Reports about a forgotten request pass, for the scheduler to judge.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -42,18 +42,16 @@ class _Duty:
     loading: bool = False
     savers: set[int] | None = None
     """The children that still owe a report. None until the request has finished."""
-    early: dict[int, int] = field(default_factory=dict)
-    """The step in which each child last reported, before that."""
 
 
 class Duties:
     def __init__(self, depth: int) -> None:
         """`depth` is how many steps can be in flight."""
-        self.step = 0
         self._depth = depth
+        self._step = 0
         self._by_request: dict[str, _Duty] = {}
-        self._due: dict[int, set[str]] = {}
-        """By child: the reports that waited, and may pass now."""
+        self._early: dict[int, dict[str, int]] = {}
+        """By child and request: the step of a save report that waits."""
 
     def __len__(self) -> int:
         return len(self._by_request)
@@ -61,21 +59,17 @@ class Duties:
     def roll(self) -> Roll:
         return Roll(frozenset(self._by_request))
 
-    def learn(self, news: News) -> None:
-        if isinstance(news, Admitted):
-            duty = self._by_request.setdefault(news.request_id, _Duty())
-            duty.loaders, duty.loading, duty.savers = news.loaders, bool(news.loaders), None
-        elif isinstance(news, Finished):
-            duty = self._by_request.setdefault(news.request_id, _Duty())
-            duty.savers = set(news.savers)
-            for child, step in duty.early.items():
-                if child in duty.savers and self.step - step <= self._depth:
-                    self._due.setdefault(child, set()).add(news.request_id)
-            duty.early.clear()
-            self._forget_if_done(news.request_id)
-        else:
-            for request_id in self._by_request.keys() - news.request_ids:
-                del self._by_request[request_id]
+    def begin_step(self, news: Iterable[News]) -> None:
+        self._step += 1
+        for each in news:
+            if isinstance(each, Admitted):
+                self._by_request[each.request_id] = _Duty(each.loaders, loading=bool(each.loaders))
+            elif isinstance(each, Finished):
+                self._by_request.setdefault(each.request_id, _Duty()).savers = set(each.savers)
+                self._forget_if_done(each.request_id)
+            else:
+                for request_id in self._by_request.keys() - each.request_ids:
+                    del self._by_request[request_id]
 
     def settle(self, saved: Iterable[str], loaded: Iterable[str]) -> None:
         """For the scheduler's own copy: these transfers have ended, for all children and ranks."""
@@ -89,17 +83,19 @@ class Duties:
 
     def saves(self, child: int, reported: Iterable[str]) -> set[str]:
         """The save reports of `child` that pass now."""
-        passing = set()
-        for request_id in {*reported, *self._due.pop(child, ())}:
+        passing, waiting = set(), {}
+        for request_id, step in (self._early.get(child, {}) | dict.fromkeys(reported, self._step)).items():
             duty = self._by_request.get(request_id)
-            if duty is None:
+            if duty is not None and duty.savers is not None:
+                if child in duty.savers:
+                    duty.savers.remove(child)
+                    passing.add(request_id)
+                    self._forget_if_done(request_id)
+            elif self._step - step < self._depth:
+                waiting[request_id] = step
+            elif duty is None:
                 passing.add(request_id)
-            elif duty.savers is None:
-                duty.early[child] = self.step
-            elif child in duty.savers:
-                duty.savers.remove(child)
-                passing.add(request_id)
-                self._forget_if_done(request_id)
+        self._early[child] = waiting
         return passing
 
     def loads(self, child: int, reported: Iterable[str]) -> set[str]:

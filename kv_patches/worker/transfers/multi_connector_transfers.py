@@ -12,6 +12,7 @@ before the engine counts them.
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
@@ -20,15 +21,30 @@ from typing import Any
 import wrapt
 
 from kv_patches.runtime import VLLM, Hook, Intervention, Patch, own_class
+from kv_patches.scheduler.attach import wrap
 from kv_patches.worker.transfers.duties import Admitted, Duties, Finished, News
 from kv_patches.worker.transfers.releases import TOO_OLD
+from kv_patches.worker.transfers.shadow import Shadow
 
 HELD_REPORTS = Intervention(
-    "held_child_reports", "Reports of a MultiConnector's child that were too early, or not its own to make."
+    "held_child_reports", "Reports of a MultiConnector's child that were too early, or not its own to make"
 )
 
 _NEWS = "kv_patches_news"
 _ASKS_TO_SAVE = ("request_finished", "request_finished_all_groups", "register_finished_partial_tail")
+
+
+def _wrap_children(connector: Any, method: str, wrapper: Callable[..., Any]) -> None:
+    """Within `connector.method`, each child's method of that name calls `wrapper(index, inner, *args)`."""
+
+    def around(inner: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as shadows:
+            for index, child in enumerate(connector._connectors):
+                if hasattr(child, method):
+                    shadows.enter_context(Shadow(child, method, partial(wrapper, index)))
+            return inner(*args, **kwargs)
+
+    wrap(connector, method, around)
 
 
 class Announcer:
@@ -40,48 +56,42 @@ class Announcer:
         self._finished: dict[str, set[int]] = {}
         self._duties = Duties(depth=0)
         self._reports_since_roll = 0
-        for index, child in enumerate(connector._connectors):
-            wrapt.wrap_function_wrapper(child, "update_state_after_alloc", partial(self._on_alloc, index))
-            for name in _ASKS_TO_SAVE:
-                if hasattr(child, name):
-                    wrapt.wrap_function_wrapper(child, name, partial(self._on_finish, index))
-        wrapt.wrap_function_wrapper(connector, "build_connector_meta", self._on_build)
-        wrapt.wrap_function_wrapper(connector, "update_connector_output", self._on_output)
+        _wrap_children(connector, "update_state_after_alloc", self._on_alloc)
+        for method in _ASKS_TO_SAVE:
+            if hasattr(connector, method):
+                _wrap_children(connector, method, self._on_finish)
+        wrap(connector, "build_connector_meta", self._on_build)
+        wrap(connector, "update_connector_output", self._on_output)
 
-    def _on_alloc(self, child: int, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        def note(request: Any, blocks: Any, num_external_tokens: int, *_: Any, **__: Any) -> None:
-            _, loaders = self._admitted.setdefault(request.request_id, (request, set()))
-            if num_external_tokens:
-                loaders.add(child)
+    def _on_alloc(self, child: int, update: Any, request: Any, blocks: Any, num_external_tokens: int) -> Any:
+        _, loaders = self._admitted.setdefault(request.request_id, (request, set()))
+        if num_external_tokens:
+            loaders.add(child)
+        return update(request, blocks, num_external_tokens)
 
-        note(*args, **kwargs)
-        return wrapped(*args, **kwargs)
-
-    def _on_finish(self, child: int, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        answer = wrapped(*args, **kwargs)
-        request = args[0] if args else kwargs["request"]
+    def _on_finish(self, child: int, ask: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        answer = ask(request, *args, **kwargs)
         savers = self._finished.setdefault(request.request_id, set())
         if answer[0] if isinstance(answer, tuple) else answer:
             savers.add(child)
         return answer
 
-    def _on_output(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
-        wrapped(*args, **kwargs)
-        output = args[0] if args else kwargs["connector_output"]
-        if output.finished_sending or output.finished_recving:
-            saved, loaded = output.finished_sending or (), output.finished_recving or ()
+    def _on_output(self, update: Any, connector_output: Any) -> None:
+        update(connector_output)
+        saved, loaded = connector_output.finished_sending or (), connector_output.finished_recving or ()
+        if saved or loaded:
             self._duties.settle(saved, loaded)
             self._reports_since_roll += len(saved) + len(loaded)
 
-    def _on_build(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        metadata = wrapped(*args, **kwargs)
-        if self._admitted or self._finished or self._reports_since_roll > len(self._duties):
-            for request_id, savers in self._finished.items():
-                counts = metadata.extra_async_saves or {}
-                # The engine leaves a child that saves only a partial tail out of its count.
-                if len(savers) - 1 > counts.get(request_id, 0):
-                    metadata.extra_async_saves = {**counts, request_id: len(savers) - 1}
-            setattr(metadata, _NEWS, self._take_news())
+    def _on_build(self, build: Any, scheduler_output: Any) -> Any:
+        metadata = build(scheduler_output)
+        for request_id, savers in self._finished.items():
+            counts = metadata.extra_async_saves or {}
+            # The engine leaves a child that saves only a partial tail out of its count.
+            if len(savers) - 1 > counts.get(request_id, 0):
+                metadata.extra_async_saves = {**counts, request_id: len(savers) - 1}
+        has_news = self._admitted or self._finished or self._reports_since_roll > len(self._duties)
+        setattr(metadata, _NEWS, self._take_news() if has_news else ())
         return metadata
 
     def _take_news(self) -> list[News]:
@@ -98,8 +108,7 @@ class Announcer:
                 news.append(Admitted(name, frozenset()))
         self._admitted.clear()
         self._finished.clear()
-        for each in news:
-            self._duties.learn(each)
+        self._duties.begin_step(news)
         # A roll is sent this rarely so that it costs a constant for each report.
         if self._reports_since_roll > len(self._duties):
             self._reports_since_roll = 0
@@ -112,36 +121,35 @@ class ReportFilter:
 
     def __init__(self, connector: Any) -> None:
         self._duties = Duties(depth=connector._vllm_config.parallel_config.pipeline_parallel_size + 1)
-        self._bound: Callable[[], Any] = lambda: None
-        # From 0.30 the children are asked through a method that can also name failed loads.
-        has_results = hasattr(type(connector), "get_transfer_results")
-        name, wrapper = (
-            ("get_transfer_results", self._on_results) if has_results else ("get_finished", self._on_finished)
-        )
-        for index, child in enumerate(connector._connectors):
-            wrapt.wrap_function_wrapper(child, name, partial(wrapper, index))
-        wrapt.wrap_function_wrapper(connector, "bind_connector_metadata", self._on_bind)
+        self._bound: weakref.ref[Any] | None = None
+        """The last metadata that had news. Until there is one, every report passes."""
+        # Newer releases ask the children through a method that can also name failed loads.
+        if hasattr(connector, "get_transfer_results"):
+            _wrap_children(connector, "get_transfer_results", self._on_results)
+        else:
+            _wrap_children(connector, "get_finished", self._on_finished)
+        wrap(connector, "bind_connector_metadata", self._on_bind)
 
-    def _on_bind(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
-        metadata = args[0] if args else kwargs["connector_metadata"]
-        if metadata is not self._bound():
-            self._bound = weakref.ref(metadata)
-            self._duties.step += 1
-            for news in vars(metadata).get(_NEWS, ()):
-                self._duties.learn(news)
-        wrapped(*args, **kwargs)
+    def _on_bind(self, bind: Any, connector_metadata: Any) -> None:
+        news = vars(connector_metadata).get(_NEWS)
+        if news is not None and not (self._bound and self._bound() is connector_metadata):
+            self._bound = weakref.ref(connector_metadata)
+            self._duties.begin_step(news)
+        bind(connector_metadata)
 
-    def _on_finished(self, child: int, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        saved, loaded = wrapped(*args, **kwargs)
+    def _on_finished(self, child: int, ask: Any, *args: Any, **kwargs: Any) -> Any:
+        saved, loaded = ask(*args, **kwargs)
         return self._filter(child, set(saved or ()), set(loaded or ()))
 
-    def _on_results(self, child: int, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        results = wrapped(*args, **kwargs)
+    def _on_results(self, child: int, ask: Any, *args: Any, **kwargs: Any) -> Any:
+        results = ask(*args, **kwargs)
         saved, loaded = self._filter(child, set(results.finished_sending), set(results.finished_recving))
         failed = results.failed_recving - (results.finished_recving - loaded)
         return replace(results, finished_sending=saved, finished_recving=loaded, failed_recving=failed)
 
     def _filter(self, child: int, saved: set[str], loaded: set[str]) -> tuple[set[str], set[str]]:
+        if self._bound is None:
+            return saved, loaded
         saves, loads = self._duties.saves(child, saved), self._duties.loads(child, loaded)
         for request_id in (saved - saves) | (loaded - loads):
             HELD_REPORTS.record("held back child %d's report about request %r", child, request_id)

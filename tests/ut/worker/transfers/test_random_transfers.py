@@ -11,7 +11,7 @@ import sys
 import types
 
 import pytest
-from hypothesis import given, settings, strategies
+from hypothesis import Phase, given, settings, strategies
 
 pytest.importorskip("vllm.utils.hashing")
 
@@ -23,7 +23,7 @@ from tests.ut.worker.transfers.random_transfers import scenario
 pytestmark = pytest.mark.patch("worker.block-ownership")
 
 
-@settings(max_examples=200)
+@settings(max_examples=200, phases=[Phase.generate])
 @given(strategies.randoms(use_true_random=True))
 def test_every_request_ends_as_it_should_and_no_block_is_freed_early_or_lost(random):
     TransferSimulation(scenario(random)).run()
@@ -43,10 +43,13 @@ def strings_reachable_from(*roots):
     return strings
 
 
-@settings(max_examples=15)
+@settings(max_examples=15, phases=[Phase.generate])
 @given(strategies.randoms(use_true_random=True))
 def test_nothing_is_kept_for_a_request_that_is_gone(random):
     simulation = TransferSimulation(scenario(random)).run()
+    # Under MultiConnector, a rank keeps a repeated report for as many steps as can be in flight.
+    if any(each.plan.echo or each.plan.stutter for each in simulation.scenario.jobs):
+        simulation.serve([job("next", 4, 16)])
     kept = strings_reachable_from(simulation.scheduler, simulation.aggregator, *simulation.ranks)
     assert not kept & {each.id for each in simulation.scenario.jobs}
 
