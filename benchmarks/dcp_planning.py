@@ -24,7 +24,7 @@ from kv_patches.dcp.layout import Layout
 from kv_patches.verify.harness import host
 
 TOKENS = (1_000, 10_000, 100_000, 1_000_000)
-ROUNDS = 15
+ROUNDS = 11
 
 
 def cases():
@@ -36,7 +36,7 @@ def cases():
         (mla, Layout(8), Layout(2)),
         (mla, Layout(16), Layout(4)),
         (Model(heads=8, kernel_size=128), Layout(4), Layout(2)),
-        (Model(state=True, kernel_size=128), Layout(4), Layout(4)),
+        (Model(state=True, kernel_size=128), Layout(8), Layout(2)),
         (mla, Layout(8, 8), Layout(8, 8)),
         (mla, Layout(8, 8), Layout(2, 2)),
         (mla, Layout(8, 4), Layout(1)),

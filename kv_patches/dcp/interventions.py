@@ -5,4 +5,3 @@ from kv_patches.runtime import Intervention
 REFUSED = Intervention(
     "refused_layouts", "KV transfers refused because of their layout or their kv_transfer_params."
 )
-REPLANNED = Intervention("replanned_transfers", "KV transfers that follow the plan of kv-patches.")

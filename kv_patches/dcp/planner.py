@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kv_patches.dcp import blocks, routes
-from kv_patches.dcp.layout import Kind, Pair, Unservable
+from kv_patches.dcp.layout import Kind, Layout, Pair, Unservable
 from kv_patches.dcp.routes import Holders, Part
 
 Tables = Sequence[Sequence[int]]
@@ -50,7 +50,7 @@ def plan(
 ) -> Plan:
     """The plan of all decode ranks. In a server, each rank works out its own share with the same pieces."""
     pair.check()
-    check_tables(pair, transfer)
+    check_tables(needs(pair), transfer)
     result = Plan([], [], {})
     for rank in range(pair.decode.tp):
         reads = []
@@ -59,7 +59,7 @@ def plan(
             port = first_port + visit.rank
             result.awaited[port] = visit.signals
             for part in visit.parts:
-                source, destination = rows(pair, transfer, part, lanes(pair, rank, part))
+                source, destination = rows(transfer, pair.groups[part.group].table, lanes(pair, rank, part))
                 if source:
                     heads = part.head_offset, part.head_parts
                     reads.append(Read(port, visit.stage, part.group, source, destination, *heads))
@@ -75,31 +75,43 @@ def lanes(pair: Pair, rank: int, part: Part) -> list[blocks.Lane]:
     return blocks.lanes(pair, group, rank % group.shards(pair.decode))[part.shard]
 
 
-def rows(pair: Pair, transfer: Transfer, part: Part, lanes: list[blocks.Lane]) -> tuple[list[int], list[int]]:
-    """The source and destination rows of a part, given its `lanes`."""
+def rows(transfer: Transfer, table: int, lanes: list[blocks.Lane]) -> tuple[list[int], list[int]]:
+    """The source and destination rows of a part, given its group's table and its `lanes`. State has none."""
     start, end, prefill_tables, decode_tables = transfer
     if start >= end:
         return [], []
-    table = pair.groups[part.group].table
     if not lanes:
         return list(prefill_tables[table]), list(decode_tables[table])
     return blocks.rows(lanes, prefill_tables[table], decode_tables[table], start, end)
 
 
-def check_tables(pair: Pair, transfer: Transfer) -> None:
+class Need(NamedTuple):
+    """What a side's block table must cover."""
+
+    is_prefill: bool
+    side: Layout
+    table: int
+    tokens_per_entry: int
+    """0 for state, which needs one entry."""
+
+
+def needs(pair: Pair) -> list[Need]:
+    found = (
+        Need(is_prefill, side, group.table, 0 if group.kind is Kind.STATE else group.tokens_per_entry(side))
+        for is_prefill, side in ((True, pair.prefill), (False, pair.decode))
+        for group in pair.groups
+    )
+    return list(dict.fromkeys(found))
+
+
+def check_tables(needs: list[Need], transfer: Transfer) -> None:
     """Raises `Unservable` unless both sides have blocks for all of the range."""
     start, end, prefill_tables, decode_tables = transfer
-    if start >= end:
-        return
-    for name, side, tables in (
-        ("prefill", pair.prefill, prefill_tables),
-        ("decode", pair.decode, decode_tables),
-    ):
-        for group in pair.groups:
-            needed = 1 if group.kind is Kind.STATE else -(-end // group.tokens_per_entry(side))
-            found = len(tables[group.table]) if group.table < len(tables) else 0
-            if found < needed:
-                raise Unservable(
-                    f"{end} tokens need {needed} {name} blocks in cache group {group.table} "
-                    f"({side}, block size {side.block_size}), and there are {found}"
-                )
+    for is_prefill, side, table, span in needs if start < end else ():
+        tables = prefill_tables if is_prefill else decode_tables
+        needed, found = -(-end // span) if span else 1, len(tables[table]) if table < len(tables) else 0
+        if found < needed:
+            raise Unservable(
+                f"{end} tokens need {needed} {'prefill' if is_prefill else 'decode'} blocks in cache group "
+                f"{table} ({side}, block size {side.block_size}), and there are {found}"
+            )

@@ -58,7 +58,7 @@ def visits(pair: Pair, rank: int, holders: Holders | None = None, spread: int = 
             if choices is None:
                 raise Unservable("the prefill ranks that keep the request do not have all of its KV heads")
             stop = stops[reader]
-            if stop and len(choices) > 1 and groups[index].kind is Kind.INDEXER:
+            if stop and len(choices) > 1:
                 choices = [source for source in choices if source in stop] or choices
             source = choices[(turn + spread) % len(choices)]
             stop[source] = (*stop.get(source, ()), part)
@@ -83,8 +83,9 @@ class _Demand(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def _demand(pair: Pair) -> list[tuple[int, _Demand]]:
     pair.check()
-    # The indexer comes last, so that it can be read from a rank that is visited anyway.
-    ordered = sorted(enumerate(pair.groups), key=lambda each: each[1].kind is Kind.INDEXER)
+    # Groups with more replicas come later, so that they can be read from ranks that are visited anyway.
+    order = (Kind.STATE, Kind.ATTENTION, Kind.UNSHARDED, Kind.INDEXER)
+    ordered = sorted(enumerate(pair.groups), key=lambda each: order.index(each[1].kind))
     return [(index, _group_demand(pair, index, group)) for index, group in ordered]
 
 

@@ -34,6 +34,7 @@ _SEAMS = (
                 "tp_size",
                 "dcp_size",
                 "pcp_size",
+                "pcp_rank",
                 "block_size",
                 "kv_cache_config",
                 "kv_recv_thread",
@@ -64,7 +65,12 @@ _SEAMS = (
         f"KVCacheRecvingThread.{name}"
         for name in (
             *("task_tracker", "is_hma_required", "block_size", "kv_group2layeridx", "block_stride_per_addr"),
-            *("remote_metadata_lock", "remote_block_size_scale", "remote_block_stride_per_addr"),
+            *(
+                "remote_metadata_lock",
+                "kv_caches_base_addr",
+                "remote_block_size_scale",
+                "remote_block_stride_per_addr",
+            ),
         )
     ),
     "KVCacheTaskTracker.reqs_to_process",
@@ -77,6 +83,8 @@ _SEAMS = (
     "GroupPull.is_group_transfer_end",
     "transfer_groups_need_independent_block_ids(kv_group2layeridx, block_size_scale)",
 )
+
+_PLANNING_ERRORS = (AssertionError, ArithmeticError, LookupError, NotImplementedError, TypeError, ValueError)
 
 _scopes: set[Scope] = set()
 
@@ -138,22 +146,23 @@ def _start_load_kv(wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: 
         wrapped(metadata)
         return
 
-    def stock(request_id: str, meta: Any) -> None:
-        wrapped(_replace(metadata, requests={request_id: meta}, reqs_in_batch=set(), requests_to_send={}))
-
+    puller = worker.kv_patches_puller
     wrapped(_replace(metadata, requests={}))
     for request_id, meta in metadata.requests.items():
         # From 0.27, a virtual request has no prefill server.
-        if getattr(meta, "do_virtual", False):
-            stock(request_id, meta)
-        else:
-            worker.kv_patches_puller.start(request_id, meta, stock)
+        if getattr(meta, "do_virtual", False) or not puller.start(request_id, meta):
+            try:
+                wrapped(
+                    _replace(metadata, requests={request_id: meta}, reqs_in_batch=set(), requests_to_send={})
+                )
+            except _PLANNING_ERRORS as error:
+                puller.refuse(request_id, meta, f"the stock planner cannot serve its layout: {error!r}")
 
 
 def _replace(metadata: Any, **changes: Any) -> Any:
     """`copy.copy` would take a third as long as planning a short prompt."""
     other = object.__new__(type(metadata))
-    vars(other).update(vars(metadata), **changes)
+    other.__dict__ = metadata.__dict__ | changes
     return other
 
 

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import operator
 import reprlib
 from array import array
 from typing import Any
@@ -13,22 +14,32 @@ from kv_patches.dcp.layout import MAX_STAGE_RANKS, Layout, Unservable
 ADDRESS = ("remote_host", "remote_port", "remote_request_id")
 REQUIRED = (*ADDRESS, "remote_engine_id", "remote_block_ids")
 MAX_PORT = 65535
+_LISTS = (list, tuple)
 
 Nodes = dict[int, tuple[str, str]]
 """The host and engine id behind each handshake port."""
 
 
-def prefill_layout(meta: Any, configured: Layout) -> Layout:
-    """Raises `Unservable` if any parameter is malformed. `configured` supplies what a request may omit."""
-    if type(meta.remote_host) is not str or not meta.remote_host:
-        raise _malformed("remote_host", meta.remote_host, "a host name or address")
-    if type(meta.remote_request_id) is not str:
-        raise _malformed("remote_request_id", meta.remote_request_id, "a string")
-    if type(meta.remote_engine_id) is not str:
-        raise _malformed("remote_engine_id", meta.remote_engine_id, "a string")
-    tp = configured.tp if meta.remote_ptp_size is None else meta.remote_ptp_size
-    block_size = meta.remote_block_size or configured.block_size
-    dcp, pcp, port = meta.remote_dcp_size, meta.remote_pcp_size, meta.remote_port
+of_server = operator.attrgetter(
+    "remote_host",
+    "remote_port",
+    "remote_engine_id",
+    "remote_ptp_size",
+    "remote_dcp_size",
+    "remote_pcp_size",
+    "remote_block_size",
+)
+"""The parameters that are the same for every request from one prefill server."""
+
+
+def prefill_layout(configured: Layout, *server: Any) -> Layout:
+    """Raises `Unservable` if anything `of_server` is malformed. `configured` supplies what may be omitted."""
+    host, port, engine_id, tp, dcp, pcp, block_size = server
+    if type(host) is not str or not host:
+        raise malformed("remote_host", host, "a host name or address")
+    if type(engine_id) is not str:
+        raise malformed("remote_engine_id", engine_id, "a string")
+    tp, block_size = configured.tp if tp is None else tp, block_size or configured.block_size
     for name, value, limit in (
         ("remote_ptp_size", tp, MAX_STAGE_RANKS),
         ("remote_dcp_size", dcp, MAX_STAGE_RANKS),
@@ -37,23 +48,23 @@ def prefill_layout(meta: Any, configured: Layout) -> Layout:
         ("remote_port", port, MAX_PORT),
     ):
         if type(value) is not int or not 0 < value <= limit:
-            raise _malformed(name, value, f"a whole number from 1 to {limit}")
+            raise malformed(name, value, f"a whole number from 1 to {limit}")
     if port + tp * pcp * configured.pp - 1 > MAX_PORT:
-        raise _malformed("remote_port", port, "low enough to leave a port for each rank")
+        raise malformed("remote_port", port, "low enough to leave a port for each rank")
     return Layout(tp, dcp, configured.pp, pcp, block_size)
 
 
 def check_block_ids(tables: Any) -> None:
     try:
-        if not isinstance(tables, list | tuple):
+        if not isinstance(tables, _LISTS) or not any(tables):
             raise TypeError
         for table in tables:
-            if not isinstance(table, list | tuple):
+            if not isinstance(table, _LISTS):
                 raise TypeError
             # Checks a million tokens' ids at the speed of C.
             array("I", table)
     except (TypeError, OverflowError):
-        raise _malformed("remote_block_ids", tables, "a list of block ids for each cache group") from None
+        raise malformed("remote_block_ids", tables, "a list of block ids for each cache group") from None
 
 
 def nodes(meta: Any) -> Nodes:
@@ -72,7 +83,7 @@ def nodes(meta: Any) -> Nodes:
                 found[int(entry["handshake_port"])] = host, engine_id
     except (AttributeError, TypeError, ValueError, OverflowError):
         expected = "a host, an engine_id and a handshake_port for each rank"
-        raise _malformed("remote_multi_nodes_meta_mapping", mapping, expected) from None
+        raise malformed("remote_multi_nodes_meta_mapping", mapping, expected) from None
     return found
 
 
@@ -101,6 +112,6 @@ def _number(value: Any, limit: int) -> int:
         return 0
 
 
-def _malformed(name: str, value: object, expected: str) -> Unservable:
+def malformed(name: str, value: object, expected: str) -> Unservable:
     found = "missing" if value is None else reprlib.repr(value)
     return Unservable(f"{name} in kv_transfer_params must be {expected}, and is {found}")

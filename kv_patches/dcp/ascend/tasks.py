@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kv_patches.dcp import planner, routes
 from kv_patches.dcp.blocks import Lane
-from kv_patches.dcp.layout import Kind, Pair, Unservable
+from kv_patches.dcp.layout import Group, Kind, Pair, Unservable
 from kv_patches.dcp.routes import Holders, Part
 
 REPLICATE_K = -1
@@ -17,7 +17,9 @@ REPLICATE_K = -1
 class Copy(NamedTuple):
     slot: int
     """Which of the task's lists of rows it fills."""
-    part: Part
+    key: tuple[int, int]
+    """Its group and prefill shard, which decide its rows."""
+    table: int
     lanes: list[Lane]
 
 
@@ -28,10 +30,8 @@ class Shape(NamedTuple):
     group_pulls: list[Any]
 
 
-class Task(NamedTuple):
-    rank: int
-    signals: int
-    shape: Shape
+Task = tuple[int, int, Shape]
+"""The prefill rank, the number of done signals that it waits for, and what is read from it."""
 
 
 class Rows(tuple[list[int], ...]):
@@ -45,19 +45,24 @@ class Rows(tuple[list[int], ...]):
 class Tasks:
     """Makes the tasks of one decode rank, and remembers those of recent layouts."""
 
-    def __init__(self, module: ModuleType, worker: Any) -> None:
+    def __init__(self, module: ModuleType, worker: Any, groups: tuple[Group, ...]) -> None:
         self._group_pull = module.GroupPull
         self._rank = worker.tp_rank
         self._slot_for_each_group = module.transfer_groups_need_independent_block_ids(
             worker.kv_group2layeridx, worker.block_size_scale
         )
         self.slots = max(len(worker.kv_group2layeridx), len(worker.kv_cache_config.kv_cache_groups))
+        self.padded_indexer = any(
+            worker.block_stride_per_addr[layers[0]] != worker.block_len_per_addr[layers[0]]
+            for group, (_, layers) in zip(groups, worker.kv_group2layeridx.values(), strict=False)
+            if group.kind is Kind.INDEXER
+        )
         self.of = functools.lru_cache(maxsize=512)(self._tasks)
         self._shape = functools.lru_cache(maxsize=512)(self._make_shape)
 
     def _tasks(self, pair: Pair, holders: Holders | None, spread: int) -> list[Task]:
         return [
-            Task(rank, signals, self._shape(pair, stage, parts))
+            (rank, signals, self._shape(pair, stage, parts))
             for rank, stage, parts, signals in routes.visits(pair, self._rank, holders, spread)
         ]
 
@@ -72,7 +77,9 @@ class Tasks:
                 slot = REPLICATE_K
             else:
                 slot = group.table
-            copies.setdefault(slot, Copy(slot, part, planner.lanes(pair, self._rank, part)))
+            copies.setdefault(
+                slot, Copy(slot, (part.group, part.shard), group.table, planner.lanes(pair, self._rank, part))
+            )
         # The thread puts a block's heads in order once, for the pull that is marked as the last.
         pulls = [
             self._group_pull(group, offset, count, stage, offset == count - 1)
@@ -86,7 +93,7 @@ def check_prefill_rows(thread: Any, task: dict[str, Any]) -> None:
     pair = task["local_block_ids"].pair
     engine_id, port = task["remote_engine_id"], task["remote_handshake_port"]
     with thread.remote_metadata_lock:
-        known = port in thread.remote_block_size_scale.get(engine_id, ())
+        known = port in thread.kv_caches_base_addr.get(engine_id, ())
     if not known:
         thread._get_remote_metadata(task["remote_host"], port)
     with thread.remote_metadata_lock:

@@ -6,6 +6,8 @@ import pytest
 
 pytest.importorskip("vllm_ascend")
 
+from kv_patches.dcp.ascend import connector
+from kv_patches.dcp.ascend.puller import Scope
 from kv_patches.dcp.interventions import REFUSED
 from kv_patches.dcp.layout import Unservable
 from kv_patches.verify.harness.dcp.caches import Model
@@ -99,7 +101,14 @@ def test_what_the_stock_planner_cannot_serve_fails_the_request_alone(monkeypatch
     with deploy(MLA, side(2), side(2, 2)) as deployment:
         audit = deployment.transfer(40)
     assert (audit.problems, audit.refused, audit.held) == ([], True, 0)
-    assert "the stock planner cannot serve TP2 to TP2/DCP2" in log[-1]
+    assert "the stock planner cannot serve" in log[-1]
+
+
+def test_missing_block_ids_never_reach_the_stock_planner(monkeypatch):
+    monkeypatch.setattr(connector, "_scopes", {Scope.DCP})
+    with deploy(MLA, side(2), side(2)) as deployment:
+        audit = deployment.transfer(40, edit_params=setting("remote_block_ids", MISSING))
+    assert (audit.problems, audit.refused, audit.held) == ([], True, 0)
 
 
 def test_a_prefill_server_with_larger_kernel_blocks_is_refused():

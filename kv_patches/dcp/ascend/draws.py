@@ -1,0 +1,81 @@
+"""Which ranks of a prefill server a request's tasks go to.
+
+With DCP, every rank keeps the request. Without, the server keeps attention KV only on replicas that it
+draws from the request's id, and frees the others by itself. The decode side makes the same draw.
+"""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from kv_patches.dcp.ascend.tasks import Task, Tasks
+from kv_patches.dcp.layout import Kind, Pair, Unservable
+
+Router = Callable[[str], list[Task]]
+"""From the request's id on the prefill side to this rank's tasks."""
+
+
+def router(worker: Any, tasks: Tasks, pair: Pair) -> Router:
+    """Raises `Unservable` for a pair that cannot work."""
+    prefill, decode, groups = pair
+    if prefill.dcp == 1 and prefill.tp < decode.tp:
+        raise Unservable(f"the prefill TP ({prefill.tp}) is below the decode TP ({decode.tp})")
+    pair.check()
+    heads = {group.heads for group in groups if group.kind is not Kind.STATE}
+    has_state = any(group.kind is Kind.STATE for group in groups)
+    replicas = max(1, prefill.tp // min(heads, default=prefill.tp)) * prefill.pcp // prefill.dcp
+
+    if replicas <= 1 or (prefill.dcp == 1 and prefill.stage_size == worker._decode_tp_size):
+        only = tasks.of(pair, None, 0)
+        return lambda request_id: only
+    # State is on every rank, but a PP stage may have no state layer.
+    if prefill.dcp > 1 or (has_state and prefill.size == prefill.tp):
+        return lambda request_id: tasks.of(pair, None, zlib.crc32(request_id.encode()) % replicas)
+    if has_state or len(heads) > 1:
+        return lambda request_id: _for_several_draws(worker, tasks, pair, request_id)
+    return _for_one_draw(worker, tasks, pair)
+
+
+def _first_rank(worker: Any, pair: Pair, request_id: str) -> int:
+    """Of the PCP replica that keeps the request."""
+    prefill = pair.prefill
+    return worker._get_selected_pcp_rank(request_id, prefill.pcp) * prefill.tp if prefill.pcp > 1 else 0
+
+
+def _draw(worker: Any, pair: Pair, heads: int, request_id: str) -> list[int]:
+    """The ranks of a stage that keep the request's KV of this many heads, in the order of their heads."""
+    tp, first = pair.prefill.tp, _first_rank(worker, pair, request_id)
+    # Any number of pulls names the same ranks, in the same order.
+    shape = (heads, tp, False) if worker._is_hma_required else ()
+    try:
+        lists = worker._get_remote_ranks_for_req(request_id, tp, *shape)
+    except ValueError as error:
+        raise Unservable(f"the engine cannot pick ranks of {pair.prefill}: {error}") from error
+    return [first + rank for ranks in lists for rank in ranks if rank < tp]
+
+
+def _for_several_draws(worker: Any, tasks: Tasks, pair: Pair, request_id: str) -> list[Task]:
+    first = _first_rank(worker, pair, request_id)
+    holders = (
+        range(first, first + pair.prefill.tp)
+        if group.kind is Kind.STATE
+        else _draw(worker, pair, group.heads, request_id)
+        for group in pair.groups
+    )
+    return tasks.of(pair, tuple(map(tuple, holders)), 0)
+
+
+def _for_one_draw(worker: Any, tasks: Tasks, pair: Pair) -> Router:
+    """Two draws differ only in which replica stands at each place, so one is routed and the rest renamed."""
+    heads, size = pair.groups[0].heads, pair.prefill.stage_size
+    sample = _draw(worker, pair, heads, "")
+    places = [
+        (rank - rank % size, sample.index(rank % size), signals, shape)
+        for rank, signals, shape in tasks.of(pair, (tuple(sample),) * len(pair.groups), 0)
+    ]
+
+    def route(request_id: str) -> list[Task]:
+        drawn = _draw(worker, pair, heads, request_id)
+        return [(stage + drawn[place], signals, shape) for stage, place, signals, shape in places]
+
+    return route
