@@ -202,7 +202,7 @@ PATCH = Patch(
                 "MooncakeConnector.get_block_ids_with_load_errors()",
                 "PullReqMeta.local_block_ids",
             ),
-            when=~defines(f"{_MODULE}:MooncakeConnectorWorker.get_block_ids_with_load_errors"),
+            when=~defines(f"{_MODULE}:MooncakeConnectorWorker._handle_failed_recv"),
         ),
     ),
 )

@@ -39,6 +39,7 @@ def count_decodes(name: str, query_lens: list[int], role: str = "kv_consumer", r
     """How many of these requests, which all have prompt tokens left, the builder takes for decodes."""
     module, class_name, method = BUILDERS[name]
     config = SimpleNamespace(
+        model_config=None,
         kv_transfer_config=KVTransferConfig(kv_connector="MooncakeConnectorV1", kv_role=role),
         parallel_config=SimpleNamespace(decode_context_parallel_size=2, prefill_context_parallel_size=1),
     )
@@ -48,6 +49,7 @@ def count_decodes(name: str, query_lens: list[int], role: str = "kv_consumer", r
     builder = mock.MagicMock(
         vllm_config=config,
         decode_threshold=1,
+        flashmla_state=None,
         dcp_enabled=True,
         use_dcp=True,
         pcp_enabled=False,
