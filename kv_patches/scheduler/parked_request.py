@@ -10,9 +10,9 @@ go back to the head of `waiting`, which is served after `skipped_waiting`.
 
 from typing import Any
 
-from kv_patches.runtime import VLLM, Patch, defines
+from kv_patches.runtime import VLLM, Patch
 from kv_patches.scheduler import upstream
-from kv_patches.scheduler.attach import SCHEDULER, attach, on_every_scheduler, wrap
+from kv_patches.scheduler.attach import attach, on_every_scheduler, wrap
 from kv_patches.scheduler.tracker import Tracker
 
 
@@ -62,10 +62,10 @@ PATCH = Patch(
     upstream=(upstream.STALE_OUTPUT_FIX,),
     engine=VLLM,
     offered=">=0.18",
-    tested=VLLM.tested(">=0.27,<0.32"),
+    tested=VLLM.tested(">=0.27,<0.30"),
     not_needed={
         "only this package parks requests here, and it keeps them in order": ~upstream.TRACKS_STALE_OUTPUT,
-        "this build serves requests that hold blocks first": defines(f"{SCHEDULER}.kv_holding_waiting"),
+        "this build's consumers preempt no request that is in flight": upstream.SPARES_BLOCKS_IN_FLIGHT,
     },
     hooks=(on_every_scheduler(Parking, *Parking.SEAMS),),
 )

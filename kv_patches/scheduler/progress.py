@@ -10,9 +10,9 @@ through that state, because the request that the policy favours is preempted las
 
 from typing import Any
 
-from kv_patches.runtime import VLLM, Intervention, Patch, defines
+from kv_patches.runtime import VLLM, Intervention, Patch
 from kv_patches.scheduler import upstream
-from kv_patches.scheduler.attach import SCHEDULER, attach, on_every_scheduler, wrap
+from kv_patches.scheduler.attach import attach, on_every_scheduler, wrap
 from kv_patches.scheduler.tracker import Tracker
 
 STALLS = Intervention(
@@ -77,9 +77,7 @@ PATCH = Patch(
     tested=VLLM.tested(">=0.27,<0.30"),
     not_needed={
         "scheduler.kv-delivery brings the same rule to this build": ~upstream.HONOURS_KV_DELIVERY,
-        "this build preempts no request whose blocks are in flight": defines(
-            f"{SCHEDULER}._request_blocks_can_be_freed"
-        ),
+        "this build's consumers preempt no request that is in flight": upstream.SPARES_BLOCKS_IN_FLIGHT,
     },
     hooks=(on_every_scheduler(Progress, *Progress.SEAMS),),
 )
