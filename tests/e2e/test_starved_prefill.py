@@ -2,6 +2,8 @@
 
 import pytest
 
+pytest.importorskip("vllm")
+
 from tests.e2e.pair import DecodeServer, Pair, PrefillServer, ask_all
 from tests.e2e.server import FORK, running
 from tests.e2e.workloads import LONG_PROMPTS, starved_prefill

@@ -5,6 +5,8 @@ import uuid
 
 import pytest
 
+pytest.importorskip("vllm")
+
 from tests.e2e import probe
 from tests.e2e.pair import DecodeServer, Pair, PrefillServer, Single, ask_all, gather
 from tests.e2e.server import FORK, running
