@@ -5,8 +5,11 @@ from kv_patches.verify.harness.wire import Load, Plan, Save
 
 def reproduce() -> str:
     setup = Setup(tp=2, block_size=16, transfer=wired(children=2))
+    busy = job("b", 4, 12)  # An idle 0.18 asks for no reports.
     saves = Plan(saves=(Save(child=0, ticks=(0,), eager=True), Save(child=1, ticks=(4,))))
-    simulate_after("one child saved in the step that was already in flight", setup, job("a", 40, 1, saves))
+    simulate_after(
+        "one child saved in the step that was already in flight", setup, job("a", 40, 1, saves), busy
+    )
     loads = Plan(Load(32, child=0, ticks=(6,)), empty_pull=1)
     simulate_after("a child with nothing to load reported a load", setup, job("a", 40, 2, loads))
     return (

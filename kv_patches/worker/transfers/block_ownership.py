@@ -150,7 +150,7 @@ class Extractions:
         self, update: Any, scheduler_output: Any, model_runner_output: Any, *args: Any, **kwargs: Any
     ) -> Any:
         scheduler = self._scheduler
-        for request_id in vars(model_runner_output).get("kv_extracted_req_ids") or ():
+        for request_id in getattr(model_runner_output, "kv_extracted_req_ids", None) or ():
             if request_id not in self._holds.by_request:
                 continue
             report = self._holds.end(request_id, Transfer.EXTRACTION)

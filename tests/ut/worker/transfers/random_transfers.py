@@ -69,7 +69,7 @@ def _job(random, index, children, windowed):
     return job(
         f"r{index}",
         length,
-        random.randint(1, 8),
+        random.randint(1, 8) if random.random() < 0.95 else None,
         plan,
         prompt=prompt,
         arrives=arrives,
