@@ -9,13 +9,17 @@ payloads are in the senders' pools before the clock starts.
   and releases the buffer. The connector's log line for each pull is written, to /dev/null.
 - bare: each sender calls `batch_transfer_sync_write` in a loop, on addresses that it knows already.
   There is no request and no reply, so this is a ceiling that no connector can reach.
+- asked: the bare engine again, with one ZMQ request and reply around each write and nothing else.
+  That is the least that a connector with vllm-omni's wire protocol has to do.
 
-The three take turns in a rotating order. A ratio is the median of the rounds' ratios of throughput,
+They take turns in a rotating order. A ratio is the median of the rounds' ratios of throughput,
 and a headline figure is the geometric mean of the ratios of all cases.
 """
 
 import contextlib
+import itertools
 import json
+import operator
 import os
 import statistics
 
@@ -42,8 +46,8 @@ class Connectors:
 
 class Bare:
     def __init__(self, nursery):
-        receiver, *self.senders = (nursery.peer() for _ in range(1 + max(SENDERS)))
-        self.session, self.base = receiver.open_bare(POOL_MIB)
+        self.receiver, *self.senders = (nursery.peer() for _ in range(1 + max(SENDERS)))
+        self.session, self.base = self.receiver.open_bare(POOL_MIB)
         for sender in self.senders:
             sender.open_bare(POOL_MIB)
 
@@ -52,6 +56,16 @@ class Bare:
             sender.begin("write_bare", self.session, self.base + index * size, size, count)
         starts, ends = zip(*(sender.finish() for sender in self.senders[:senders]), strict=True)
         return max(ends) - min(starts)
+
+
+class Asked(Bare):
+    def __init__(self, nursery):
+        super().__init__(nursery)
+        self.ports = [sender.serve_bare() for sender in self.senders]
+
+    def seconds(self, senders, size, count):
+        targets = {port: self.base + index * size for index, port in enumerate(self.ports[:senders])}
+        return self.receiver.ask_bare(targets, self.session, size, count)
 
 
 def measure(contenders, senders, size_mb):
@@ -68,36 +82,32 @@ def measure(contenders, senders, size_mb):
 
 
 def main():
+    ratios = {"stock": [], "bare": [], "asked": []}
     with (
         contextlib.closing(Nursery("omni", os.devnull)) as patched,
         contextlib.closing(Nursery("0", os.devnull)) as stock,
     ):
-        contenders = {"patched": Connectors(patched), "stock": Connectors(stock), "bare": Bare(stock)}
-        ratios = {"stock": [], "bare": []}
-        print("senders  MB  patched GB/s  stock GB/s  bare GB/s  patched/stock  patched/bare")
-        for senders in SENDERS:
-            for size_mb in SIZES_MB:
-                rates = measure(contenders, senders, size_mb)
-                for name, found in ratios.items():
-                    found.append(
-                        statistics.median(a / b for a, b in zip(rates["patched"], rates[name], strict=True))
-                    )
-                ours, theirs, bare = map(statistics.median, rates.values())
-                print(
-                    f"{senders:7} {size_mb:3} {ours:13.2f} {theirs:11.2f} {bare:10.2f} "
-                    f"{ratios['stock'][-1]:14.2f} {ratios['bare'][-1]:13.2f}",
-                    flush=True,
-                )
+        contenders = {"patched": Connectors(patched), "stock": Connectors(stock)}
+        contenders |= {"bare": Bare(stock), "asked": Asked(stock)}
+        print(f"{'':14}{'GB/s':^36}{'patched, as a ratio of':^27}")
+        print("senders     MB", *(f"{name:>8}" for name in (*contenders, *ratios)))
+        for senders, size_mb in itertools.product(SENDERS, SIZES_MB):
+            rates = measure(contenders, senders, size_mb)
+            for name, found in ratios.items():
+                found.append(statistics.median(map(operator.truediv, rates["patched"], rates[name])))
+            row = [*map(statistics.median, rates.values()), *(found[-1] for found in ratios.values())]
+            print(f"{senders:7}{size_mb:7}", *(f"{figure:8.2f}" for figure in row), flush=True)
     figures = [
         ("omni pulls / stock", statistics.geometric_mean(ratios["stock"]), 1.0),
         ("omni pulls / bare Mooncake", statistics.geometric_mean(ratios["bare"]), 0.8),
         ("omni pulls / bare Mooncake, worst case", min(ratios["bare"]), 0.8),
+        ("omni pulls / bare Mooncake with a request", statistics.geometric_mean(ratios["asked"]), 0.8),
     ]
-    print(
-        json.dumps(
-            [{"name": n, "ratio": round(r, 3), "target": t, "better": "higher"} for n, r, t in figures]
-        )
-    )
+    rows = [
+        {"name": name, "ratio": round(ratio, 3), "target": target, "better": "higher"}
+        for name, ratio, target in figures
+    ]
+    print(json.dumps(rows))
 
 
 if __name__ == "__main__":

@@ -57,10 +57,9 @@ def install(module: ModuleType) -> None:
         address = args[0] if args else kwargs["zmq_addr"]
         # The engine finds the exchange in its cache, and sets its own timeout on it.
         connector._req_local.cache = {address: Exchange(lines_of(connector), address, module.QUERY_INFO)}
-        try:
-            return wrapped(*args, **kwargs)
-        finally:
-            connector._req_local.cache = None
+        exchange = wrapped(*args, **kwargs)
+        connector._req_local.cache = None
+        return exchange
 
     connector = own_class(module, TE)
     wrapt.wrap_function_wrapper(connector, "_get_req_socket", get_req_socket)

@@ -10,7 +10,6 @@ until the write returns, and only that payload is removed afterwards.
 The engine's handler looks its key up afresh, so it is given a key of its own for the claimed payload.
 """
 
-import dataclasses
 import itertools
 import time
 from types import ModuleType
@@ -41,7 +40,8 @@ class _Claim:
         addresses, lengths, holder, _owned, is_fast_path, _created = entry
         self._offset = addresses[0] - connector.base_ptr
         self.key = f"{key} (pull {next(_claims)})"
-        holds.holds_of(connector.allocator).begin(self._offset)
+        self._holds = holds.holds_of(connector.allocator)
+        self._holds.begin(self._offset)
         connector._local_buffers[self.key] = (
             addresses,
             lengths,
@@ -62,7 +62,7 @@ class _Claim:
                 del connector._local_buffers[self._key]
                 if owned:
                     holder.release()
-        holds.holds_of(connector.allocator).end(self._offset)
+        self._holds.end(self._offset)
         self._replies.put((identity, reply if current or reply == self._done else WRITE_UNCONFIRMED))
 
 
@@ -85,8 +85,8 @@ def _apply(module: ModuleType) -> None:
                 fits = entry and pull.lengths == entry[1] and len(pull.dst_addrs) == len(pull.lengths)
                 claim = fits and _Claim(connector, pull.request_id, entry, response_queue, module.TRANS_DONE)
             if claim:
-                payload = msgspec.msgpack.encode(dataclasses.replace(pull, request_id=claim.key))
-                return wrapped(claim, notify_addr, identity, payload)
+                pull.request_id = claim.key
+                return wrapped(claim, notify_addr, identity, msgspec.msgpack.encode(pull))
             if entry:
                 REFUSED.record("%r", pull.request_id)
                 logger.error(

@@ -6,7 +6,6 @@
 
 import functools
 import threading
-from collections import Counter
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -23,7 +22,7 @@ class Holds:
     def __init__(self) -> None:
         # Reentrant, because the garbage collector may free a buffer at any point.
         self._lock = threading.RLock()
-        self._holds: Counter[int] = Counter()
+        self._holds: dict[int, int] = {}
         self._deferred: dict[int, Callable[[], None]] = {}
 
     def __len__(self) -> int:
@@ -31,7 +30,7 @@ class Holds:
 
     def begin(self, offset: int) -> None:
         with self._lock:
-            self._holds[offset] += 1
+            self._holds[offset] = self._holds.get(offset, 0) + 1
 
     def end(self, offset: int) -> None:
         with self._lock:

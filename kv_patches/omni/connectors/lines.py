@@ -86,6 +86,7 @@ class Line:
         return bool(self._socket.getsockopt(zmq.EVENTS) & int(zmq.POLLOUT))
 
     def send(self, message: bytes) -> None:
+        """Raises `zmq.Again` if the connection is down."""
         # The empty frame is what a REQ socket would add.
         self._socket.send(b"", _NOW | _MORE)
         self._socket.send(message, _NOW)
@@ -116,8 +117,10 @@ class Lines:
     def send(self, address: str, message: bytes, deadline: float) -> Line:
         """The line that took the message, to give back or close. If it raises, nothing was sent."""
         while line := self._take_idle(address):
-            with contextlib.suppress(zmq.Again):
+            try:
                 return _sent(line, message)
+            except zmq.Again:
+                continue
         return _sent(Line(self._context, address, deadline), message)
 
     def _take_idle(self, address: str) -> Line | None:
@@ -171,8 +174,6 @@ class Lines:
 
 def _sent(line: Line, message: bytes) -> Line:
     try:
-        if not line.connected:
-            raise Unreachable(f"lost the connection to {line.address}")
         line.send(message)
     except zmq.ZMQError:
         line.close()

@@ -6,7 +6,6 @@
 - Whatever comes out is safe to connect to and to allocate for.
 """
 
-import contextlib
 import operator
 import re
 import reprlib
@@ -22,7 +21,7 @@ class Malformed(ValueError):
 
 def resolve(metadata: object, ranks: Mapping[int, tuple[str, int]]) -> dict[str, Any]:
     """`source_host` and `source_port`, with `data_size` and `is_fast_path` if the size was given."""
-    if not isinstance(metadata, Mapping):
+    if not isinstance(metadata, dict):
         raise Malformed(f"it is a {type(metadata).__name__}, not a dict")
     host, port = metadata.get("source_host"), metadata.get("source_port")
     if host is None and port is None and metadata.get("sender_rank") is not None:
@@ -45,13 +44,12 @@ def resolve(metadata: object, ranks: Mapping[int, tuple[str, int]]) -> dict[str,
 
 def whole_number(field: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
     """Accepts what YAML, JSON and numpy make of an integer."""
-    number = None
-    with contextlib.suppress(TypeError, ValueError):
-        if isinstance(value, str) or (isinstance(value, float) and value.is_integer()):
-            number = int(value)
-        elif not isinstance(value, bool):
-            number = operator.index(value)
-    if number is None or not least <= number <= most:
+    spelled = isinstance(value, str) or (isinstance(value, float) and value.is_integer())
+    try:
+        number = int(value) if spelled else operator.index(value)
+    except (TypeError, ValueError):
+        number = None
+    if number is None or isinstance(value, bool) or not least <= number <= most:
         raise Malformed(f"{field} is {reprlib.repr(value)}, not a whole number from {least} to {most}")
     return number
 

@@ -21,6 +21,11 @@ def load_model(*_args, **_kwargs):
 
 
 def main():
+    from vllm_omni.platforms import current_omni_platform
+
+    # 0.18 names its platform's stream type as the worker is imported, and no platform is present.
+    current_omni_platform.Stream = object
+
     from vllm_omni.diffusion.worker.diffusion_worker import WorkerProc
 
     from kv_patches.runtime.activation import states

@@ -5,7 +5,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import torch
+import zmq
 from mooncake.engine import TransferEngine
 from vllm_omni.distributed.omni_connectors import OmniConnectorFactory
 from vllm_omni.distributed.omni_connectors.utils.config import ConnectorSpec
@@ -15,6 +17,7 @@ from kv_patches.verify.harness.omni_connectors import (
     EDGE,
     address_of,
     engine_config,
+    in_thread,
     pool_in_use,
     received,
     shorten_timeouts,
@@ -115,15 +118,51 @@ class Node:
         ]
 
     def pull(self, offers):
-        """One thread for each sender's offers. Returns the seconds that it took."""
-        together = threading.Barrier(len(offers))
+        """Returns the seconds that it took."""
 
         def pull_from_one(wanted):
-            together.wait()
-            start = time.monotonic()
             for key, metadata in wanted:
                 self.connector.get(*EDGE, key, metadata)[0].release()
+
+        return self._time_in_threads(pull_from_one, offers)
+
+    def serve_bare(self):
+        """Answers each request with one write. Returns its port."""
+        server = zmq.Context.instance().socket(zmq.REP)
+
+        def serve():
+            while True:
+                session, target, size, index = msgspec.msgpack.decode(server.recv())
+                source = self.pool.data_ptr() + index * size
+                server.send(
+                    b"%d" % self.engine.batch_transfer_sync_write(session, [source], [target], [size])
+                )
+
+        port = server.bind_to_random_port("tcp://127.0.0.1")
+        in_thread(serve)
+        return port
+
+    def ask_bare(self, targets, session, size, count):
+        """`targets` has the address that the sender on each port writes to."""
+        for port in targets.keys() - self.kept.keys():
+            self.kept[port] = zmq.Context.instance().socket(zmq.REQ)
+            self.kept[port].connect(f"tcp://127.0.0.1:{port}")
+
+        def ask_one(port):
+            for index in range(count):
+                self.kept[port].send(msgspec.msgpack.encode((session, targets[port], size, index)))
+                assert self.kept[port].recv() == b"0"
+
+        return self._time_in_threads(ask_one, targets)
+
+    def _time_in_threads(self, action, senders):
+        together = threading.Barrier(len(senders))
+
+        def run(sender):
+            together.wait()
+            start = time.monotonic()
+            action(sender)
             return start, time.monotonic()
 
-        starts, ends = zip(*self.threads.map(pull_from_one, offers), strict=True)
+        starts, ends = zip(*self.threads.map(run, senders), strict=True)
         return max(ends) - min(starts)

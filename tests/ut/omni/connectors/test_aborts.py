@@ -1,4 +1,3 @@
-import importlib.util
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -14,6 +13,7 @@ from vllm_omni.distributed.omni_connectors.transfer_adapter import chunk_transfe
 from vllm_omni.request import OmniRequest
 
 from kv_patches.omni.connectors import aborts
+from kv_patches.runtime.build import Build
 from kv_patches.verify.harness.omni_connector_stage import Pipeline, StageClient
 from kv_patches.verify.harness.omni_connectors import EDGE, eventually, pool_in_use, received
 
@@ -117,7 +117,7 @@ def test_a_stock_stage_does_not_fail_the_abort(rig, sender, stage, log):
 
 @pytest.mark.slow
 def test_a_diffusion_stage_that_sends_is_told_too(rig, sender):
-    if not importlib.util.find_spec("vllm_omni.diffusion.worker.stage_payload"):
+    if not Build.installed().source.exists("vllm_omni.diffusion.worker.stage_payload"):
         pytest.skip("diffusion stages do not send on this release")
     from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker, WorkerWrapperBase
 
