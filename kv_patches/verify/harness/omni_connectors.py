@@ -128,6 +128,7 @@ class Rig(contextlib.AbstractContextManager["Rig"]):
 
     def __init__(self) -> None:
         self.tag = f"kvp{uuid.uuid4().hex[:12]}"
+        self.closing: list[threading.Thread] = []
         self._connectors: list[Any] = []
         self._engines: list[ScriptedEngine] = []
 
@@ -162,8 +163,8 @@ class Rig(contextlib.AbstractContextManager["Rig"]):
             engine.may_write.set()
         for connector in self._connectors:
             # A sender takes up to a second to close, and a stock receiver may never.
-            closing = in_thread(connector.close)
+            self.closing.append(in_thread(connector.close))
             if isinstance(connector, SharedMemoryConnector):
-                closing.join(5)
+                self.closing[-1].join(5)
         for name in self.files():
             os.unlink(f"/dev/shm/{name}")
