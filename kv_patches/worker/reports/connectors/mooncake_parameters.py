@@ -16,7 +16,8 @@ import wrapt
 
 from kv_patches.runtime import VLLM, Hook, Intervention, Patch, logger, own_class
 
-NEEDED = ("transfer_id", "remote_engine_id", "remote_bootstrap_addr")
+# A bare port number harms no other request, so it is left to fail as a pull.
+NEEDED: dict[str, Any] = {"transfer_id": str, "remote_engine_id": str, "remote_bootstrap_addr": str | int}
 UNUSABLE = Intervention("unusable_pulls", "Requests computed locally because their parameters named no pull")
 
 
@@ -24,7 +25,7 @@ def _drop_unusable_pull(wrapped: Any, connector: Any, args: Any, kwargs: Any) ->
     request = args[0] if args else kwargs["request"]
     parameters = request.kv_transfer_params
     if parameters and parameters.get("do_remote_prefill"):
-        unusable = [name for name in NEEDED if not isinstance(parameters.get(name), str)]
+        unusable = [name for name, kind in NEEDED.items() if not isinstance(parameters.get(name), kind)]
         if unusable:
             detail = "request %r is computed locally: its kv_transfer_params need text for %s"
             logger.warning(f"kv-patches: {detail}", request.request_id, ", ".join(unusable))
