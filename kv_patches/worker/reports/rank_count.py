@@ -91,12 +91,16 @@ def _patch_aggregator(module: ModuleType) -> None:
         if counts is None:
             counts = aggregator._kv_patches_counts = Counts(aggregator)
 
+        # A connector that expects more reports than there are ranks means each report to count.
+        once_each = len(outputs) >= aggregator._expected_finished_count
         outputs = list(outputs)
         for rank, output in enumerate(outputs):
             if output is None:
                 outputs[rank] = EMPTY
-            elif (report := output.kv_connector_output) and (
-                report.finished_sending or report.finished_recving
+            elif (
+                once_each
+                and (report := output.kv_connector_output)
+                and (report.finished_sending or report.finished_recving)
             ):
                 outputs[rank] = counts.without_repeats(rank, output)
         if outputs[output_rank] is EMPTY:
@@ -142,6 +146,7 @@ PATCH = Patch(
             _patch_aggregator,
             seams=(
                 "KVOutputAggregator.aggregate(outputs, output_rank)",
+                "KVOutputAggregator._expected_finished_count",
                 "KVOutputAggregator._send_remaining_count",
                 "KVOutputAggregator._recv_remaining_count",
                 "vllm.v1.outputs:EMPTY_MODEL_RUNNER_OUTPUT",

@@ -82,6 +82,12 @@ def test_ranks_beyond_the_expected_count_do_not_count_towards_the_next_transfer(
     assert not merge(aggregator, output(**loaded), output(), output()).finished_recving
 
 
+def test_a_connector_that_expects_more_reports_than_ranks_gets_each_counted():
+    aggregator, saved = KVOutputAggregator(4), {"finished_sending": {"a"}}
+    assert not merge(aggregator, output(**saved), output(**saved)).finished_sending
+    assert merge(aggregator, output(**saved), output(**saved)).finished_sending == {"a"}
+
+
 def test_a_worker_can_still_change_the_expected_count():
     merged = merge(KVOutputAggregator(2), output(finished_sending={"a"}, expected_finished_count=1), output())
     assert merged.finished_sending == {"a"}
