@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import socket
 import threading
 import weakref
@@ -15,6 +16,7 @@ from kv_patches.verify.harness.omni_connectors import (
     EDGE,
     KIB,
     address_of,
+    engine_module,
     eventually,
     free_port,
     in_thread,
@@ -225,13 +227,16 @@ def test_a_stalled_sender_cannot_drain_the_pool(rig):
         assert pull(receiver, "other", offer(healthy, "other", b"h" * BLOCK)) == b"h" * BLOCK
 
 
-def test_the_pool_of_a_closed_receiver_outlives_a_write_in_flight(rig):
+def test_the_pool_of_a_closed_receiver_outlives_a_write_in_flight(rig, monkeypatch):
+    # pytest keeps log records, and the timeout's traceback leads to the pool.
+    monkeypatch.setattr(engine_module.logger, "disabled", True)
     sender, receiver = rig.sender(), rig.receiver()
     time_out_in_mid_write(sender, receiver)
     tensor = weakref.ref(receiver.pool)
     receiver.close()
     # Keeps the scripted write out of memory that may be gone.
     sender.engine.result = -1
+    gc.collect()
     assert tensor() is not None
 
 
