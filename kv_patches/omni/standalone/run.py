@@ -8,6 +8,10 @@ import soundfile
 import torch
 from fastapi.responses import JSONResponse, Response
 from vllm.sampling_params import RequestOutputKind
+from vllm_omni.engine.serialization import (
+    deserialize_additional_information,
+    serialize_additional_information,
+)
 from vllm_omni.entrypoints.openai.protocol.audio import CreateAudio
 
 from kv_patches.omni.standalone import handoff, models, wire
@@ -118,9 +122,13 @@ class StageRunner:
             )
         tokens, counts = zip(*handle.prompt, strict=True)
         self._check_fit(sum(counts), max(tokens), limit, None)
+        # What cannot make the trip to the worker would raise in the engine, and end it.
         try:
             msgspec.msgpack.encode(handle.additional_information)
-        except OverflowError as error:
+            deserialize_additional_information(
+                serialize_additional_information(handle.additional_information)
+            )
+        except (AttributeError, OverflowError, TypeError, ValueError) as error:
             raise StageError(400, f"the handle is damaged: {error}") from error
         return {
             "prompt_token_ids": [token for token, count in handle.prompt for _ in range(count)],
@@ -182,6 +190,8 @@ class StageRunner:
             return self._speech.create_audio(audio)
         except soundfile.LibsndfileError as error:
             raise StageError(400, f"{audio.response_format} cannot hold this audio: {error}") from error
+        except ValueError as error:
+            raise StageError(400, f"{error} The audio has {samples.numel():,} samples.") from error
 
 
 def _merged(earlier: AudioOptions, later: AudioOptions) -> AudioOptions:

@@ -83,6 +83,10 @@ STANDALONE = {
         "apply_omni_final_stage_metadata(request, final_stage_id)",
     ),
     "vllm_omni.engine.orchestrator": ("build_engine_core_request_from_tokens(request_id, prompt, params)",),
+    "vllm_omni.engine.serialization": (
+        "serialize_additional_information(raw_info)",
+        "deserialize_additional_information(payload)",
+    ),
     "vllm_omni.engine.stage_pool": ("StagePool._infer_audio_sample_rate(mm_output)",),
     "vllm_omni.engine.stage_runtime": (
         "StageRuntime._build_logical_stage_init_plans(omni_transfer_config, ...)",

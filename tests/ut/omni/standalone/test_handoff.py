@@ -75,6 +75,14 @@ def test_the_qwen3_omni_talker_gets_its_placeholder_speaker_and_language(standal
     assert given["additional_information"] == (orchestrated["additional_information"] or {}) == voice
 
 
+@pytest.mark.parametrize("damage", [{"hidden_states.layer_x": 1}, {"meta": 5, "meta.x": 1}, {"a": 2**70}])
+def test_a_handle_that_the_worker_could_not_decode_is_refused(standalone, damage):
+    from kv_patches.omni.standalone.bodies import Handle, StageError
+
+    with pytest.raises(StageError, match="damaged"):
+        received(standalone("qwen3_tts", 1), Handle(**ADDRESS, additional_information=damage))
+
+
 def test_the_qwen3_omni_talker_refuses_inline_codes(standalone):
     from kv_patches.omni.standalone.bodies import StageError
 
