@@ -4,6 +4,7 @@ It runs in a process of its own, since it loads the plugin and stand-ins that se
 """
 
 import json
+from contextlib import closing
 
 from kv_patches.verify.harness import host
 from kv_patches.verify.harness.dcp.wire import Wire
@@ -24,6 +25,10 @@ class TcpWire(Wire):
         engine, (start, end, _) = self.engines[owner.worker.kv_role], self.regions[-1]
         assert engine.register_memory(start, end - start) == 0
 
+    def close(self):
+        for start, _, owner in self.regions:
+            assert self.engines[owner.worker.kv_role].unregister_memory(start) == 0
+
     def copy(self, session, local, remote, lengths):
         return self.engines["kv_consumer"].batch_transfer_sync_read(session, local, remote, lengths)
 
@@ -42,7 +47,7 @@ def main():
     from kv_patches.verify.harness.dcp.deployment import deploy
     from tests.ut.dcp.layouts import GQA, GQA_MAMBA, MLA, MLA_MAMBA, SPARSE, side
 
-    faults = {}
+    faults, engines = {}, start_engines()
     for model, prefill, decode in [
         (MLA, side(2), side(2, 2)),
         (MLA, side(4, 2), side(4, 4)),
@@ -55,7 +60,7 @@ def main():
         (GQA, side(2, pp=2), side(1)),
         (GQA_MAMBA, side(4, 2), side(1)),
     ]:
-        with deploy(model, prefill, decode, wire=TcpWire(start_engines())) as deployment:
+        with closing(TcpWire(engines)) as wire, deploy(model, prefill, decode, wire=wire) as deployment:
             found = deployment.transfer(75).faults or deployment.transfer(75, cached=32).faults
         faults[f"{model}, {prefill} to {decode}"] = found
     print(json.dumps(faults))

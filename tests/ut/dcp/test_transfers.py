@@ -20,18 +20,15 @@ def check(model, prefill, decode, **options):
         assert deployment.transfer(3).faults == []
 
 
-@pytest.mark.parametrize(("model", "prefill", "decode"), grid((1, 2)) + grid((4,), pps=(1,)), ids=name)
-def test_kv_arrives_whole(model, prefill, decode):
-    check(model, prefill, decode)
+QUICK = grid((1, 2)) + grid((4,), pps=(1,))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "prefill", "decode"),
-    [case for case in grid((1, 2, 4)) + grid((2, 8), pps=(1,)) if case[1].tp > max(2, case[2].tp)],
+    [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in grid((1, 2, 4))],
     ids=name,
 )
-def test_kv_arrives_whole_from_a_wider_prefill_server(model, prefill, decode):
+def test_kv_arrives_whole(model, prefill, decode):
     check(model, prefill, decode)
 
 
@@ -47,6 +44,8 @@ def test_kv_arrives_whole_from_a_wider_prefill_server(model, prefill, decode):
         (GQA_MAMBA, side(4, 2, block_size=32), side(1, block_size=16)),
         (Model(heads=8), side(4, pp=2), side(2)),
         (Model(indexer=True, padded=True), side(2, 2), side(1)),
+        (MLA_MAMBA, side(16, 4), side(8, 8)),
+        (MLA, side(16), side(4)),
         (MLA, side(3), side(2, 2)),
         (MLA, side(6, 3), side(4, 2)),
     ],
@@ -54,6 +53,11 @@ def test_kv_arrives_whole_from_a_wider_prefill_server(model, prefill, decode):
 )
 def test_kv_arrives_whole_with_odd_sizes_and_smaller_kernel_blocks(model, prefill, decode):
     check(model, prefill, decode)
+
+
+def test_a_prefill_rank_with_one_reader_of_its_state_and_another_of_its_heads_waits_for_both():
+    with deploy(GQA_MAMBA, side(8, pp=2), side(4)) as deployment:
+        assert [fault for _ in range(4) for fault in deployment.transfer(20).faults] == []
 
 
 def test_adjacent_indexer_rows_with_padding_between_them_are_not_merged():
