@@ -39,6 +39,7 @@ class FailedLoads:
         "Scheduler.failed_recving_kv_req_ids",
         "Scheduler.recompute_kv_load_failures",
         "Scheduler.running",
+        "Scheduler.max_num_scheduled_tokens",
         f"{releases.MANAGER}.evict_blocks(block_ids)",
         f"{releases.POOL}.null_block",
         f"{REQUEST}.is_prefill_chunk",
@@ -98,9 +99,9 @@ class FailedLoads:
         elif damaged:
             policy = "recompute" if scheduler.recompute_kv_load_failures else "fail"
             logger.warning("kv-patches: KV load failure (failure_policy=%s) for %r", policy, list(damaged))
-        scheduler.kv_cache_manager.evict_blocks(
-            {block for block in damage.bad_blocks if 0 <= block < len(pool.blocks)}
-        )
+        bad = {block for block in damage.bad_blocks if 0 <= block < len(pool.blocks)}
+        if any(pool.blocks[block].block_hash is not None for block in bad):
+            scheduler.kv_cache_manager.evict_blocks(bad)
         for request_id, request in damaged.items():
             self._recover(request, self._resumes_from(request, damage.valid_tokens.get(request_id, 0)))
         return set(damaged)
@@ -129,19 +130,20 @@ class FailedLoads:
             scheduler.failed_recving_kv_req_ids.add(request.request_id)
         elif request.status == self._status.RUNNING:
             request.is_prefill_chunk = True
-            if not self._rewound_safely(request, valid_tokens):
-                attach(scheduler, Recomputation).to_restart.add(request)
+            recomputation = attach(scheduler, Recomputation)
+            in_flight = self._tracker.flight.carries(request.request_id)
+            if in_flight or not self._rewound_safely(request, valid_tokens):
+                recomputation.to_restart.add(request)
+            recomputation.rests |= not in_flight
         elif request.num_computed_tokens:
             releases.unload(scheduler, request)
 
     def _rewound_safely(self, request: Any, valid_tokens: int) -> bool:
-        """The V2 runner keeps its own count of tokens, and an async one feeds back its last sample."""
+        """The V2 runner keeps its own count of computed tokens, so it cannot be rewound."""
         scheduler = self._scheduler
         return (
             request.num_computed_tokens <= valid_tokens
             and not vars(scheduler).get("use_v2_model_runner", True)
-            and not scheduler.scheduler_config.async_scheduling
-            and not self._tracker.flight.carries(request.request_id)
             and not any(
                 block.is_null for block in scheduler.kv_cache_manager.get_blocks(request.request_id).blocks[0]
             )
@@ -157,15 +159,20 @@ class Recomputation:
         self.to_restart: WeakSet[Any] = WeakSet()
         self.without_load: WeakSet[Any] = WeakSet()
         """Until each is running again."""
+        self.rests = False
+        """The next step is empty. Otherwise a runner can feed a rewound request its last sample."""
         self._scheduler = scheduler
         self._running = RequestStatus.RUNNING
         self._tracker = attach(scheduler, Tracker)
         wrap(scheduler, "schedule", self._schedule)
 
     def _schedule(self, schedule: Any, *args: Any, **kwargs: Any) -> Any:
+        scheduler = self._scheduler
+        if self.rests:
+            self.rests = False
+            return releases.empty_step(scheduler, schedule, *args, **kwargs)
         if not (self.without_load or self.to_restart):
             return schedule(*args, **kwargs)
-        scheduler = self._scheduler
         restarted = [request for request in scheduler.running if request in self.to_restart]
         self.to_restart.clear()
         for request in restarted:

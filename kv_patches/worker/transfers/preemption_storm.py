@@ -50,11 +50,7 @@ class Shortage:
         ):
             return schedule(*args, **kwargs)
         WAITS.record("blocks ran short, so a step waits for those in flight before it preempts")
-        budget, scheduler.max_num_scheduled_tokens = scheduler.max_num_scheduled_tokens, 0
-        try:
-            return schedule(*args, **kwargs)
-        finally:
-            scheduler.max_num_scheduled_tokens = budget
+        return releases.empty_step(scheduler, schedule, *args, **kwargs)
 
     def _runs_short(self) -> bool:
         """Whether the running requests ask for more blocks than are free. In doubt, it says that they do."""
