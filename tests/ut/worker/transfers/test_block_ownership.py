@@ -1,4 +1,3 @@
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -95,8 +94,8 @@ def test_an_engine_that_only_polls_for_reports_rests_between_steps():
     from vllm.v1.engine import core
 
     scheduler = aborted_during_its_load()
-    engine = SimpleNamespace(scheduler=scheduler, step_fn=lambda: ({}, False), post_step=lambda ran: None)
-    engine = mock.MagicMock(**vars(engine), batch_queue=None)
+    engine = mock.MagicMock(scheduler=scheduler, step_fn=lambda: ({}, False), batch_queue=None)
+    engine.__class__ = core.EngineCoreProc
     with mock.patch("time.sleep") as sleep:
         core.EngineCoreProc._process_engine_step(engine)
     assert sleep.call_count == 1
