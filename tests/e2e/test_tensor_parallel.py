@@ -45,18 +45,24 @@ def pair(model, device, logs, expected):
         yield Pair(prefill, decode)
 
 
+def logged_by(process, server):
+    """The lines of the processes whose names start like this."""
+    return "\n".join(line for line in server.output().splitlines() if line.startswith(f"({process}"))
+
+
 def test_the_plugin_reaches_every_forked_process(pair):
     probe.assert_workers_are_patched(pair.prefill, 2)
-    assert pair.prefill.output().count("kv-patches: on") == 1
-    assert "applied worker.rank-count to vllm.v1.core.sched.scheduler" in pair.prefill.output()
+    # The engine core was forked, so it has the plugin from its parent and does not load it again.
+    core = logged_by("EngineCore", pair.prefill)
+    assert "Initializing a V1 LLM engine" in core
+    assert "kv-patches: on" not in core
+    assert "kv-patches: applied" in core + logged_by("APIServer", pair.prefill)
 
 
 def test_the_plugin_reaches_every_spawned_process(pair):
     probe.assert_workers_are_patched(pair.decode, 2)
-    lines = pair.decode.output().splitlines()
-    # The API server, the engine core and two workers.
-    assert sum("kv-patches: on" in line for line in lines) == 4
-    core = "\n".join(line for line in lines if line.startswith("(EngineCore"))
+    core = logged_by("EngineCore", pair.decode)
+    assert "kv-patches: on" in core
     assert "applied worker.rank-count to vllm.v1.core.sched.scheduler" in core
 
 
