@@ -19,10 +19,11 @@ import subprocess
 import sys
 import time
 from collections import deque
+from unittest import mock
 
 from kv_patches.verify.harness import host
 
-STEPS = 400
+STEPS = {256: 240, 2560: 32}
 
 
 class Decoding:
@@ -51,14 +52,24 @@ class Decoding:
         return time.thread_time_ns() - start
 
 
-def step_ratio(stock, patched):
-    """Several schedulers of each kind, since where one's objects lie in memory is worth a percent."""
+def stock_decoding(running):
+    """The patches that a step meets attach to a scheduler as it is built."""
+    with mock.patch("kv_patches.scheduler.attach.attach"):
+        return Decoding(running)
+
+
+def step_ratio(running):
+    """Pairs are built in both orders, since where their objects lie in memory is worth a percent."""
+    pairs = []
+    for _ in range(2):
+        pairs.append((stock_decoding(running), Decoding(running)))
+        pairs.append((Decoding(running), stock_decoding(running))[::-1])
     ratios, times = [], []
-    for index in range(STEPS):
-        for pair in zip(stock, patched, strict=True):
-            cost = {contender: contender.step() for contender in (pair if index % 2 else pair[::-1])}
-            ratios.append(cost[pair[1]] / cost[pair[0]])
-            times.append(cost[pair[0]])
+    for index in range(STEPS[running]):
+        for stock, patched in pairs:
+            cost = {each: each.step() for each in ((stock, patched) if index % 2 else (patched, stock))}
+            ratios.append(cost[patched] / cost[stock])
+            times.append(cost[stock])
     return statistics.median(ratios), statistics.median(times) / 1000
 
 
@@ -102,15 +113,12 @@ def off_cost_ms():
 
 def main():
     os.environ["KV_PATCHES"] = "1"
-    host.prepare(load_plugins=False)
-    logging.disable(logging.WARNING)
-    # The patches attach to a scheduler as it is built, so those built first stay stock.
-    stock = {running: [Decoding(running) for _ in range(3)] for running in (256, 2560)}
     host.prepare()
+    logging.disable(logging.WARNING)
     results = []
     gc.disable()
-    for running in list(stock):
-        ratio, stock_us = step_ratio(stock.pop(running), [Decoding(running) for _ in range(3)])
+    for running in STEPS:
+        ratio, stock_us = step_ratio(running)
         print(f"{running} running: stock {stock_us:.0f} us a step, patched {ratio:.3f} times that")
         results.append({"name": f"Scheduler step, {running:,} running", "ratio": ratio, "target": 1.02})
     gc.enable()
