@@ -18,12 +18,18 @@ LOOPBACK = "tools/loopback"
 VLLM, ASCEND, OMNI, NEWEST = TESTED_ALWAYS
 OMNI_SERVERS = ["tests/e2e/omni_connectors", "tests/e2e/omni_standalone"]
 ASCEND_SERVERS = ["tests/e2e/dcp"]
+# The unit tests that run engine classes, by the kind of environment.
+UNIT = {
+    "vllm": ["tests/ut/scheduler", "tests/ut/worker", "tests/ut/dcp/test_mooncake_pairing.py"],
+    "ascend": ["tests/ut/scheduler", "tests/ut/worker", "tests/ut/dcp"],
+    "omni": ["tests/ut/scheduler", "tests/ut/omni"],
+}
 SUITES = [
     ("lint", ["tests/install", "tests/tools"]),
     (VLLM, ["tests/ut"]),
-    (NEWEST, ["tests/ut/scheduler", "tests/ut/worker", "tests/ut/dcp/test_mooncake_pairing.py"]),
-    (ASCEND, ["tests/ut/scheduler", "tests/ut/worker", "tests/ut/dcp"]),
-    (OMNI, ["tests/ut/scheduler", "tests/ut/omni"]),
+    (NEWEST, UNIT["vllm"]),
+    (ASCEND, UNIT["ascend"]),
+    (OMNI, UNIT["omni"]),
     (VLLM, ["tests/e2e", *(f"--ignore={path}" for path in OMNI_SERVERS + ASCEND_SERVERS)]),
     (ASCEND, ASCEND_SERVERS),
     (OMNI, OMNI_SERVERS),
@@ -69,7 +75,9 @@ def matrix(session: nox.Session) -> None:
         report = support.verify(set_up(name))
         problems = support.problems(report)
         try:
-            session.run(LOOPBACK, python(name), "-m", "pytest", "-q", "-m", "not slow", "tests/ut")
+            session.run(
+                LOOPBACK, python(name), "-m", "pytest", "-q", "-m", "not slow", *UNIT[name.partition("-")[0]]
+            )
         except nox.command.CommandFailed:
             problems.append("the unit tests failed")
         failures += [f"{name}: {problem}" for problem in problems]

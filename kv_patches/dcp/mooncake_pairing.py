@@ -164,7 +164,7 @@ def _patch_reports(module: ModuleType) -> None:
 PATCH = Patch(
     name="dcp.mooncake-pairing",
     symptom="With vLLM's MooncakeConnector and unlike DCP on the two sides, tokens are silently wrong",
-    upstream=(),
+    upstream=("https://github.com/vllm-project/vllm/pull/53205",),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),

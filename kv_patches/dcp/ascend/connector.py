@@ -193,7 +193,8 @@ def _release_unread_ports(wrapped: Callable[..., Any], thread: Any, args: Any, k
     """A plan leaves no port unvisited, and stock would keep a note of the request for ever."""
 
     def release(request_id: str, remote_host: str, remote_port_send_num: dict[int, Any]) -> None:
-        if any(port["num"] == 0 for port in (remote_port_send_num or {}).values()):
+        ports = (remote_port_send_num or {}).values()
+        if not all(isinstance(port, dict) and port["num"] for port in ports):
             wrapped(request_id, remote_host, remote_port_send_num)
 
     release(*args, **kwargs)

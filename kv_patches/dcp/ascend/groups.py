@@ -28,8 +28,8 @@ def describe(worker: Any) -> tuple[Group, ...]:
 
 
 def _group(worker: Any, described: dict[str, Any], layers: list[int]) -> Group:
-    name, table = described["kv_cache_spec_type"], described["kv_cache_group_id"]
-    if name not in _KINDS:
+    name, table = described["kv_cache_spec_type"], described.get("kv_cache_group_id")
+    if name not in _KINDS or table is None:
         raise UnknownCache(name)
     kind, spec = _KINDS[name], worker._get_layer_spec(described["layer_names"][0])
     for field, plain in (_PLAIN_STATE if kind is Kind.STATE else _PLAIN_ROWS).items():

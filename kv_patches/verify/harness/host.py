@@ -7,6 +7,7 @@ ENVIRONMENT = {
     # Keeps hardware plugins out.
     "VLLM_PLUGINS": "kv_patches",
     "CUDA_VISIBLE_DEVICES": "",
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
     # Without these, vLLM finds its address through a public resolver and posts usage statistics.
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
