@@ -68,7 +68,7 @@ def failures(count, patches):
         command, env={**os.environ, "KV_PATCHES": patches}, capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"vllm"')))
 
 
 @pytest.mark.slow
