@@ -70,6 +70,8 @@ def examine(environment: Path, overlay: Path) -> list[Report]:
 def findings(patch: Report) -> tuple[str, str, str, str]:
     """The fault, the seams, the fix, and what is left to do."""
     state = patch["state"]
+    if state == "unsupported":
+        return "unknown", "moved", "-", patch["reason"]
     fault = {"fault": "there", "ok": "absent"}.get(patch["off"]["result"], "unknown")
     seams = {"applied": "fit", "incompatible": "moved"}.get(state, "-")
     fix = {"fixed": "works", "fault remains": "fails"}.get(patch["verdict"], "unknown")

@@ -39,7 +39,7 @@ def _catalogue() -> Iterator[str]:
         yield f"- Offered on: `{patch.engine.distribution}{patch.offered}`"
         if patch.not_needed:
             yield f"- Not needed where: {'; or '.join(patch.not_needed)}"
-        yield f"- Upstream: {', '.join(f'<{link}>' for link in patch.upstream)}\n"
+        yield f"- Upstream: {', '.join(f'<{link}>' for link in patch.upstream) or 'no report is known'}\n"
 
 
 def _source_file(patch: Patch) -> Path:

@@ -1,7 +1,10 @@
 """Applies the selected patches in a live process, each hook when its module is imported."""
 
+import contextlib
 import functools
+import gc
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from types import ModuleType
 
@@ -12,7 +15,7 @@ from kv_patches.runtime import board
 from kv_patches.runtime.assessment import Assessment, State, assess_all, refusal
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.errors import StartupRefused
-from kv_patches.runtime.log import logger
+from kv_patches.runtime.log import announce, logger
 from kv_patches.runtime.metrics import Collector
 from kv_patches.runtime.patch import Hook, own_class
 from kv_patches.runtime.seams import Drift, Seam
@@ -32,22 +35,37 @@ def activate(catalogue: Catalogue, value: str) -> None:
     if _assessments:
         return
     selection = catalogue.select(value)
-    assessments = assess_all(catalogue, Build.installed(), selection)
+    with _without_gc():
+        assessments = assess_all(catalogue, Build.installed(), selection)
     if message := refusal(assessments, selection):
         raise StartupRefused(message)
 
     board.BOARD.open()
     _forward_through_ray(VARIABLE, board.VARIABLE)
+    needed = [each for each in assessments if each.state is State.APPLIED]
     for each in assessments:
-        _assessments[each.patch.name] = replace(each, state=State.PENDING) if each.hooks else each
+        _assessments[each.patch.name] = replace(each, state=State.PENDING) if each in needed else each
         if each.state is State.UNSUPPORTED:
             logger.warning("kv-patches: %s is unsupported: %s", each.patch.name, each.reason)
-    needed = [each for each in assessments if each.hooks]
-    logger.info("kv-patches: on; this build needs %d of %d patches", len(needed), len(assessments))
+            for hook in each.hooks:
+                wrapt.register_post_import_hook(hook.apply, hook.module)
+    announce(f"kv-patches: on; this build needs {len(needed)} of {len(assessments)} patches")
     Collector([each.patch.name for each in needed]).install()
     for each in needed:
         for hook in each.hooks:
             wrapt.register_post_import_hook(functools.partial(_land, each, hook, selection), hook.module)
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """Parsing makes so many objects that the collector would walk the engine's heap again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _forward_through_ray(*variables: str) -> None:
@@ -73,7 +91,7 @@ def _land(assessment: Assessment, hook: Hook, selection: Selection, module: Modu
     _assessments[name] = assessment
     board.BOARD.post(name, 1)
     note = " (untested on this release)" if assessment.untested else ""
-    logger.info("kv-patches: applied %s to %s%s", name, hook.module, note)
+    announce(f"kv-patches: applied {name} to {hook.module}{note}")
 
 
 def _is_live(text: str, module: ModuleType) -> bool:

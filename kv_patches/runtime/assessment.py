@@ -42,9 +42,12 @@ def assess(patch: Patch, build: Build, selected: bool = True) -> Assessment:
             return Assessment(patch, State.NOT_NEEDED, reason)
 
     engine, version = build.describe(patch.engine), build.release(patch.engine)
+    reasons = [reason for reason, sign in patch.unsupported.items() if sign.holds(build)]
     if version is not None and not within(version, patch.offered):
-        reason = f"offered on {patch.engine.distribution}{patch.offered}, and this is {engine}"
-        return Assessment(patch, State.UNSUPPORTED, reason)
+        reasons.append(f"offered on {patch.engine.distribution}{patch.offered}, and this is {engine}")
+    if reasons:
+        fallback = tuple(hook for hook in patch.fallback if not _drifts(hook, build))
+        return Assessment(patch, State.UNSUPPORTED, reasons[0], hooks=fallback)
 
     hooks = tuple(hook for hook in patch.hooks if hook.when.holds(build))
     if drifts := tuple(drift for hook in hooks for drift in _drifts(hook, build)):

@@ -1,5 +1,31 @@
 """The package's logger. As a child of vLLM's, it writes in the engine's format and at its level."""
 
 import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
 
 logger = logging.getLogger("vllm.kv_patches")
+
+_CONFIGURE = "_configure_vllm_root_logger"
+_held: list[str] = []
+
+
+def announce(line: str) -> None:
+    """For start-up. The newest vLLM loads plugins before it sets its log up, and the line waits for that."""
+    engine_log = sys.modules.get("vllm.logger")
+    too_early = getattr(engine_log, "_last_configured_logging_config", True) is None
+    if logger.isEnabledFor(logging.INFO) or not (too_early and hasattr(engine_log, _CONFIGURE)):
+        logger.info("%s", line)
+        return
+    if not _held:
+        wrapt.wrap_function_wrapper(engine_log, _CONFIGURE, _then_announce)
+    _held.append(line)
+
+
+def _then_announce(configure: Callable[..., None], _: None, args: Any, kwargs: Any) -> None:
+    configure(*args, **kwargs)
+    while _held:
+        logger.info("%s", _held.pop(0))

@@ -1,7 +1,7 @@
 """The declaration of a patch. Status, the log, the start-up check and the docs all come from it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -43,6 +43,10 @@ class Patch:
     hooks: tuple[Hook, ...]
     messages: tuple[str, ...] = ()
     """The exact errors or log lines that the fault causes, for operators to search for."""
+    unsupported: Mapping[str, Sign] = field(default_factory=dict)
+    """Where a feature is not offered, and why. A feature never stops a server that does not use it."""
+    fallback: tuple[Hook, ...] = ()
+    """Hooks for a build on which it is unsupported, such as one that refuses the feature's flag."""
 
     @property
     def area(self) -> str:

@@ -20,6 +20,7 @@ class Source:
         """`roots` gives the folder of each top-level package."""
         self._roots = roots
         self._trees: dict[str, ast.Module | None] = {}
+        self._attributes: dict[ast.ClassDef, dict[str, ast.AST]] = {}
 
     def exists(self, module: str) -> bool:
         return self._file(module) is not None
@@ -75,10 +76,10 @@ class Source:
         for node in reversed(list(_statements(cls))):
             if _binds(node, member):
                 return node
-        for inner in ast.walk(cls):
-            stored = isinstance(inner, ast.Attribute) and isinstance(inner.ctx, ast.Store)
-            if stored and ast.unparse(inner) == f"self.{member}":
-                return inner
+        if cls not in self._attributes:
+            self._attributes[cls] = _attributes(cls)
+        if member in self._attributes[cls]:
+            return self._attributes[cls][member]
         for base in cls.bases:
             name = ast.unparse(base.value if isinstance(base, ast.Subscript) else base)
             if found := self._in_module(module, [*name.split("."), member], seen):
@@ -106,8 +107,23 @@ def _binds(node: ast.AST, name: str) -> bool:
     if isinstance(node, ast.Import):
         return any((alias.asname or alias.name) == name for alias in node.names)
     if isinstance(node, ast.AnnAssign):
-        return ast.unparse(node.target) == name
-    return isinstance(node, ast.Assign) and any(ast.unparse(target) == name for target in node.targets)
+        return _is_name(node.target, name)
+    return isinstance(node, ast.Assign) and any(_is_name(target, name) for target in node.targets)
+
+
+def _is_name(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Name) and node.id == name
+
+
+def _attributes(cls: ast.ClassDef) -> dict[str, ast.AST]:
+    """What the class's methods assign on `self`."""
+    return {
+        node.attr: node
+        for node in ast.walk(cls)
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store)
+        and _is_name(node.value, "self")
+    }
 
 
 def identifiers(node: ast.AST) -> set[str]:

@@ -21,12 +21,21 @@ def servers(model, device, logs):
     return start
 
 
+def assert_metrics_show_the_patches(prefill):
+    """The scheduler's patches land, and drop output, in the engine core and not in the API server."""
+    assert 'kv_patches_applied{patch="scheduler.reused-id"} 1.0' in prefill.get("/metrics").text
+    if 'patch="scheduler.kv-delivery"' in prefill.get("/metrics").text:
+        assert prefill.metric("kv_patches_stale_outputs_dropped_total") > 0
+        assert prefill.output().count("first of kv_patches_stale_outputs_dropped_total") == 1
+
+
 def test_patched_every_answer_equals_a_single_servers(servers, expected):
     with servers(patches="1") as (prefill, decode):
         answers = ask_all(Pair(prefill, decode).complete, LONG_PROMPTS.prompts)
         assert [answer.tokens for answer in answers] == expected(LONG_PROMPTS.prompts)
         assert prefill.metric("vllm:num_preemptions_total") > 0
         assert decode.metric("vllm:external_prefix_cache_hits_total") == LONG_PROMPTS.prompt_tokens
+        assert_metrics_show_the_patches(prefill)
         prefill.wait_until_empty()
         decode.wait_until_empty()
 

@@ -27,15 +27,14 @@ def test_the_support_table_agrees_with_the_declaration(patch):
     assert support.NOT_RUN not in row.values(), "run `make matrix`"
     assert {release for release, cell in row.items() if cell == support.FIXED} == set(patch.tested)
     for release, cell in row.items():
-        if cell != support.NOT_NEEDED:
+        if cell != support.NOT_NEEDED and not patch.unsupported:
             assert within(Version(release), patch.offered) == (cell == support.FIXED), release
 
 
 @each_patch
-def test_a_patch_has_a_reproduction_and_an_upstream_link(patch):
+def test_a_patch_has_a_reproduction_and_links_only_upstream(patch):
     assert re.fullmatch(r"[a-z]+\.[a-z0-9-]+", patch.name)
     assert importlib.util.find_spec(f"kv_patches.verify.{patch.name.replace('-', '_')}")
-    assert patch.upstream
     assert all(link.startswith("https://github.com/") for link in patch.upstream)
 
 

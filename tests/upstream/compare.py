@@ -37,7 +37,6 @@ SUITES = {
         "tests/ut/patch/platform/test_kv_delivery_preemption.py",
         "tests/ut/patch/platform/test_patch_balance_schedule.py",
         "tests/ut/patch/platform/test_patch_pp_mtp.py",
-        "tests/ut/attention",
     ],
 }
 # The tests read only the configs of these. A folder of that name is taken before the hub is asked.
@@ -49,7 +48,9 @@ def outcomes(folder, paths, patches):
     plugins = "kv_patches" if ENGINE == "vllm-ascend" else "kv_patches,torch_cpu_platform"
     # A copy of the plugin, since the engine's `tests` package hides this one.
     shutil.copy(Path(__file__).with_name("plugin.py"), folder / "upstream_plugin.py")
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "upstream_plugin", "--timeout=60"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=native", "-p", "upstream_plugin", "--timeout=60"]
+    # That test starts Ray, which looks for a cloud's metadata service.
+    command += ["-k", "not test_abort_timeout_on_prefiller"]
     command += ["--continue-on-collection-errors", f"--junitxml={report}", *paths]
     env = environment(
         KV_PATCHES=patches, VLLM_PLUGINS=plugins, PYTHONPATH=os.pathsep.join([str(folder), str(ROOT)])

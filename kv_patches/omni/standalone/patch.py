@@ -4,9 +4,9 @@ Symptom: the stages of a speech or omni model cannot be scaled apart, since one 
 starts them all.
 
 Rule: an ordinary server gets two flags and nothing else. The API server is patched when
-`--standalone` is given, once its seams are seen to fit. A scheduler or a model runner is patched,
-as an instance, when its config says that it belongs to a standalone stage. Every hook is
-conditional, so no build is kept from starting: where the seams differ, `--standalone` is refused.
+`--standalone` is given. A scheduler or a model runner is patched,
+as an instance, when its config says that it belongs to a standalone stage. No build is kept
+from starting: where the seams differ, the patch is unsupported, and only refuses `--standalone`.
 
     flags, seams       the command line, and whether this build can honour it
     stage, engine      one stage's config, and the engine that runs it
@@ -24,9 +24,8 @@ from kv_patches.runtime import OMNI, Hook, Patch, Sign
 from kv_patches.runtime.build import Build
 
 
-def _where_it_fits(module: str, apply: Callable[[ModuleType], None]) -> Hook:
-    fits = Sign(lambda build: not seams.drifts(build, {module: seams.HOOKS[module]}))
-    return Hook(module, apply, seams.HOOKS[module], when=fits)
+def _hook(module: str, apply: Callable[[ModuleType], None]) -> Hook:
+    return Hook(module, apply, seams.HOOKS[module])
 
 
 def _has_own_flags(build: Build) -> bool:
@@ -50,10 +49,16 @@ PATCH = Patch(
     tested=OMNI.tested("==0.26.0"),
     not_needed={"this build has standalone stages of its own": Sign(_has_own_flags)},
     hooks=(
-        _where_it_fits(seams.COMMAND, flags.apply),
-        _where_it_fits(seams.AR_SCHEDULER, scheduler.applier("OmniARScheduler")),
-        _where_it_fits(seams.GENERATION_SCHEDULER, scheduler.applier("OmniGenerationScheduler")),
-        _where_it_fits(seams.RUNNER, worker.apply),
+        _hook(seams.COMMAND, flags.apply),
+        _hook(seams.AR_SCHEDULER, scheduler.applier("OmniARScheduler")),
+        _hook(seams.GENERATION_SCHEDULER, scheduler.applier("OmniGenerationScheduler")),
+        _hook(seams.RUNNER, worker.apply),
     ),
+    unsupported={
+        "this build's seams differ from 0.26.0's; `--standalone` is refused with the details": Sign(
+            lambda build: seams.refusal(build) is not None
+        )
+    },
+    fallback=(_hook(seams.COMMAND, flags.apply),),
     messages=("error: unrecognized arguments: --standalone",),
 )

@@ -3,9 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from kv_patches.omni.standalone import seams
-from kv_patches.runtime.build import Build
-from kv_patches.verify import Fault, NotApplicable
+from kv_patches.verify import Fault
 
 _CONNECTOR = {"name": "MooncakeTransferEngineConnector", "extra": {"host": "127.0.0.1", "zmq_port": 25100}}
 _DEPLOY = {
@@ -21,8 +19,6 @@ _DEPLOY = {
 
 
 def reproduce() -> str:
-    if reason := seams.refusal(Build.installed()):
-        raise NotApplicable(reason)
     # No other reproduction needs the API server, whose import takes seconds.
     from kv_patches.verify.harness import omni_stage
 

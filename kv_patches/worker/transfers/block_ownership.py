@@ -19,7 +19,7 @@ import wrapt
 from kv_patches.runtime import VLLM, Hook, Intervention, Patch, mentions, own_class
 from kv_patches.scheduler.attach import SCHEDULER, attach, on_every_scheduler, wrap
 from kv_patches.worker.transfers.holds import Holds, Report, Transfer
-from kv_patches.worker.transfers.releases import MANAGER, TOO_OLD
+from kv_patches.worker.transfers.releases import MANAGER
 from kv_patches.worker.transfers.shadow import Shadow
 
 LATE_REPORTS = Intervention("late_reports", "Transfer reports that no request was waiting for")
@@ -194,7 +194,7 @@ PATCH = Patch(
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
-    not_needed=TOO_OLD,
+    not_needed={},
     hooks=(
         on_every_scheduler(Ownership, *Ownership.SEAMS),
         replace(on_every_scheduler(Polling, "Scheduler.has_finished_requests()"), when=_SLEEPS_ON_HOLDS),

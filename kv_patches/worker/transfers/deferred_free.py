@@ -39,6 +39,6 @@ PATCH = Patch(
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.24"),
-    not_needed={**releases.TOO_OLD, "this build defers such frees itself": releases.DEFERS_FREES},
+    not_needed={"this build defers such frees itself": releases.DEFERS_FREES},
     hooks=(on_every_scheduler(DeferredFree, *DeferredFree.SEAMS),),
 )

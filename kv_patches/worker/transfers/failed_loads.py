@@ -204,7 +204,7 @@ PATCH = Patch(
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
-    not_needed=releases.TOO_OLD,
+    not_needed={},
     hooks=(on_every_scheduler(FailedLoads, *FailedLoads.SEAMS),),
     messages=(
         "ValueError: too many values to unpack (expected 1)",

@@ -195,7 +195,7 @@ PATCH = Patch(
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
-    not_needed=releases.TOO_OLD,
+    not_needed={},
     hooks=(
         on_every_scheduler(LoadOrder, *LoadOrder.SEAMS),
         replace(

@@ -23,7 +23,6 @@ import wrapt
 from kv_patches.runtime import VLLM, Hook, Intervention, Patch, own_class
 from kv_patches.scheduler.attach import wrap
 from kv_patches.worker.transfers.duties import Admitted, Duties, Finished, News
-from kv_patches.worker.transfers.releases import TOO_OLD
 from kv_patches.worker.transfers.shadow import Shadow
 
 HELD_REPORTS = Intervention(
@@ -176,7 +175,7 @@ PATCH = Patch(
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
-    not_needed=TOO_OLD,
+    not_needed={},
     hooks=(
         Hook(
             "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector",

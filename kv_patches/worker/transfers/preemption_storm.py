@@ -85,7 +85,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.24,<0.30"),
     not_needed={
-        **releases.TOO_OLD,
         "only worker.deferred-free defers frees here, and it brings this rule": releases.FREES_AT_ONCE,
         "this build preempts no request whose blocks are in flight": defines(
             f"{SCHEDULER}._request_blocks_can_be_freed"

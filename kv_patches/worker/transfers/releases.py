@@ -4,10 +4,9 @@ import functools
 import inspect
 from typing import Any
 
-from kv_patches.runtime import VLLM, defines, mentions, release
+from kv_patches.runtime import defines, mentions
 from kv_patches.scheduler.attach import SCHEDULER
 
-TOO_OLD = {"only the CPU worker is patched on this release": release(VLLM, "<0.11")}
 DEFERS_FREES = defines(f"{SCHEDULER}.deferred_frees")
 FREES_AT_ONCE = mentions(f"{SCHEDULER}._preempt_request", "kv_cache_manager") & ~DEFERS_FREES
 

@@ -46,7 +46,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.26"),
     not_needed={
-        **releases.TOO_OLD,
         "this build moves a window only past finished steps": mentions(
             releases.MANAGER, "num_in_flight_tokens"
         ),

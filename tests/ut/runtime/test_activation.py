@@ -115,3 +115,18 @@ def test_ray_actors_are_given_the_variable():
     from vllm.ray.ray_env import get_env_vars_to_copy
 
     assert "KV_PATCHES" in get_env_vars_to_copy()
+
+
+def test_a_line_waits_for_an_engine_that_sets_its_log_up_late(tmp_path):
+    late = """
+        import logging
+        _last_configured_logging_config = None
+        def _configure_vllm_root_logger():
+            logging.basicConfig(level="INFO")
+    """
+    toy_build(tmp_path, logger=late)
+    script = "import vllm.logger as log; from kv_patches.runtime.log import announce; announce('100% on')"
+    assert (
+        python("-c", f"{script}; log._configure_vllm_root_logger()", path=[tmp_path]).stderr.count("100% on")
+        == 1
+    )

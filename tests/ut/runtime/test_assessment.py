@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from kv_patches.runtime import ASCEND, VLLM, Hook, Patch, mentions
+from kv_patches.runtime import ASCEND, VLLM, Hook, Patch, defines, mentions
 from kv_patches.runtime.assessment import State, assess, refusal
 from kv_patches.runtime.selection import Catalogue
 from tests.ut.builds import toy_build
@@ -109,3 +109,13 @@ def test_an_unsupported_patch_stops_start_up_only_when_it_is_named(tmp_path):
     catalogue = Catalogue((patch(),))
     assert refusal(old, catalogue.select("1")) is None
     assert "toy.fault is unsupported" in refusal(old, catalogue.select("toy.fault"))
+
+
+@pytest.mark.parametrize(("seam", "hooks"), [("Core", 1), ("Core.gone", 0)])
+def test_a_feature_that_does_not_fit_gets_only_what_fits_of_its_fallback(build, seam, hooks):
+    fallback = (Hook("vllm.core", print, (seam,)),)
+    feature = replace(
+        patch("Core.gone"), unsupported={"moved": ~defines("vllm.core:Core.gone")}, fallback=fallback
+    )
+    found = assess(feature, build)
+    assert (found.state, found.reason, len(found.hooks)) == (State.UNSUPPORTED, "moved", hooks)

@@ -27,7 +27,7 @@ def build(folder, command):
 def test_moved_seams_refuse_standalone_but_never_stop_start_up(tmp_path, command, hooks):
     moved = build(tmp_path, command)
     assessment = assess(PATCH, moved)
-    assert assessment.state is State.APPLIED
+    assert assessment.state is State.UNSUPPORTED
     assert [hook.module for hook in assessment.hooks] == hooks
     assert "not supported on vllm-omni 0.1.dev1+gabc" in seams.refusal(moved)
     assert "is missing" in seams.refusal(moved)
