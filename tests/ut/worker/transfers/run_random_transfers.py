@@ -1,5 +1,6 @@
 """Prints the seeds that fail on each installed scheduler: `python -m ... COUNT`, in all."""
 
+import importlib.util
 import json
 import logging
 import random
@@ -8,6 +9,7 @@ from dataclasses import replace
 
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import host
+from kv_patches.worker.transfers.ascend_deferred_free import MODULE as PROFILING_CHUNK
 
 
 def main(count):
@@ -18,6 +20,8 @@ def main(count):
 
     logging.disable(logging.ERROR)
     schedulers = variants()
+    if "vllm-ascend profiling-chunk" in schedulers and not importlib.util.find_spec(PROFILING_CHUNK):
+        del schedulers["vllm-ascend profiling-chunk"]
     failures = {name: {} for name in schedulers}
     for name, variant in schedulers.items():
         for seed in range(count // len(schedulers)):
