@@ -31,8 +31,8 @@ class Board:
 
     def open(self) -> None:
         # A server that another program starts inherits that program's environment, but not its board.
-        is_helper = multiprocessing.parent_process() is not None or "RAY_RAYLET_PID" in os.environ
-        if not (is_helper and os.environ.get(VARIABLE)):
+        is_child = multiprocessing.parent_process() is not None or "RAY_RAYLET_PID" in os.environ
+        if not (is_child and os.environ.get(VARIABLE)):
             os.environ[VARIABLE] = os.path.join(tempfile.gettempdir(), f"kv-patches-{self._writer}")
             atexit.register(self._remove, self._writer)
         self._folder = Path(os.environ[VARIABLE])

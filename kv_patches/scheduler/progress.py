@@ -13,7 +13,7 @@ from typing import Any
 from kv_patches.runtime import VLLM, Intervention, Patch
 from kv_patches.scheduler import upstream
 from kv_patches.scheduler.attach import attach, on_every_scheduler, wrap
-from kv_patches.scheduler.tracker import Tracker
+from kv_patches.scheduler.tracker import Tracker, empty_step
 
 STALLS = Intervention(
     "overlap_pauses", "Times that steps stopped overlapping so that a request could progress"
@@ -42,13 +42,8 @@ class Progress:
         return preempt(request, *args, **kwargs)
 
     def _schedule(self, schedule: Any, *args: Any, **kwargs: Any) -> Any:
-        scheduler = self._scheduler
         if self._one_at_a_time and self._flight.steps:
-            budget, scheduler.max_num_scheduled_tokens = scheduler.max_num_scheduled_tokens, 0
-            try:
-                return schedule(*args, **kwargs)
-            finally:
-                scheduler.max_num_scheduled_tokens = budget
+            return empty_step(self._scheduler, schedule, *args, **kwargs)
         # A cache reset preempts everything too, but between steps, and only once.
         self._emptied = False
         batch = schedule(*args, **kwargs)

@@ -85,6 +85,15 @@ class Tracker:
         return batch
 
 
+def empty_step(scheduler: Any, schedule: Any, *args: Any, **kwargs: Any) -> Any:
+    """A step that runs no request, and still carries the news of finishes and transfers."""
+    budget, scheduler.max_num_scheduled_tokens = scheduler.max_num_scheduled_tokens, 0
+    try:
+        return schedule(*args, **kwargs)
+    finally:
+        scheduler.max_num_scheduled_tokens = budget
+
+
 class _Shares(dict[str, int]):
     """Tokens by request. A hidden request is in no loop, but can be looked up, as routed experts need."""
 

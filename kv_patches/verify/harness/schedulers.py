@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from kv_patches.runtime.build import Build
 from kv_patches.verify.harness.engine import Setup
 
 Variant = Callable[[Setup], Setup]
@@ -20,6 +21,8 @@ def variants() -> dict[str, Variant]:
     found: dict[str, Variant] = {"vllm": lambda setup: setup}
     if importlib.util.find_spec("vllm_ascend"):
         found |= {f"vllm-ascend {name}": variant for name, variant in _ASCEND_VARIANTS.items()}
+        if not Build.installed().source.exists(f"{_ASCEND}.scheduler_profiling_chunk"):
+            del found["vllm-ascend profiling-chunk"]
     if importlib.util.find_spec("vllm_omni"):
         found["vllm-omni autoregressive"] = _omni
     return found

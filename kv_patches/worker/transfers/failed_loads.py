@@ -18,7 +18,7 @@ from weakref import WeakSet
 
 from kv_patches.runtime import VLLM, Intervention, Patch, logger
 from kv_patches.scheduler.attach import REQUEST, attach, on_every_scheduler, wrap
-from kv_patches.scheduler.tracker import Tracker
+from kv_patches.scheduler.tracker import Tracker, empty_step
 from kv_patches.worker.transfers import releases, tables
 from kv_patches.worker.transfers.damage import trace
 from kv_patches.worker.transfers.shadow import Shadow
@@ -170,7 +170,7 @@ class Recomputation:
         scheduler = self._scheduler
         if self.rests:
             self.rests = False
-            return releases.empty_step(scheduler, schedule, *args, **kwargs)
+            return empty_step(scheduler, schedule, *args, **kwargs)
         if not (self.without_load or self.to_restart):
             return schedule(*args, **kwargs)
         restarted = [request for request in scheduler.running if request in self.to_restart]

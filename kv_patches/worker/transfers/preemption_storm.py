@@ -10,9 +10,10 @@ immediate, and the scheduler preempts only what it must, whichever way it picks 
 import math
 from typing import Any
 
-from kv_patches.runtime import VLLM, Intervention, Patch, defines
-from kv_patches.scheduler.attach import REQUEST, SCHEDULER, attach, on_every_scheduler, wrap
-from kv_patches.scheduler.tracker import Tracker
+from kv_patches.runtime import VLLM, Intervention, Patch
+from kv_patches.scheduler.attach import REQUEST, attach, on_every_scheduler, wrap
+from kv_patches.scheduler.tracker import Tracker, empty_step
+from kv_patches.scheduler.upstream import SPARES_BLOCKS_IN_FLIGHT
 from kv_patches.worker.transfers import releases
 
 WAITS = Intervention(
@@ -50,7 +51,7 @@ class Shortage:
         ):
             return schedule(*args, **kwargs)
         WAITS.record("blocks ran short, so a step waits for those in flight before it preempts")
-        return releases.empty_step(scheduler, schedule, *args, **kwargs)
+        return empty_step(scheduler, schedule, *args, **kwargs)
 
     def _runs_short(self) -> bool:
         """Whether the running requests ask for more blocks than are free. In doubt, it says that they do."""
@@ -86,9 +87,7 @@ PATCH = Patch(
     tested=VLLM.tested(">=0.24,<0.30"),
     not_needed={
         "only worker.deferred-free defers frees here, and it brings this rule": releases.FREES_AT_ONCE,
-        "this build preempts no request whose blocks are in flight": defines(
-            f"{SCHEDULER}._request_blocks_can_be_freed"
-        ),
+        "this build preempts no request whose blocks are in flight": SPARES_BLOCKS_IN_FLIGHT,
     },
     hooks=(on_every_scheduler(Shortage, *Shortage.SEAMS, "Scheduler.defer_block_free"),),
 )

@@ -65,15 +65,6 @@ def _counts_local_tokens() -> bool:
     return "num_local_computed_tokens" in inspect.signature(count).parameters
 
 
-def empty_step(scheduler: Any, schedule: Any, *args: Any, **kwargs: Any) -> Any:
-    """A step that runs no request, and still carries the news of finishes and transfers."""
-    budget, scheduler.max_num_scheduled_tokens = scheduler.max_num_scheduled_tokens, 0
-    try:
-        return schedule(*args, **kwargs)
-    finally:
-        scheduler.max_num_scheduled_tokens = budget
-
-
 def load_queue(scheduler: Any) -> Any:
     """Where a request waits during and after its load."""
     return (

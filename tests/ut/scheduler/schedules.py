@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from kv_patches.runtime import defines
 from kv_patches.runtime.build import Build
-from kv_patches.verify import Fault
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import END_OF_THOUGHT, Job
@@ -54,7 +53,7 @@ def random_job(rng, index, setup, role, shared_prefix):
     return replace(job, hands_off=hands_off, prompt_logprobs=rng.random() < 0.25)
 
 
-def random_scenario(seed, variant=lambda setup: setup):
+def random_scenario(seed, variant):
     rng = random.Random(seed)
     role = rng.choice([None, "kv_producer", "kv_consumer", "kv_both"])
     setup = Setup(
@@ -93,12 +92,5 @@ def random_scenario(seed, variant=lambda setup: setup):
     )
 
 
-def run_all(scenarios):
-    """The failures by seed, and how many of the other runs had a preemption."""
-    failures, preempting = {}, 0
-    for scenario in scenarios:
-        try:
-            preempting += Simulation(scenario).run().preemptions > 0
-        except Fault as fault:
-            failures[scenario.seed] = str(fault)
-    return failures, preempting
+def simulation(seed, variant):
+    return Simulation(random_scenario(seed, variant))

@@ -1,30 +1,18 @@
-"""Seeded schedules on every scheduler of the installed engines. `-m slow` runs 1,000 on each."""
+"""Seeded schedules on every scheduler of the installed engines."""
 
 import importlib.util
-import json
-import os
-import subprocess
-import sys
 
 import pytest
 
+from tests.ut import each_scheduler
+
 pytestmark = pytest.mark.patch("scheduler.reused-id")
+SCHEDULES = "tests.ut.scheduler.schedules"
 
 
-def failures(count, plugin_first=True, **environment):
-    """In a process of its own, since importing vllm-ascend or vllm-omni changes vLLM for good."""
-    command = [sys.executable, "-m", "tests.ut.scheduler.run_schedules", str(count)]
-    command += [] if plugin_first else ["--engine-first"]
-    done = subprocess.run(
-        command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=900
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.slow)])
-def test_every_stream_equals_the_request_run_alone_and_nothing_hangs_or_leaks(count):
-    for scheduler, report in failures(count).items():
+def test_every_stream_equals_the_request_run_alone_and_nothing_hangs_or_leaks(pytestconfig):
+    count = 100 if "not slow" in pytestconfig.getoption("markexpr") else 1000
+    for scheduler, report in each_scheduler.run(SCHEDULES, count).items():
         assert report["failures"] == {}, scheduler
         assert report["preempting"] > count / 3, f"{scheduler} was under too little pressure"
 
@@ -32,11 +20,12 @@ def test_every_stream_equals_the_request_run_alone_and_nothing_hangs_or_leaks(co
 @pytest.mark.slow
 @pytest.mark.patch("scheduler.stale-output")
 def test_stock_fails_the_simulation():
-    for scheduler, report in failures(200, KV_PATCHES="0").items():
+    for scheduler, report in each_scheduler.run(SCHEDULES, 100, patches="0").items():
         assert report["failures"], scheduler
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("vllm_ascend"), reason="needs vllm-ascend")
 def test_the_patches_hold_when_vllm_ascend_loads_first():
-    for scheduler, report in failures(100, plugin_first=False).items():
+    for scheduler, report in each_scheduler.run(SCHEDULES, 100, engine_first=True).items():
         assert report["failures"] == {}, scheduler

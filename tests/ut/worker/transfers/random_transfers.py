@@ -1,10 +1,16 @@
 """Draws a server and its traffic from a random source."""
 
 from dataclasses import replace
+from random import Random
 
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.simulation import Scenario
-from kv_patches.verify.harness.transfer_simulation import SEVERAL_CHILDREN_TAKE_GROUPS, job, wired
+from kv_patches.verify.harness.transfer_simulation import (
+    SEVERAL_CHILDREN_TAKE_GROUPS,
+    TransferSimulation,
+    job,
+    wired,
+)
 from kv_patches.verify.harness.wire import Load, Plan, Save
 
 
@@ -77,3 +83,7 @@ def _job(random, index, children, windowed):
         priority=random.randint(0, 2),
         stops=tuple(range(random.choice([0, 25]))),
     )
+
+
+def simulation(seed, variant):
+    return TransferSimulation(scenario(Random(seed)).on(variant))

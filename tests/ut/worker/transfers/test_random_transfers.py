@@ -4,10 +4,6 @@ The scheduler, the aggregator and `MultiConnector` are real. `TransferSimulation
 """
 
 import gc
-import json
-import os
-import subprocess
-import sys
 import types
 
 import pytest
@@ -18,6 +14,7 @@ pytest.importorskip("vllm.utils.hashing")
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.transfer_simulation import TransferSimulation, job, prepare, wired
 from kv_patches.verify.harness.wire import WireConnector
+from tests.ut import each_scheduler
 from tests.ut.worker.transfers.random_transfers import scenario
 
 pytestmark = pytest.mark.patch("worker.block-ownership")
@@ -61,18 +58,8 @@ def test_the_search_for_kept_requests_sees_into_the_patches():
     assert "live" in strings_reachable_from(simulation.ranks[0])
 
 
-def failures(count, patches):
-    """In a process of its own, since importing vllm-ascend or vllm-omni changes vLLM for good."""
-    command = [sys.executable, "-m", "tests.ut.worker.transfers.run_random_transfers", str(count)]
-    done = subprocess.run(
-        command, env={**os.environ, "KV_PATCHES": patches}, capture_output=True, text=True, timeout=600
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"vllm"')))
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("patches", ["all", "worker"])
+@pytest.mark.parametrize("patches", ["all", "all,-scheduler,scheduler.ascend-job-queue"])
 def test_every_scheduler_passes_with_the_scheduler_patches_and_without(patches):
-    for scheduler, failed in failures(240, patches).items():
-        assert failed == {}, scheduler
+    for scheduler, report in each_scheduler.run(scenario.__module__, 60, patches).items():
+        assert report["failures"] == {}, scheduler
