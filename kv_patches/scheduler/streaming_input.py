@@ -52,10 +52,11 @@ PATCH = Patch(
     upstream=(upstream.STALE_OUTPUT_FIX,),
     engine=VLLM,
     offered=">=0.18",
-    tested=VLLM.tested(">=0.18,<0.32"),
+    tested=VLLM.tested(">=0.18,<0.35"),
     not_needed={
-        "this build drops a finished turn's output itself": mentions(
-            f"{SCHEDULER}._handle_stopped_request", "drop_stale_output"
+        "this build drops a finished turn's output, and keeps a preempted session's context": (
+            mentions(f"{SCHEDULER}._handle_stopped_request", "drop_stale_output")
+            & mentions(f"{SCHEDULER}._update_request_as_session", "keep_end")
         )
     },
     hooks=(on_every_scheduler(Sessions, *Sessions.SEAMS),),

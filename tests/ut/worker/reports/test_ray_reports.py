@@ -34,4 +34,5 @@ def test_an_early_stage_that_reports_twice_counts_once():
 
 def test_without_a_connector_the_graph_carries_nothing_more():
     [result] = Graph(pp=2, tp=1, connector=False).execute()
-    assert vars(result).keys() <= vars(EMPTY).keys()
+    # vllm-ascend adds that field to every output that is made after its import.
+    assert vars(result).keys() <= {*vars(EMPTY), "spec_token_ids"}
