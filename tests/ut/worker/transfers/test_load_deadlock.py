@@ -30,7 +30,8 @@ def test_loads_that_only_half_fit_do_not_preempt_each_other_for_ever():
 
 def test_loads_that_leave_no_room_for_lookahead_slots_all_end():
     simulation = prepare(Setup(pool=4), *(job(name, 8, 1, Plan(Load(8))) for name in "ab"))
-    simulation.scheduler.num_lookahead_tokens = 2  # As with EAGLE or MTP, whose configs need a model.
+    # As with EAGLE or MTP, whose configs need a model.
+    vars(simulation.scheduler).update(num_lookahead_tokens=2, use_eagle=True)
     before = GIVEN_UP.count
     simulation.run()
     assert GIVEN_UP.count == before + 1
