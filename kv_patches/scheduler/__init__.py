@@ -2,6 +2,7 @@
 
 from kv_patches.scheduler import (
     ascend_job_queue,
+    ascend_stale_output,
     kv_delivery,
     omni_deferred_frees,
     parked_request,
@@ -24,6 +25,7 @@ PATCHES = (
     queued_session.PATCH,
     reused_id.PATCH,
     unwritten_blocks.PATCH,
+    ascend_stale_output.PATCH,
     ascend_job_queue.PATCH,
     omni_deferred_frees.PATCH,
 )

@@ -8,24 +8,36 @@ from dataclasses import replace
 from typing import Any
 
 from kv_patches.runtime.build import Build
+from kv_patches.scheduler.upstream import TRACKS_STALE_OUTPUT
 from kv_patches.verify.harness.engine import Setup
 
 Variant = Callable[[Setup], Setup]
 
+_VLLM: dict[str, Variant] = {"vllm": lambda setup: setup}
 _ASCEND = "vllm_ascend.core"
 _OMNI = "vllm_omni.core.sched.omni_ar_scheduler"
 
 
 def variants() -> dict[str, Variant]:
     """By name. Using one of a plugin's imports that plugin, which changes vLLM for the whole process."""
-    found: dict[str, Variant] = {"vllm": lambda setup: setup}
     if importlib.util.find_spec("vllm_ascend"):
-        found |= {f"vllm-ascend {name}": variant for name, variant in _ASCEND_VARIANTS.items()}
+        # vLLM's own never runs there, and once imported its async one would not derive from vllm-ascend's.
+        found = {f"vllm-ascend {name}": variant for name, variant in _ASCEND_VARIANTS.items()}
         if not Build.installed().source.exists(f"{_ASCEND}.scheduler_profiling_chunk"):
             del found["vllm-ascend profiling-chunk"]
+        return found
     if importlib.util.find_spec("vllm_omni"):
-        found["vllm-omni autoregressive"] = _omni
-    return found
+        return {**_VLLM, "vllm-omni autoregressive": _omni}
+    return _VLLM
+
+
+def has_upstream_fix() -> bool:
+    return TRACKS_STALE_OUTPUT.holds(Build.installed())
+
+
+def under_the_main_patches() -> dict[str, Variant]:
+    """With upstream's fix they have no work, and what the plugins' copies lack is for other patches."""
+    return _VLLM if has_upstream_fix() else variants()
 
 
 def _omni(setup: Setup) -> Setup:
@@ -39,6 +51,10 @@ def _omni(setup: Setup) -> Setup:
 def _ascend(sync: str | None, overlapping: str | None, options: dict[str, Any], setup: Setup) -> Setup:
     """What vllm-ascend's platform does with these options of `additional_config`."""
     importlib.import_module("vllm_ascend.patch.platform")
+    if setup.async_scheduling:
+        base = importlib.import_module("vllm.v1.core.sched.async_scheduler").AsyncScheduler.__base__
+        if not base.__module__.startswith("vllm_ascend."):
+            raise ImportError("vLLM's async scheduler was imported before vllm-ascend could replace its base")
     name = overlapping if setup.async_scheduling else sync
     return replace(
         setup, scheduler=name and f"{_ASCEND}.{name}", additional_config={"scheduler_config": options}

@@ -21,7 +21,7 @@ from kv_patches.verify.harness.engine import Setup, free_blocks, make_scheduler
 from kv_patches.verify.harness.jobs import REASONER, Client, Grammar, Job
 from kv_patches.verify.harness.paged_worker import PagedWorker
 from kv_patches.verify.harness.peer import Tables
-from kv_patches.verify.harness.schedulers import Variant, variants
+from kv_patches.verify.harness.schedulers import Variant
 
 PATIENCE = 200
 """Ticks without a token, after which the engine counts as hung."""
@@ -221,9 +221,9 @@ def simulate(setup: Setup, *jobs: Job, **options: Any) -> Simulation:
     return Simulation(Scenario(setup, jobs, **options)).run()
 
 
-def simulate_on_each_scheduler(cases: dict[str, Scenario]) -> None:
+def simulate_on(schedulers: dict[str, Variant], cases: dict[str, Scenario]) -> None:
     """`cases` are by their cause, in words that can follow "after"."""
-    for scheduler, variant in variants().items():
+    for scheduler, variant in schedulers.items():
         for cause, scenario in cases.items():
             try:
                 Simulation(scenario.on(variant)).run()

@@ -1,11 +1,15 @@
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import job
-from kv_patches.verify.harness.simulation import Scenario, simulate_on_each_scheduler
+from kv_patches.verify.harness.schedulers import under_the_main_patches
+from kv_patches.verify.harness.simulation import Scenario, simulate_on
+
+PRODUCER = Setup(pool=2, transfer=peer.transfer("kv_producer"))
+CASES = {
+    "a preemption on a prefill server": Scenario(PRODUCER, (job("a", 4, 2), job("b", 4, 1, hands_off=True)))
+}
 
 
 def reproduce() -> str:
-    producer = Setup(pool=2, transfer=peer.transfer("kv_producer"))
-    jobs = (job("a", 4, 2), job("b", 4, 1, hands_off=True))
-    simulate_on_each_scheduler({"a preemption on a prefill server": Scenario(producer, jobs)})
+    simulate_on(under_the_main_patches(), CASES)
     return "a prefill that was preempted in its last step handed off the blocks that hold its prompt"

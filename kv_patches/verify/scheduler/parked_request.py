@@ -1,14 +1,13 @@
-from kv_patches.runtime.build import Build
-from kv_patches.scheduler.upstream import TRACKS_STALE_OUTPUT
 from kv_patches.verify import NotApplicable
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import job
+from kv_patches.verify.harness.schedulers import has_upstream_fix
 from kv_patches.verify.harness.simulation import simulate
 
 
 def reproduce() -> str:
-    if not TRACKS_STALE_OUTPUT.holds(Build.installed()):
+    if not has_upstream_fix():
         raise NotApplicable("without patches, this build parks no request")
     consumer = Setup(pp=3, pool=4, transfer=peer.transfer("kv_consumer"))
     simulate(consumer, job("a", 8, 1, loads=True), job("b", 7, 4, loads=True), job("c", 8, 1, loads=True))

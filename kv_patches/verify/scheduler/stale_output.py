@@ -1,6 +1,7 @@
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import job
-from kv_patches.verify.harness.simulation import Scenario, simulate_on_each_scheduler
+from kv_patches.verify.harness.schedulers import under_the_main_patches
+from kv_patches.verify.harness.simulation import Scenario, simulate_on
 
 CASES = {
     "a preemption under pipeline parallelism": Scenario(
@@ -16,5 +17,5 @@ CASES = {
 
 
 def reproduce() -> str:
-    simulate_on_each_scheduler(CASES)
+    simulate_on(under_the_main_patches(), CASES)
     return "through preemptions and cache resets, each request got the tokens that it gets alone"
