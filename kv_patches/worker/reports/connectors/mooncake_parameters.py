@@ -21,24 +21,42 @@ NEEDED: dict[str, Any] = {"transfer_id": str, "remote_engine_id": str, "remote_b
 UNUSABLE = Intervention("unusable_pulls", "Requests computed locally because their parameters named no pull")
 
 
-def _drop_unusable_pull(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
-    request = args[0] if args else kwargs["request"]
+def _unusable(request: Any) -> list[str]:
     parameters = request.kv_transfer_params
-    if parameters and parameters.get("do_remote_prefill"):
-        unusable = [name for name, kind in NEEDED.items() if not isinstance(parameters.get(name), kind)]
-        if unusable:
-            detail = "request %r is computed locally: its kv_transfer_params need text for %s"
-            logger.warning(f"kv-patches: {detail}", request.request_id, ", ".join(unusable))
-            UNUSABLE.record("request %r", request.request_id)
-            parameters["do_remote_prefill"] = False
-    return wrapped(*args, **kwargs)
+    if not (parameters and parameters.get("do_remote_prefill")):
+        return []
+    return [name for name, kind in NEEDED.items() if not isinstance(parameters.get(name), kind)]
+
+
+def _hide_unusable_pull(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
+    """From this connector alone: under `MultiConnector`, the parameters may be a sibling's."""
+    request = args[0] if args else kwargs["request"]
+    if not _unusable(request):
+        return wrapped(*args, **kwargs)
+    parameters = request.kv_transfer_params
+    request.kv_transfer_params = {**parameters, "do_remote_prefill": False}
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        request.kv_transfer_params = parameters
+
+
+def _warn_on_admission(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
+    request = args[0] if args else kwargs["request"]
+    if unusable := _unusable(request):
+        detail = "Mooncake does not pull request %r: its kv_transfer_params need text for %s"
+        logger.warning(f"kv-patches: {detail}", request.request_id, ", ".join(unusable))
+        UNUSABLE.record("request %r", request.request_id)
+    return _hide_unusable_pull(wrapped, connector, args, kwargs)
 
 
 def _apply(module: ModuleType) -> None:
-    for name in ("get_num_new_matched_tokens", "request_finished"):
-        wrapt.wrap_function_wrapper(
-            own_class(module, "MooncakeConnectorScheduler"), name, _drop_unusable_pull
-        )
+    connector = own_class(module, "MooncakeConnector")
+    wrapt.wrap_function_wrapper(connector, "update_state_after_alloc", _warn_on_admission)
+    # 0.18 lacks the last.
+    for name in ("get_num_new_matched_tokens", "request_finished", "request_finished_all_groups"):
+        if hasattr(connector, name):
+            wrapt.wrap_function_wrapper(connector, name, _hide_unusable_pull)
 
 
 PATCH = Patch(
@@ -54,8 +72,9 @@ PATCH = Patch(
             "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector",
             _apply,
             seams=(
-                "MooncakeConnectorScheduler.get_num_new_matched_tokens(request, ...)",
-                "MooncakeConnectorScheduler.request_finished(request, ...)",
+                "MooncakeConnector.get_num_new_matched_tokens(request, ...)",
+                "MooncakeConnector.update_state_after_alloc(request, ...)",
+                "MooncakeConnector.request_finished(request, ...)",
                 "vllm.v1.request:Request.kv_transfer_params",
             ),
         ),

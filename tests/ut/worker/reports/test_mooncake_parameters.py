@@ -31,3 +31,10 @@ def test_complete_parameters_start_a_pull():
     step = decoder_with_request(**COMPLETE).schedule()
     assert not step.num_scheduled_tokens
     assert list(step.kv_connector_metadata.reqs_to_recv["prefill"]) == ["a"]
+
+
+def test_a_sibling_connector_still_sees_the_parameters():
+    scheduler = decoder_with_request(remote_block_ids=[1, 2])
+    request = scheduler.requests["a"]
+    assert scheduler.connector.get_num_new_matched_tokens(request, 0) == (0, False)
+    assert request.kv_transfer_params["do_remote_prefill"] is True
