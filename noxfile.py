@@ -1,7 +1,9 @@
 """The sessions behind the Makefile. Their environments come from tools/environments.py."""
 
 import os
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -24,14 +26,16 @@ UNIT = {
     "ascend": ["tests/ut/scheduler", "tests/ut/worker", "tests/ut/dcp"],
     "omni": ["tests/ut/scheduler", "tests/ut/omni"],
 }
-SUITES = [
+UNIT_SUITES = [
     ("lint", ["tests/install", "tests/tools"]),
     (VLLM, ["tests/ut"]),
-    (NEWEST, UNIT["vllm"]),
     (ASCEND, UNIT["ascend"]),
+    (NEWEST, UNIT["vllm"]),
     (OMNI, UNIT["omni"]),
-    (VLLM, ["tests/e2e", *(f"--ignore={path}" for path in OMNI_SERVERS + ASCEND_SERVERS)]),
+]
+SERVER_SUITES = [
     (ASCEND, ASCEND_SERVERS),
+    (VLLM, ["tests/e2e", *(f"--ignore={path}" for path in OMNI_SERVERS + ASCEND_SERVERS)]),
     (OMNI, OMNI_SERVERS),
 ]
 BENCHMARKS = [
@@ -56,14 +60,38 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def test(session: nox.Session) -> None:
-    for name in TESTED_ALWAYS:
-        if problems := support.problems(support.verify(set_up(name))):
-            session.error("\n".join([name, *problems]))
+    """The unit tests run beside the end-to-end ones, and `verify` after them."""
+    folders = {name: set_up(name) for name in ("lint", *TESTED_ALWAYS)}
     device = os.environ.get("DEVICE", "cpu").strip().lower()
-    for name, paths in SUITES:
-        # Installing needs the package index.
-        isolation = [] if name == "lint" else [LOOPBACK]
-        session.run(*isolation, python(name), "-m", "pytest", "-q", f"--device={device}", *paths)
+
+    def run(suites: list[tuple[str, list[str]]]) -> list[str]:
+        failures = []
+        for name, paths in suites:
+            # Installing needs the package index.
+            isolation = [] if name == "lint" else [LOOPBACK]
+            command = [
+                *isolation,
+                f"{folders[name]}/bin/python",
+                "-m",
+                "pytest",
+                "-q",
+                f"--device={device}",
+                *paths,
+            ]
+            done = subprocess.run(
+                command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
+            )
+            print(f"== {name}: {' '.join(paths)}\n{done.stdout}", flush=True)
+            if done.returncode:
+                failures.append(f"{name}: {paths[0]} and the rest of its suite did not all pass")
+        return failures
+
+    with ThreadPoolExecutor() as lanes:
+        failures = [failure for lane in lanes.map(run, (UNIT_SUITES, SERVER_SUITES)) for failure in lane]
+    for name in TESTED_ALWAYS:
+        failures += [f"{name}: {problem}" for problem in support.problems(support.verify(folders[name]))]
+    if failures:
+        session.error("\n".join(failures))
 
 
 @nox.session
