@@ -55,7 +55,7 @@ def _draw(results: list[Result]) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    matplotlib.set_loglevel("warning")  # nox turns every logger up.
+    matplotlib.set_loglevel("WARNING")  # nox turns every logger up.
     [contenders] = [each["contenders"] for each in results if "contenders" in each]
     rows = [len(contenders), len(results)]
     figure = Figure(figsize=(9, 1.4 + 0.27 * sum(rows)), layout="constrained")
