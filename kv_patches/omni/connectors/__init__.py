@@ -9,6 +9,7 @@ from kv_patches.omni.connectors import (
     pool_cleanup,
     shm_cleanup,
     shm_read,
+    spinning_sender,
     store_return_code,
     store_soft_pin,
 )
@@ -19,6 +20,7 @@ PATCHES: tuple[Patch, ...] = (
     buffer_overrun.PATCH,
     blocked_receiver.PATCH,
     late_write.PATCH,
+    spinning_sender.PATCH,
     pool_cleanup.PATCH,
     shm_read.PATCH,
     shm_cleanup.PATCH,

@@ -6,6 +6,7 @@ copy within this process, which a test can hold up.
 
 import contextlib
 import ctypes
+import itertools
 import os
 import socket
 import threading
@@ -32,6 +33,10 @@ class ScriptedEngine:
         self.may_write.set()
         self.written = threading.Event()
         self.result = 0
+        self.spun = False
+        """The blocking write was called, in which the real engine polls without a pause."""
+        self._numbers = itertools.count(1)
+        self._ended: dict[int, int] = {}
 
     def initialize(self, *_: object) -> int:
         return 0
@@ -42,6 +47,24 @@ class ScriptedEngine:
         return 1
 
     def batch_transfer_sync_write(self, _peer: str, sources: Any, targets: Any, lengths: Any) -> int:
+        self.spun = True
+        return self._write(sources, targets, lengths)
+
+    def batch_transfer_async_write(self, _peer: str, sources: Any, targets: Any, lengths: Any) -> int:
+        batch = next(self._numbers)
+        in_thread(lambda: self._ended.update({batch: self._write(sources, targets, lengths)}))
+        return batch
+
+    def transfer_check_status(self, batch: int) -> int:
+        if batch not in self._ended:
+            return 0
+        return 1 if self._ended.pop(batch) == 0 else -1
+
+    def get_batch_transfer_status(self, batches: list[int]) -> int:
+        """As Mooncake's does once the time limit has passed."""
+        return 0 if all(self.transfer_check_status(batch) == 1 for batch in batches) else -1
+
+    def _write(self, sources: Any, targets: Any, lengths: Any) -> int:
         self.writing.set()
         self.may_write.wait(30)
         if self.result == 0:

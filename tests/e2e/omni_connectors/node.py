@@ -91,6 +91,10 @@ class Node:
     def pool_in_use(self):
         return pool_in_use(self.connector)
 
+    def writing(self):
+        """A patched sender lists a payload a second time while it writes it."""
+        return len(self.connector._local_buffers) > 1 or bool(vars(self.connector).get("_in_flight_buffers"))
+
     def footprint(self):
         return {"descriptors": len(os.listdir("/proc/self/fd")), **table_sizes(self.connector)}
 

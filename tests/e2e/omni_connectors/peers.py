@@ -77,10 +77,12 @@ class Peer:
     def freeze(self):
         """Returns once every thread has stopped."""
         self.signal(signal.SIGSTOP)
-        threads = Path(f"/proc/{self.pid}/task")
-        assert settles(
-            lambda: all("\nState:\tT" in each.read_text() for each in threads.glob("*/status")), True
-        )
+        assert settles(self.thread_states, {"T"}) == {"T"}
+
+    def thread_states(self):
+        """As the kernel spells them: R is running, and T is stopped."""
+        threads = Path(f"/proc/{self.pid}/task").glob("*/stat")
+        return {each.read_text().rpartition(") ")[2][0] for each in threads}
 
     def kill(self):
         """Returns once it is dead."""

@@ -3,12 +3,14 @@
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.e2e.omni_connectors.peers import engine_peer, settles
 
 BLOCK = 4096
+PAYLOAD = b"p" * 15_000_000
 
 
 def test_a_patched_sender_keeps_within_a_stock_receivers_buffer(patched, stock):
@@ -66,6 +68,42 @@ def test_a_sender_that_dies_in_mid_pull_ends_the_wait(patched):
     receiver.begin("get", "key", metadata)
     sender.kill()
     assert receiver.finish() is None
+
+
+def has_unread_request(sender):
+    """Each line has a socket's local address, and then its queues as SENDING:UNREAD, all in hex."""
+    sockets = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
+    port = f":{sender.address['source_port']:04X}"
+    return any(fields[1].endswith(port) and int(fields[4].partition(":")[2], 16) for fields in sockets)
+
+
+def write_to_a_frozen_receiver(sender, receiver):
+    """Starts a pull that is too large for the sockets' buffers, and freezes its receiver."""
+    assert receiver.get("first", sender.put("first", b"connects")[2]) == b"connects"
+    _, _, metadata = sender.put("key", PAYLOAD)
+    sender.freeze()
+    receiver.begin("get", "key", metadata)
+    assert settles(lambda: has_unread_request(sender), True)
+    receiver.freeze()
+    sender.signal(signal.SIGCONT)
+    assert settles(sender.writing, True)
+
+
+def test_a_sender_sleeps_while_its_receiver_is_frozen(patched):
+    sender, receiver = engine_peer(patched, "sender"), engine_peer(patched, "receiver")
+    write_to_a_frozen_receiver(sender, receiver)
+    assert settles(sender.thread_states, {"S"}, seconds=5) == {"S"}
+    assert sender.writing()
+    receiver.signal(signal.SIGCONT)
+    assert receiver.finish() == PAYLOAD
+
+
+def test_a_write_to_a_receiver_that_dies_fails_and_can_be_pulled_again(patched):
+    sender, receiver = engine_peer(patched, "sender"), engine_peer(patched, "receiver")
+    write_to_a_frozen_receiver(sender, receiver)
+    receiver.kill()
+    assert not settles(sender.writing, False)
+    assert engine_peer(patched, "receiver").get("key", sender.address) == PAYLOAD
 
 
 def test_the_patches_reach_a_diffusion_worker(patched):
