@@ -34,7 +34,7 @@ def _catalogue() -> Iterator[str]:
     yield "Each source file opens with the cause and the rule. [Support](support.md) has the releases.\n"
     for patch in CATALOGUE.patches:
         source = _source_file(patch)
-        yield f"## {patch.name}\n\n{patch.symptom.rstrip('.')}.\n"
+        yield f"## {patch.name}\n\n{patch.symptom}.\n"
         yield f"- Source: [{source}](../{source})"
         yield f"- Offered on: `{patch.engine.distribution}{patch.offered}`"
         if patch.not_needed:

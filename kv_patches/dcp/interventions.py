@@ -3,5 +3,5 @@
 from kv_patches.runtime import Intervention
 
 REFUSED = Intervention(
-    "refused_layouts", "KV transfers refused because of their layout or their kv_transfer_params."
+    "refused_layouts", "KV transfers refused because of their layout or their kv_transfer_params"
 )

@@ -16,7 +16,17 @@ from typing import Any, NamedTuple
 import wrapt
 
 from kv_patches.dcp.interventions import REFUSED
-from kv_patches.runtime import VLLM, Hook, Patch, defines, logger, mentions, own_class, release
+from kv_patches.runtime import (
+    VLLM,
+    Hook,
+    Patch,
+    defines,
+    logger,
+    mentions,
+    own_class,
+    release,
+    with_arguments,
+)
 
 _MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 _REFUSAL = "kv-patches: MooncakeConnector cannot transfer KV"
@@ -97,27 +107,25 @@ def _start_up(pull: Any, wrapped: Callable[..., Any], worker: Any, args: Any, kw
     worker.kv_patches_refused_blocks = SimpleQueue()
 
 
-def _send(wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> Any:
-    def send(identity: bytes, sock: Any, meta: Any) -> Any:
-        prefill, decode = _sharding(worker), getattr(meta, "kv_patches_sharding", None)
-        if decode is None:
-            if prefill.dcp > 1:
-                _warn_of_stock_peer()
-        elif reason := objection(prefill, decode):
-            message = (
-                f"{_REFUSAL} from TP{prefill.tp}/DCP{prefill.dcp} to TP{decode.tp}/DCP{decode.dcp}: {reason}"
-            )
-            refused = {request for request, (_, blocks) in meta.req_blocks.items() if _flat(blocks)}
-            for request in refused:
-                logger.error("%s (request %r)", message, request)
-                if worker.tp_rank == 0 and meta.remote_tp_rank == 0:
-                    REFUSED.record("%s", message)
-                # A pull of no blocks is how the stock code is told to free a request.
-                meta.req_blocks[request] = meta.req_blocks[request][0], []
-            sock = _RefusingSocket(worker, sock, refused, message)
-        return wrapped(identity, sock, meta)
-
-    return send(*args, **kwargs)
+@with_arguments
+def _send(wrapped: Callable[..., Any], worker: Any, identity: bytes, sock: Any, meta: Any) -> Any:
+    prefill, decode = _sharding(worker), getattr(meta, "kv_patches_sharding", None)
+    if decode is None:
+        if prefill.dcp > 1:
+            _warn_of_stock_peer()
+    elif reason := objection(prefill, decode):
+        message = (
+            f"{_REFUSAL} from TP{prefill.tp}/DCP{prefill.dcp} to TP{decode.tp}/DCP{decode.dcp}: {reason}"
+        )
+        refused = {request for request, (_, blocks) in meta.req_blocks.items() if _flat(blocks)}
+        for request in refused:
+            logger.error("%s (request %r)", message, request)
+            if worker.tp_rank == 0 and meta.remote_tp_rank == 0:
+                REFUSED.record("%s", message)
+            # A pull of no blocks is how the stock code is told to free a request.
+            meta.req_blocks[request] = meta.req_blocks[request][0], []
+        sock = _RefusingSocket(worker, sock, refused, message)
+    return wrapped(identity, sock, meta)
 
 
 def _flat(blocks: list[Any]) -> list[int]:
@@ -125,16 +133,16 @@ def _flat(blocks: list[Any]) -> list[int]:
     return [block for each in blocks for block in (each if isinstance(each, list) else [each])]
 
 
-def _finish_refused(wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> Any:
-    def process(response: Any, pull_metas: dict[str, Any]) -> Any:
-        if response.err_reqs and (response.err_msg or "").startswith(_REFUSAL):
-            logger.error("%s (requests %r)", response.err_msg, response.err_reqs)
-            for request in response.err_reqs:
-                worker.kv_patches_refused_blocks.put(_flat(pull_metas[request].local_block_ids))
-            response.ok_reqs, response.err_reqs = [*(response.ok_reqs or ()), *response.err_reqs], None
-        return wrapped(response, pull_metas)
-
-    return process(*args, **kwargs)
+@with_arguments
+def _finish_refused(
+    wrapped: Callable[..., Any], worker: Any, response: Any, pull_metas: dict[str, Any]
+) -> Any:
+    if response.err_reqs and (response.err_msg or "").startswith(_REFUSAL):
+        logger.error("%s (requests %r)", response.err_msg, response.err_reqs)
+        for request in response.err_reqs:
+            worker.kv_patches_refused_blocks.put(_flat(pull_metas[request].local_block_ids))
+        response.ok_reqs, response.err_reqs = [*(response.ok_reqs or ()), *response.err_reqs], None
+    return wrapped(response, pull_metas)
 
 
 def _report_refused(wrapped: Callable[..., Any], connector: Any, args: Any, kwargs: Any) -> set[int]:

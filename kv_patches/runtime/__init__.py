@@ -3,7 +3,8 @@
 from kv_patches.runtime.counters import Intervention
 from kv_patches.runtime.engines import ASCEND, OMNI, VLLM
 from kv_patches.runtime.log import logger
-from kv_patches.runtime.patch import Hook, Patch, own_class
+from kv_patches.runtime.patch import Hook, Patch, own_class, with_arguments
+from kv_patches.runtime.seams import members
 from kv_patches.runtime.signs import Sign, defines, mentions, release
 
 __all__ = [
@@ -16,7 +17,9 @@ __all__ = [
     "Sign",
     "defines",
     "logger",
+    "members",
     "mentions",
     "own_class",
     "release",
+    "with_arguments",
 ]

@@ -44,7 +44,8 @@ def activate(catalogue: Catalogue, value: str) -> None:
     _forward_through_ray(VARIABLE, board.VARIABLE)
     needed = [each for each in assessments if each.state is State.APPLIED]
     for each in assessments:
-        _assessments[each.patch.name] = replace(each, state=State.PENDING) if each in needed else each
+        is_needed = each.state is State.APPLIED
+        _assessments[each.patch.name] = replace(each, state=State.PENDING) if is_needed else each
         if each.state is State.UNSUPPORTED:
             logger.warning("kv-patches: %s is unsupported: %s", each.patch.name, each.reason)
             for hook in each.hooks:

@@ -9,6 +9,7 @@ import wrapt
 
 from kv_patches.runtime.board import BOARD
 from kv_patches.runtime.counters import INTERVENTIONS
+from kv_patches.runtime.patch import with_arguments
 
 
 class Collector:
@@ -23,9 +24,12 @@ class Collector:
         wrapt.register_post_import_hook(self._follow_multiprocess, "prometheus_client.multiprocess")
 
     def _follow_multiprocess(self, module: ModuleType) -> None:
-        def built(wrapped: Callable[..., None], collector: Any, args: Any, kwargs: Any) -> None:
-            wrapped(*args, **kwargs)
-            self._join(args[0] if args else kwargs["registry"])
+        @with_arguments
+        def built(
+            wrapped: Callable[..., None], collector: Any, registry: Any, *args: Any, **kwargs: Any
+        ) -> None:
+            wrapped(registry, *args, **kwargs)
+            self._join(registry)
 
         wrapt.wrap_function_wrapper(module, "MultiProcessCollector.__init__", built)
 

@@ -1,5 +1,6 @@
 """The declaration of a patch. Status, the log, the start-up check and the docs all come from it."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -60,3 +61,17 @@ def own_class(module: ModuleType, name: str) -> Any:
         cls for cls in reversed(bound.__mro__) if (cls.__module__, cls.__name__) == (module.__name__, name)
     )
     return next(defined, bound)
+
+
+def with_arguments(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """For a wrapt wrapper that names the call's arguments, in place of taking `args, kwargs`.
+
+    It must name them as the engine does, since a caller may pass them by keyword.
+    """
+
+    @functools.wraps(wrapper)
+    def call(*given: Any) -> Any:
+        *leading, args, kwargs = given
+        return wrapper(*leading, *args, **kwargs)
+
+    return call

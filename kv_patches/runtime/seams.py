@@ -60,6 +60,11 @@ class Seam:
         return Drift(str(self), f"{self.path}({', '.join(found)})")
 
 
+def members(owner: str, *names: str) -> tuple[str, ...]:
+    """The seams of one class."""
+    return tuple(f"{owner}.{name}" for name in names)
+
+
 def drift(text: str, home: str, source: Source) -> Drift | None:
     """None if any alternative fits. Otherwise the nearest miss."""
     misses = []

@@ -12,16 +12,17 @@ from typing import Any
 
 import wrapt
 
-from kv_patches.runtime import ASCEND, Hook, Patch, defines, mentions, own_class
+from kv_patches.runtime import ASCEND, Hook, Patch, defines, mentions, own_class, with_arguments
 
 _MODULE = "vllm_ascend.core.batch_job_aware_scheduler"
 _QUEUE = "BatchJobAwareRequestQueue"
 
 
-def _remove(wrapped: Callable[..., Any], queue: Any, args: Any, kwargs: Any) -> Any:
-    if queue._peeked is (args[0] if args else kwargs["request"]):
+@with_arguments
+def _remove(wrapped: Callable[..., Any], queue: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    if queue._peeked is request:
         queue._peeked = None
-    return wrapped(*args, **kwargs)
+    return wrapped(request, *args, **kwargs)
 
 
 def _apply(module: ModuleType) -> None:

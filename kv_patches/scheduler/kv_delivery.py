@@ -59,6 +59,7 @@ _DEFAULTS = {
     "KVConnectorBase_V1": _Default(_has_producer_role),
     "MultiConnector": _Default(_any_child_requires_delivery),
 }
+_IN_BACKPORT = (*_DEFAULTS, "OffloadingConnector", "SimpleCPUOffloadConnector")
 
 
 def _declare(address: str, *seams: str, optional: bool = False) -> Hook:
@@ -72,7 +73,7 @@ def _declare(address: str, *seams: str, optional: bool = False) -> Hook:
 
 def _declare_over_backport(module: ModuleType) -> None:
     """vllm-ascend sets read-only properties that fail on a connector without a transfer config."""
-    for name in (*_DEFAULTS, "OffloadingConnector", "SimpleCPUOffloadConnector"):
+    for name in _IN_BACKPORT:
         getattr(module, name).requires_kv_delivery = _DEFAULTS.get(name, False)
 
 
@@ -110,11 +111,6 @@ PATCH = Patch(
         _declare(f"{_CONNECTORS}.base:KVConnectorBase_V1", "KVConnectorBase_V1._kv_transfer_config"),
         _declare(f"{_CONNECTORS}.multi_connector:MultiConnector", "MultiConnector._connectors"),
         *(_declare(address, optional=True) for address in _BEST_EFFORT),
-        Hook(
-            _ASCEND_BACKPORT,
-            _declare_over_backport,
-            (*_DEFAULTS, "OffloadingConnector", "SimpleCPUOffloadConnector"),
-            when=defines(_ASCEND_BACKPORT),
-        ),
+        Hook(_ASCEND_BACKPORT, _declare_over_backport, _IN_BACKPORT, when=defines(_ASCEND_BACKPORT)),
     ),
 )

@@ -13,19 +13,21 @@ from typing import Any
 
 import wrapt
 
-from kv_patches.runtime import OMNI, Hook, Patch, defines, mentions, own_class
+from kv_patches.runtime import OMNI, Hook, Patch, defines, mentions, own_class, with_arguments
 from kv_patches.scheduler.attach import SCHEDULER
 
 _AUTOREGRESSIVE = "vllm_omni.core.sched.omni_ar_scheduler"
 _DRAINS = mentions(f"{_AUTOREGRESSIVE}:OmniARScheduler.update_from_output", "_drain_deferred_frees")
 
 
-def _update(wrapped: Callable[..., Any], scheduler: Any, args: Any, kwargs: Any) -> Any:
-    batch = args[0] if args else kwargs["scheduler_output"]
-    if scheduler.defer_block_free and batch.total_num_scheduled_tokens > 0:
+@with_arguments
+def _update(
+    wrapped: Callable[..., Any], scheduler: Any, scheduler_output: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if scheduler.defer_block_free and scheduler_output.total_num_scheduled_tokens > 0:
         scheduler.processed_step_seq += 1
         scheduler._drain_deferred_frees()
-    return wrapped(*args, **kwargs)
+    return wrapped(scheduler_output, *args, **kwargs)
 
 
 def _apply(module: ModuleType) -> None:

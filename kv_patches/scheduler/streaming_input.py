@@ -18,9 +18,7 @@ from kv_patches.scheduler.tracker import Tracker
 
 class Sessions:
     SEAMS = (
-        *Tracker.SEAMS,
         *Progress.SEAMS,
-        "Scheduler._preempt_request(request, ...)",
         "Scheduler._handle_stopped_request(request)",
         f"{REQUEST}.resumable",
         f"{REQUEST}.num_computed_tokens",

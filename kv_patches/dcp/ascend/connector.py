@@ -14,70 +14,65 @@ from kv_patches.dcp.ascend import params, tasks
 from kv_patches.dcp.ascend.puller import Puller, Scope
 from kv_patches.dcp.interventions import REFUSED
 from kv_patches.dcp.layout import Unservable
-from kv_patches.runtime import Hook, own_class
+from kv_patches.runtime import Hook, members, own_class, with_arguments
 
 _SEAMS = (
-    "MooncakeConnectorWorker.start_load_kv(metadata)",
-    "MooncakeConnectorWorker.register_kv_caches(kv_caches)",
-    "MooncakeConnectorWorker._build_kv_group2layeridx()",
-    "MooncakeConnectorWorker._get_layer_spec(layer_name)",
-    "MooncakeConnectorWorker._get_attention_group_num_key_value_heads(group_spec)",
-    "MooncakeConnectorWorker._get_remote_ranks_for_req"
-    "(req_id, prefill_tp_size, num_key_value_heads, tp_num_need_pulls, use_mla)",
-    "MooncakeConnectorWorker._get_remote_host_info_by_port"
-    "(base_port, remote_handshake_port, remote_host, remote_engine_id, remote_multi_nodes_meta_mapping)",
-    *(
-        f"MooncakeConnectorWorker.{name}"
-        for name in (
-            *(
-                "tp_rank",
-                "tp_size",
-                "dcp_size",
-                "pcp_size",
-                "pcp_rank",
-                "block_size",
-                "kv_cache_config",
-                "kv_recv_thread",
-            ),
-            *(
-                "_prefill_tp_size",
-                "_prefill_pp_size",
-                "_decode_tp_size",
-                "_is_hma_required",
-                "kv_group2layeridx",
-            ),
-            *("block_size_scale", "block_shape_per_addr", "block_len_per_addr", "block_stride_per_addr"),
-        )
+    *members(
+        "MooncakeConnectorWorker",
+        "start_load_kv(metadata)",
+        "register_kv_caches(kv_caches)",
+        "_build_kv_group2layeridx()",
+        "_get_layer_spec(layer_name)",
+        "_get_attention_group_num_key_value_heads(group_spec)",
+        "_get_remote_ranks_for_req(req_id, prefill_tp_size, num_key_value_heads, tp_num_need_pulls, use_mla)",
+        "_get_remote_host_info_by_port(base_port, remote_handshake_port, remote_host, remote_engine_id, "
+        "remote_multi_nodes_meta_mapping)",
+        "tp_rank",
+        "tp_size",
+        "dcp_size",
+        "pcp_size",
+        "pcp_rank",
+        "block_size",
+        "kv_cache_config",
+        "kv_recv_thread",
+        "_prefill_tp_size",
+        "_prefill_pp_size",
+        "_decode_tp_size",
+        "_is_hma_required",
+        "kv_group2layeridx",
+        "block_size_scale",
+        "block_shape_per_addr",
+        "block_len_per_addr",
+        "block_stride_per_addr",
     ),
-    "KVCacheRecvingThread.add_request(request_id, remote_request_id, local_block_ids, remote_block_ids, "
-    "group_pulls, remote_engine_id, remote_host, remote_handshake_port, remote_block_size, "
-    "remote_port_send_num, num_computed_tokens, all_task_done, shard_idx, local_block_ids_replicate_k, "
-    "remote_block_ids_replicate_k)",
-    "KVCacheRecvingThread._transfer_kv_cache_all_groups(req_meta)",
-    "KVCacheRecvingThread._mark_failed_recv_request(request_id, local_block_ids)",
+    *members(
+        "KVCacheRecvingThread",
+        "add_request(request_id, remote_request_id, local_block_ids, remote_block_ids, group_pulls, "
+        "remote_engine_id, remote_host, remote_handshake_port, remote_block_size, remote_port_send_num, "
+        "num_computed_tokens, all_task_done, shard_idx, local_block_ids_replicate_k, "
+        "remote_block_ids_replicate_k)",
+        "_transfer_kv_cache_all_groups(req_meta)",
+        "_mark_failed_recv_request(request_id, local_block_ids)",
+        "_send_done_signal_to_free_remote_port(request_id, remote_host, remote_port_send_num)",
+        "_get_remote_metadata(remote_host, remote_handshake_port)",
+        "_get_remote_socket(remote_host, remote_handshake_port)",
+        "task_tracker",
+        "is_hma_required",
+        "block_size",
+        "kv_group2layeridx",
+        "block_stride_per_addr",
+        "remote_metadata_lock",
+        "kv_caches_base_addr",
+        "remote_block_size_scale",
+        "remote_block_stride_per_addr",
+    ),
     "KVCacheRecvingThread._clear_failed_recv_request(request_id)"
     " | MooncakeConnectorWorker.get_transfer_results()",
-    "KVCacheRecvingThread._send_done_signal_to_free_remote_port"
-    "(request_id, remote_host, remote_port_send_num)",
-    "KVCacheRecvingThread._get_remote_metadata(remote_host, remote_handshake_port)",
-    "KVCacheRecvingThread._get_remote_socket(remote_host, remote_handshake_port)",
-    *(
-        f"KVCacheRecvingThread.{name}"
-        for name in (
-            *("task_tracker", "is_hma_required", "block_size", "kv_group2layeridx", "block_stride_per_addr"),
-            *(
-                "remote_metadata_lock",
-                "kv_caches_base_addr",
-                "remote_block_size_scale",
-                "remote_block_stride_per_addr",
-            ),
-        )
-    ),
     "KVCacheTaskTracker.reqs_to_process",
     "KVCacheTaskTracker.update_done_task_count(request_id)",
     "MooncakeConnectorScheduler.update_state_after_alloc(request, blocks, num_external_tokens)",
-    "MooncakeConnectorMetadata.add_new_req"
-    "(request_id, local_block_ids, num_external_tokens, kv_transfer_params, ...)",
+    "MooncakeConnectorMetadata.add_new_req(request_id, local_block_ids, num_external_tokens, "
+    "kv_transfer_params, ...)",
     "ReqMeta.local_full_block_ids",
     "ReqMeta.remote_dcp_size",
     "GroupPull.is_group_transfer_end",
@@ -140,8 +135,8 @@ def _start_up(module: ModuleType, wrapped: Callable[..., Any], worker: Any, args
         worker.kv_patches_puller.start_up()
 
 
-def _start_load_kv(wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> None:
-    metadata = args[0] if args else kwargs["metadata"]
+@with_arguments
+def _start_load_kv(wrapped: Callable[..., Any], worker: Any, metadata: Any) -> None:
     if not metadata.requests or not hasattr(worker, "kv_patches_puller"):
         wrapped(metadata)
         return
@@ -166,38 +161,40 @@ def _replace(metadata: Any, **changes: Any) -> Any:
     return other
 
 
-def _check_rows(wrapped: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> Any:
-    task = args[0] if args else kwargs["req_meta"]
-    if isinstance(task["local_block_ids"], tasks.Rows) and any(task["local_block_ids"]):
+@with_arguments
+def _check_rows(wrapped: Callable[..., Any], thread: Any, req_meta: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(req_meta["local_block_ids"], tasks.Rows) and any(req_meta["local_block_ids"]):
         try:
-            tasks.check_prefill_rows(thread, task)
+            tasks.check_prefill_rows(thread, req_meta)
         except Unservable as reason:
-            if thread.tp_rank == 0 and task["shard_idx"] == 0:
+            if thread.tp_rank == 0 and req_meta["shard_idx"] == 0:
                 REFUSED.record("%s", reason)
             raise
-    return wrapped(*args, **kwargs)
+    return wrapped(req_meta, *args, **kwargs)
 
 
-def _fail_the_requests_blocks(wrapped: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> None:
+@with_arguments
+def _fail_the_requests_blocks(
+    wrapped: Callable[..., Any], thread: Any, request_id: str, local_block_ids: Any
+) -> None:
     """Stock reports the task's first list of rows, which can be empty or name another request's blocks."""
-
-    def mark(request_id: str, local_block_ids: Any) -> None:
-        if isinstance(local_block_ids, tasks.Rows):
-            local_block_ids = ([block for table in local_block_ids.new_blocks for block in table],)
-        wrapped(request_id, local_block_ids)
-
-    mark(*args, **kwargs)
+    if isinstance(local_block_ids, tasks.Rows):
+        local_block_ids = ([block for table in local_block_ids.new_blocks for block in table],)
+    wrapped(request_id, local_block_ids)
 
 
-def _release_unread_ports(wrapped: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> None:
+@with_arguments
+def _release_unread_ports(
+    wrapped: Callable[..., Any],
+    thread: Any,
+    request_id: str,
+    remote_host: str,
+    remote_port_send_num: dict[int, Any],
+) -> None:
     """A plan leaves no port unvisited, and stock would keep a note of the request for ever."""
-
-    def release(request_id: str, remote_host: str, remote_port_send_num: dict[int, Any]) -> None:
-        ports = (remote_port_send_num or {}).values()
-        if not all(isinstance(port, dict) and port["num"] for port in ports):
-            wrapped(request_id, remote_host, remote_port_send_num)
-
-    release(*args, **kwargs)
+    ports = (remote_port_send_num or {}).values()
+    if not all(isinstance(port, dict) and port["num"] for port in ports):
+        wrapped(request_id, remote_host, remote_port_send_num)
 
 
 def _never_linger(wrapped: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> Any:
@@ -207,35 +204,33 @@ def _never_linger(wrapped: Callable[..., Any], thread: Any, args: Any, kwargs: A
     return socket
 
 
-def _pass_incomplete_params_on(wrapped: Callable[..., Any], scheduler: Any, args: Any, kwargs: Any) -> None:
+@with_arguments
+def _pass_incomplete_params_on(
+    wrapped: Callable[..., Any], scheduler: Any, request: Any, blocks: Any, num_external_tokens: int
+) -> None:
     """Stock asserts on them, or leaves the request waiting. Only a worker can report a load error."""
-
-    def update(request: Any, blocks: Any, num_external_tokens: int) -> None:
-        given = request.kv_transfer_params
-        pulls = given and given.get("do_remote_prefill") and not given.get("do_virtual")
-        # With no tokens to load and no address, the parameters may be another connector's.
-        ours = pulls and (num_external_tokens > 0 or all(name in given for name in params.ADDRESS))
-        if ours and not _is_another_connector(scheduler):
-            for name in params.REQUIRED:
-                given.setdefault(name, None)
-            given["remote_block_ids"] = given["remote_block_ids"] or [[]]
-        wrapped(request, blocks, num_external_tokens)
-
-    update(*args, **kwargs)
+    given = request.kv_transfer_params
+    pulls = given and given.get("do_remote_prefill") and not given.get("do_virtual")
+    # With no tokens to load and no address, the parameters may be another connector's.
+    ours = pulls and (num_external_tokens > 0 or all(name in given for name in params.ADDRESS))
+    if ours and not _is_another_connector(scheduler):
+        for name in params.REQUIRED:
+            given.setdefault(name, None)
+        given["remote_block_ids"] = given["remote_block_ids"] or [[]]
+    wrapped(request, blocks, num_external_tokens)
 
 
-def _allow_missing_params(wrapped: Callable[..., Any], metadata: Any, args: Any, kwargs: Any) -> None:
+@with_arguments
+def _allow_missing_params(
+    wrapped: Callable[..., Any],
+    metadata: Any,
+    request_id: str,
+    local_block_ids: Any,
+    num_external_tokens: int,
+    kv_transfer_params: Any,
+    *rest: Any,
+    **named: Any,
+) -> None:
     """A request that is rejected before allocation comes here with its parameters unchecked."""
-
-    def add(
-        request_id: str,
-        local_block_ids: Any,
-        num_external_tokens: int,
-        kv_transfer_params: Any,
-        *rest: Any,
-        **named: Any,
-    ) -> None:
-        complete = dict.fromkeys(params.REQUIRED) | kv_transfer_params
-        wrapped(request_id, local_block_ids, num_external_tokens, complete, *rest, **named)
-
-    add(*args, **kwargs)
+    complete = dict.fromkeys(params.REQUIRED) | kv_transfer_params
+    wrapped(request_id, local_block_ids, num_external_tokens, complete, *rest, **named)

@@ -3,39 +3,34 @@
 Symptom: /dev/shm or the pool fills up on a server whose clients disconnect.
 Cause: a payload is freed by being read, and nobody reads for an aborted request. Its sender may have
 finished with it already, or may put more in the step after the abort.
-Rule: the orchestrator tells every stage which live requests it has aborted, and each process of the
-stage discards their payloads (see `aborts`). A scheduler that aborts a request in mid-stream also
-discards its chunks (see `aborted_chunks`).
+Rule: the orchestrator tells every stage which live requests it has aborted (see `abort_notices`), and
+each process of the stage discards their payloads (see `aborts`). A scheduler that aborts a request in
+mid-stream also discards its chunks (see `aborted_chunks`).
 
 An abort in a stage's engine is not enough to go by: a stop string ends a request in the same way,
 and the next stage still needs that payload.
 """
 
-import asyncio
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
-from kv_patches.omni.connectors import aborted_chunks, pool_cleanup, shm_cleanup
+from kv_patches.omni.connectors import abort_notices, aborted_chunks, pool_cleanup, shm_cleanup
+from kv_patches.omni.connectors.abort_notices import ABORT_CALL, DIFFUSION_SENDS
 from kv_patches.omni.connectors.aborts import Aborts
 from kv_patches.omni.connectors.keys import owner, split_pool_key
 from kv_patches.omni.connectors.places import SHARED_MEMORY, SHM, TE, TRANSFER_ENGINE
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, defines, logger, own_class
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, own_class, with_arguments
 
 DISCARDED = Intervention(
     "omni_aborted_payloads", "Unread payloads discarded because their request was aborted"
 )
 ABORTS = Aborts(functools.partial(DISCARDED.record, "%r"))
 
-ABORT_CALL = "kv_patches_discard_payloads"
 ADMIT_CALL = "kv_patches_keep_payloads"
-
-_ORCHESTRATOR = "vllm_omni.engine.orchestrator"
-_HAS_POOLS = defines("vllm_omni.engine.stage_pool")
-_DIFFUSION_SENDS = defines("vllm_omni.diffusion.worker.stage_payload")
 
 
 # The senders.
@@ -55,13 +50,11 @@ def _discard_buffers(connector: Any, request_id: str) -> int:
 
 
 def _watch_puts(name: str, discard: Callable[[Any, str], int], module: ModuleType) -> None:
-    def watch(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
-        def put(from_stage: str, to_stage: str, put_key: str, data: Any) -> Any:
-            result = wrapped(from_stage, to_stage, put_key, data)
-            ABORTS.note_put(connector, discard, owner(str(put_key), from_stage, to_stage))
-            return result
-
-        return put(*args, **kwargs)
+    @with_arguments
+    def watch(wrapped: Any, connector: Any, from_stage: str, to_stage: str, put_key: str, data: Any) -> Any:
+        result = wrapped(from_stage, to_stage, put_key, data)
+        ABORTS.note_put(connector, discard, owner(str(put_key), from_stage, to_stage))
+        return result
 
     wrapt.wrap_function_wrapper(own_class(module, name), "put", watch)
 
@@ -79,14 +72,14 @@ def _abort_in_stage(core: Any, request_ids: list[str]) -> None:
     core.collective_rpc(ABORT_CALL, args=(request_ids,))
 
 
-def _add_request(wrapped: Any, core: Any, args: Any, kwargs: Any) -> Any:
-    request = args[0] if args else kwargs["request"]
+@with_arguments
+def _add_request(wrapped: Any, core: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     # Only vllm-omni's requests have the second id, and plain vLLM may run beside it.
     names = (request.request_id, vars(request).get("external_req_id"))
     if reused := [name for name in names if name in ABORTS]:
         ABORTS.admit(reused)
         core.collective_rpc(ADMIT_CALL, args=(reused,))
-    return wrapped(*args, **kwargs)
+    return wrapped(request, *args, **kwargs)
 
 
 def _apply_to_core(module: ModuleType) -> None:
@@ -109,81 +102,6 @@ def _apply_to_diffusion_worker(module: ModuleType) -> None:
 
     setattr(own_class(module, "DiffusionWorker"), ABORT_CALL, discard)
 
-
-# The orchestrator.
-
-_calls: set["asyncio.Future[None]"] = set()
-
-
-async def _tell_stages(clients: list[Any], request_ids: list[str]) -> None:
-    """Sends the calls before any later request, and does not wait for a busy stage to answer."""
-
-    async def tell(client: Any) -> None:
-        try:
-            call: Awaitable[Any] = (
-                client.collective_rpc_async(ABORT_CALL, args=(request_ids,))
-                if client.stage_type == "diffusion"
-                else client.call_utility_async(ABORT_CALL, request_ids)
-            )
-            await call
-        except Exception as error:
-            logger.warning("kv-patches: a stage keeps the payloads of aborted %r: %r", request_ids, error)
-
-    for client in clients if request_ids else ():
-        task = asyncio.ensure_future(tell(client))
-        _calls.add(task)
-        task.add_done_callback(_calls.discard)
-    await asyncio.sleep(0)
-
-
-def _apply_to_pools(diffusion_sends: bool, module: ModuleType) -> None:
-    async def abort(wrapped: Any, orchestrator: Any, args: Any, kwargs: Any) -> Any:
-        request_ids = args[0] if args else kwargs["request_ids"]
-        # A request that has ended may have left its payload for someone to fetch.
-        live = [name for name in request_ids if name in orchestrator.request_states]
-        pools = orchestrator.stage_pools
-        clients = [
-            client
-            for pool in pools
-            if pool.stage_type != "diffusion" or (diffusion_sends and pool is not pools[-1])
-            for client in pool.clients
-            if client is not None
-        ]
-        try:
-            return await wrapped(*args, **kwargs)
-        finally:
-            await _tell_stages(clients, live)
-
-    defined = own_class(module, "Orchestrator")
-    base = next(cls for cls in defined.__mro__ if "_abort_request_ids" in vars(cls))
-    wrapt.wrap_function_wrapper(base, "_abort_request_ids", abort)
-
-
-def _apply_to_clients(module: ModuleType) -> None:
-    async def abort(wrapped: Any, orchestrator: Any, args: Any, kwargs: Any) -> None:
-        parents = (args[0] if args else kwargs["msg"])["request_ids"]
-        companions = [
-            name for parent in parents for name in orchestrator._companion_map.get(parent, {}).values()
-        ]
-        live = [name for name in parents if name in orchestrator.request_states] + companions
-        try:
-            await wrapped(*args, **kwargs)
-        finally:
-            clients = [client for client in orchestrator.stage_clients if client.stage_type != "diffusion"]
-            await _tell_stages(clients, live)
-
-    wrapt.wrap_function_wrapper(own_class(module, "Orchestrator"), "_handle_abort", abort)
-
-
-_UTILITY = "vllm.v1.engine.core_client:AsyncMPClient.call_utility_async(method, ...)"
-_POOL_SEAMS = (
-    "Orchestrator._abort_request_ids(request_ids)",
-    "Orchestrator.request_states",
-    "Orchestrator.stage_pools",
-    "vllm_omni.engine.stage_pool:StagePool.clients",
-    "vllm_omni.engine.stage_pool:StagePool.stage_type",
-    _UTILITY,
-)
 
 PATCH = Patch(
     name="omni.abort-leak",
@@ -210,32 +128,9 @@ PATCH = Patch(
             "vllm_omni.diffusion.worker.diffusion_worker",
             _apply_to_diffusion_worker,
             ("DiffusionWorker",),
-            when=_DIFFUSION_SENDS,
+            when=DIFFUSION_SENDS,
         ),
-        Hook(
-            _ORCHESTRATOR,
-            functools.partial(_apply_to_pools, True),
-            _POOL_SEAMS,
-            _HAS_POOLS & _DIFFUSION_SENDS,
-        ),
-        Hook(
-            _ORCHESTRATOR,
-            functools.partial(_apply_to_pools, False),
-            _POOL_SEAMS,
-            _HAS_POOLS & ~_DIFFUSION_SENDS,
-        ),
-        Hook(
-            _ORCHESTRATOR,
-            _apply_to_clients,
-            (
-                "Orchestrator._handle_abort(msg)",
-                "Orchestrator.request_states",
-                "Orchestrator.stage_clients",
-                "Orchestrator._companion_map",
-                _UTILITY,
-            ),
-            when=~_HAS_POOLS,
-        ),
+        *abort_notices.HOOKS,
         *aborted_chunks.hooks(ABORTS),
     ),
     messages=("No space left on device", "Pool exhausted, cannot put data size"),

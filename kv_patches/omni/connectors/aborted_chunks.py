@@ -13,7 +13,7 @@ import wrapt
 
 from kv_patches.omni.connectors.aborts import Aborts
 from kv_patches.omni.connectors.places import PACKAGE
-from kv_patches.runtime import Hook, defines, mentions, own_class
+from kv_patches.runtime import Hook, defines, mentions, own_class, with_arguments
 
 _MODULE = f"{PACKAGE}.transfer_adapter.chunk_transfer_adapter"
 _ADAPTER = "OmniChunkTransferAdapter"
@@ -48,10 +48,10 @@ def _may_end_by_abort(request: Any) -> bool:
 
 
 def _apply_to_sends(aborts: Aborts, reset: bool, module: ModuleType) -> None:
-    def send(wrapped: Any, adapter: Any, args: Any, kwargs: Any) -> Any:
-        task = args[0] if args else kwargs["task"]
+    @with_arguments
+    def send(wrapped: Any, adapter: Any, task: Any, *args: Any, **kwargs: Any) -> Any:
         if _MARKER not in task:
-            return wrapped(*args, **kwargs)
+            return wrapped(task, *args, **kwargs)
         aborts.discard(task[_MARKER], adapter.connector)
         return adapter.cleanup_sender(task[_MARKER]) if reset else None
 
@@ -59,24 +59,22 @@ def _apply_to_sends(aborts: Aborts, reset: bool, module: ModuleType) -> None:
 
 
 def _apply_to_adapter(module: ModuleType) -> None:
-    def finish(wrapped: Any, adapter: Any, args: Any, kwargs: Any) -> Any:
-        def finish_requests(request_ids: Any, finished_status: Any, requests: Any = None) -> Any:
-            return wrapped(
-                _mark(adapter, request_ids, finished_status, requests or {}), finished_status, requests
-            )
-
-        return finish_requests(*args, **kwargs)
+    @with_arguments
+    def finish(
+        wrapped: Any, adapter: Any, request_ids: Any, finished_status: Any, requests: Any = None
+    ) -> Any:
+        return wrapped(
+            _mark(adapter, request_ids, finished_status, requests or {}), finished_status, requests
+        )
 
     wrapt.wrap_function_wrapper(own_class(module, _ADAPTER), "finish_requests", finish)
 
 
 def _apply_to_scheduler(module: ModuleType) -> None:
-    def finish(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
-        def finish_requests(request_ids: Any, finished_status: Any) -> Any:
-            adapter = scheduler.chunk_transfer_adapter
-            return wrapped(_mark(adapter, request_ids, finished_status, scheduler.requests), finished_status)
-
-        return finish_requests(*args, **kwargs)
+    @with_arguments
+    def finish(wrapped: Any, scheduler: Any, request_ids: Any, finished_status: Any) -> Any:
+        adapter = scheduler.chunk_transfer_adapter
+        return wrapped(_mark(adapter, request_ids, finished_status, scheduler.requests), finished_status)
 
     wrapt.wrap_function_wrapper(own_class(module, "OmniARScheduler"), "finish_requests", finish)
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import wrapt
 
 from kv_patches.omni.connectors.places import TE, TRANSFER_ENGINE, attached
-from kv_patches.runtime import OMNI, Hook, Patch, own_class
+from kv_patches.runtime import OMNI, Hook, Patch, own_class, with_arguments
 
 if TYPE_CHECKING:
     from kv_patches.omni.connectors.lines import Lines
@@ -53,11 +53,11 @@ def install(module: ModuleType) -> None:
     """`omni.late-write` calls it too, and it acts once."""
     from kv_patches.omni.connectors.lines import Exchange
 
-    def get_req_socket(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
-        address = args[0] if args else kwargs["zmq_addr"]
+    @with_arguments
+    def get_req_socket(wrapped: Any, connector: Any, zmq_addr: Any, *args: Any, **kwargs: Any) -> Any:
         # The engine finds the exchange in its cache, and sets its own timeout on it.
-        connector._req_local.cache = {address: Exchange(lines_of(connector), address, module.QUERY_INFO)}
-        exchange = wrapped(*args, **kwargs)
+        connector._req_local.cache = {zmq_addr: Exchange(lines_of(connector), zmq_addr, module.QUERY_INFO)}
+        exchange = wrapped(zmq_addr, *args, **kwargs)
         connector._req_local.cache = None
         return exchange
 

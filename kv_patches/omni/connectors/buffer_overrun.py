@@ -19,7 +19,7 @@ import wrapt
 
 from kv_patches.omni.connectors import holds
 from kv_patches.omni.connectors.places import TE, TRANSFER_ENGINE
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, logger, own_class
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, logger, own_class, with_arguments
 
 WRITE_UNCONFIRMED = b"trans_error: the write may still land"
 """Replaces the error reply when the key can no longer show that a write was tried. Any receiver
@@ -71,35 +71,35 @@ def _apply(module: ModuleType) -> None:
 
     decode = msgspec.msgpack.Decoder(module.MooncakeAgentMetadata).decode
 
-    def handle(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
-        def serve(response_queue: Any, notify_addr: str, identity: bytes, payload: bytes) -> Any:
-            if payload.startswith(module.QUERY_INFO):
-                return wrapped(response_queue, notify_addr, identity, payload)
-            try:
-                pull = decode(payload)
-            except (msgspec.DecodeError, UnicodeError):
-                return wrapped(response_queue, notify_addr, identity, payload)
+    @with_arguments
+    def handle(
+        wrapped: Any, connector: Any, response_queue: Any, notify_addr: str, identity: bytes, payload: bytes
+    ) -> Any:
+        if payload.startswith(module.QUERY_INFO):
+            return wrapped(response_queue, notify_addr, identity, payload)
+        try:
+            pull = decode(payload)
+        except (msgspec.DecodeError, UnicodeError):
+            return wrapped(response_queue, notify_addr, identity, payload)
 
-            with connector._local_buffers_lock:
-                entry = connector._local_buffers.get(pull.request_id)
-                fits = entry and pull.lengths == entry[1] and len(pull.dst_addrs) == len(pull.lengths)
-                claim = fits and _Claim(connector, pull.request_id, entry, response_queue, module.TRANS_DONE)
-            if claim:
-                pull.request_id = claim.key
-                return wrapped(claim, notify_addr, identity, msgspec.msgpack.encode(pull))
-            if entry:
-                REFUSED.record("%r", pull.request_id)
-                logger.error(
-                    "kv-patches: refused a pull of %r: the payload has %d bytes, and the receiver made room "
-                    "for %s. If the key was put again, pull with the new metadata.",
-                    pull.request_id,
-                    sum(entry[1]),
-                    pull.lengths[:4],
-                )
-            response_queue.put((identity, module.TRANS_ERROR))
-            return connector._notify_listener(notify_addr)
-
-        return serve(*args, **kwargs)
+        with connector._local_buffers_lock:
+            entry = connector._local_buffers.get(pull.request_id)
+            fits = entry and pull.lengths == entry[1] and len(pull.dst_addrs) == len(pull.lengths)
+            claim = fits and _Claim(connector, pull.request_id, entry, response_queue, module.TRANS_DONE)
+        if claim:
+            pull.request_id = claim.key
+            return wrapped(claim, notify_addr, identity, msgspec.msgpack.encode(pull))
+        if entry:
+            REFUSED.record("%r", pull.request_id)
+            logger.error(
+                "kv-patches: refused a pull of %r: the payload has %d bytes, and the receiver made room "
+                "for %s. If the key was put again, pull with the new metadata.",
+                pull.request_id,
+                sum(entry[1]),
+                pull.lengths[:4],
+            )
+        response_queue.put((identity, module.TRANS_ERROR))
+        return connector._notify_listener(notify_addr)
 
     holds.install(module)
     wrapt.wrap_function_wrapper(own_class(module, TE), "_handle_pull_request", handle)

@@ -13,7 +13,7 @@ from typing import Any
 import wrapt
 
 from kv_patches.omni.connectors.places import TE, attached
-from kv_patches.runtime import own_class
+from kv_patches.runtime import own_class, with_arguments
 
 SEAMS = ("BufferAllocator.free(offset, size)", f"{TE}.allocator", f"{TE}.base_ptr")
 
@@ -54,9 +54,9 @@ def holds_of(allocator: Any) -> Holds:
     return attached(allocator, "_kv_patches_holds", Holds)
 
 
-def _free(wrapped: Any, allocator: Any, args: Any, kwargs: Any) -> None:
-    offset = args[0] if args else kwargs["offset"]
-    holds_of(allocator).free(offset, functools.partial(wrapped, *args, **kwargs))
+@with_arguments
+def _free(wrapped: Any, allocator: Any, offset: Any, *args: Any, **kwargs: Any) -> None:
+    holds_of(allocator).free(offset, functools.partial(wrapped, offset, *args, **kwargs))
 
 
 @functools.cache

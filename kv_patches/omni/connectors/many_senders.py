@@ -14,7 +14,7 @@ import wrapt
 
 from kv_patches.omni.connectors.metadata import Malformed, resolve, whole_number
 from kv_patches.omni.connectors.places import MANY_SENDERS_UPSTREAM, PACKAGE, TE, TRANSFER_ENGINE, attached
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, defines, logger, own_class
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, defines, logger, own_class, with_arguments
 
 KV_RANK_PORT_STRIDE = 16
 _INITIALIZATION = f"{PACKAGE}.utils.initialization"
@@ -26,15 +26,15 @@ def _ranks(connector: Any) -> dict[int, tuple[str, int]]:
     return attached(connector, "_sender_endpoints", dict)
 
 
-def _update_sender_info(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> None:
-    def update(sender_host: str, sender_zmq_port: int, sender_rank: int | None = None) -> None:
-        if sender_rank is None:
-            wrapped(sender_host, sender_zmq_port)
-            return
-        _ranks(connector)[whole_number("sender_rank", sender_rank)] = (sender_host, sender_zmq_port)
-        logger.info("kv-patches: sender rank %r is at %r, port %r", sender_rank, sender_host, sender_zmq_port)
-
-    update(*args, **kwargs)
+@with_arguments
+def _update_sender_info(
+    wrapped: Any, connector: Any, sender_host: str, sender_zmq_port: int, sender_rank: int | None = None
+) -> None:
+    if sender_rank is None:
+        wrapped(sender_host, sender_zmq_port)
+        return
+    _ranks(connector)[whole_number("sender_rank", sender_rank)] = (sender_host, sender_zmq_port)
+    logger.info("kv-patches: sender rank %r is at %r, port %r", sender_rank, sender_host, sender_zmq_port)
 
 
 class _AimedAt:
@@ -53,25 +53,25 @@ def _ask_size(connector: Any, pool_key: str, host: str, port: int) -> dict[str, 
     return type(connector)._query_metadata_from_sender(_AimedAt(connector, host, port), pool_key)
 
 
-def _get(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
-    def get(from_stage: str, to_stage: str, get_key: str, metadata: Any = None) -> Any:
-        if connector._closed or metadata is None or (isinstance(metadata, dict) and not metadata):
-            return wrapped(from_stage, to_stage, get_key, metadata)
-        try:
-            source = resolve(metadata, _ranks(connector))
-            if "data_size" not in source:
-                pool_key = connector._make_key(get_key, from_stage, to_stage)
-                answer = _ask_size(connector, pool_key, source["source_host"], source["source_port"])
-                if answer is None:
-                    return None
-                source = resolve(answer, {})
-        except Malformed as reason:
-            REFUSED.record("%r", get_key)
-            logger.error("kv-patches: get(%r) failed on its metadata: %s", get_key, reason)
-            return None
-        return wrapped(from_stage, to_stage, get_key, source)
-
-    return get(*args, **kwargs)
+@with_arguments
+def _get(
+    wrapped: Any, connector: Any, from_stage: str, to_stage: str, get_key: str, metadata: Any = None
+) -> Any:
+    if connector._closed or metadata is None or (isinstance(metadata, dict) and not metadata):
+        return wrapped(from_stage, to_stage, get_key, metadata)
+    try:
+        source = resolve(metadata, _ranks(connector))
+        if "data_size" not in source:
+            pool_key = connector._make_key(get_key, from_stage, to_stage)
+            answer = _ask_size(connector, pool_key, source["source_host"], source["source_port"])
+            if answer is None:
+                return None
+            source = resolve(answer, {})
+    except Malformed as reason:
+        REFUSED.record("%r", get_key)
+        logger.error("kv-patches: get(%r) failed on its metadata: %s", get_key, reason)
+        return None
+    return wrapped(from_stage, to_stage, get_key, source)
 
 
 def _apply(module: ModuleType) -> None:

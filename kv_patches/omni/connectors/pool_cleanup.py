@@ -13,7 +13,7 @@ import wrapt
 
 from kv_patches.omni.connectors.keys import split_pool_key
 from kv_patches.omni.connectors.places import TE, TRANSFER_ENGINE
-from kv_patches.runtime import OMNI, Hook, Patch, own_class
+from kv_patches.runtime import OMNI, Hook, Patch, own_class, with_arguments
 
 SEAMS = (
     f"{TE}.cleanup(request_id, from_stage, to_stage)",
@@ -27,17 +27,17 @@ def pool_keys(connector: Any, containing: str) -> list[str]:
         return [key for key in connector._local_buffers if containing in key]
 
 
-def _cleanup(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> None:
-    def cleanup(request_id: str, from_stage: str | None = None, to_stage: str | None = None) -> None:
-        # After each pull the connector passes a key of its own table, which needs no search.
-        if from_stage is not None or to_stage is not None or request_id in connector._local_buffers:
-            wrapped(request_id, from_stage, to_stage)
-            return
-        for key in pool_keys(connector, str(request_id)):
-            if str(request_id) in split_pool_key(key):
-                wrapped(key)
-
-    cleanup(*args, **kwargs)
+@with_arguments
+def _cleanup(
+    wrapped: Any, connector: Any, request_id: str, from_stage: str | None = None, to_stage: str | None = None
+) -> None:
+    # After each pull the connector passes a key of its own table, which needs no search.
+    if from_stage is not None or to_stage is not None or request_id in connector._local_buffers:
+        wrapped(request_id, from_stage, to_stage)
+        return
+    for key in pool_keys(connector, str(request_id)):
+        if str(request_id) in split_pool_key(key):
+            wrapped(key)
 
 
 def _apply(module: ModuleType) -> None:

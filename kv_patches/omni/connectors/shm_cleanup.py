@@ -28,7 +28,7 @@ from kv_patches.omni.connectors.segments import (
     segment_path,
     unlink,
 )
-from kv_patches.runtime import OMNI, Hook, Patch, own_class
+from kv_patches.runtime import OMNI, Hook, Patch, own_class, with_arguments
 
 SEAMS = (
     f"{SHM}.put(from_stage, to_stage, put_key, data)",
@@ -58,13 +58,14 @@ def _mirror_for(connector: Any) -> Any:
     return mirror
 
 
-def _write(wrapped: Any, _instance: None, args: Any, kwargs: Any) -> dict[str, Any]:
+@with_arguments
+def _write(wrapped: Any, _instance: None, payload: bytes, name: Any = None, **kwargs: Any) -> dict[str, Any]:
     """Runs under the key's lock, so the segment that it sees is the one that it made."""
     try:
-        handle = wrapped(*args, **kwargs)
+        handle = wrapped(payload, name, **kwargs)
     except UnicodeError:
         # Python makes the segment before it finds that it cannot track a name that is not ASCII.
-        unlink(segment_path(args[1] if len(args) > 1 else kwargs["name"]))
+        unlink(segment_path(name))
         raise
     handle[_INODE] = inode(segment_path(handle["name"]))
     # A receiver of the key's last payload may have removed the lock file while this put waited for it.
@@ -72,17 +73,15 @@ def _write(wrapped: Any, _instance: None, args: Any, kwargs: Any) -> dict[str, A
     return handle
 
 
-def _put(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
-    def put(from_stage: str, to_stage: str, put_key: str, data: Any) -> Any:
-        result = stored, _size, metadata = wrapped(from_stage, to_stage, put_key, data)
-        if not stored:
-            _remove_lone_lock(put_key)
-        elif "shm" in metadata:
-            made = metadata["shm"].pop(_INODE)
-            segments_of(connector).add(Segment(put_key, owner(put_key, from_stage, to_stage), made))
-        return result
-
-    return put(*args, **kwargs)
+@with_arguments
+def _put(wrapped: Any, connector: Any, from_stage: str, to_stage: str, put_key: str, data: Any) -> Any:
+    result = stored, _size, metadata = wrapped(from_stage, to_stage, put_key, data)
+    if not stored:
+        _remove_lone_lock(put_key)
+    elif "shm" in metadata:
+        made = metadata["shm"].pop(_INODE)
+        segments_of(connector).add(Segment(put_key, owner(put_key, from_stage, to_stage), made))
+    return result
 
 
 def _remove_lone_lock(key: str) -> None:
@@ -92,8 +91,9 @@ def _remove_lone_lock(key: str) -> None:
             unlink(lock_path(key))
 
 
-def _cleanup(_wrapped: Any, connector: Any, args: Any, kwargs: Any) -> bool:
-    name = str(args[0] if args else kwargs["request_id"])
+@with_arguments
+def _cleanup(_wrapped: Any, connector: Any, request_id: Any, *args: Any, **kwargs: Any) -> bool:
+    name = str(request_id)
     return segments_of(connector).remove(lambda segment: name in (segment.owner, segment.key)) > 0
 
 

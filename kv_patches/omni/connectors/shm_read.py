@@ -21,7 +21,7 @@ import wrapt
 from kv_patches.omni.connectors.metadata import Malformed, whole_number
 from kv_patches.omni.connectors.places import MANY_SENDERS_UPSTREAM, SHARED_MEMORY, SHM
 from kv_patches.omni.connectors.segments import locked, segment_path, unlink
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, logger, own_class
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, logger, own_class, with_arguments
 
 LOCK_WAIT_S = 0.1
 
@@ -37,23 +37,23 @@ def _checked(handle: object) -> dict[str, Any]:
     return {"name": name, "size": whole_number("size", handle.get("size"), 1)}
 
 
-def _get(wrapped: Any, _connector: Any, args: Any, kwargs: Any) -> Any:
-    def get(from_stage: str, to_stage: str, get_key: str, metadata: Any = None) -> Any:
-        if isinstance(metadata, dict) and get_key in metadata:
-            metadata = metadata[get_key]
-        if not isinstance(metadata, dict) or not {"shm", "inline_bytes"} & metadata.keys():
-            return wrapped(from_stage, to_stage, get_key, None)
-        if "shm" not in metadata:
-            return wrapped(from_stage, to_stage, get_key, metadata)
-        try:
-            handle = _checked(metadata["shm"])
-        except Malformed as reason:
-            REFUSED.record("%r", get_key)
-            logger.error("kv-patches: get(%r) failed on its metadata: %s", get_key, reason)
-            return None
-        return wrapped(from_stage, to_stage, get_key, {get_key: {"shm": handle}})
-
-    return get(*args, **kwargs)
+@with_arguments
+def _get(
+    wrapped: Any, _connector: Any, from_stage: str, to_stage: str, get_key: str, metadata: Any = None
+) -> Any:
+    if isinstance(metadata, dict) and get_key in metadata:
+        metadata = metadata[get_key]
+    if not isinstance(metadata, dict) or not {"shm", "inline_bytes"} & metadata.keys():
+        return wrapped(from_stage, to_stage, get_key, None)
+    if "shm" not in metadata:
+        return wrapped(from_stage, to_stage, get_key, metadata)
+    try:
+        handle = _checked(metadata["shm"])
+    except Malformed as reason:
+        REFUSED.record("%r", get_key)
+        logger.error("kv-patches: get(%r) failed on its metadata: %s", get_key, reason)
+        return None
+    return wrapped(from_stage, to_stage, get_key, {get_key: {"shm": handle}})
 
 
 def _apply(module: ModuleType) -> None:
@@ -70,18 +70,18 @@ def _apply(module: ModuleType) -> None:
             unlink(lock_file)
             return data
 
-    def read(_wrapped: Any, connector: Any, args: Any, kwargs: Any) -> tuple[Any, int] | None:
-        def get_data_with_lock(lock_file: str, shm_handle: dict[str, Any]) -> tuple[Any, int] | None:
-            try:
-                data = consume(lock_file, shm_handle)
-                return connector.deserialize_obj(data), len(data)
-            except BlockingIOError:
-                return None
-            except Exception as error:
-                logger.error("kv-patches: could not read the segment %r: %r", shm_handle["name"], error)
-                return None
-
-        return get_data_with_lock(*args, **kwargs)
+    @with_arguments
+    def read(
+        _wrapped: Any, connector: Any, lock_file: str, shm_handle: dict[str, Any]
+    ) -> tuple[Any, int] | None:
+        try:
+            data = consume(lock_file, shm_handle)
+            return connector.deserialize_obj(data), len(data)
+        except BlockingIOError:
+            return None
+        except Exception as error:
+            logger.error("kv-patches: could not read the segment %r: %r", shm_handle["name"], error)
+            return None
 
     connector = own_class(module, SHM)
     wrapt.wrap_function_wrapper(connector, "get", _get)

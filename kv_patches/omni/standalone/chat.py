@@ -9,11 +9,12 @@ import wrapt
 
 from kv_patches.omni.standalone.engine import Run
 from kv_patches.omni.standalone.stage import Stage
+from kv_patches.runtime import with_arguments
 
 
 def attach(handler: Any, stage: Stage) -> None:
-    async def create(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        request = args[0] if args else kwargs["request"]
+    @with_arguments
+    async def create(wrapped: Callable[..., Any], _: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         asked = request.model_extra.get("modalities")
         if asked is None or asked == []:
             asked = list(stage.modalities)
@@ -24,7 +25,7 @@ def attach(handler: Any, stage: Stage) -> None:
         speaks = known and set(asked) != {"text"}
         run = Run(feeds_next_stage=speaks, gives_handle=speaks and stage.sends)
         with run.current():
-            reply = await wrapped(*args, **kwargs)
+            reply = await wrapped(request, *args, **kwargs)
         return _with_handle(reply, run) if run.gives_handle and isinstance(reply, AsyncGenerator) else reply
 
     wrapt.wrap_function_wrapper(handler, "create_chat_completion", create)

@@ -23,7 +23,7 @@ from kv_patches.omni.standalone.bodies import Handle
 from kv_patches.omni.standalone.counters import DISCARDED_PAYLOADS
 from kv_patches.omni.standalone.senders import AllowedSenders
 from kv_patches.omni.standalone.stage import REAL_ID, Stage, extract
-from kv_patches.runtime import logger, own_class
+from kv_patches.runtime import logger, own_class, with_arguments
 
 DISCARD_LIMIT_S = 60
 
@@ -131,17 +131,18 @@ class Standalone:
         )
         return path, [create_config(stage.config)]
 
-    def _generate(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    @with_arguments
+    def _generate(self, wrapped: Callable[..., Any], _: Any, prompt: Any, *args: Any, **kwargs: Any) -> Any:
         if self.stage.id == 0 and self.stage.following is None:
-            return wrapped(*args, **kwargs)
+            return wrapped(prompt, *args, **kwargs)
         run = _current.get()
         if run is None:
             if self.stage.id > 0:
                 raise ValueError(f"this server runs {self.stage} alone, and only POST /v1/stage/run feeds it")
             run = Run(feeds_next_stage=True)
-        run.prompt = args[0] if args else kwargs.pop("prompt")
+        run.prompt = prompt
         # The run stands in for its prompt as far as `_submit`, where the request has its final id.
-        return self._follow(run, wrapped(run, *args[1:], **{**kwargs, "output_modalities": None}))
+        return self._follow(run, wrapped(run, *args, **{**kwargs, "output_modalities": None}))
 
     def _submit(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
         run = kwargs.get("prompt")

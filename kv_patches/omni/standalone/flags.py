@@ -10,7 +10,7 @@ import wrapt
 
 from kv_patches.omni.standalone import seams
 from kv_patches.omni.standalone.senders import AllowedSenders
-from kv_patches.runtime import own_class
+from kv_patches.runtime import own_class, with_arguments
 from kv_patches.runtime.build import Build
 
 STANDALONE = "--standalone"
@@ -47,22 +47,22 @@ def _add_flags(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> A
     return group
 
 
-def _validate(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    arguments = args[0] if args else kwargs["args"]
-    given = dict(vars(arguments))
+@with_arguments
+def _validate(wrapped: Callable[..., Any], _: Any, args: argparse.Namespace) -> Any:
+    given = dict(vars(args))
     if not given.get("standalone"):
         if "allowed_senders" in given:
             raise ValueError(f"{ALLOWED_SENDERS} needs {STANDALONE}")
-        return wrapped(*args, **kwargs)
+        return wrapped(args)
 
     _check(given)
     _patch_api_server()
     # To stock code, --stage-id asks for a head that waits for the other stages.
-    stage_id, arguments.stage_id = arguments.stage_id, None
+    stage_id, args.stage_id = args.stage_id, None
     try:
-        return wrapped(*args, **kwargs)
+        return wrapped(args)
     finally:
-        arguments.stage_id = stage_id
+        args.stage_id = stage_id
 
 
 def _check(given: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ import wrapt
 
 from kv_patches.omni.standalone import wire
 from kv_patches.omni.standalone.counters import MISSING_PAYLOADS
-from kv_patches.runtime import own_class
+from kv_patches.runtime import own_class, with_arguments
 
 
 def applier(name: str) -> Callable[[ModuleType], None]:
@@ -54,11 +54,11 @@ class _Receiving:
         wrapt.wrap_function_wrapper(scheduler, "update_from_output", self._report_failures)
         wrapt.wrap_function_wrapper(self._inputs, "collect_timed_out_request_ids", self._time_out)
 
-    def _add(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        request = args[0] if args else kwargs["request"]
+    @with_arguments
+    def _add(self, wrapped: Callable[..., Any], _: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         if wire.HANDLE not in wire.extra_args(request):
             self._inputs._full_payload_input_received.add(request.request_id)
-        return wrapped(*args, **kwargs)
+        return wrapped(request, *args, **kwargs)
 
     def _consume(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
         from vllm.v1.request import RequestStatus
@@ -103,12 +103,19 @@ class _Receiving:
         return by_client
 
 
-def _give_address(scheduler: Any, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    step = args[0] if args else kwargs["scheduler_output"]
-    result = args[1] if len(args) > 1 else kwargs["model_runner_output"]
+@with_arguments
+def _give_address(
+    scheduler: Any,
+    wrapped: Callable[..., Any],
+    _: Any,
+    scheduler_output: Any,
+    model_runner_output: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     # Finished requests are forgotten during the call.
-    scheduled = {name: scheduler.requests.get(name) for name in step.num_scheduled_tokens}
-    by_client = wrapped(*args, **kwargs)
+    scheduled = {name: scheduler.requests.get(name) for name in scheduler_output.num_scheduled_tokens}
+    by_client = wrapped(scheduler_output, model_runner_output, *args, **kwargs)
     for batch in by_client.values():
         for output in batch.outputs:
             request = scheduled.get(output.request_id)
@@ -116,7 +123,7 @@ def _give_address(scheduler: Any, wrapped: Callable[..., Any], _: Any, args: Any
                 continue
             # Stop strings are matched in the API server, so there any output may turn out to be the last.
             if output.finished or request.sampling_params.stop:
-                host, port = result.omni_connector_output.sender
+                host, port = model_runner_output.omni_connector_output.sender
                 output.kv_transfer_params = {
                     "source_host": host,
                     "source_port": port,

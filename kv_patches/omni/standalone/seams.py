@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kv_patches.runtime import OMNI, seams
+from kv_patches.runtime import OMNI, members, seams
 from kv_patches.runtime.build import Build
 
 COMMAND = "vllm_omni.entrypoints.cli.serve"
@@ -10,10 +10,6 @@ AR_SCHEDULER = "vllm_omni.core.sched.omni_ar_scheduler"
 GENERATION_SCHEDULER = "vllm_omni.core.sched.omni_generation_scheduler"
 RUNNER = "vllm_omni.worker.omni_connector_model_runner_mixin"
 _CONNECTORS = "vllm_omni.distributed.omni_connectors"
-
-
-def _of(owner: str, *members: str) -> tuple[str, ...]:
-    return tuple(f"{owner}.{member}" for member in members)
 
 
 HOOKS = {
@@ -35,16 +31,16 @@ _SCHEDULER = (
 )
 
 STANDALONE = {
-    AR_SCHEDULER: _of("OmniARScheduler", *_SCHEDULER),
-    GENERATION_SCHEDULER: _of("OmniGenerationScheduler", *_SCHEDULER),
-    "vllm_omni.core.sched.omni_scheduling_coordinator": _of(
+    AR_SCHEDULER: members("OmniARScheduler", *_SCHEDULER),
+    GENERATION_SCHEDULER: members("OmniGenerationScheduler", *_SCHEDULER),
+    "vllm_omni.core.sched.omni_scheduling_coordinator": members(
         "OmniSchedulingCoordinator",
         "__init__(stage_id)",
         "collect_timed_out_request_ids(timeout_s)",
         "pending_input_registrations",
         "_full_payload_input_received",
     ),
-    RUNNER: _of(
+    RUNNER: members(
         "OmniConnectorModelRunnerMixin",
         "_create_connector(model_config)",
         "register_chunk_recv(request)",
@@ -60,7 +56,7 @@ STANDALONE = {
     f"{_CONNECTORS}.utils.config": ("TRANSFER_ENGINE_CONNECTOR_NAMES",),
     f"{_CONNECTORS}.utils.initialization": ("KV_REPLICA_PORT_STRIDE",),
     f"{_CONNECTORS}.utils.kv_utils": ("get_omni_replica_id()",),
-    f"{_CONNECTORS}.connectors.mooncake_transfer_engine_connector": _of(
+    f"{_CONNECTORS}.connectors.mooncake_transfer_engine_connector": members(
         "MooncakeTransferEngineConnector",
         "get(from_stage, to_stage, get_key, metadata)",
         "put(from_stage, to_stage, put_key, data)",

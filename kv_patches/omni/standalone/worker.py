@@ -15,7 +15,7 @@ import wrapt
 from kv_patches.omni.standalone import wire
 from kv_patches.omni.standalone.outbox import Outbox, payload_key
 from kv_patches.omni.standalone.pulls import Pulls, Sender
-from kv_patches.runtime import own_class
+from kv_patches.runtime import own_class, with_arguments
 
 
 def apply(module: ModuleType) -> None:
@@ -23,14 +23,14 @@ def apply(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(runner, "init_omni_connectors", _init)
 
 
-def _init(wrapped: Callable[..., Any], runner: Any, args: Any, kwargs: Any) -> Any:
-    model_config = args[0] if args else kwargs["model_config"]
+@with_arguments
+def _init(wrapped: Callable[..., Any], runner: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
     specs = wire.edges_of(model_config)
     if not specs or not any(specs.values()):
-        return wrapped(*args, **kwargs)
+        return wrapped(model_config, *args, **kwargs)
     edges = Edges(runner, model_config)
     runner._create_connector = lambda _: edges
-    result = wrapped(*args, **kwargs)
+    result = wrapped(model_config, *args, **kwargs)
     edges.open(**specs)
     return result
 
@@ -96,23 +96,32 @@ class Edges:
         for connector in filter(None, (self.incoming, self.outgoing)):
             connector.close()
 
-    def _accumulate(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
-        request = args[2] if len(args) > 2 else kwargs["request"]
+    @with_arguments
+    def _accumulate(
+        self,
+        wrapped: Callable[..., Any],
+        _: Any,
+        req_id: Any,
+        pooler_output: Any,
+        request: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
         if wire.extra_args(request).get(wire.SENDS):
-            wrapped(*args, **kwargs)
+            wrapped(req_id, pooler_output, request, *args, **kwargs)
 
     def _report_address(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
         report, address = wrapped(*args, **kwargs), self.outgoing.get_connection_info()
         report.sender = (address["host"], int(address["zmq_port"]))
         return report
 
-    def _register(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
+    @with_arguments
+    def _register(self, wrapped: Callable[..., Any], _: Any, request: Any, *args: Any, **kwargs: Any) -> None:
         """The runner keeps the request's own id, from which it makes the key of the payload it sends."""
-        wrapped(*args, **kwargs)
-        registration = args[0] if args else kwargs["request"]
-        handle = registration.sender
+        wrapped(request, *args, **kwargs)
+        handle = request.sender
         key = payload_key(handle["remote_request_id"], self._stage_id - 1)
-        self._pulls.start(registration.request_id, (handle["source_host"], handle["source_port"]), key)
+        self._pulls.start(request.request_id, (handle["source_host"], handle["source_port"]), key)
 
     def _fetch(self, sender: Sender, key: str) -> Any:
         # With no size in the metadata, the connector asks the sender for it.
@@ -133,8 +142,8 @@ class Edges:
         with self._delivery:
             return self._arrived is not None and wrapped(*args, **kwargs)
 
-    def _forget(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
-        request_id = args[0] if args else kwargs["req_id"]
+    @with_arguments
+    def _forget(self, wrapped: Callable[..., Any], _: Any, req_id: Any, *args: Any, **kwargs: Any) -> None:
         with self._delivery:
-            self._pulls.forget(request_id)
-        wrapped(*args, **kwargs)
+            self._pulls.forget(req_id)
+        wrapped(req_id, *args, **kwargs)

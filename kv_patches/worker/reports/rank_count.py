@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 
 import wrapt
 
-from kv_patches.runtime import VLLM, Hook, Intervention, Patch, own_class
+from kv_patches.runtime import VLLM, Hook, Intervention, Patch, own_class, with_arguments
 from kv_patches.worker.reports.tally import Tally
 
 REPEATS = Intervention("repeated_rank_reports", "Reports of a transfer that the rank had already reported")
@@ -80,10 +80,8 @@ def _awaits_load(scheduler: Any, request_id: str) -> bool:
 def _patch_aggregator(module: ModuleType) -> None:
     from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT as EMPTY
 
-    def aggregate(wrapped: Any, aggregator: Any, args: Any, kwargs: Any) -> Any:
-        return by_rank(wrapped, aggregator, *args, **kwargs)
-
-    def by_rank(wrapped: Any, aggregator: Any, outputs: list[Any], output_rank: int = 0) -> Any:
+    @with_arguments
+    def aggregate(wrapped: Any, aggregator: Any, outputs: list[Any], output_rank: int = 0) -> Any:
         # The step goes on in `sample_tokens`, where vllm-ascend's stages give the same reports again.
         if not outputs[output_rank]:
             return wrapped(outputs, output_rank)
@@ -116,11 +114,12 @@ def _patch_aggregator(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(own_class(module, "KVOutputAggregator"), "aggregate", aggregate)
 
 
-def _after_report(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
+@with_arguments
+def _after_report(wrapped: Any, scheduler: Any, kv_connector_output: Any, *args: Any, **kwargs: Any) -> Any:
     report, source = Counts.latest
-    if report is (args[0] if args else kwargs["kv_connector_output"]):
+    if report is kv_connector_output:
         scheduler._kv_patches_counts = source
-    result = wrapped(*args, **kwargs)
+    result = wrapped(kv_connector_output, *args, **kwargs)
     if counts := getattr(scheduler, "_kv_patches_counts", None):
         counts.close_unawaited(scheduler)
     return result

@@ -15,7 +15,7 @@ from typing import Any
 
 import wrapt
 
-from kv_patches.runtime import VLLM, Hook, Patch, defines, own_class
+from kv_patches.runtime import VLLM, Hook, Patch, defines, own_class, with_arguments
 from kv_patches.worker.reports.runners import has_connector, output_with, recording, take_stage_report
 
 MODULE = "vllm.v1.executor.ray_utils"
@@ -59,12 +59,12 @@ def patch_actor(module: ModuleType) -> None:
     actor_class.execute_model_ray = execute_model_ray
 
 
-def _aggregate(wrapped: Any, aggregator: Any, args: Any, kwargs: Any) -> Any:
-    outputs = args[0] if args else kwargs.pop("outputs")
+@with_arguments
+def _aggregate(wrapped: Any, aggregator: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     if EARLIER in getattr(outputs[0], "__dict__", ()):
         earlier = [output_with(report) for output in outputs for report in vars(output).pop(EARLIER)]
         outputs = [*outputs, *earlier]
-    return wrapped(outputs, *args[1:], **kwargs)
+    return wrapped(outputs, *args, **kwargs)
 
 
 def _patch_aggregator(module: ModuleType) -> None:

@@ -13,18 +13,20 @@ from typing import Any
 
 import wrapt
 
-from kv_patches.runtime import ASCEND, Hook, Patch, defines, mentions, own_class, release
+from kv_patches.runtime import ASCEND, Hook, Patch, defines, mentions, own_class, release, with_arguments
 from kv_patches.scheduler.attach import SCHEDULER
 from kv_patches.worker.transfers.releases import FREES_AT_ONCE
 
 MODULE = "vllm_ascend.core.scheduler_profiling_chunk"
 
 
-def _count_step(wrapped: Callable[..., Any], scheduler: Any, args: Any, kwargs: Any) -> Any:
-    batch = args[0] if args else kwargs["scheduler_output"]
-    if scheduler.defer_block_free and batch.total_num_scheduled_tokens > 0:
+@with_arguments
+def _count_step(
+    wrapped: Callable[..., Any], scheduler: Any, scheduler_output: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if scheduler.defer_block_free and scheduler_output.total_num_scheduled_tokens > 0:
         scheduler.sched_step_seq += 1
-    return wrapped(*args, **kwargs)
+    return wrapped(scheduler_output, *args, **kwargs)
 
 
 def _apply(module: ModuleType) -> None:

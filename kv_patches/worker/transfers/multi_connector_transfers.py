@@ -167,7 +167,7 @@ def _apply(module: ModuleType) -> None:
 
 PATCH = Patch(
     name="worker.multi-connector-transfers",
-    symptom="Under MultiConnector, blocks are freed while a second connector still saves them.",
+    symptom="Under MultiConnector, blocks are freed while a second connector still saves them",
     upstream=(
         "https://github.com/vllm-project/vllm/pull/18246",
         "https://github.com/vllm-project/vllm/issues/53049",

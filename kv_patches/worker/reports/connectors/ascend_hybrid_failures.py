@@ -15,7 +15,7 @@ from typing import Any
 
 import wrapt
 
-from kv_patches.runtime import ASCEND, Hook, Patch, mentions, own_class
+from kv_patches.runtime import ASCEND, Hook, Patch, mentions, own_class, with_arguments
 from kv_patches.worker.reports.connectors import cache_groups
 from kv_patches.worker.reports.connectors.unreported import Unreported
 
@@ -29,13 +29,13 @@ def _start_loads(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
         return wrapped(*args, **kwargs)
 
 
-def _read(wrapped: Any, thread: Any, args: Any, kwargs: Any) -> Any:
+@with_arguments
+def _read(wrapped: Any, thread: Any, req_meta: Any, *args: Any, **kwargs: Any) -> Any:
     try:
-        return wrapped(*args, **kwargs)
+        return wrapped(req_meta, *args, **kwargs)
     except Exception:
-        load = args[0] if args else kwargs["req_meta"]
         with _starting:
-            Unreported.of(thread).add(load["request_id"], load["local_block_ids"])
+            Unreported.of(thread).add(req_meta["request_id"], req_meta["local_block_ids"])
         raise
 
 

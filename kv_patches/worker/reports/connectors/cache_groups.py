@@ -11,25 +11,27 @@ from typing import Any
 
 import wrapt
 
-from kv_patches.runtime import Hook, defines, own_class
+from kv_patches.runtime import Hook, defines, own_class, with_arguments
 
 FAILURES_BY_REQUEST = defines("vllm.v1.outputs:KVConnectorOutput.failed_recving")
 
 
-def _drop_whole_loads(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
-    requests = list(args[0] if args else kwargs.pop("requests"))
-    invalid = args[1] if len(args) > 1 else kwargs["invalid_block_ids"]
+@with_arguments
+def _drop_whole_loads(
+    wrapped: Any, scheduler: Any, requests: Any, invalid_block_ids: Any, *args: Any, **kwargs: Any
+) -> Any:
+    requests = list(requests)
     tables = [scheduler.kv_cache_manager.get_block_ids(request.request_id) for request in requests]
     if all(len(groups) == 1 for groups in tables):
-        return wrapped(requests, *args[1:], **kwargs)
+        return wrapped(requests, invalid_block_ids, *args, **kwargs)
     failed = [
         request
         for request, groups in zip(requests, tables, strict=True)
-        if not all(map(invalid.isdisjoint, groups))
+        if not all(map(invalid_block_ids.isdisjoint, groups))
     ]
     # The connectors patched here load asynchronously. A running request's failure is another's.
     if any(request.status.name != "WAITING_FOR_REMOTE_KVS" for request in failed):
-        return wrapped(requests, *args[1:], **kwargs)
+        return wrapped(requests, invalid_block_ids, *args, **kwargs)
     lost_tokens = sum(request.num_computed_tokens for request in failed)
     for request in failed:
         request.num_computed_tokens = 0

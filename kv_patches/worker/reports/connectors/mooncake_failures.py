@@ -17,7 +17,7 @@ from typing import Any
 
 import wrapt
 
-from kv_patches.runtime import VLLM, Hook, Patch, defines, logger, mentions, own_class
+from kv_patches.runtime import VLLM, Hook, Patch, defines, logger, mentions, own_class, with_arguments
 from kv_patches.worker.reports.connectors import cache_groups
 from kv_patches.worker.reports.connectors.unreported import Unreported
 
@@ -119,10 +119,6 @@ async def _look_up_engine(
         _fail(worker, pull_metas.values(), f"engine {remote_engine_id!r} was not found")
 
 
-def _with_arguments(function: Any) -> Any:
-    return lambda wrapped, worker, args, kwargs: function(wrapped, worker, *args, **kwargs)
-
-
 def _settle_every_pull(module: ModuleType) -> None:
     for name, function in {
         "receive_kv_from_single_worker": _ask_one_worker,
@@ -130,7 +126,7 @@ def _settle_every_pull(module: ModuleType) -> None:
         "receive_kv": _start_pulls,
         "handle_new_engine_id": _look_up_engine,
     }.items():
-        wrapt.wrap_function_wrapper(own_class(module, WORKER), name, _with_arguments(function))
+        wrapt.wrap_function_wrapper(own_class(module, WORKER), name, with_arguments(function))
 
 
 def _failed_blocks(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> set[int]:
@@ -144,7 +140,7 @@ def _report_failed_blocks(module: ModuleType) -> None:
 
 def _correct_own_reports(module: ModuleType) -> None:
     worker = own_class(module, WORKER)
-    wrapt.wrap_function_wrapper(worker, "_handle_failed_recv", _with_arguments(_await_other_workers))
+    wrapt.wrap_function_wrapper(worker, "_handle_failed_recv", with_arguments(_await_other_workers))
 
 
 def _watch_connections(module: ModuleType) -> None:
@@ -174,9 +170,7 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.35"),
     not_needed={
-        "the connector reports failed pulls and lost workers": defines(
-            f"{MODULE}:{WORKER}._handle_failed_recv"
-        )
+        "the connector reports failed pulls and lost workers": REPORTS_FAILURES
         & mentions(MODULE, "get_monitor_socket")
     },
     hooks=(

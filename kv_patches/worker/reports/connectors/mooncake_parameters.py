@@ -14,7 +14,8 @@ from typing import Any
 
 import wrapt
 
-from kv_patches.runtime import VLLM, Hook, Intervention, Patch, logger, own_class
+from kv_patches.runtime import VLLM, Hook, Intervention, Patch, logger, own_class, with_arguments
+from kv_patches.worker.reports.connectors.mooncake_failures import MODULE
 
 # A bare port number harms no other request, so it is left to fail as a pull.
 NEEDED: dict[str, Any] = {"transfer_id": str, "remote_engine_id": str, "remote_bootstrap_addr": str | int}
@@ -28,26 +29,26 @@ def _unusable(request: Any) -> list[str]:
     return [name for name, kind in NEEDED.items() if not isinstance(parameters.get(name), kind)]
 
 
-def _hide_unusable_pull(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
+@with_arguments
+def _hide_unusable_pull(wrapped: Any, connector: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     """From this connector alone: under `MultiConnector`, the parameters may be a sibling's."""
-    request = args[0] if args else kwargs["request"]
     if not _unusable(request):
-        return wrapped(*args, **kwargs)
+        return wrapped(request, *args, **kwargs)
     parameters = request.kv_transfer_params
     request.kv_transfer_params = {**parameters, "do_remote_prefill": False}
     try:
-        return wrapped(*args, **kwargs)
+        return wrapped(request, *args, **kwargs)
     finally:
         request.kv_transfer_params = parameters
 
 
-def _warn_on_admission(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
-    request = args[0] if args else kwargs["request"]
+@with_arguments
+def _warn_on_admission(wrapped: Any, connector: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     if unusable := _unusable(request):
         detail = "Mooncake does not pull request %r: its kv_transfer_params need text for %s"
         logger.warning(f"kv-patches: {detail}", request.request_id, ", ".join(unusable))
         UNUSABLE.record("request %r", request.request_id)
-    return _hide_unusable_pull(wrapped, connector, args, kwargs)
+    return _hide_unusable_pull(wrapped, connector, (request, *args), kwargs)
 
 
 def _apply(module: ModuleType) -> None:
@@ -69,7 +70,7 @@ PATCH = Patch(
     not_needed={},
     hooks=(
         Hook(
-            "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector",
+            MODULE,
             _apply,
             seams=(
                 "MooncakeConnector.get_num_new_matched_tokens(request, ...)",

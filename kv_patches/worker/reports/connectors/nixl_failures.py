@@ -17,7 +17,17 @@ from typing import Any
 
 import wrapt
 
-from kv_patches.runtime import VLLM, Hook, Patch, defines, logger, mentions, own_class
+from kv_patches.runtime import (
+    VLLM,
+    Hook,
+    Patch,
+    defines,
+    logger,
+    members,
+    mentions,
+    own_class,
+    with_arguments,
+)
 from kv_patches.worker.reports.connectors import cache_groups
 from kv_patches.worker.reports.connectors.unreported import Unreported
 
@@ -47,28 +57,26 @@ def _drain(failures: queue.Queue[str] | set[str]) -> Iterator[str]:
             yield failures.get_nowait()
 
 
-def _on_failure(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> None:
-    def bind(req_id: str, handle: Any) -> tuple[str, Any]:
-        return req_id, handle
-
-    request_id, handle = bind(*args, **kwargs)
-    _report_blocks(worker, request_id)
+@with_arguments
+def _on_failure(wrapped: Any, worker: Any, req_id: Any, handle: Any) -> None:
+    _report_blocks(worker, req_id)
     # A handshake fails on another thread, and has no handle. The worker's own queue brings it over.
     if handle is None:
-        wrapped(*args, **kwargs)
+        wrapped(req_id, handle)
         return
-    unreleased = _failing(worker).setdefault(request_id, [])
+    unreleased = _failing(worker).setdefault(req_id, [])
     try:
-        wrapped(*args, **kwargs)
+        wrapped(req_id, handle)
     except Exception as error:
-        logger.warning("kv-patches: NIXL has not released a failed read of %r: %r", request_id, error)
+        logger.warning("kv-patches: NIXL has not released a failed read of %r: %r", req_id, error)
         unreleased.append(handle)
 
 
-def _hold_failed_loads_back(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> set[str]:
-    done = wrapped(*args, **kwargs)
+@with_arguments
+def _hold_failed_loads_back(wrapped: Any, worker: Any, transfers: Any, *args: Any, **kwargs: Any) -> set[str]:
+    done = wrapped(transfers, *args, **kwargs)
     # The push connector polls its sends with the same method.
-    if (args[0] if args else kwargs["transfers"]) is not worker._recving_transfers:
+    if transfers is not worker._recving_transfers:
         return done
     failing = _failing(worker)
     for request_id in _drain(worker._failed_recv_reqs):
@@ -114,7 +122,8 @@ def _hook(module_name: str, class_name: str, when: Any) -> Hook:
         }.items():
             wrapt.wrap_function_wrapper(own_class(module, class_name), name, wrapper)
 
-    members = (
+    seams = members(
+        class_name,
         "_handle_failed_transfer(req_id, handle)",
         "_pop_done_transfers(transfers)",
         "get_finished()",
@@ -124,7 +133,7 @@ def _hook(module_name: str, class_name: str, when: Any) -> Hook:
         "_failed_recv_reqs",
         "nixl_wrapper",
     )
-    return Hook(module_name, apply, tuple(f"{class_name}.{member}" for member in members), when)
+    return Hook(module_name, apply, seams, when)
 
 
 PATCH = Patch(
