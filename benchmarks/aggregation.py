@@ -69,7 +69,7 @@ def main():
             print(f"{kind:6} {ranks:5} {stock_us:10.1f} {patched_us:11.1f} {per_rank[kind, ranks]:9.2f}")
     figures = [
         {
-            "name": f"aggregation per rank, 512 ranks to 32, {kind} step",
+            "name": f"Aggregation per rank, 512 ranks over 32, {kind} step",
             "ratio": round(per_rank[kind, 512] / per_rank[kind, 32], 3),
             "target": 1.25,
             "better": "lower",

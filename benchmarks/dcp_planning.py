@@ -121,11 +121,13 @@ def main():
                 )
             growth = max(growth, times[1_000_000] / times[100_000] / 10)
 
-    results = [(f"planning time over stock's, {tokens:,} tokens", worst[tokens], 1.0) for tokens in TOKENS]
+    results = [
+        (f"DCP planning time over stock's, {tokens:,} tokens", worst[tokens], 1.0) for tokens in TOKENS
+    ]
     results += [
-        ("growth of planning time over linear", growth, 1.25),
-        ("descriptors over the fewest possible", excess, 1.0),
-        ("descriptors over stock's", of_stock, 1.0),
+        ("Growth of DCP planning time over linear", growth, 1.25),
+        ("DCP descriptors over the fewest possible", excess, 1.0),
+        ("DCP descriptors over stock's", of_stock, 1.0),
     ]
     rows = [
         {"name": name, "ratio": round(ratio, 3), "target": target, "better": "lower"}

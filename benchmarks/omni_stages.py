@@ -63,7 +63,14 @@ def main():
     for size, (together, apart) in rows.items():
         ratio = round(apart / together, 3)
         print(f"{size:>8} {together * 1000:>10.1f} ms {apart * 1000:>8.1f} ms {ratio:>6.2f}")
-        results.append({"name": f"omni stages, {size}", "ratio": ratio, "target": TARGET, "better": "lower"})
+        results.append(
+            {
+                "name": f"Omni stages over orchestrated, {size}",
+                "ratio": ratio,
+                "target": TARGET,
+                "better": "lower",
+            }
+        )
     print(json.dumps(results))
 
 

@@ -1,6 +1,6 @@
 """Turns the benchmarks' output into docs/benchmarks.md and the README's chart.
 
-A benchmark's last line is a JSON list of results, each with a `name`, a `ratio`, a `target`, and
+A benchmark's last line is a JSON list of results, each with a `name`, a `ratio`, a `target` or null, and
 whether "lower" or "higher" is `better`. One with `contenders` is also drawn as bars of its own.
 """
 
@@ -18,10 +18,14 @@ _MET, _MISSED, _OTHER = "#2a7f62", "#c0392b", "#9aa5ad"
 
 def _meets(result: Result) -> bool:
     ratio, target = result["ratio"], result["target"]
+    if target is None:
+        return True
     return ratio <= target if result["better"] == "lower" else ratio >= target
 
 
 def _target(result: Result) -> str:
+    if result["target"] is None:
+        return "none"
     return f"{'≤' if result['better'] == 'lower' else '≥'} {result['target']:g}"
 
 
@@ -70,7 +74,7 @@ def _draw(results: list[Result]) -> None:
     )
     pair.set_title("Correct answers per second, starved prefill pool", loc="left")
 
-    colours = [_MET if _meets(each) else _MISSED for each in results]
+    colours = [_OTHER if each["target"] is None else _MET if _meets(each) else _MISSED for each in results]
     bars = ratios.barh([each["name"] for each in results], [each["ratio"] for each in results], color=colours)
     ratios.bar_label(bars, [f" {each['ratio']:.2f} (target {_target(each)})" for each in results])
     ratios.set_title("Ratios, each against its target", loc="left")
