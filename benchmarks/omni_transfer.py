@@ -8,14 +8,14 @@ payloads are in the senders' pools before the clock starts.
 - patched, stock: the receiver has one thread for each sender, which calls `get` with full metadata
   and releases the buffer. The connector's log line for each pull is written, to /dev/null.
 - bare: each sender calls `batch_transfer_sync_write` in a loop, on addresses that it knows already.
-  There is no request and no reply, so this is a ceiling that no connector can reach.
+  There is no request and no reply.
 - asked: the bare engine again, with one ZMQ request and reply around each write and nothing else.
   That is the least that a connector with vllm-omni's wire protocol has to do.
 
 They take turns in a rotating order. A case's ratio is the median of its rounds' ratios of throughput,
 and the targets are for the geometric mean of the nine cases. Bare and stock wait in Mooncake's blocking
 write, which keeps a core busy. `omni.spinning-sender` sleeps instead, and that is why patched can pass
-them where cores are few. With a free core for each write, expect patched to be near stock.
+them where cores are few. A host with a free core for each write has not been measured.
 
 The last two rows are the case that is furthest from bare. Small pulls from one sender overlap with
 nothing, so each waits for its request and reply, which bare does not send.

@@ -15,6 +15,8 @@ import json
 import re
 import time
 import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any
 
 import httpx
 import uvicorn
@@ -25,9 +27,13 @@ RUN = "/v1/stage/run"
 CHAT = "/v1/chat/completions"
 SHUN_S = 5
 
+Json = dict[str, Any]
+Headers = Mapping[str, str]
+Attempt = Callable[[], Awaitable[Response]]
+
 
 class StageFailed(Exception):
-    def __init__(self, status, body):
+    def __init__(self, status: int, body: Json) -> None:
         super().__init__(body)
         self.status, self.body = status, body
 
@@ -35,18 +41,18 @@ class StageFailed(Exception):
 class Stage:
     """The servers of one stage. A request goes to the least busy of those that answer."""
 
-    def __init__(self, urls, client):
+    def __init__(self, urls: list[str], client: httpx.AsyncClient) -> None:
         self.urls, self._client = collections.deque(urls), client
-        self._busy = collections.Counter()
-        self._shunned_until = collections.defaultdict(float)
+        self._busy: collections.Counter[str] = collections.Counter()
+        self._shunned_until: dict[str, float] = collections.defaultdict(float)
 
-    def _in_order(self):
+    def _in_order(self) -> list[str]:
         self.urls.rotate()
         now = time.monotonic()
         return sorted(self.urls, key=lambda url: (self._shunned_until[url] > now, self._busy[url]))
 
     @contextlib.asynccontextmanager
-    async def open(self, path, body, headers):
+    async def open(self, path: str, body: Json, headers: Headers) -> AsyncIterator[httpx.Response]:
         """A successful response, whose body is yet to be read."""
         for url in self._in_order():
             self._busy[url] += 1
@@ -66,13 +72,13 @@ class Stage:
                 self._busy[url] -= 1
         raise StageFailed(503, {"error": f"none of {', '.join(self.urls)} can be reached"})
 
-    async def post(self, path, body, headers):
+    async def post(self, path: str, body: Json, headers: Headers) -> httpx.Response:
         async with self.open(path, body, headers) as response:
             await response.aread()
             return response
 
 
-def _error_in(response):
+def _error_in(response: httpx.Response) -> Json:
     try:
         return response.json()
     except ValueError:
@@ -82,36 +88,36 @@ def _error_in(response):
 class Pipeline:
     """One client's request, on its way through the stages."""
 
-    def __init__(self, stages, body, headers):
+    def __init__(self, stages: list[Stage], body: Json, headers: Headers) -> None:
         self.first, *self.middle, self.last = stages
         self.body = body
         self.headers = {name: headers[name] for name in ("Authorization", "X-Request-Id") if name in headers}
         audio = body.get("audio")
         self.format = audio.get("format") if isinstance(audio, dict) else None
 
-    async def finish(self, reply):
+    async def finish(self, reply: Json) -> httpx.Response:
         """The audio that the later stages make of the first one's reply."""
         for stage in self.middle:
             reply = (await stage.post(RUN, {**reply, "output_mode": "intermediate"}, self.headers)).json()
         return await self.last.post(RUN, {**reply, "response_format": self.format}, self.headers)
 
-    async def speech(self):
+    async def speech(self) -> Response:
         audio = await self.finish((await self.first.post(RUN, self.body, self.headers)).json())
         return Response(
             audio.content, headers={key: audio.headers[key] for key in ("Content-Type", "X-Request-Id")}
         )
 
-    async def spoken(self, handle):
+    async def spoken(self, handle: Json | None) -> str:
         if handle is None:
             raise StageFailed(
                 502, {"error": "the first stage gave no handle: its connector needs an address"}
             )
         return base64.b64encode((await self.finish({"kv_transfer_params": handle})).content).decode()
 
-    def wants(self, modality):
+    def wants(self, modality: str) -> bool:
         return modality in (self.body.get("modalities") or [modality])
 
-    async def chat(self):
+    async def chat(self) -> Response:
         if self.body.get("stream"):
             events = self.events()
             # So that a refusal by the first stage keeps its HTTP status.
@@ -125,7 +131,7 @@ class Pipeline:
             reply["choices"] = [*(reply["choices"] if self.wants("text") else ()), choice]
         return JSONResponse(reply)
 
-    async def events(self):
+    async def events(self) -> AsyncIterator[str]:
         """An empty event once the first stage answers, the text as it comes, and then all the audio."""
         async with self.first.open(CHAT, self.body, self.headers) as response:
             yield ""
@@ -144,7 +150,7 @@ class Pipeline:
                     yield _event(await self.audio_chunk(chunk, handle, reason))
         yield "data: [DONE]\n\n"
 
-    async def audio_chunk(self, like, handle, reason):
+    async def audio_chunk(self, like: Json, handle: Json | None, reason: str) -> Json:
         try:
             delta = {"role": "assistant", "content": await self.spoken(handle)}
         except StageFailed as failure:
@@ -156,11 +162,11 @@ class Pipeline:
         }
 
 
-def _event(chunk):
+def _event(chunk: Json) -> str:
     return f"data: {json.dumps(chunk)}\n\n"
 
 
-async def _with_one_retry(attempt):
+async def _with_one_retry(attempt: Attempt) -> Response:
     """A server that dies takes its payloads with it, so the request starts again from the first stage."""
     try:
         return await attempt()
@@ -170,17 +176,17 @@ async def _with_one_retry(attempt):
     return await attempt()
 
 
-async def _disconnected(request):
+async def _disconnected(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
 
 
-def make_app(urls_by_stage, client):
+def make_app(urls_by_stage: list[list[str]], client: httpx.AsyncClient) -> FastAPI:
     stages = [Stage(urls, client) for urls in urls_by_stage]
     app = FastAPI(title="vllm-omni stage coordinator")
     app.exception_handler(StageFailed)(lambda _, failure: JSONResponse(failure.body, failure.status))
 
-    async def serve(request, attempt):
+    async def serve(request: Request, attempt: Attempt) -> Response:
         """When the client leaves, so does the coordinator, and the stage aborts the request."""
         work = asyncio.ensure_future(_with_one_retry(attempt))
         watch = asyncio.ensure_future(_disconnected(request))
@@ -190,21 +196,21 @@ def make_app(urls_by_stage, client):
         return work.result() if work in done else Response(status_code=499)
 
     @app.post(CHAT)
-    async def chat(body: dict, request: Request):
+    async def chat(body: Json, request: Request) -> Response:
         return await serve(request, Pipeline(stages, body, request.headers).chat)
 
     @app.post("/v1/audio/speech")
-    async def speech(body: dict, request: Request):
+    async def speech(body: Json, request: Request) -> Response:
         return await serve(request, Pipeline(stages, body, request.headers).speech)
 
     return app
 
 
-def _urls(text):
+def _urls(text: str) -> list[str]:
     return [(url if "://" in url else f"http://{url}").rstrip("/") for url in re.findall(r"[^\s,]+", text)]
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -1,4 +1,4 @@
-"""Senders that are stale, frozen or dead, through the real Mooncake."""
+"""Peers that are stale, frozen or dead, through the real Mooncake."""
 
 import signal
 import subprocess
@@ -11,6 +11,10 @@ from tests.e2e.omni_connectors.peers import engine_peer, settles
 
 BLOCK = 4096
 PAYLOAD = b"p" * 15_000_000
+
+
+def connect(sender, receiver):
+    assert receiver.get("first", sender.put("first", b"connects")[2]) == b"connects"
 
 
 def test_a_patched_sender_keeps_within_a_stock_receivers_buffer(patched, stock):
@@ -30,7 +34,7 @@ def test_a_patched_sender_keeps_within_a_stock_receivers_buffer(patched, stock):
 def test_a_frozen_senders_late_write_harms_nobody(request, patched, kind):
     frozen = engine_peer(request.getfixturevalue(kind), "sender")
     healthy, receiver = engine_peer(patched, "sender"), engine_peer(patched, "receiver")
-    assert receiver.get("first", frozen.put("first", b"connects")[2]) == b"connects"
+    connect(frozen, receiver)
     _, _, late = frozen.put("late", b"L" * BLOCK)
     frozen.freeze()
     receiver.shorten_timeouts(0.5)
@@ -48,7 +52,7 @@ def test_dead_and_frozen_senders_cost_only_their_own_pulls(patched):
     receiver = engine_peer(patched, "receiver")
     senders = dead, frozen, _, _ = [engine_peer(patched, "sender") for _ in range(4)]
     for sender in senders:
-        assert receiver.get("first", sender.put("first", b"connects")[2]) == b"connects"
+        connect(sender, receiver)
     for rank, sender in enumerate(senders):
         sender.put("key", {"rank": rank})
     dead.kill()
@@ -61,7 +65,7 @@ def test_dead_and_frozen_senders_cost_only_their_own_pulls(patched):
 
 def test_a_sender_that_dies_in_mid_pull_ends_the_wait(patched):
     sender, receiver = engine_peer(patched, "sender"), engine_peer(patched, "receiver")
-    assert receiver.get("first", sender.put("first", b"connects")[2]) == b"connects"
+    connect(sender, receiver)
     _, _, metadata = sender.put("key", b"payload")
     sender.freeze()
     receiver.shorten_timeouts(3600)
@@ -79,7 +83,7 @@ def has_unread_request(sender):
 
 def write_to_a_frozen_receiver(sender, receiver):
     """Starts a pull that is too large for the sockets' buffers, and freezes its receiver."""
-    assert receiver.get("first", sender.put("first", b"connects")[2]) == b"connects"
+    connect(sender, receiver)
     _, _, metadata = sender.put("key", PAYLOAD)
     sender.freeze()
     receiver.begin("get", "key", metadata)

@@ -9,16 +9,13 @@ import pytest
 
 pytest.importorskip("httpx")
 
-from kv_patches.omni.standalone import seams
-from kv_patches.runtime.build import Build
 from tests.e2e.omni_standalone.rig import OmniServer, chat_audio, chat_body, codes_in, write_model
 from tests.e2e.server import Process, running
 
 
-@pytest.mark.patch("omni.abort-leak")
+@pytest.mark.patch("omni.abort-leak", "omni.standalone")
 def test_a_disconnect_removes_the_payload_that_a_finished_stage_left(tmp_path, device, files):
-    if seams.refusal(Build.installed()):
-        pytest.skip("the toy pipeline does not run on this release")
+    """The toy pipeline runs on the releases that have standalone stages."""
     write_model(tmp_path / "model")
     patches = os.environ.get("KV_PATCHES", "1")
     server = OmniServer(tmp_path, "server", "toy_chat", by_handle=False, device=device, patches=patches)
@@ -32,6 +29,8 @@ def test_a_disconnect_removes_the_payload_that_a_finished_stage_left(tmp_path, d
         with server.http.stream("POST", "/v1/chat/completions", json=body, headers=headers):
             server.wait_until(lambda: len(files()) == 2, "the thinker's segment and its lock file")
         server.wait_until(lambda: not files(), "the aborted request's files to go")
+        # The thinker's worker discarded it, two processes away from the API server.
+        assert server.metric("kv_patches_omni_aborted_payloads_total") == 1
         os.kill(vocoder, signal.SIGCONT)
         assert codes_in(chat_audio(server.chat("w3 w4 w9"))) == [3, 4, 9, 10, 11, 12, 13]
         # An orderly end, so that the executor removes its own queues from /dev/shm.

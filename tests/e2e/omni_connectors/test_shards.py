@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.omni_connectors.peers import engine_peer, settles, shm_peer
+from tests.e2e.server import free_port
 
 np = pytest.importorskip("numpy")
 
@@ -57,11 +58,6 @@ def gather_by_key(receiver, senders, tag):
 def test_shared_memory_gathers_from_1_to_8_senders(patched, files):
     gather_by_key(shm_peer(patched), [shm_peer(patched) for _ in COUNTS], files.tag)
     assert files() == []
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def transfer(prefill, decode, stock=()):
 def test_ranks_that_hold_different_tokens_end_in_a_load_error(prefill, decode, reason, log):
     before, ranks = REFUSED.count, {*range(decode[0])}
     assert transfer(prefill, decode) == Outcome(finished=ranks, failed=ranks, released={*range(prefill[0])})
-    assert reason in log[0]
+    assert reason in log.messages[0]
     assert REFUSED.count == before + 1
 
 

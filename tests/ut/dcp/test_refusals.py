@@ -67,7 +67,7 @@ def test_bad_params_fail_the_request_and_release_the_prefill_side(deployment, ke
     before = REFUSED.count
     audit = deployment.transfer(40, edit_params=edit)
     assert (audit.problems, audit.refused, audit.held, audit.descriptors) == ([], True, 0, 0)
-    assert re.search(reason, log[0])
+    assert re.search(reason, log.messages[0])
     assert REFUSED.count == before + 1
     assert deployment.transfer(40).faults == []
 
@@ -77,7 +77,7 @@ def test_bad_params_fail_the_request_and_release_the_prefill_side(deployment, ke
 def test_an_unusable_address_fails_the_request_alone(deployment, key, value, log):
     audit = deployment.transfer(40, edit_params=setting(key, value))
     assert (audit.problems, audit.refused) == ([], True)
-    assert key in log[0]
+    assert key in log.messages[0]
     assert deployment.transfer(40).faults == []
 
 
@@ -101,7 +101,7 @@ def test_what_the_stock_planner_cannot_serve_fails_the_request_alone(monkeypatch
     with deploy(MLA, side(2), side(2, 2)) as deployment:
         audit = deployment.transfer(40)
     assert (audit.problems, audit.refused, audit.held) == ([], True, 0)
-    assert "the stock planner cannot serve" in log[-1]
+    assert "the stock planner cannot serve" in log.messages[-1]
 
 
 def test_missing_block_ids_never_reach_the_stock_planner(monkeypatch):

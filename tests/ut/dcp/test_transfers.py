@@ -166,7 +166,7 @@ def test_pcp_plans_equal_stock_with_one_warning(model, prefill, log):
     with deploy(model, prefill, side(1)) as deployment:
         assert is_stock(deployment)
         assert is_stock(deployment)
-    assert len([line for line in log if "PCP" in line]) == 1
+    assert len([line for line in log.messages if "PCP" in line]) == 1
 
 
 @pytest.mark.parametrize(("scope", "dcp"), [(Scope.DCP, 2), (Scope.NO_DCP, 1)])
@@ -185,4 +185,4 @@ def test_a_cache_kind_that_the_planner_does_not_know_goes_to_the_stock_code(monk
     with deploy(MLA, side(2, 2), side(1)) as deployment:
         assert deployment.transfer(40).faults == []
         assert is_stock(deployment)
-    assert len([line for line in log if "no rule for NovelSpec" in line]) == 1
+    assert len([line for line in log.messages if "no rule for NovelSpec" in line]) == 1

@@ -20,13 +20,3 @@ def rig(closing):
     with Rig() as rig:
         yield rig
     closing += rig.closing
-
-
-@pytest.fixture
-def log(caplog):
-    """vLLM's loggers do not propagate to pytest's handler."""
-    from kv_patches.runtime import logger
-
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)

@@ -1,6 +1,3 @@
-import gc
-import sys
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +10,7 @@ from vllm.v1.request import RequestStatus
 
 from kv_patches.verify.harness.reports.decoder import Decoder, Fate
 from kv_patches.verify.harness.reports.stages import output
+from tests.ut.heap import strings_reachable_from
 
 pytestmark = pytest.mark.patch("worker.rank-count")
 KINDS = ("finished_sending", "finished_recving")
@@ -20,19 +18,6 @@ KINDS = ("finished_sending", "finished_recving")
 
 def merge(aggregator, *outputs, **options):
     return aggregator.aggregate(list(outputs), **options).kv_connector_output
-
-
-def strings_held_by(root):
-    found, seen, todo = set(), set(), [root]
-    while todo:
-        each = todo.pop()
-        if id(each) in seen or isinstance(each, type | type(sys)):
-            continue
-        seen.add(id(each))
-        if isinstance(each, str):
-            found.add(each)
-        todo += [*each, *each.values()] if isinstance(each, dict) else gc.get_referents(each)
-    return found
 
 
 @given(st.data(), st.integers(1, 8), st.sampled_from(KINDS))
@@ -50,7 +35,7 @@ def test_a_transfer_finishes_in_the_step_in_which_its_last_rank_first_reports(da
         ]
         expected = {str(request) for request, own in enumerate(firsts) if max(own) == step}
         assert (getattr(merge(aggregator, *outputs), kind) or set()) == expected
-    assert not strings_held_by(aggregator) & steps.keys()
+    assert not strings_reachable_from(aggregator) & steps.keys()
 
 
 def test_a_send_and_a_load_of_one_request_are_counted_apart():
@@ -128,7 +113,7 @@ def test_one_ranks_failure_reaches_the_scheduler_before_the_load_finishes():
 def test_nothing_is_kept_for_a_request_that_is_gone(kind):
     decoder, aggregator = Decoder(), KVOutputAggregator(2)
     decoder.hear(merge(aggregator, output(**{kind: {"gone"}}), output()))
-    assert "gone" not in strings_held_by(aggregator)
+    assert "gone" not in strings_reachable_from(aggregator)
 
 
 def test_a_late_repeat_does_not_count_towards_the_next_load():

@@ -3,9 +3,6 @@
 The scheduler, the aggregator and `MultiConnector` are real. `TransferSimulation.run` holds the checks.
 """
 
-import gc
-import types
-
 import pytest
 from hypothesis import Phase, given, settings, strategies
 
@@ -15,6 +12,7 @@ from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.transfer_simulation import TransferSimulation, job, prepare, wired
 from kv_patches.verify.harness.wire import WireConnector
 from tests.ut import each_scheduler
+from tests.ut.heap import strings_reachable_from
 from tests.ut.worker.transfers.random_transfers import scenario
 
 pytestmark = pytest.mark.patch("worker.block-ownership")
@@ -26,20 +24,6 @@ def test_every_request_ends_as_it_should_and_no_block_is_freed_early_or_lost(ran
     TransferSimulation(scenario(random)).run()
 
 
-def strings_reachable_from(*roots):
-    seen, strings, pending = set(), set(), list(roots)
-    while pending:
-        each = pending.pop()
-        if id(each) in seen or isinstance(each, type | types.ModuleType | types.FunctionType | WireConnector):
-            continue
-        seen.add(id(each))
-        if isinstance(each, str):
-            strings.add(each)
-        # The collector does not visit the keys of a dict that has only strings for keys.
-        pending += [*gc.get_referents(each), *(each if type(each) is dict else ())]
-    return strings
-
-
 @settings(max_examples=15, phases=[Phase.generate])
 @given(strategies.randoms(use_true_random=True))
 def test_nothing_is_kept_for_a_request_that_is_gone(random):
@@ -47,7 +31,9 @@ def test_nothing_is_kept_for_a_request_that_is_gone(random):
     # Under MultiConnector, a rank keeps a repeated report for as many steps as can be in flight.
     if any(each.plan.echo or each.plan.stutter for each in simulation.scenario.jobs):
         simulation.serve([job("next", 4, 16)])
-    kept = strings_reachable_from(simulation.scheduler, simulation.aggregator, *simulation.ranks)
+    kept = strings_reachable_from(
+        simulation.scheduler, simulation.aggregator, *simulation.ranks, skip=[WireConnector]
+    )
     assert not kept & {each.id for each in simulation.scenario.jobs}
 
 
@@ -55,7 +41,7 @@ def test_the_search_for_kept_requests_sees_into_the_patches():
     simulation = prepare(Setup(transfer=wired(children=2)), job("live", 8, 9))
     for _ in range(3):
         simulation.step()
-    assert "live" in strings_reachable_from(simulation.ranks[0])
+    assert "live" in strings_reachable_from(simulation.ranks[0], skip=[WireConnector])
 
 
 @pytest.mark.slow
