@@ -19,27 +19,23 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from kv_patches.verify.harness import host
+
 MODEL_NAME = "model"
 START_LIMIT_S = 280
 
-OFFLINE = {
-    # Without these, vLLM finds its address through a public resolver and posts usage statistics.
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
+# The harness hides the accelerator and the platform plugins, which a server needs.
+HIDING = ("VLLM_PLUGINS", "CUDA_VISIBLE_DEVICES", "TORCH_DEVICE_BACKEND_AUTOLOAD")
+COMMON_VARIABLES = {
+    **{name: value for name, value in host.ENVIRONMENT.items() if name not in HIDING},
     "RAY_USAGE_STATS_ENABLED": "0",
-    "HF_HUB_OFFLINE": "1",
     "no_proxy": "127.0.0.1,localhost",
     "GLOO_SOCKET_IFNAME": "lo",
-    "MC_FORCE_TCP": "1",
 }
-ON_CPU = {
-    "TORCH_CPU_PLATFORM": "1",
-    "TORCH_COMPILE_DISABLE": "1",
-    "TORCHDYNAMO_DISABLE": "1",
-    "HUMMING_DISABLE_PARALLEL_BUILD": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
+DEVICE_VARIABLES = {
+    "cpu": {"TORCH_CPU_PLATFORM": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
+    "cuda": {},
+    "npu": {},
 }
 # An answer is compared with another server's, so each device gets the most exact type that it runs.
 DEVICE_ARGUMENTS = {
@@ -68,7 +64,7 @@ def environment(device="cpu", **variables):
     inherited = {
         name: value for name, value in os.environ.items() if name not in ("KV_PATCHES", "VLLM_PLUGINS")
     }
-    return {**inherited, **OFFLINE, **(ON_CPU if device == "cpu" else {}), **variables}
+    return {**inherited, **COMMON_VARIABLES, **DEVICE_VARIABLES[device], **variables}
 
 
 class Process:
