@@ -14,7 +14,20 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="where the end-to-end servers run: cpu, cuda or npu")
+    parser.addoption(
+        "--device", default="cpu", choices=("cpu", "cuda", "npu"), help="where the end-to-end servers run"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "devices(count): on an accelerator, runs only where there are so many")
+
+
+@functools.cache
+def count_of(device):
+    import torch
+
+    return getattr(torch, device).device_count()
 
 
 @functools.cache
@@ -23,6 +36,11 @@ def assessment_of(name):
 
 
 def pytest_runtest_setup(item):
+    device = item.config.getoption("--device")
+    for marker in item.iter_markers("devices"):
+        [needed] = marker.args
+        if device != "cpu" and count_of(device) < needed:
+            pytest.skip(f"needs {needed} {device} devices, and this host has {count_of(device)}")
     for marker in item.iter_markers("patch"):
         for name in marker.args:
             found = assessment_of(name)

@@ -10,6 +10,8 @@ from tests.e2e.ray_cluster import RayCluster
 from tests.e2e.server import FORK, running
 from tests.e2e.workloads import LONG_PROMPTS, starved_prefill
 
+pytestmark = pytest.mark.devices(2)
+
 # Where a release has both executors, the first is the one that forwards only listed variables.
 FIRST_EXECUTOR = {"VLLM_USE_RAY_V2_EXECUTOR_BACKEND": "0", "VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE": "shm"}
 
