@@ -18,18 +18,26 @@ LIMIT_S = TIMEOUT_S + 10
 # The prompts of this many clients fit the decode pool. With more, each server could fill up with
 # requests that wait for the other, until the timeout.
 CLIENTS = 8
+WORKERS_COUNTER = "kv_patches_failed_loads_reported_total"
+
+
+def pytest_generate_tests(metafunc):
+    """A host with one accelerator runs them with one rank, whose worker is still a process of its own."""
+    two = pytest.param(2, marks=pytest.mark.devices(2))
+    counts = [two] if metafunc.config.getoption("--device") == "cpu" else [1, two]
+    metafunc.parametrize("ranks", counts, ids="tp{}".format, scope="module")
 
 
 @pytest.fixture(scope="module")
-def pair(model, device, logs, expected):
-    arguments = ("--tensor-parallel-size", 2, *probe.ARGUMENTS)
+def pair(ranks, model, device, logs, expected):
+    arguments = ("--tensor-parallel-size", ranks, "--distributed-executor-backend", "mp", *probe.ARGUMENTS)
     env = {**probe.ENVIRONMENT, "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT": str(TIMEOUT_S)}
     prefill = PrefillServer(
         model,
         *arguments,
         *pool(640, device),
         *("--long-prefill-token-threshold", 16),
-        log=logs / "prefill-tp.log",
+        log=logs / f"prefill-tp{ranks}.log",
         device=device,
         env={**env, **FORK},
     )
@@ -37,7 +45,7 @@ def pair(model, device, logs, expected):
         model,
         *arguments,
         *pool(1280, device),
-        log=logs / "decode-tp.log",
+        log=logs / f"decode-tp{ranks}.log",
         device=device,
         env={**env, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"},
     )
@@ -50,8 +58,8 @@ def logged_by(process, server):
     return "\n".join(line for line in server.output().splitlines() if line.startswith(f"({process}"))
 
 
-def test_the_plugin_reaches_every_forked_process(pair):
-    probe.assert_workers_are_patched(pair.prefill, 2)
+def test_the_plugin_reaches_every_forked_process(pair, ranks):
+    probe.assert_workers_are_patched(pair.prefill, ranks)
     # The engine core was forked, so it has the plugin from its parent and does not load it again.
     core = logged_by("EngineCore", pair.prefill)
     assert "Initializing a V1 LLM engine" in core
@@ -59,8 +67,8 @@ def test_the_plugin_reaches_every_forked_process(pair):
     assert "kv-patches: applied" in core + logged_by("APIServer", pair.prefill)
 
 
-def test_the_plugin_reaches_every_spawned_process(pair):
-    probe.assert_workers_are_patched(pair.decode, 2)
+def test_the_plugin_reaches_every_spawned_process(pair, ranks):
+    probe.assert_workers_are_patched(pair.decode, ranks)
     core = logged_by("EngineCore", pair.decode)
     assert "kv-patches: on" in core
     assert "applied worker.rank-count to vllm.v1.core.sched.scheduler" in core
@@ -104,9 +112,10 @@ def test_clients_that_disconnect_in_mid_transfer_leave_nothing_behind(pair, expe
     assert [answer.tokens for answer in ask_all(pair.complete, prompts, CLIENTS)] == expected(prompts)
 
 
-def test_when_the_prefill_server_is_killed_each_request_gets_its_answer_or_an_error(pair, expected):
+def test_when_the_prefill_server_is_killed_each_request_gets_its_answer_or_an_error(pair, ranks, expected):
     stranded, prompts = CRASH.prompts[:2], CRASH.prompts[2:]
     answered = []
+    reported_before = pair.decode.metrics().get(WORKERS_COUNTER, 0)
 
     async def complete(prompt):
         answered.append(answer := await pair.complete(prompt, timeout_s=LIMIT_S))
@@ -125,5 +134,13 @@ def test_when_the_prefill_server_is_killed_each_request_gets_its_answer_or_an_er
     assert all(answer.tokens for answer in answered[:CLIENTS])
     assert all(answer.error.startswith("500") for answer in (*stranded_answers, *answers[-CLIENTS:]))
     pair.decode.wait_until_empty(LIMIT_S)
+
+    # Only the workers count this, and /metrics adds them up. A load open at the kill may fail on one rank.
+    first = f"first of {WORKERS_COUNTER}"
+    assert logged_by("Worker", pair.decode).count(first) == pair.decode.output().count(first) == ranks
+    failed = sum(answer.error is not None for answer in (*answers, *stranded_answers))
+    reported = pair.decode.metric(WORKERS_COUNTER) - reported_before
+    assert ranks * (failed - CLIENTS) <= reported <= ranks * failed
+
     alone = ask_all(Single(pair.decode).complete, CRASH.prompts, CLIENTS)
     assert [answer.tokens for answer in alone] == expected(CRASH.prompts)
