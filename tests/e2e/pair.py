@@ -7,6 +7,7 @@
 """
 
 import asyncio
+import importlib.metadata
 import json
 import time
 import uuid
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 
 import httpx
 
-from tests.e2e.server import MODEL_NAME, Server, free_port
+from tests.e2e.server import MODEL_NAME, Server, ServerError, free_port
 
 
 def mooncake(role, **settings):
@@ -28,12 +29,21 @@ def mooncake(role, **settings):
     return "--kv-transfer-config", json.dumps(config)
 
 
+def check_mooncake(device):
+    if device == "cuda" and any(importlib.metadata.distributions(name="mooncake-transfer-engine-non-cuda")):
+        raise ServerError(
+            "mooncake-transfer-engine-non-cuda cannot move GPU memory. Uninstall it, and install "
+            "mooncake-transfer-engine-cuda13 (mooncake-transfer-engine for CUDA 12), 0.3.13.post1 or later."
+        )
+
+
 class PrefillServer(Server):
     def __init__(self, model, *arguments, env=None, **options):
         port = free_port()
         self.bootstrap_url = f"http://127.0.0.1:{port}"
         env = {"VLLM_MOONCAKE_BOOTSTRAP_PORT": str(port), **(env or {})}
         super().__init__(model, *mooncake("kv_producer"), *arguments, env=env, **options)
+        check_mooncake(self.device)
 
     def engine_id(self):
         return httpx.get(f"{self.bootstrap_url}/query", trust_env=False).json()["0"]["engine_id"]

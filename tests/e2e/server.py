@@ -34,7 +34,8 @@ COMMON_VARIABLES = {
 }
 DEVICE_VARIABLES = {
     "cpu": {"TORCH_CPU_PLATFORM": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
-    "cuda": {},
+    # Triton's attention would round float32 to TF32, and an answer would then depend on its batch.
+    "cuda": {"TRITON_F32_DEFAULT": "ieee", "NCCL_SOCKET_IFNAME": "lo"},
     "npu": {},
 }
 # An answer is compared with another server's, so each device gets the most exact type that it runs.
