@@ -25,8 +25,9 @@ class RayCluster(Process):
         command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false", "--disable-usage-stats"]
         command += ["--temp-dir", home, "--num-cpus=1", f"--object-store-memory={512 << 20}"]
         if device == "cpu":
-            # To Ray they are only a number.
+            # To Ray they are only a number, and an id each. No real GPU has a negative one.
             command += [f"--num-gpus={workers}"]
+            shared["CUDA_VISIBLE_DEVICES"] = ",".join(str(-1 - index) for index in range(workers))
         super().__init__(command, environment(device, HOME=str(home), **shared), log)
 
     def is_ready(self):

@@ -33,7 +33,8 @@ COMMON_VARIABLES = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 DEVICE_VARIABLES = {
-    "cpu": {"TORCH_CPU_PLATFORM": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
+    # If vLLM sees a GPU, or an empty list of them, it gives CPU tensors to Triton's kernels.
+    "cpu": {"TORCH_CPU_PLATFORM": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "CUDA_VISIBLE_DEVICES": "-1"},
     # Triton's attention would round float32 to TF32, and an answer would then depend on its batch.
     "cuda": {"TRITON_F32_DEFAULT": "ieee", "NCCL_SOCKET_IFNAME": "lo"},
     "npu": {},
