@@ -19,10 +19,6 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "devices(count): on an accelerator, runs only where there are so many")
-
-
 @functools.cache
 def count_of(device):
     import torch

@@ -14,10 +14,22 @@ if importlib.util.find_spec("vllm"):
     host.prepare()
 
 
+class Log(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.WARNING)
+        self.messages = []
+
+    def emit(self, record):
+        self.messages.append(self.format(record))
+
+    @property
+    def text(self):
+        return "\n".join(self.messages)
+
+
 @pytest.fixture
-def log(caplog):
-    """The package's warnings and errors. vLLM's logger does not pass them on to pytest's."""
-    caplog.handler.setLevel(logging.WARNING)
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
+def log():
+    """The package's warnings and errors alone. `caplog` would have the engine's too, or neither."""
+    logger.addHandler(handler := Log())
+    yield handler
+    logger.removeHandler(handler)
