@@ -17,7 +17,7 @@ and the targets are for the geometric mean of the nine cases. Bare and stock wai
 write, which keeps a core busy. `omni.spinning-sender` sleeps instead, and that is why patched can pass
 them where cores are few. A host with a free core for each write has not been measured.
 
-The last two rows are the case that is furthest from bare. Small pulls from one sender overlap with
+A mean hides its worst case, so the last three rows show it. Small pulls from one sender overlap with
 nothing, so each waits for its request and reply, which bare does not send.
 """
 
@@ -34,7 +34,7 @@ MB = 1_000_000
 SIZES_MB = (1, 4, 15)
 SENDERS = (1, 2, 4)
 CASES = list(itertools.product(SENDERS, SIZES_MB))
-ROUNDS = 15
+ROUNDS = 30
 MB_PER_ROUND = 60
 POOL_MIB = 64
 
@@ -87,6 +87,10 @@ def measure(contenders, senders, size_mb):
     return {name: rounds[1:] for name, rounds in rates.items()}
 
 
+def describe(senders, size_mb):
+    return f"{size_mb} MB from {senders} sender{'s' * (senders > 1)}"
+
+
 def main():
     ratios = {"stock": [], "bare": [], "asked": []}
     with (
@@ -103,14 +107,13 @@ def main():
                 found.append(statistics.median(map(operator.truediv, rates["patched"], rates[name])))
             row = [*map(statistics.median, rates.values()), *(found[-1] for found in ratios.values())]
             print(f"{senders:7}{size_mb:7}", *(f"{figure:8.2f}" for figure in row), flush=True)
-    slowest = ratios["bare"].index(min(ratios["bare"]))
-    senders, size_mb = CASES[slowest]
-    case = f"{size_mb} MB from {senders} sender{'s' * (senders > 1)}"
+    stock, bare = (ratios[name].index(min(ratios[name])) for name in ("stock", "bare"))
     figures = [
         ("Omni pulls over stock", statistics.geometric_mean(ratios["stock"]), 1.0),
         ("Omni pulls over bare Mooncake", statistics.geometric_mean(ratios["bare"]), 0.8),
-        (f"Omni pulls over bare Mooncake, {case}", ratios["bare"][slowest], None),
-        (f"Asked over bare Mooncake, {case}", ratios["bare"][slowest] / ratios["asked"][slowest], None),
+        (f"Omni pulls over stock, worst: {describe(*CASES[stock])}", ratios["stock"][stock], None),
+        (f"Omni pulls over bare, worst: {describe(*CASES[bare])}", ratios["bare"][bare], None),
+        (f"Asked over bare, {describe(*CASES[bare])}", ratios["bare"][bare] / ratios["asked"][bare], None),
     ]
     rows = [
         {"name": name, "ratio": round(ratio, 3), "target": target, "better": "higher"}

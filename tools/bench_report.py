@@ -6,6 +6,7 @@ whether "lower" or "higher" is `better`. One with `contenders` is also drawn as 
 
 import ast
 import json
+import logging
 import os
 import platform
 from typing import Any
@@ -56,10 +57,10 @@ def write(outputs: dict[str, str]) -> list[str]:
 
 
 def _draw(results: list[Result]) -> None:
+    logging.getLogger("matplotlib").setLevel(logging.WARNING)  # nox turns every logger up.
     import matplotlib
     from matplotlib.figure import Figure
 
-    matplotlib.set_loglevel("WARNING")  # nox turns every logger up.
     [contenders] = [each["contenders"] for each in results if "contenders" in each]
     rows = [len(contenders), len(results)]
     figure = Figure(figsize=(9, 1.4 + 0.27 * sum(rows)), layout="constrained")

@@ -4,10 +4,11 @@ Symptom: a sender keeps a core busy for each write, for 30 s if the receiver has
 slower as senders are added.
 Cause: Mooncake's blocking write polls for its result without a pause. Over TCP the processor moves the
 bytes too, so the wait takes the core that the write needs.
-Rule: the write is submitted, and looked at between short sleeps. It has the same result and the same
-time limit. Other protocols keep the blocking write, which tries each network card in turn.
+Rule: the write is submitted, and the core is given away between looks at it. It has the same result and
+the same time limit. Other protocols keep the blocking write, which tries each network card in turn.
 """
 
+import ctypes
 import os
 import re
 import time
@@ -19,6 +20,8 @@ import wrapt
 from kv_patches.omni.connectors.places import TE, TRANSFER_ENGINE
 from kv_patches.runtime import OMNI, Hook, Patch, logger, mentions, own_class
 
+YIELD_FOR_S = 0.001
+"""A small write ends within this, and even the shortest sleep would be a large part of it."""
 SLEEP_SHARE = 0.05
 """Of the time waited so far. So a result is seen at most this much later."""
 LONGEST_SLEEP_S = 0.05
@@ -27,6 +30,8 @@ _CALLS = {"batch_transfer_async_write", "transfer_check_status", "get_batch_tran
 # Mooncake's builds differ in which of the two they return.
 _NOT_SUBMITTED = (0, 2**64 - 1)
 _UNDER_WAY, _DONE = 0, 1
+# Older Pythons hold the GIL through `os.sched_yield`.
+_LIBC = ctypes.CDLL(None)
 
 
 def time_limit_s(size: int) -> float:
@@ -47,7 +52,10 @@ class _SleepingEngine(wrapt.ObjectProxy):  # type: ignore[type-arg]
             waited = time.monotonic() - start
             if waited > limit:
                 return engine.get_batch_transfer_status([batch])
-            time.sleep(min(waited * SLEEP_SHARE, LONGEST_SLEEP_S))
+            if waited < YIELD_FOR_S:
+                _LIBC.sched_yield()
+            else:
+                time.sleep(min(waited * SLEEP_SHARE, LONGEST_SLEEP_S))
         return 0 if status == _DONE else -1
 
 
