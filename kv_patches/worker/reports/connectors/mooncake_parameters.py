@@ -29,7 +29,6 @@ def _unusable(request: Any) -> list[str]:
     return [name for name, kind in NEEDED.items() if not isinstance(parameters.get(name), kind)]
 
 
-@with_arguments
 def _hide_unusable_pull(wrapped: Any, connector: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     """From this connector alone: under `MultiConnector`, the parameters may be a sibling's."""
     if not _unusable(request):
@@ -42,22 +41,21 @@ def _hide_unusable_pull(wrapped: Any, connector: Any, request: Any, *args: Any, 
         request.kv_transfer_params = parameters
 
 
-@with_arguments
 def _warn_on_admission(wrapped: Any, connector: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     if unusable := _unusable(request):
         detail = "Mooncake does not pull request %r: its kv_transfer_params need text for %s"
         logger.warning(f"kv-patches: {detail}", request.request_id, ", ".join(unusable))
         UNUSABLE.record("request %r", request.request_id)
-    return _hide_unusable_pull(wrapped, connector, (request, *args), kwargs)
+    return _hide_unusable_pull(wrapped, connector, request, *args, **kwargs)
 
 
 def _apply(module: ModuleType) -> None:
     connector = own_class(module, "MooncakeConnector")
-    wrapt.wrap_function_wrapper(connector, "update_state_after_alloc", _warn_on_admission)
+    wrapt.wrap_function_wrapper(connector, "update_state_after_alloc", with_arguments(_warn_on_admission))
     # 0.18 lacks the last.
     for name in ("get_num_new_matched_tokens", "request_finished", "request_finished_all_groups"):
         if hasattr(connector, name):
-            wrapt.wrap_function_wrapper(connector, name, _hide_unusable_pull)
+            wrapt.wrap_function_wrapper(connector, name, with_arguments(_hide_unusable_pull))
 
 
 PATCH = Patch(
