@@ -9,7 +9,6 @@ Run it under tools/loopback: Mooncake and vLLM's bootstrap server listen on ever
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -19,7 +18,7 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from kv_patches.verify.harness import host
+from kv_patches.verify.harness.host import ENVIRONMENT, free_port
 
 MODEL_NAME = "model"
 START_LIMIT_S = 280
@@ -27,7 +26,7 @@ START_LIMIT_S = 280
 # The harness hides the accelerator and the platform plugins, which a server needs.
 HIDING = ("VLLM_PLUGINS", "CUDA_VISIBLE_DEVICES", "TORCH_DEVICE_BACKEND_AUTOLOAD")
 COMMON_VARIABLES = {
-    **{name: value for name, value in host.ENVIRONMENT.items() if name not in HIDING},
+    **{name: value for name, value in ENVIRONMENT.items() if name not in HIDING},
     "RAY_USAGE_STATS_ENABLED": "0",
     "no_proxy": "127.0.0.1,localhost",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -53,12 +52,6 @@ FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 class ServerError(Exception):
     """A server did not do what was awaited. The message ends with its log."""
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def environment(device="cpu", **variables):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import socket
 
 ENVIRONMENT = {
     # Keeps hardware plugins out.
@@ -19,6 +20,12 @@ ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
     "HUMMING_DISABLE_PARALLEL_BUILD": "1",
 }
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def prepare(load_plugins: bool = True) -> None:

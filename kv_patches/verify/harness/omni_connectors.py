@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import itertools
 import os
-import socket
 import threading
 import time
 import uuid
@@ -21,6 +20,8 @@ from vllm_omni.distributed.omni_connectors.connectors import (
     mooncake_transfer_engine_connector as engine_module,
 )
 from vllm_omni.distributed.omni_connectors.connectors.shm_connector import SharedMemoryConnector
+
+from kv_patches.verify.harness.host import free_port
 
 EDGE = ("0", "1")
 KIB = 1024
@@ -85,12 +86,6 @@ class ScriptedStore:
 
     def put(self, *_: object) -> int:
         return self.result
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def engine_config(role: str, pool_bytes: int, **more: Any) -> dict[str, Any]:
