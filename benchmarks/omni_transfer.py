@@ -12,13 +12,15 @@ payloads are in the senders' pools before the clock starts.
 - asked: the bare engine again, with one ZMQ request and reply around each write and nothing else.
   That is the least that a connector with vllm-omni's wire protocol has to do.
 
-They take turns in a rotating order. A case's ratio is the median of its rounds' ratios of throughput,
-and the targets are for the geometric mean of the nine cases. Bare and stock wait in Mooncake's blocking
-write, which keeps a core busy. `omni.spinning-sender` sleeps instead, and that is why patched can pass
-them where cores are few. A host with a free core for each write has not been measured.
+They take turns in a rotating order. A case's ratio is the median of its rounds' ratios of throughput.
+The targets hold for each of the nine cases, so the rows give the geometric mean and the worst case.
+Bare and stock wait in Mooncake's blocking write, which keeps a core busy. `omni.spinning-sender` sleeps
+instead, and that is why patched can pass them where cores are few. A host with a free core for each
+write has not been measured.
 
-A mean hides its worst case, so the last three rows show it. Small pulls from one sender overlap with
-nothing, so each waits for its request and reply, which bare does not send.
+Small pulls from one sender overlap with nothing. Each waits for its request and reply, which bare does
+not send, and for the hand-offs between the engine's listener and its thread pool. The last row shows
+what the request and reply cost alone.
 """
 
 import contextlib
@@ -111,8 +113,8 @@ def main():
     figures = [
         ("Omni pulls over stock", statistics.geometric_mean(ratios["stock"]), 1.0),
         ("Omni pulls over bare Mooncake", statistics.geometric_mean(ratios["bare"]), 0.8),
-        (f"Omni pulls over stock, worst: {describe(*CASES[stock])}", ratios["stock"][stock], None),
-        (f"Omni pulls over bare, worst: {describe(*CASES[bare])}", ratios["bare"][bare], None),
+        (f"Omni pulls over stock, worst: {describe(*CASES[stock])}", ratios["stock"][stock], 1.0),
+        (f"Omni pulls over bare, worst: {describe(*CASES[bare])}", ratios["bare"][bare], 0.8),
         (f"Asked over bare, {describe(*CASES[bare])}", ratios["bare"][bare] / ratios["asked"][bare], None),
     ]
     rows = [
