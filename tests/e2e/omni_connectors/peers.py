@@ -6,6 +6,7 @@ import os
 import signal
 import time
 import traceback
+from multiprocessing.connection import wait
 from pathlib import Path
 
 ANSWER_WITHIN_S = 120
@@ -109,6 +110,8 @@ class Nursery:
         ours, theirs = multiprocessing.Pipe()
         with theirs:
             self._orders.send(theirs)
+        if ours not in wait([ours, self._process.sentinel], ANSWER_WITHIN_S):
+            raise RuntimeError("the nursery started no peer; its own error is on stderr")
         self._peers.append(Peer(ours))
         return self._peers[-1]
 
