@@ -6,6 +6,7 @@ Cause: Mooncake's blocking write polls for its result without a pause. Over TCP 
 bytes too, so the wait takes the core that the write needs.
 Rule: the write is submitted, and the core is given away between looks at it. It has the same result and
 the same time limit. Other protocols keep the blocking write, which tries each network card in turn.
+So does a write of several regions, since `transfer_check_status` reports on a batch's first region alone.
 """
 
 import ctypes
@@ -43,11 +44,13 @@ def time_limit_s(size: int) -> float:
 class _SleepingEngine(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def batch_transfer_sync_write(self, peer: str, sources: Any, targets: Any, lengths: Any) -> int:
         engine, start = self.__wrapped__, time.monotonic()
+        if len(lengths) != 1:
+            return engine.batch_transfer_sync_write(peer, sources, targets, lengths)
         batch = engine.batch_transfer_async_write(peer, sources, targets, lengths)
         if batch in _NOT_SUBMITTED:
             # The blocking write logs the reason, and forgets a peer that has gone.
             return engine.batch_transfer_sync_write(peer, sources, targets, lengths)
-        limit = time_limit_s(sum(lengths))
+        limit = time_limit_s(lengths[0])
         while (status := engine.transfer_check_status(batch)) == _UNDER_WAY:
             waited = time.monotonic() - start
             if waited > limit:

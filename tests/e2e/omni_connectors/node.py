@@ -1,5 +1,6 @@
 """What a peer process can be asked to do, with real connectors and the real Mooncake."""
 
+import itertools
 import os
 import threading
 import time
@@ -97,6 +98,21 @@ class Node:
 
     def footprint(self):
         return {"descriptors": len(os.listdir("/proc/self/fd")), **table_sizes(self.connector)}
+
+    def pool_address(self):
+        return f"127.0.0.1:{self.connector.rpc_port}", self.connector.base_ptr
+
+    def write_regions(self, session, target, lengths):
+        """Copies the start of the pool in one call to the connector's engine. Returns the call's result."""
+        offsets = [0, *itertools.accumulate(lengths[:-1])]
+        sources, targets = ([base + each for each in offsets] for base in (self.connector.base_ptr, target))
+        return self.connector.engine.batch_transfer_sync_write(session, sources, targets, lengths)
+
+    def fill_pool(self, byte):
+        self.connector.pool.numpy().fill(byte)
+
+    def count_in_pool(self, byte):
+        return int((self.connector.pool.numpy() == byte).sum())
 
     # For the benchmark.
 

@@ -102,6 +102,17 @@ def test_a_sender_sleeps_while_its_receiver_is_frozen(patched):
     assert receiver.finish() == PAYLOAD
 
 
+def test_a_write_of_several_regions_ends_with_the_last(patched):
+    sender, receiver = engine_peer(patched, "sender"), engine_peer(patched, "receiver")
+    connect(sender, receiver)
+    sender.fill_pool(1)
+    receiver.fill_pool(0)
+    lengths = [BLOCK, len(PAYLOAD)]
+    assert sender.write_regions(*receiver.pool_address(), lengths) == 0
+    sender.fill_pool(2)
+    assert settles(lambda: receiver.count_in_pool(1), sum(lengths), seconds=5) == sum(lengths)
+
+
 def test_a_write_to_a_receiver_that_dies_fails_and_can_be_pulled_again(patched):
     sender, receiver = engine_peer(patched, "sender"), engine_peer(patched, "receiver")
     write_to_a_frozen_receiver(sender, receiver)
