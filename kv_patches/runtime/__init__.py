@@ -3,9 +3,10 @@
 from kv_patches.runtime.counters import Intervention
 from kv_patches.runtime.engines import ASCEND, OMNI, VLLM
 from kv_patches.runtime.log import logger
-from kv_patches.runtime.patch import Hook, Patch, own_class, with_arguments
+from kv_patches.runtime.patch import Hook, Patch, own_class
 from kv_patches.runtime.seams import members
 from kv_patches.runtime.signs import Sign, defines, mentions, release
+from kv_patches.runtime.wrapping import state_of, with_arguments, wrap
 
 __all__ = [
     "ASCEND",
@@ -21,5 +22,7 @@ __all__ = [
     "mentions",
     "own_class",
     "release",
+    "state_of",
     "with_arguments",
+    "wrap",
 ]

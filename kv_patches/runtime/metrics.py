@@ -9,7 +9,7 @@ import wrapt
 
 from kv_patches.runtime.board import BOARD
 from kv_patches.runtime.counters import INTERVENTIONS
-from kv_patches.runtime.patch import with_arguments
+from kv_patches.runtime.wrapping import with_arguments
 
 
 class Collector:

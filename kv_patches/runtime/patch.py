@@ -1,6 +1,5 @@
 """The declaration of a patch. Status, the log, the start-up check and the docs all come from it."""
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -48,6 +47,10 @@ class Patch:
     """Where a feature is not offered, and why. A feature never stops a server that does not use it."""
     fallback: tuple[Hook, ...] = ()
     """Hooks for a build on which it is unsupported, such as one that refuses the feature's flag."""
+    needs: tuple[str, ...] = ()
+    """The patches without whose rule this one is not safe. Their hooks land even if they are left out."""
+    connector: str | None = None
+    """The connector that it concerns, by its name in the engine's config. None for any, or for none."""
 
     @property
     def area(self) -> str:
@@ -61,17 +64,3 @@ def own_class(module: ModuleType, name: str) -> Any:
         cls for cls in reversed(bound.__mro__) if (cls.__module__, cls.__name__) == (module.__name__, name)
     )
     return next(defined, bound)
-
-
-def with_arguments(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """For a wrapt wrapper that names the call's arguments, in place of taking `args, kwargs`.
-
-    It must name them as the engine does, since a caller may pass them by keyword.
-    """
-
-    @functools.wraps(wrapper)
-    def call(*given: Any) -> Any:
-        *leading, args, kwargs = given
-        return wrapper(*leading, *args, **kwargs)
-
-    return call
