@@ -22,8 +22,13 @@ OMNI_SERVERS = ["tests/e2e/omni_connectors", "tests/e2e/omni_standalone"]
 ASCEND_SERVERS = ["tests/e2e/dcp"]
 # The unit tests that run engine classes, by the kind of environment.
 UNIT = {
-    "vllm": ["tests/ut/scheduler", "tests/ut/worker", "tests/ut/dcp/test_mooncake_pairing.py"],
-    "ascend": ["tests/ut/scheduler", "tests/ut/worker", "tests/ut/dcp"],
+    "vllm": [
+        "tests/ut/scheduler",
+        "tests/ut/worker",
+        "tests/ut/connectors",
+        "tests/ut/dcp/test_mooncake_pairing.py",
+    ],
+    "ascend": ["tests/ut/scheduler", "tests/ut/worker", "tests/ut/connectors", "tests/ut/dcp"],
     "omni": ["tests/ut/scheduler", "tests/ut/omni"],
 }
 UNIT_SUITES = [

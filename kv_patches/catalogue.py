@@ -1,17 +1,19 @@
 """Every patch, in the order in which patches on one module are applied."""
 
-from kv_patches import dcp, scheduler
-from kv_patches.omni import connectors, standalone
+from kv_patches import connectors, dcp, scheduler, worker
+from kv_patches.omni import connectors as omni_connectors
+from kv_patches.omni import standalone
 from kv_patches.runtime.selection import Catalogue
-from kv_patches.worker import reports, transfers
+from kv_patches.worker import transfers
 
 CATALOGUE = Catalogue(
     patches=(
         *scheduler.PATCHES,
-        *reports.PATCHES,
+        *worker.PATCHES,
+        *connectors.PATCHES,
         *transfers.PATCHES,
         *dcp.PATCHES,
-        *connectors.PATCHES,
+        *omni_connectors.PATCHES,
         *standalone.PATCHES,
     ),
     retired=(),

@@ -7,14 +7,12 @@ from kv_patches.worker.transfers import (
     deferred_free,
     failed_loads,
     load_deadlock,
-    multi_connector_transfers,
     preemption_storm,
     window_deferred_free,
 )
 
 PATCHES: tuple[Patch, ...] = (
     block_ownership.PATCH,
-    multi_connector_transfers.PATCH,
     deferred_free.PATCH,
     window_deferred_free.PATCH,
     ascend_deferred_free.PATCH,

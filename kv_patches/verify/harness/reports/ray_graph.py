@@ -13,7 +13,7 @@ from kv_patches.runtime import activation
 from kv_patches.runtime.assessment import State
 from kv_patches.verify import NotApplicable
 from kv_patches.verify.harness.reports import stages
-from kv_patches.worker.reports import ray_reports
+from kv_patches.worker import ray_reports
 
 
 @functools.cache

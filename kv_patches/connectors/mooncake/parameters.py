@@ -14,8 +14,8 @@ from typing import Any
 
 import wrapt
 
+from kv_patches.connectors.mooncake.failures import MODULE
 from kv_patches.runtime import VLLM, Hook, Intervention, Patch, logger, own_class, with_arguments
-from kv_patches.worker.reports.connectors.mooncake_failures import MODULE
 
 # A bare port number harms no other request, so it is left to fail as a pull.
 NEEDED: dict[str, Any] = {"transfer_id": str, "remote_engine_id": str, "remote_bootstrap_addr": str | int}

@@ -1,4 +1,4 @@
-from kv_patches.worker.transfers.duties import Admitted, Duties, Finished, Roll
+from kv_patches.connectors.multi.duties import Admitted, Duties, Finished, Roll
 
 
 def admitted(*loaders):

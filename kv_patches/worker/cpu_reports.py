@@ -15,7 +15,7 @@ from typing import Any
 import wrapt
 
 from kv_patches.runtime import VLLM, Hook, Patch, defines, mentions, own_class
-from kv_patches.worker.reports.runners import has_connector, recording
+from kv_patches.worker.runners import has_connector, recording
 
 MODULE = "vllm.v1.worker.cpu_worker"
 EXECUTE = f"{MODULE}:CPUWorker.execute_model"

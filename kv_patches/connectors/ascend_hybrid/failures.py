@@ -15,9 +15,9 @@ from typing import Any
 
 import wrapt
 
+from kv_patches.connectors import cache_groups
+from kv_patches.connectors.unreported import Unreported
 from kv_patches.runtime import ASCEND, Hook, Patch, mentions, own_class, with_arguments
-from kv_patches.worker.reports.connectors import cache_groups
-from kv_patches.worker.reports.connectors.unreported import Unreported
 
 MODULE = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_hybrid_connector"
 

@@ -16,7 +16,7 @@ from typing import Any
 import wrapt
 
 from kv_patches.runtime import VLLM, Hook, Patch, defines, own_class, with_arguments
-from kv_patches.worker.reports.runners import has_connector, output_with, recording, take_stage_report
+from kv_patches.worker.runners import has_connector, output_with, recording, take_stage_report
 
 MODULE = "vllm.v1.executor.ray_utils"
 EARLIER = "kv_patches_earlier_reports"

@@ -20,10 +20,8 @@ from typing import Any
 
 import wrapt
 
-from kv_patches.runtime import VLLM, Hook, Intervention, Patch, own_class
-from kv_patches.scheduler.attach import wrap
-from kv_patches.worker.transfers.duties import Admitted, Duties, Finished, News
-from kv_patches.worker.transfers.shadow import Shadow
+from kv_patches.connectors.multi.duties import Admitted, Duties, Finished, News
+from kv_patches.runtime import VLLM, Hook, Intervention, Patch, own_class, wrap
 
 HELD_REPORTS = Intervention(
     "held_child_reports", "Reports of a MultiConnector's child that were too early, or not its own to make"
@@ -40,7 +38,7 @@ def _wrap_children(connector: Any, method: str, wrapper: Callable[..., Any]) -> 
         with ExitStack() as shadows:
             for index, child in enumerate(connector._connectors):
                 if hasattr(child, method):
-                    shadows.enter_context(Shadow(child, method, partial(wrapper, index)))
+                    shadows.enter_context(wrap(child, method, partial(wrapper, index)))
             return inner(*args, **kwargs)
 
     wrap(connector, method, around)

@@ -15,7 +15,7 @@ from typing import Any
 import wrapt
 
 from kv_patches.runtime import ASCEND, Hook, Patch, own_class
-from kv_patches.worker.reports.runners import has_connector, output_with, recording, take_stage_report
+from kv_patches.worker.runners import has_connector, output_with, recording, take_stage_report
 
 
 def _execute_model(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:

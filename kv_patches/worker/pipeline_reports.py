@@ -15,7 +15,7 @@ from typing import Any
 import wrapt
 
 from kv_patches.runtime import VLLM, Hook, Patch, defines, mentions, own_class
-from kv_patches.worker.reports.runners import has_connector, output_with, take_stage_report
+from kv_patches.worker.runners import has_connector, output_with, take_stage_report
 
 WORKER = "vllm.v1.worker.gpu_worker"
 V1_RUNNER = "vllm.v1.worker.gpu_model_runner"

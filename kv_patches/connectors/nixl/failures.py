@@ -17,6 +17,8 @@ from typing import Any
 
 import wrapt
 
+from kv_patches.connectors import cache_groups
+from kv_patches.connectors.unreported import Unreported
 from kv_patches.runtime import (
     VLLM,
     Hook,
@@ -28,8 +30,6 @@ from kv_patches.runtime import (
     own_class,
     with_arguments,
 )
-from kv_patches.worker.reports.connectors import cache_groups
-from kv_patches.worker.reports.connectors.unreported import Unreported
 
 PACKAGE = "vllm.distributed.kv_transfer.kv_connector.v1"
 SPLIT = f"{PACKAGE}.nixl.base_worker"

@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 import wrapt
 
 from kv_patches.runtime import VLLM, Hook, Intervention, Patch, own_class, with_arguments
-from kv_patches.worker.reports.tally import Tally
+from kv_patches.worker.tally import Tally
 
 REPEATS = Intervention("repeated_rank_reports", "Reports of a transfer that the rank had already reported")
 

@@ -17,9 +17,9 @@ from typing import Any
 
 import wrapt
 
+from kv_patches.connectors import cache_groups
+from kv_patches.connectors.unreported import Unreported
 from kv_patches.runtime import VLLM, Hook, Patch, defines, logger, mentions, own_class, with_arguments
-from kv_patches.worker.reports.connectors import cache_groups
-from kv_patches.worker.reports.connectors.unreported import Unreported
 
 MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 WORKER = "MooncakeConnectorWorker"
@@ -146,7 +146,7 @@ def _correct_own_reports(module: ModuleType) -> None:
 def _watch_connections(module: ModuleType) -> None:
     import zmq
 
-    from kv_patches.worker.reports.connectors.watched_socket import SOCKETS_PER_WATCH, WatchedSocket
+    from kv_patches.connectors.mooncake.watched_socket import SOCKETS_PER_WATCH, WatchedSocket
 
     def make_socket(wrapped: Any, _: None, args: Any, kwargs: Any) -> Any:
         socket = wrapped(*args, **kwargs)

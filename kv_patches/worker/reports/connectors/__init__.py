@@ -1,1 +1,0 @@
-"""Makes connectors report the loads that fail."""
