@@ -1,6 +1,6 @@
 """Every patch, in the order in which patches on one module are applied."""
 
-from kv_patches import connectors, dcp, scheduler, worker
+from kv_patches import connectors, scheduler, worker
 from kv_patches.omni import connectors as omni_connectors
 from kv_patches.omni import standalone
 from kv_patches.runtime.selection import Catalogue
@@ -12,7 +12,6 @@ CATALOGUE = Catalogue(
         *worker.PATCHES,
         *connectors.PATCHES,
         *transfers.PATCHES,
-        *dcp.PATCHES,
         *omni_connectors.PATCHES,
         *standalone.PATCHES,
     ),

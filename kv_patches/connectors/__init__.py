@@ -1,6 +1,12 @@
 """One folder for each of the engines' KV connectors, and beside them what they share."""
 
-from kv_patches.connectors import ascend_hybrid, mooncake, multi, nixl
+from kv_patches.connectors import ascend_hybrid, ascend_mooncake, mooncake, multi, nixl
 from kv_patches.runtime import Patch
 
-PATCHES: tuple[Patch, ...] = (*multi.PATCHES, *mooncake.PATCHES, *nixl.PATCHES, *ascend_hybrid.PATCHES)
+PATCHES: tuple[Patch, ...] = (
+    *multi.PATCHES,
+    *mooncake.PATCHES,
+    *nixl.PATCHES,
+    *ascend_hybrid.PATCHES,
+    *ascend_mooncake.PATCHES,
+)

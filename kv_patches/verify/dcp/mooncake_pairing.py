@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from kv_patches.dcp.mooncake_pairing import Sharding
+from kv_patches.connectors.mooncake.pairing import Sharding
 from kv_patches.verify import Fault, NotApplicable
 
 if importlib.util.find_spec("vllm.distributed.kv_transfer.kv_connector.v1.mooncake") is None:

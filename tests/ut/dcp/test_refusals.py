@@ -6,9 +6,9 @@ import pytest
 
 pytest.importorskip("vllm_ascend")
 
-from kv_patches.dcp.ascend import connector
-from kv_patches.dcp.ascend.puller import Scope
-from kv_patches.dcp.interventions import REFUSED
+from kv_patches.connectors.ascend_mooncake import adapter
+from kv_patches.connectors.ascend_mooncake.puller import Scope
+from kv_patches.connectors.refusals import REFUSED
 from kv_patches.dcp.layout import Unservable
 from kv_patches.verify.harness.dcp.caches import Model
 from kv_patches.verify.harness.dcp.deployment import deploy
@@ -105,7 +105,7 @@ def test_what_the_stock_planner_cannot_serve_fails_the_request_alone(monkeypatch
 
 
 def test_missing_block_ids_never_reach_the_stock_planner(monkeypatch):
-    monkeypatch.setattr(connector, "_scopes", {Scope.DCP})
+    monkeypatch.setattr(adapter, "_scopes", {Scope.DCP})
     with deploy(MLA, side(2), side(2)) as deployment:
         audit = deployment.transfer(40, edit_params=setting("remote_block_ids", MISSING))
     assert (audit.problems, audit.refused, audit.held) == ([], True, 0)

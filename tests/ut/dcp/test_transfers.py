@@ -4,8 +4,8 @@ import pytest
 
 pytest.importorskip("vllm_ascend")
 
-from kv_patches.dcp.ascend import connector
-from kv_patches.dcp.ascend.puller import Scope
+from kv_patches.connectors.ascend_mooncake import adapter
+from kv_patches.connectors.ascend_mooncake.puller import Scope
 from kv_patches.verify.harness.dcp.caches import Model
 from kv_patches.verify.harness.dcp.deployment import deploy
 from kv_patches.verify.harness.dcp.servers import DCP_SPANS_PCP, engine
@@ -171,7 +171,7 @@ def test_pcp_plans_equal_stock_with_one_warning(model, prefill, log):
 
 @pytest.mark.parametrize(("scope", "dcp"), [(Scope.DCP, 2), (Scope.NO_DCP, 1)])
 def test_each_patch_can_be_turned_off_alone(scope, dcp, monkeypatch):
-    monkeypatch.setattr(connector, "_scopes", {*Scope} - {scope})
+    monkeypatch.setattr(adapter, "_scopes", {*Scope} - {scope})
     with deploy(MLA, side(2, dcp), side(2, dcp)) as off, deploy(MLA, side(2, 3 - dcp), side(2)) as on:
         assert is_stock(off)
         assert not is_stock(on)

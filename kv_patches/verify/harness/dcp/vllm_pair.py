@@ -20,7 +20,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
-from kv_patches.dcp.mooncake_pairing import Sharding
+from kv_patches.connectors.mooncake.pairing import Sharding
 from kv_patches.verify.harness.engine import Setup, make_config
 
 if importlib.util.find_spec("mooncake") is None:

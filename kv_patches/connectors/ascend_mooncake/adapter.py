@@ -10,9 +10,9 @@ from typing import Any
 
 import wrapt
 
-from kv_patches.dcp.ascend import params, tasks
-from kv_patches.dcp.ascend.puller import Puller, Scope
-from kv_patches.dcp.interventions import REFUSED
+from kv_patches.connectors.ascend_mooncake import params, tasks
+from kv_patches.connectors.ascend_mooncake.puller import Puller, Scope
+from kv_patches.connectors.refusals import REFUSED
 from kv_patches.dcp.layout import Unservable
 from kv_patches.runtime import Hook, members, own_class, with_arguments
 

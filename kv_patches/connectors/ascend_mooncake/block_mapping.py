@@ -7,8 +7,8 @@ Rule: the decode side plans each transfer from where the data lives (see `layout
 cannot be served ends as a load error, and its prefill server is released.
 """
 
-from kv_patches.dcp.ascend import connector
-from kv_patches.dcp.ascend.puller import Scope
+from kv_patches.connectors.ascend_mooncake import adapter
+from kv_patches.connectors.ascend_mooncake.puller import Scope
 from kv_patches.runtime import ASCEND, Patch
 
 PATCH = Patch(
@@ -22,7 +22,7 @@ PATCH = Patch(
     offered=">=0.26",
     tested=ASCEND.tested(),
     not_needed={},
-    hooks=(connector.hook(Scope.DCP),),
+    hooks=(adapter.hook(Scope.DCP),),
     messages=(
         "AssertionError: SFA replicate-K expects remote cp size",
         "AssertionError: D node DCP not support P node block_size",

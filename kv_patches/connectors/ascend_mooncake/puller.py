@@ -9,10 +9,10 @@ from enum import Enum
 from types import ModuleType
 from typing import Any
 
-from kv_patches.dcp.ascend import groups, params
-from kv_patches.dcp.ascend.source import Source
-from kv_patches.dcp.ascend.tasks import Tasks
-from kv_patches.dcp.interventions import REFUSED
+from kv_patches.connectors.ascend_mooncake import groups, params
+from kv_patches.connectors.ascend_mooncake.prefill_server import Source
+from kv_patches.connectors.ascend_mooncake.tasks import Tasks
+from kv_patches.connectors.refusals import REFUSED
 from kv_patches.dcp.layout import Group, Kind, Layout, Pair, Unservable
 from kv_patches.runtime import logger
 

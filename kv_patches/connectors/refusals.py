@@ -1,4 +1,4 @@
-"""What this area counts. A request is counted by one rank."""
+"""Counts the transfers that a connector cannot make. A request is counted by one rank."""
 
 from kv_patches.runtime import Intervention
 

@@ -5,9 +5,9 @@ What follows from its layout and addresses is worked out once, which leaves litt
 
 from typing import Any
 
+from kv_patches.connectors.ascend_mooncake import holders, params
+from kv_patches.connectors.ascend_mooncake.tasks import REPLICATE_K, Rows, Tasks
 from kv_patches.dcp import planner
-from kv_patches.dcp.ascend import draws, params
-from kv_patches.dcp.ascend.tasks import REPLICATE_K, Rows, Tasks
 from kv_patches.dcp.layout import Kind, Pair, Unservable
 from kv_patches.dcp.planner import Transfer
 
@@ -17,7 +17,7 @@ class Source:
         """Raises `Unservable` for a pair that cannot work."""
         self.pair = pair
         self._worker, self._tasks = worker, tasks
-        self._route = draws.router(worker, tasks, pair)
+        self._route = holders.router(worker, tasks, pair)
         self._needs = planner.needs(pair)
         self._spans = {
             group.table: group.tokens_per_entry(pair.decode)

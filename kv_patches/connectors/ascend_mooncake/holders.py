@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from kv_patches.dcp.ascend.tasks import Task, Tasks
+from kv_patches.connectors.ascend_mooncake.tasks import Task, Tasks
 from kv_patches.dcp.layout import Kind, Pair, Unservable
 
 Router = Callable[[str], list[Task]]

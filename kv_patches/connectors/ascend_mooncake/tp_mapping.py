@@ -8,8 +8,8 @@ Rule: the planner of `dcp.block-mapping` plans these transfers too. They are mos
 only kind, so this is a patch of its own, which can be turned off alone.
 """
 
-from kv_patches.dcp.ascend import connector
-from kv_patches.dcp.ascend.puller import Scope
+from kv_patches.connectors.ascend_mooncake import adapter
+from kv_patches.connectors.ascend_mooncake.puller import Scope
 from kv_patches.runtime import ASCEND, Patch
 
 PATCH = Patch(
@@ -20,6 +20,6 @@ PATCH = Patch(
     offered=">=0.26",
     tested=ASCEND.tested(),
     not_needed={},
-    hooks=(connector.hook(Scope.NO_DCP),),
+    hooks=(adapter.hook(Scope.NO_DCP),),
     messages=("Got invalid KVTransferParams. params=", "assert num_external_tokens == 0"),
 )

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import wrapt
 
-from kv_patches.dcp.interventions import REFUSED
+from kv_patches.connectors.refusals import REFUSED
 from kv_patches.runtime import (
     VLLM,
     Hook,
