@@ -26,7 +26,11 @@ def _symptoms() -> Iterator[str]:
     yield "| Error or log line | What you see | Patch |\n| --- | --- | --- |"
     for patch in CATALOGUE.patches:
         messages = "<br>".join("`" + message.replace("|", "\\|") + "`" for message in patch.messages)
-        yield f"| {messages} | {patch.symptom} | [`{patch.name}`](patches.md#{patch.name.replace('.', '')}) |"
+        yield f"| {messages} | {patch.symptom} | {_link(patch.name)} |"
+
+
+def _link(name: str) -> str:
+    return f"[`{name}`](patches.md#{name.replace('.', '')})"
 
 
 def _catalogue() -> Iterator[str]:
@@ -37,6 +41,10 @@ def _catalogue() -> Iterator[str]:
         yield f"## {patch.name}\n\n{patch.symptom}.\n"
         yield f"- Source: [{source}](../{source})"
         yield f"- Offered on: `{patch.engine.distribution}{patch.offered}`"
+        if patch.connector:
+            yield f"- Connector: `{patch.connector}`"
+        if patch.needs:
+            yield f"- Needs: {', '.join(map(_link, patch.needs))}"
         if patch.not_needed:
             yield f"- Not needed where: {'; or '.join(patch.not_needed)}"
         yield f"- Upstream: {', '.join(f'<{link}>' for link in patch.upstream) or 'no report is known'}\n"

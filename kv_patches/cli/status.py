@@ -11,10 +11,10 @@ from rich.text import Text
 from kv_patches import VARIABLE, setting
 from kv_patches.catalogue import CATALOGUE
 from kv_patches.cli import display
-from kv_patches.runtime.assessment import Assessment, State, assess, assess_all, refusal
+from kv_patches.runtime.assessment import Assessment, State, assess_all, refusal
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.errors import StartupRefused
-from kv_patches.runtime.patch import Patch
+from kv_patches.runtime.selection import ALL
 
 PLUGIN = "kv_patches"
 _STYLES = {State.APPLIED: "green", State.UNSUPPORTED: "yellow", State.INCOMPATIBLE: "bold red"}
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     build, value = Build.installed(), setting()
     problems: list[str] = []
-    assessments = [_when_off(patch, build) for patch in CATALOGUE.patches]
+    assessments = None
     if value is not None:
         problems += _load_problems(build)
         try:
@@ -38,6 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
             assessments = assess_all(CATALOGUE, build, selection)
             if message := refusal(assessments, selection):
                 problems.append(f"Start-up would be refused: {message}")
+    if assessments is None:
+        assessments = [_when_off(on) for on in assess_all(CATALOGUE, build, CATALOGUE.select(ALL))]
 
     if arguments.json:
         report = {
@@ -54,8 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if problems else 0
 
 
-def _when_off(patch: Patch, build: Build) -> Assessment:
-    on = assess(patch, build)
+def _when_off(on: Assessment) -> Assessment:
     if on.state is State.NOT_INSTALLED:
         return on
     outlook = f"with KV_PATCHES=1 it would be {on.state.value}: {on.reason}"

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from kv_patches.catalogue import CATALOGUE
 from kv_patches.cli import display
-from kv_patches.runtime.assessment import Assessment, State, assess
+from kv_patches.runtime.assessment import Assessment, State, assess_all
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.errors import StartupRefused
 from kv_patches.verify import runner
@@ -34,8 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
         display.console(stderr=True).print(str(error))
         return 2
     build = Build.installed()
-    assessments = [assess(patch, build) for patch in CATALOGUE.patches if selection.includes(patch)]
-    checks = _run_checks(build, assessments, arguments) if build.versions else list(map(Check, assessments))
+    assessments = assess_all(CATALOGUE, build, selection)
+    named = [each for each in assessments if selection.includes(each.patch)]
+    checks = _run_checks(build, named, arguments) if build.versions else list(map(Check, named))
 
     checked = any(check.verdict is not Verdict.NOT_CHECKED for check in checks)
     ok = checked and not any(check.failed for check in checks)

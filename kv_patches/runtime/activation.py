@@ -52,8 +52,10 @@ def activate(catalogue: Catalogue, value: str) -> None:
                 wrapt.register_post_import_hook(hook.apply, hook.module)
     announce(f"kv-patches: on; this build needs {len(needed)} of {len(assessments)} patches")
     Collector([each.patch.name for each in needed]).install()
-    for each in needed:
-        for hook in each.hooks:
+    for each in assessments:
+        if each.state is State.DISABLED and each.needed_by:
+            announce(f"kv-patches: {each.patch.name} is disabled: {each.reason}")
+        for hook in each.hooks if each.state is not State.UNSUPPORTED else ():
             wrapt.register_post_import_hook(functools.partial(_land, each, hook, selection), hook.module)
 
 
@@ -90,6 +92,8 @@ def _land(assessment: Assessment, hook: Hook, selection: Selection, module: Modu
         _assessments[name] = replace(assessment, state=State.INCOMPATIBLE, reason=reason)
         raise StartupRefused(refusal([_assessments[name]], selection)) from error
     _assessments[name] = assessment
+    if assessment.state is State.DISABLED:
+        return
     board.BOARD.post(name, 1)
     note = " (untested on this release)" if assessment.untested else ""
     announce(f"kv-patches: applied {name} to {hook.module}{note}")

@@ -48,7 +48,10 @@ class Patch:
     fallback: tuple[Hook, ...] = ()
     """Hooks for a build on which it is unsupported, such as one that refuses the feature's flag."""
     needs: tuple[str, ...] = ()
-    """The patches without whose rule this one is not safe. Their hooks land even if they are left out."""
+    """The patches without whose rule this one is not safe.
+
+    Their hooks land even if they are left out, unless the build does not need them or cannot have them.
+    """
     connector: str | None = None
     """The connector that it concerns, by its name in the engine's config. None for any, or for none."""
 

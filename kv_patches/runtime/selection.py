@@ -44,6 +44,12 @@ class Catalogue:
     retired: tuple[str, ...] = ()
     """Names of patches that are gone. They stay accepted, and select nothing."""
 
+    def __post_init__(self) -> None:
+        names = {patch.name for patch in self.patches}
+        for patch in self.patches:
+            if unknown := [name for name in patch.needs if name not in names]:
+                raise ValueError(f"{patch.name} needs {', '.join(unknown)}, which is not in the catalogue")
+
     def __getitem__(self, name: str) -> Patch:
         return {patch.name: patch for patch in self.patches}[name]
 
