@@ -19,8 +19,10 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from kv_patches.verify.harness.host import ENVIRONMENT, free_port
+from tests.e2e.fork_server import Forked
 
 MODEL_NAME = "model"
+VLLM = str(Path(sys.executable).with_name("vllm"))
 START_LIMIT_S = 280
 
 # The harness hides the accelerator and the platform plugins, which a server needs.
@@ -30,6 +32,9 @@ COMMON_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "no_proxy": "127.0.0.1,localhost",
     "GLOO_SOCKET_IFNAME": "lo",
+    # vLLM inspects a model class in a process of its own, and keeps the result for one release at a time.
+    "VLLM_CACHE_ROOT": str(Path.home() / ".cache/vllm" / Path(sys.prefix).name),
+    "PYTHONUNBUFFERED": "1",
 }
 DEVICE_VARIABLES = {
     # If vLLM sees a GPU, or an empty list of them, it gives CPU tensors to Triton's kernels.
@@ -46,7 +51,7 @@ DEVICE_ARGUMENTS = {
 }
 COMMON_ARGUMENTS = ("--enforce-eager", "--max-model-len", "512", "--kv-cache-memory-bytes", str(256 << 20))
 
-# The children share the parent's imports, which saves most of a start. `vllm serve` spawns by default.
+# The server forks its processes, and on CPU is itself forked. Without it, each process imports vLLM anew.
 FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 
@@ -123,11 +128,19 @@ class Server(Process):
         """`patches` is the value of KV_PATCHES. `arguments` override the defaults, or replace them all."""
         self.port, self.device = free_port(), device
         self.url = f"http://127.0.0.1:{self.port}"
-        command = [Path(sys.executable).with_name("vllm"), "serve", model, "--served-model-name", MODEL_NAME]
+        command = [VLLM, "serve", model, "--served-model-name", MODEL_NAME]
         command += ["--host", "127.0.0.1", "--port", self.port]
         if defaults:
             command += [*COMMON_ARGUMENTS, *DEVICE_ARGUMENTS[device]]
         super().__init__([*command, *arguments], environment(device, KV_PATCHES=patches, **env or {}), log)
+
+    def start(self):
+        forks = FORK.items() <= self.env.items() or self.env.get("TOY_OMNI_FORK")
+        if forks and self.device == "cpu" and self.command[0] == VLLM:
+            self.log.write_text("")
+            self._process = Forked(self.command, self.env, self.log)
+        else:
+            super().start()
 
     def get(self, path):
         return httpx.get(self.url + path, timeout=30, trust_env=False, verify=False)
