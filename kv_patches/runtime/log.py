@@ -3,9 +3,8 @@
 import logging
 import sys
 from collections.abc import Callable
-from typing import Any
 
-import wrapt
+from kv_patches.runtime.wrapping import wrap
 
 logger = logging.getLogger("vllm.kv_patches")
 
@@ -21,11 +20,11 @@ def announce(line: str) -> None:
         logger.info("%s", line)
         return
     if not _held:
-        wrapt.wrap_function_wrapper(engine_log, _CONFIGURE, _then_announce)
+        wrap(engine_log, _CONFIGURE, _then_announce)
     _held.append(line)
 
 
-def _then_announce(configure: Callable[..., None], _: None, args: Any, kwargs: Any) -> None:
-    configure(*args, **kwargs)
+def _then_announce(configure: Callable[..., None]) -> None:
+    configure()
     while _held:
         logger.info("%s", _held.pop(0))

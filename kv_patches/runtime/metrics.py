@@ -2,21 +2,25 @@
 
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Protocol
 from weakref import WeakSet
 
 import wrapt
 
 from kv_patches.runtime.board import BOARD
 from kv_patches.runtime.counters import INTERVENTIONS
-from kv_patches.runtime.wrapping import with_arguments
+from kv_patches.runtime.wrapping import wrap
+
+
+class Registry(Protocol):
+    def register(self, collector: "Collector") -> None: ...
 
 
 class Collector:
     def __init__(self, patches: list[str]) -> None:
         """`patches` are those that this build needs and KV_PATCHES selects."""
         self._patches = patches
-        self._registries: WeakSet[Any] = WeakSet()
+        self._registries: WeakSet[Registry] = WeakSet()
 
     def install(self) -> None:
         """vLLM serves the global registry, or with several API servers a multi-process one."""
@@ -24,21 +28,18 @@ class Collector:
         wrapt.register_post_import_hook(self._follow_multiprocess, "prometheus_client.multiprocess")
 
     def _follow_multiprocess(self, module: ModuleType) -> None:
-        @with_arguments
-        def built(
-            wrapped: Callable[..., None], collector: Any, registry: Any, *args: Any, **kwargs: Any
-        ) -> None:
-            wrapped(registry, *args, **kwargs)
+        def built(build: Callable[..., None], _: object, registry: Registry | None) -> None:
+            build(registry)
             self._join(registry)
 
-        wrapt.wrap_function_wrapper(module, "MultiProcessCollector.__init__", built)
+        wrap(module.MultiProcessCollector, "__init__", built)
 
-    def _join(self, registry: Any) -> None:
+    def _join(self, registry: Registry | None) -> None:
         if registry is not None and registry not in self._registries:
             self._registries.add(registry)
             registry.register(self)
 
-    def collect(self) -> Iterator[Any]:
+    def collect(self) -> Iterator[object]:
         from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily
 
         totals = BOARD.totals()

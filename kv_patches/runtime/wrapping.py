@@ -7,56 +7,71 @@ others, such as one that a vendor's build has added, go past it to the function 
 import functools
 import inspect
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import wrapt
 
 Owner = TypeVar("Owner")
-State = TypeVar("State")
-Function = Callable[..., Any]
+Kept = TypeVar("Kept")
+AnyCallable = Callable[..., Any]
 
 _STATES = "_kv_patches"
 
 
 class Wrapped:
-    """As a context manager, it takes the wrapper off again at the end of the block."""
+    """As a context manager, it takes the wrapper off again at the end of the block.
+
+    One that has been wrapped in turn stays where it is and only passes calls on, until it is outermost.
+    """
 
     def __init__(self, target: object, name: str) -> None:
+        self.is_on = True
         self._target, self._name, self._before = target, name, vars(target).get(name)
+
+    def install(self, outer: object) -> None:
+        self._outer = outer
+        setattr(self._target, self._name, outer)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *error: object) -> None:
-        if self._before is None:
-            delattr(self._target, self._name)
-        else:
-            setattr(self._target, self._name, self._before)
+        self.is_on = False
+        _ended[id(self._outer)] = self
+        while outermost := _ended.pop(id(vars(self._target).get(self._name)), None):
+            del (
+                outermost._outer
+            )  # It refers back, and a block at every step must not feed the cycle collector.
+            if outermost._before is None:
+                delattr(self._target, self._name)
+            else:
+                setattr(self._target, self._name, outermost._before)
 
 
-def wrap(target: object, name: str, wrapper: Function) -> Wrapped:
+_ended: dict[int, Wrapped] = {}
+
+
+def wrap(target: object, name: str, wrapper: AnyCallable) -> Wrapped:
     """From now on, `target.name(*args)` calls `wrapper(inner, *args)`.
 
     If `target` is a class, the instance comes too: `wrapper(inner, instance, *args)`. A wrapper on an
-    instance is outermost, whatever its class or a subclass does then or later.
+    instance is outermost, whatever its class or a subclass does then or later. It refers to the instance,
+    which only the cycle collector can free while the wrapper is on.
     """
     wrapped = Wrapped(target, name)
     if isinstance(target, type):
-        wrapt.wrap_function_wrapper(target, name, with_arguments(wrapper))
+        wrapped.install(_on_class(target, name, _passing_on(wrapper, 1), wrapped))
     elif isinstance(target, ModuleType):
-        call = _passing_on(wrapper, leading=1)
-        wrapt.wrap_function_wrapper(target, name, lambda inner, _, args, kwargs: call(inner, *args, **kwargs))
+        wrapped.install(_on_module(target, name, _passing_on(wrapper, 0), wrapped))
     else:
-        outer = functools.partial(_passing_on(wrapper, leading=1), _current(target, name))
-        vars(outer)["__wrapped__"] = getattr(target, name)  # For those who ask for its signature.
-        setattr(target, name, outer)
+        wrapped.install(_on_instance(target, name, _passing_on(wrapper, 0), wrapped))
     return wrapped
 
 
-def with_arguments(wrapper: Function) -> Function:
-    """Makes `wrapper(inner, instance, *args)` a wrapper in wrapt's form, as `wrap` does for a class."""
-    call = _passing_on(wrapper, leading=2)
+def with_arguments(wrapper: AnyCallable) -> AnyCallable:
+    """Makes `wrapper(inner, instance, *args)` a wrapper in wrapt's form. Patches use `wrap` instead."""
+    call = _passing_on(wrapper, 1)
 
     @functools.wraps(wrapper)
     def from_wrapt(*given: Any) -> Any:
@@ -67,42 +82,123 @@ def with_arguments(wrapper: Function) -> Function:
     return from_wrapt
 
 
-def state_of(owner: Owner, kind: Callable[[Owner], State]) -> State:
-    """The one `kind(owner)` of `owner`, made at the first call. Not for an object that the engine pickles."""
-    states = vars(owner).get(_STATES) or vars(owner).setdefault(_STATES, {})
-    # If two threads get here at once, both are given the same one.
+class _States(dict[object, Any]):
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """The process that reads a pickle may not have the package."""
+        return dict, ()
+
+
+def state_of(owner: Owner, kind: Callable[[Owner], Kept]) -> Kept:
+    """The one `kind(owner)` of `owner`, made at the first call. A pickle or a deep copy leaves it behind.
+
+    `kind` is the key, so it is a class or a named function. Two threads that get here at once may each
+    make one, and are both given the same.
+    """
+    attributes = vars(owner)
+    states = attributes.get(_STATES)
+    if type(states) is not _States:
+        if states is not None:
+            attributes[_STATES] = _States()
+        states = attributes.setdefault(_STATES, _States())
     return states[kind] if kind in states else states.setdefault(kind, kind(owner))
 
 
-def _current(instance: object, name: str) -> Function:
+def _on_class(cls: type, name: str, call: AnyCallable, wrapped: Wrapped) -> object:
+    _, _, original = wrapt.resolve_path(cls, name)
+    is_inherited = name not in vars(cls) and isinstance(original, FunctionType)
+
+    def outer(inner: AnyCallable, instance: Any, args: Any, kwargs: Any) -> Any:
+        if is_inherited and isinstance(instance, cls):
+            # A base class may be wrapped later, and a subclass may put another base in between.
+            inner = getattr(super(cls, instance), name)
+        return call(inner, instance, *args, **kwargs) if wrapped.is_on else inner(*args, **kwargs)
+
+    return wrapt.FunctionWrapper(original, outer)
+
+
+def _on_module(module: ModuleType, name: str, call: AnyCallable, wrapped: Wrapped) -> object:
+    def outer(inner: AnyCallable, _: object, args: Any, kwargs: Any) -> Any:
+        return call(inner, *args, **kwargs) if wrapped.is_on else inner(*args, **kwargs)
+
+    return wrapt.FunctionWrapper(getattr(module, name), outer)
+
+
+def _on_instance(instance: object, name: str, call: AnyCallable, wrapped: Wrapped) -> object:
+    def of_its_class(*args: Any, **kwargs: Any) -> Any:
+        # Looked up on each call: vllm-ascend wraps methods of a class after the instance is built.
+        return getattr(type(instance), name)(instance, *args, **kwargs)
+
+    def outer(*args: Any, **kwargs: Any) -> Any:
+        return call(inner, *args, **kwargs) if wrapped.is_on else inner(*args, **kwargs)
+
     current = getattr(instance, name)
-    if name in vars(instance) or not inspect.ismethod(current) or current.__self__ is not instance:
-        return current
-    cls = type(instance)
-    # Looked up on each call: vllm-ascend wraps methods of a class after the instance is built.
-    return lambda *args, **kwargs: getattr(cls, name)(instance, *args, **kwargs)
+    is_method = name not in vars(instance) and inspect.ismethod(current) and current.__self__ is instance
+    inner = of_its_class if is_method else current
+    # For those who ask for its name or its signature.
+    outer.__name__ = name
+    vars(outer)["__wrapped__"] = vars(of_its_class)["__wrapped__"] = current
+    return outer
 
 
-def _passing_on(wrapper: Function, leading: int) -> Function:
-    """`wrapper`, made to take any arguments. Its first `leading` ones are not the engine's."""
-    function, bound = (
-        (wrapper.func, len(wrapper.args)) if isinstance(wrapper, functools.partial) else (wrapper, 0)
-    )
-    bound += inspect.ismethod(function)
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is None:
+def _passing_on(wrapper: AnyCallable, own: int) -> AnyCallable:
+    """`wrapper`, made to take any arguments. It takes `inner` and `own` more before the engine's."""
+    count, names = _taken_by(wrapper, 1 + own)
+    if count is None and names is None:
         return wrapper
-    any_positional, any_keyword = code.co_flags & inspect.CO_VARARGS, code.co_flags & inspect.CO_VARKEYWORDS
-    if any_positional and any_keyword:
-        return wrapper
-    count = None if any_positional else code.co_argcount - bound - 1
-    names = frozenset(code.co_varnames[bound + leading : code.co_argcount + code.co_kwonlyargcount])
 
-    def call(inner: Function, /, *args: Any, **kwargs: Any) -> Any:
-        more = () if count is None else args[count:]
-        unknown = {} if any_keyword or not kwargs else {n: kwargs.pop(n) for n in kwargs.keys() - names}
+    def call(inner: AnyCallable, /, *args: Any, **kwargs: Any) -> Any:
+        more = () if count is None else args[own + count :]
+        unknown = {} if names is None or not kwargs else {n: kwargs.pop(n) for n in kwargs.keys() - names}
         if not (more or unknown):
             return wrapper(inner, *args, **kwargs)
-        return wrapper(lambda *own, **named: inner(*own, *more, **unknown | named), *args[:count], **kwargs)
+        taken = len(args) - len(more)
+        return wrapper(_with_the_rest(inner, taken - own, more, unknown), *args[:taken], **kwargs)
 
     return call
+
+
+def _taken_by(wrapper: AnyCallable, leading: int) -> tuple[int | None, frozenset[str] | None]:
+    """How many arguments it takes by position after `leading`, and which by name. None stands for any."""
+    function: Any = wrapper
+    preset: dict[str, Any] = {}
+    if isinstance(function, functools.partial):
+        function, leading, preset = function.func, leading + len(function.args), function.keywords
+    if not inspect.isroutine(function):
+        function = function.__call__
+    leading += inspect.ismethod(function)
+    # The code, since `inspect.signature` is too slow for a wrapper that is put on at every step.
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return None, None
+    positional = code.co_varnames[leading : code.co_argcount]
+    by_name = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    count = min((positional.index(name) for name in preset if name in positional), default=len(positional))
+    return (
+        None if code.co_flags & inspect.CO_VARARGS else count,
+        None
+        if code.co_flags & inspect.CO_VARKEYWORDS
+        else frozenset(positional + by_name).difference(preset),
+    )
+
+
+def _with_the_rest(
+    inner: AnyCallable, taken: int, more: tuple[Any, ...], unknown: dict[str, Any]
+) -> AnyCallable:
+    """`inner`, with the caller's arguments that the wrapper did not take. The wrapper's own win."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        in_place = len(args) == taken and not kwargs if more else len(args) <= taken
+        if in_place or len(names := _positional_names(inner)) < taken + len(more):
+            return inner(*args, *more, **unknown | kwargs)
+        rest = dict(zip(names[taken:], more, strict=False)) | unknown
+        return inner(*args, **{name: rest[name] for name in rest if name not in names[: len(args)]} | kwargs)
+
+    return call
+
+
+def _positional_names(function: AnyCallable) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # Compiled code need not have a signature.
+        return []
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
