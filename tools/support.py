@@ -18,7 +18,8 @@ INTRODUCTION = """\
 
 `make matrix` writes this page from what `kv-patches verify` shows on each release, with all patches on.
 
-- **fixed**: the fault shows with patches off, and not with them on.
+- **fixed**: the fault shows with patches off, and not with them on. For `omni.standalone` it means that the
+  feature works, and for `omni.spinning-sender` that the speed-up does.
 - not needed: the release has the fix, or never had the fault.
 - *unsupported*: the patch is not offered on that release.
 

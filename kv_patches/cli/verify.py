@@ -40,7 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     checked = any(check.verdict is not Verdict.NOT_CHECKED for check in checks)
     ok = checked and not any(check.failed for check in checks)
-    summary = _summary(checks, checked) if build.versions else display.NO_ENGINE
+    verdicts = [check.verdict.value if arguments.json else check.words for check in checks]
+    summary = _summary(checks, verdicts, checked) if build.versions else display.NO_ENGINE
     if arguments.json:
         report = {
             "ok": ok,
@@ -72,10 +73,12 @@ def _run_checks(build: Build, assessments: list[Assessment], arguments: argparse
 
 def _describe(check: Check, progress: str) -> Text:
     assessment = check.assessment
-    verdict = (check.verdict.value, _STYLES.get(check.verdict, "dim"))
+    verdict = (check.words, _STYLES.get(check.verdict, "dim"))
     text = Text.assemble(f"{progress} {assessment.patch.name}: ", verdict, "\n")
     if assessment.state is not State.APPLIED:
         text.append(f"    {assessment.state.value}: {assessment.reason}\n")
+    elif assessment.patch.needs:
+        text.append(f"    with the rules that it needs: {', '.join(assessment.patch.needs)}\n")
     if check.off and check.on and check.verdict is not Verdict.NOT_CHECKED:
         text.append(f"    patches off: {check.off.detail}\n    patches on:  {check.on.detail}\n")
     elif check.on:
@@ -83,9 +86,10 @@ def _describe(check: Check, progress: str) -> Text:
     return text
 
 
-def _summary(checks: list[Check], checked: bool) -> str:
+def _summary(checks: list[Check], verdicts: list[str], checked: bool) -> str:
     labels = Counter(
-        check.assessment.state.value if check.off is None else check.verdict.value for check in checks
+        check.assessment.state.value if check.off is None else verdict
+        for check, verdict in zip(checks, verdicts, strict=True)
     )
     counts = ", ".join(f"{count} {label}" for label, count in labels.items())
     return f"{counts}." if checked else f"Nothing could be checked ({counts or 'no patch is selected'})."

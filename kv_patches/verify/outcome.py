@@ -29,6 +29,20 @@ class Verdict(str, Enum):
     NOT_CHECKED = "not checked"
 
 
+_FEATURE = {
+    Verdict.FIXED: "feature added",
+    Verdict.REMAINS: "feature missing",
+    Verdict.NOT_REPRODUCED: "feature already there",
+}
+_SPEED_UP = {
+    Verdict.FIXED: "speed-up gained",
+    Verdict.REMAINS: "speed-up missing",
+    Verdict.NOT_REPRODUCED: "speed-up already there",
+}
+WORDS = {"omni.standalone": _FEATURE, "omni.spinning-sender": _SPEED_UP}
+"""What a verdict is called where the patch mends no fault."""
+
+
 @dataclass(frozen=True)
 class Check:
     assessment: Assessment
@@ -49,6 +63,11 @@ class Check:
         if on is Result.SKIPPED or (state is State.NOT_NEEDED and off is on):
             return Verdict.NOT_CHECKED
         return Verdict.ERROR
+
+    @property
+    def words(self) -> str:
+        """The verdict as a person is told it."""
+        return WORDS.get(self.assessment.patch.name, {}).get(self.verdict, self.verdict.value)
 
     @property
     def failed(self) -> bool:

@@ -1,7 +1,15 @@
 """`make test` and the matrix run the whole of `verify`. These are its ways to fail."""
 
+import json
+
 import pytest
 
+from kv_patches import cli
+from kv_patches.runtime import OMNI, VLLM
+from kv_patches.runtime.assessment import Assessment, State
+from kv_patches.runtime.build import Build
+from kv_patches.runtime.source import Source
+from kv_patches.verify.outcome import Check, Outcome, Result
 from tests.ut.builds import command_json, edited_vllm, python
 
 
@@ -14,6 +22,30 @@ def test_an_unknown_name_is_refused():
 def test_checking_nothing_is_a_failure():
     code, report = command_json("verify", "scheduler,-scheduler")
     assert (code, report["ok"]) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("omni.standalone", "feature added"),
+        ("omni.spinning-sender", "speed-up gained"),
+        ("scheduler.reused-id", "fixed"),
+    ],
+)
+def test_only_a_fault_is_called_fixed_except_in_json(mocker, capsys, name, words):
+    def check(assessments, log):
+        [patch] = (each.patch for each in assessments)
+        yield Check(Assessment(patch, State.APPLIED, ""), Outcome(Result.FAULT, ""), Outcome(Result.OK, ""))
+
+    mocker.patch.object(Build, "installed", return_value=Build({VLLM: "0.26.0", OMNI: "0.26.0"}, Source({})))
+    mocker.patch("kv_patches.verify.runner.check", check)
+    assert cli.main(["verify", name]) == 0
+    shown = capsys.readouterr().out
+    assert f"{name}: {words}\n" in shown
+    assert shown.endswith(f"1 {words}.\n")
+    assert cli.main(["verify", name, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["summary"], report["patches"][0]["verdict"]) == ("1 fixed.", "fixed")
 
 
 @pytest.mark.slow
