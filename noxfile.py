@@ -45,6 +45,7 @@ SERVER_SUITES = [
 ]
 BENCHMARKS = [
     (VLLM, "scheduler_step"),
+    (VLLM, "start_up"),
     (VLLM, "aggregation"),
     (VLLM, "starved_pair"),
     (ASCEND, "dcp_planning"),

@@ -1,7 +1,8 @@
 """Turns the benchmarks' output into docs/benchmarks.md and the README's chart.
 
 A benchmark's last line is a JSON list of results, each with a `name`, a `ratio`, a `target` or null, and
-whether "lower" or "higher" is `better`. One with `contenders` is also drawn as bars of its own.
+whether "lower" or "higher" is `better`. One with `contenders` is also drawn as bars of its own, and a
+`note` is printed under the table.
 """
 
 import ast
@@ -46,6 +47,7 @@ def write(outputs: dict[str, str]) -> list[str]:
         for each in found:
             target = _target(each) + ("" if _meets(each) else ", missed")
             lines.append(f"| {each['name']} | {each['ratio']:.3f} | {target} |")
+        lines += [f"\n{each['note']}" for each in found if "note" in each]
         for contenders in (each["contenders"] for each in found if "contenders" in each):
             lines += ["\n| Servers | Correct answers per second | Requests lost |", "| --- | --- | --- |"]
             lines += [f"| {c['name']} | {c['rate']:.1f} | {c['lost']} of {c['sent']} |" for c in contenders]

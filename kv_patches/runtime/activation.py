@@ -11,7 +11,7 @@ from types import ModuleType
 import wrapt
 
 from kv_patches import VARIABLE
-from kv_patches.runtime import board
+from kv_patches.runtime import board, reuse
 from kv_patches.runtime.assessment import Assessment, State, assess_all, refusal
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.errors import StartupRefused
@@ -34,29 +34,53 @@ def states() -> dict[str, State]:
 def activate(catalogue: Catalogue, value: str) -> None:
     if _assessments:
         return
-    selection = catalogue.select(value)
-    with _without_gc():
-        assessments = assess_all(catalogue, Build.installed(), selection)
-    if message := refusal(assessments, selection):
-        raise StartupRefused(message)
-
+    selection, build = catalogue.select(value), Build.installed()
+    assessments = reuse.load(catalogue, build, selection) or _check(catalogue, selection)
     board.BOARD.open()
-    _forward_through_ray(VARIABLE, board.VARIABLE)
-    needed = [each for each in assessments if each.state is State.APPLIED]
+    _forward_through_ray(VARIABLE, board.VARIABLE, reuse.VARIABLE)
     for each in assessments:
-        is_needed = each.state is State.APPLIED
-        _assessments[each.patch.name] = replace(each, state=State.PENDING) if is_needed else each
+        is_applied = each.state is State.APPLIED
+        _assessments[each.patch.name] = replace(each, state=State.PENDING) if is_applied else each
+    _log(assessments, build)
+    Collector([each.patch.name for each in assessments if each.state is State.APPLIED]).install()
+    for each in assessments:
+        for hook in each.hooks:
+            is_fallback = each.state is State.UNSUPPORTED
+            land = hook.apply if is_fallback else functools.partial(_land, each, hook, selection)
+            wrapt.register_post_import_hook(land, hook.module)
+
+
+def _check(catalogue: Catalogue, selection: Selection) -> list[Assessment]:
+    with _without_gc():
+        build = Build.installed()
+        assessments = assess_all(catalogue, build, selection)
+        if message := refusal(assessments, selection):
+            raise StartupRefused(message)
+        reuse.save(assessments, catalogue, build, selection)
+        del build  # With its syntax trees, before the collector can walk them.
+    return assessments
+
+
+def _log(assessments: list[Assessment], build: Build) -> None:
+    applied = sum(each.state is State.APPLIED for each in assessments)
+    announce(f"kv-patches: on; this build needs {applied} of {len(assessments)} patches")
+    for each in assessments:
         if each.state is State.UNSUPPORTED:
             logger.warning("kv-patches: %s is unsupported: %s", each.patch.name, each.reason)
-            for hook in each.hooks:
-                wrapt.register_post_import_hook(hook.apply, hook.module)
-    announce(f"kv-patches: on; this build needs {len(needed)} of {len(assessments)} patches")
-    Collector([each.patch.name for each in needed]).install()
-    for each in assessments:
-        if each.state is State.DISABLED and each.needed_by:
+        elif each.state is State.DISABLED and each.needed_by:
             announce(f"kv-patches: {each.patch.name} is disabled: {each.reason}")
-        for hook in each.hooks if each.state is not State.UNSUPPORTED else ():
-            wrapt.register_post_import_hook(functools.partial(_land, each, hook, selection), hook.module)
+    ahead = [
+        each.patch
+        for each in assessments
+        if each.untested and build.is_newer_than_the_matrix(each.patch.engine)
+    ]
+    if ahead:
+        logger.warning(
+            "kv-patches: %s is newer than the support table and shows no sign of an upstream fix for these "
+            "patches, so they run untested: %s. `kv-patches verify` tests them on this build.",
+            " and ".join(dict.fromkeys(build.describe(patch.engine) for patch in ahead)),
+            ", ".join(patch.name for patch in ahead),
+        )
 
 
 @contextlib.contextmanager
@@ -94,7 +118,7 @@ def _land(assessment: Assessment, hook: Hook, selection: Selection, module: Modu
     _assessments[name] = assessment
     if assessment.state is State.DISABLED:
         return
-    board.BOARD.post(name, 1)
+    board.BOARD.add(name)
     note = " (untested on this release)" if assessment.untested else ""
     announce(f"kv-patches: applied {name} to {hook.module}{note}")
 

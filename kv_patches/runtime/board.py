@@ -1,66 +1,164 @@
-"""Where a server's processes post their numbers, so that the one that serves /metrics can add them up.
+"""Where a server's processes keep their numbers, so that the one that serves /metrics can add them up.
 
-The board is a private temporary folder, with one small file for each number of each process. The
-server's first process names it in the environment, and removes it on exit. No process ever waits
-for another, and the engine's own messages stay as they are.
+The board is a file in shared memory that has no name, so no cleaner can remove it, and it goes when the
+server's last process does. A fork inherits it. Any other process of the server opens it through /proc,
+at a path that it finds in the environment.
+
+Each process maps one row of it, and only adds to the numbers there: counting is a store to memory. A
+lock, which the kernel drops at exit, marks the row as taken. The next new process takes the row over
+with its numbers, so a total never falls. No process ever waits for another.
 """
 
-import atexit
+import contextlib
+import fcntl
+import functools
+import hashlib
+import itertools
+import mmap
 import multiprocessing
 import os
-import shutil
+import struct
+import sys
 import tempfile
-import uuid
+import threading
 from collections import Counter
-from pathlib import Path
+from collections.abc import Iterable
 
-from kv_patches.runtime.log import logger
+from kv_patches.runtime.log import announce, logger
 
 VARIABLE = "KV_PATCHES_BOARD"
+"""The board's name, and then its path in each process from the server's first down to this one."""
+
+_FOLDERS = ("/dev/shm", None)  # None is TMPDIR.
+_ROW_BYTES = mmap.ALLOCATIONGRANULARITY
+_CELL = struct.Struct("QQ")  # The key of a name, or 0 if the cell is free, and its number.
+CAPACITY = _ROW_BYTES // _CELL.size
+"""How many names a process can count."""
 
 
 class Board:
     def __init__(self) -> None:
-        self._folder: Path | None = None
-        self._warned = False
-        self._take_name()
-        os.register_at_fork(after_in_child=self._take_name)
-
-    def _take_name(self) -> None:
-        self._writer = uuid.uuid4().hex
+        self._name = ""
+        self._paths: list[str] = []
+        self._descriptor: int | None = None
+        self._use_private_row()
+        os.register_at_fork(after_in_child=self._after_fork)
 
     def open(self) -> None:
         # A server that another program starts inherits that program's environment, but not its board.
-        is_child = multiprocessing.parent_process() is not None or "RAY_RAYLET_PID" in os.environ
-        if not (is_child and os.environ.get(VARIABLE)):
-            os.environ[VARIABLE] = os.path.join(tempfile.gettempdir(), f"kv-patches-{self._writer}")
-            atexit.register(self._remove, self._writer)
-        self._folder = Path(os.environ[VARIABLE])
-
-    def _remove(self, owner: str) -> None:
-        if self._folder and self._writer == owner:
-            shutil.rmtree(self._folder, ignore_errors=True)
-
-    def post(self, name: str, value: int) -> None:
-        """Sets this process's share of the number."""
-        if self._folder is None:
-            return
+        inherited = os.environ.pop(VARIABLE, "").split()
+        self._name, *paths = inherited if inherited and _is_child() else [""]
         try:
-            self._folder.mkdir(mode=0o700, exist_ok=True)
-            # Overwritten in place, so that a reader never finds it empty once it has had a value.
-            descriptor = os.open(self._folder / f"{name}@{self._writer}", os.O_WRONLY | os.O_CREAT, 0o600)
-            with open(descriptor, "wb", buffering=0) as file:
-                file.write(value.to_bytes(8, "little"))
+            self._descriptor = _open_first(self._name, paths)
+            if self._descriptor is None:
+                if paths:
+                    announce(
+                        "kv-patches: the server's /metrics cannot see this process, so only its log counts"
+                    )
+                self._name, self._descriptor = _create()
+                paths = []
+            self._take_row(self._descriptor, paths)
         except OSError as error:
-            if not self._warned:
-                self._warned = True
-                logger.warning("kv-patches: /metrics will miss this process's numbers: %s", error)
+            self._go_private(error)
 
-    def totals(self) -> Counter[str]:
-        totals: Counter[str] = Counter()
-        for file in self._folder.glob("*@*") if self._folder else ():
-            totals[file.name.partition("@")[0]] += int.from_bytes(file.read_bytes(), "little")
-        return totals
+    def add(self, name: str) -> None:
+        with self._lock:
+            if name not in self._cells:
+                keys = self._row[::2].tolist()
+                if _key(name) not in keys and 0 not in keys:
+                    return  # Only other builds of the package can have filled the row.
+                self._cells[name] = 2 * keys.index(_key(name) if _key(name) in keys else 0)
+                self._row[self._cells[name]] = _key(name)
+            self._row[self._cells[name] + 1] += 1
+
+    def totals(self, names: Iterable[str]) -> dict[str, int]:
+        if self._descriptor is None:
+            rows = self._row.tobytes()
+        else:
+            # Not mapped, since closing a map closes a descriptor, and that would drop this process's lock.
+            rows = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+        by_key: Counter[int] = Counter()
+        for key, number in _CELL.iter_unpack(rows):
+            if number:
+                by_key[key] += number
+        return {name: by_key[_key(name)] for name in names}
+
+    def _use_private_row(self) -> None:
+        self._row = memoryview(bytearray(_ROW_BYTES)).cast("Q")
+        self._cells: dict[str, int] = {}
+        self._lock = threading.RLock()
+
+    def _take_row(self, descriptor: int, paths: list[str]) -> None:
+        # Python closes no descriptor at a fork, but a program may, and the number may now be another file's.
+        if not _is_board(self._name, f"/proc/self/fd/{descriptor}"):
+            raise OSError("the shared memory is closed, or this host has no /proc")
+        index = next(index for index in itertools.count() if _try_lock(descriptor, index))
+        # A store to a page that a full file system cannot give would kill the process.
+        os.posix_fallocate(descriptor, index * _ROW_BYTES, _ROW_BYTES)
+        row = mmap.mmap(descriptor, _ROW_BYTES, offset=index * _ROW_BYTES)
+        with self._lock:
+            self._row, self._cells = memoryview(row).cast("Q"), {}
+        self._paths = [*paths, f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"]
+        os.environ[VARIABLE] = " ".join([self._name, *self._paths])
+
+    def _after_fork(self) -> None:
+        self._use_private_row()
+        if self._descriptor is not None:
+            try:
+                self._take_row(self._descriptor, self._paths)
+            except OSError as error:
+                self._go_private(error)
+
+    def _go_private(self, error: OSError) -> None:
+        self._descriptor = None
+        logger.warning("kv-patches: /metrics will miss this process's numbers: %s", error)
+
+
+@functools.cache
+def _key(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
+
+
+def _is_child() -> bool:
+    # A spawned process learns of its parent only after it has imported what it is to run.
+    is_spawned = "--multiprocessing-fork" in sys.orig_argv
+    return is_spawned or multiprocessing.parent_process() is not None or "RAY_RAYLET_PID" in os.environ
+
+
+def _is_board(name: str, path: str) -> bool:
+    """On another node, or once a process has gone, the path may lead to any file."""
+    try:
+        return os.readlink(path).endswith(f"/{name} (deleted)")
+    except OSError:
+        return False
+
+
+def _open_first(name: str, paths: list[str]) -> int | None:
+    for path in paths:
+        if _is_board(name, path):
+            with contextlib.suppress(OSError):
+                return os.open(path, os.O_RDWR)
+    return None
+
+
+def _create() -> tuple[str, int]:
+    for folder in _FOLDERS:
+        try:
+            descriptor, path = tempfile.mkstemp(prefix="kv-patches-", dir=folder)
+        except OSError as error:
+            failure = error
+        else:
+            os.unlink(path)
+            return os.path.basename(path), descriptor
+    raise failure
+
+
+def _try_lock(descriptor: int, index: int) -> bool:
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
 
 
 BOARD = Board()

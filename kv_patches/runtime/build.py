@@ -42,5 +42,9 @@ class Build:
         # A clone without tags is built as 0.1.devN, and a source archive as 0.0.0.
         return version if version.release >= (0, 2) else None
 
+    def is_newer_than_the_matrix(self, engine: Engine) -> bool:
+        version = self.release(engine)
+        return version is not None and Version(version.public) > max(map(Version, engine.releases))
+
     def describe(self, engine: Engine) -> str:
         return f"{engine.distribution} {self.versions[engine]}"

@@ -23,13 +23,13 @@ class Intervention:
 
     def _start(self) -> None:
         self.count = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def record(self, detail: str, *args: object) -> None:
         """Count one. `detail` is a logging format: use %r for anything that a client sent."""
         with self._lock:
             self.count += 1
             first = self.count == 1
-            BOARD.post(self.name, self.count)
+        BOARD.add(self.name)
         if first:
             logger.info(f"kv-patches: first of kv_patches_{self.name}_total: {detail}", *args)

@@ -42,7 +42,7 @@ class Collector:
     def collect(self) -> Iterator[object]:
         from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily
 
-        totals = BOARD.totals()
+        totals = BOARD.totals([*self._patches, *INTERVENTIONS])
         applied = GaugeMetricFamily(
             "kv_patches_applied",
             "1 if the patch is in place in a process of this server, 0 while none has imported its target",

@@ -11,6 +11,7 @@ from kv_patches.runtime.source import identifiers
 @dataclass(frozen=True)
 class Sign:
     holds: Callable[[Build], bool]
+    """It asks nothing but the build, since a server's other processes reuse the answer."""
 
     def __and__(self, other: "Sign") -> "Sign":
         return Sign(lambda build: self.holds(build) and other.holds(build))

@@ -8,6 +8,7 @@ An address is "module" or "module:Name.member". Imported names and base classes 
 """
 
 import ast
+import hashlib
 import importlib.util
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,11 +20,22 @@ class Source:
     def __init__(self, roots: Mapping[str, Path]) -> None:
         """`roots` gives the folder of each top-level package."""
         self._roots = roots
+        self._digests: dict[str, str | None] = {}
         self._trees: dict[str, ast.Module | None] = {}
         self._attributes: dict[ast.ClassDef, dict[str, ast.AST]] = {}
 
     def exists(self, module: str) -> bool:
-        return self._file(module) is not None
+        return self.digest(module) is not None
+
+    def digest(self, module: str) -> str | None:
+        """Of the module's file as it was first read. None if there is none."""
+        if module not in self._digests:
+            self._read(module)
+        return self._digests[module]
+
+    def modules_read(self) -> list[str]:
+        """Those on which the answers so far depend, whether they exist or not."""
+        return list(self._digests)
 
     def find(self, address: str) -> ast.AST | None:
         """The module, class, function or assignment at `address`."""
@@ -39,10 +51,16 @@ class Source:
             (file for file in (base / "__init__.py", base.with_suffix(".py")) if file.is_file()), None
         )
 
+    def _read(self, module: str) -> bytes:
+        file = self._file(module)
+        text = file.read_bytes() if file else b""
+        self._digests.setdefault(module, f"{file.name} {hashlib.sha256(text).hexdigest()}" if file else None)
+        return text
+
     def _tree(self, module: str) -> ast.Module | None:
         if module not in self._trees:
-            file = self._file(module)
-            self._trees[module] = ast.parse(file.read_bytes(), str(file)) if file else None
+            text = self._read(module)
+            self._trees[module] = ast.parse(text, str(self._file(module))) if self.exists(module) else None
         return self._trees[module]
 
     def _in_module(self, module: str, path: list[str], seen: frozenset[str]) -> ast.AST | None:

@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from kv_patches.runtime import VLLM
 from tests.ut.builds import edited_vllm, python, set_version, toy_build
 
 TOY_PLUGIN = """
@@ -48,6 +49,25 @@ def test_a_patch_is_pending_until_its_module_is_imported_and_then_logged(toy):
     """)
     assert done.stdout.splitlines() == ["pending False", "applied ['ours']"]
     assert "applied toy.fault to vllm.core (untested on this release)" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "warnings"), [("99.0.0", 1), (f"{VLLM.releases[-1]}+cu129", 0), ("0.26.1", 0), ("vendor", 0)]
+)
+def test_a_release_newer_than_the_matrix_gets_one_warning_for_all_that_run(tmp_path, version, warnings):
+    toy_build(tmp_path, version, core="fix_of_c = 1")
+    script = """
+        from kv_patches.runtime import defines
+        hooks = (Hook("vllm.core", print, ()),)
+        signs = {name: {"fixed": defines(f"vllm.core:fix_of_{name}")} for name in "abcd"}
+        patches = [Patch(f"toy.{name}", "", (), VLLM, "", (), signs[name], hooks) for name in signs]
+        activate(Catalogue(patches), "all,-toy.d")
+    """
+    log = python("-c", textwrap.dedent(TOY_PLUGIN) + textwrap.dedent(script), path=[tmp_path]).stderr
+    assert "needs 2 of 4 patches" in log
+    lines = [line for line in log.splitlines() if line.startswith("WARNING")]
+    assert len(lines) == warnings
+    assert all("vllm 99.0.0" in line and "untested: toy.a, toy.b. " in line for line in lines)
 
 
 @pytest.mark.parametrize("order", ["load(); other_plugin(); load()", "other_plugin(); load(); load()"])
@@ -114,7 +134,7 @@ def test_a_moved_seam_of_the_real_engine_stops_start_up_and_the_remedy_works(tmp
 def test_ray_actors_are_given_the_variable():
     from vllm.ray.ray_env import get_env_vars_to_copy
 
-    assert "KV_PATCHES" in get_env_vars_to_copy()
+    assert {"KV_PATCHES", "KV_PATCHES_BOARD", "KV_PATCHES_CHECKED"} <= set(get_env_vars_to_copy())
 
 
 def test_a_line_waits_for_an_engine_that_sets_its_log_up_late(tmp_path):

@@ -1,73 +1,190 @@
+import os
+import textwrap
+
 import pytest
 
-from tests.ut.builds import python
+from kv_patches.catalogue import CATALOGUE
+from kv_patches.runtime import board, counters
+from tests.ut.builds import python, toy_build
 
 pytest.importorskip("prometheus_client")
 
 SERVER = """
-import multiprocessing, os, subprocess, sys
-import kv_patches
-from kv_patches.scheduler.stale_output import KEPT
+import multiprocessing, os, shutil, signal, subprocess, sys, threading
+from prometheus_client import REGISTRY, CollectorRegistry, generate_latest, multiprocess
+from kv_patches.runtime import VLLM, Hook, Intervention, Patch
+from kv_patches.runtime.activation import activate
+from kv_patches.runtime.selection import Catalogue
 
-def work():
-    kv_patches.register()
-    KEPT.record("request %r", "secret-id")
-    KEPT.record("request %r", "secret-id")
+TOYS = Intervention("toys", "")
 
-if __name__ == "__main__":
+def load():
+    hook = Hook("vllm.core", lambda module: None, ())
+    activate(Catalogue((Patch("toy.fault", "", (), VLLM, "", (), {{}}, (hook,)),)), "1")
+
+def work(count=2):
+    load()
+    import vllm.core
+    for _ in range(count):
+        TOYS.record("request %r", "secret-id")
+
+def work_and_be_killed():
     work()
-    if len(sys.argv) > 1:
-        for method in ("fork", "spawn"):
-            process = multiprocessing.get_context(method).Process(target=work)
-            process.start()
-            process.join()
-        subprocess.run([sys.executable, __file__], check=True)  # Another server, with counts of its own.
-        from prometheus_client import REGISTRY, CollectorRegistry, generate_latest, multiprocess
-        registry = REGISTRY
-        if sys.argv[1] == "multiprocess":
-            registry = CollectorRegistry()
-            multiprocess.MultiProcessCollector(registry, os.path.dirname(__file__))
-        print(generate_latest(registry).decode())
+    os.kill(os.getpid(), signal.SIGKILL)
+
+def work_and_spawn():
+    work()
+    start("spawn").join()
+
+def start(method, target=work, *args):
+    process = multiprocessing.get_context(method).Process(target=target, args=args)
+    process.start()
+    return process
+
+def clean():
+    shutil.rmtree(os.environ["TMPDIR"])
+    os.mkdir(os.environ["TMPDIR"])
+
+def toys():
+    return REGISTRY.get_sample_value("kv_patches_toys_total")
+
+def scrape():
+    print(toys(), REGISTRY.get_sample_value("kv_patches_applied", dict(patch="toy.fault")))
+
+{at_import}
+if __name__ == "__main__":
+{script}
 """
 
 
 @pytest.fixture
 def server(tmp_path):
-    (tmp_path / "server.py").write_text(SERVER)
+    toy_build(tmp_path, core="")
     (tmp_path / "tmp").mkdir()
-    return lambda *arguments: python(
-        tmp_path / "server.py", *arguments, KV_PATCHES="1", TMPDIR=str(tmp_path / "tmp")
-    )
+
+    def run(script, at_import="", **variables):
+        script = textwrap.indent(textwrap.dedent(script), "    ")
+        (tmp_path / "server.py").write_text(SERVER.format(script=script, at_import=at_import))
+        done = python(tmp_path / "server.py", TMPDIR=str(tmp_path / "tmp"), **variables)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return run
 
 
 @pytest.mark.parametrize("registry", ["global", "multiprocess"])
 def test_counts_are_summed_over_a_servers_processes_and_no_others(server, tmp_path, registry):
-    page = server(registry).stdout
-    assert "kv_patches_stale_outputs_kept_total 6.0" in page
-    assert "kv_patches_stale_outputs_dropped_total 0.0" in page
+    page = server(f"""
+        work()
+        start("fork").join()
+        start("spawn").join()
+        subprocess.run([sys.executable, "-c", "import server; server.work()"], cwd=sys.path[0], check=True)
+        registry = REGISTRY
+        if {registry == "multiprocess"}:
+            registry = CollectorRegistry()
+            multiprocess.MultiProcessCollector(registry, path=sys.path[0])
+        print(generate_latest(registry).decode())
+    """).stdout
+    assert "kv_patches_toys_total 6.0" in page
     assert "secret-id" not in page
     assert not list((tmp_path / "tmp").iterdir())
 
 
-def test_only_the_first_of_a_kind_is_logged(mocker):
-    from kv_patches.runtime import counters
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_cleaner_takes_nothing_from_processes_that_have_gone_or_are_yet_to_come(server, method):
+    done = server(f"""
+        load()
+        scrape()
+        start({method!r}, work_and_be_killed).join()
+        clean()
+        scrape()
+        start({method!r}, work_and_spawn).join()
+        clean()
+        scrape()
+    """)
+    assert done.stdout.splitlines() == ["0 0", "2 1", "6 1"]
 
+
+def test_a_process_that_loads_the_plugin_while_it_is_being_spawned_is_counted(server):
+    assert server("start('spawn').join(); scrape()", at_import="load()").stdout == "2 1\n"
+
+
+def test_processes_and_threads_that_count_at_once_lose_nothing_and_no_scrape_falls(server):
+    done = server("""
+        load()
+        workers = [start("fork", work, 20_000) for _ in range(3)]
+        workers += [threading.Thread(target=work, args=(20_000,)) for _ in range(2)]
+        for thread in workers[3:]:
+            thread.start()
+        seen = [toys()]
+        while any(worker.is_alive() for worker in workers):
+            seen.append(toys())
+        print(seen == sorted(seen), toys())
+    """)
+    assert done.stdout == "True 100000\n"
+
+
+def test_short_lived_forks_do_not_make_the_board_grow(server):
+    done = server("""
+        load()
+        for _ in range(20):
+            start("fork").join()
+            print(os.path.getsize(os.environ["KV_PATCHES_BOARD"].split()[1]))
+        assert toys() == 40
+    """)
+    assert len(set(done.stdout.split())) == 1
+
+
+def test_counting_makes_no_call_to_the_system(server):
+    done = server("""
+        work(0)
+        calls = set()
+        sys.setprofile(lambda frame, event, function: event == "c_call" and calls.add(function.__module__))
+        TOYS.record("first")
+        TOYS.record("second")
+        sys.setprofile(None)
+        print(calls & {"posix", "io", "_io", "fcntl"}, toys())
+    """)
+    assert done.stdout == "set() 2\n"
+
+
+def test_an_actor_on_another_node_leaves_the_file_at_the_same_path_alone(server, tmp_path):
+    with (tmp_path / "other").open("w") as other:
+        board = f"kv-patches-elsewhere /proc/{os.getpid()}/fd/{other.fileno()}"
+        assert server("work(); scrape()", KV_PATCHES_BOARD=board, RAY_RAYLET_PID="1").stdout == "2 1\n"
+    assert (tmp_path / "other").stat().st_size == 0
+
+
+def test_an_actor_on_the_same_node_is_counted(server):
+    done = server("""
+        load()
+        env = os.environ | {"RAY_RAYLET_PID": "1"}
+        subprocess.run([sys.executable, "-c", "import server; server.work()"], cwd=sys.path[0], env=env)
+        scrape()
+    """)
+    assert done.stdout == "2 1\n"
+
+
+def test_full_shared_memory_costs_one_warning_and_the_process_still_shows_its_own(server):
+    done = server("""
+        def full(*_):
+            raise OSError("No space left on device")
+        os.posix_fallocate = full
+        work()
+        scrape()
+    """)
+    assert done.stdout == "2 1\n"
+    assert done.stderr.count("/metrics will miss this process's numbers: No space left") == 1
+
+
+def test_a_row_has_room_for_every_name():
+    assert len(CATALOGUE.patches) + len(counters.INTERVENTIONS) <= board.CAPACITY
+
+
+def test_only_the_first_of_a_kind_is_logged(mocker):
     mocker.patch.dict(counters.INTERVENTIONS)
     logger = mocker.patch.object(counters, "logger")
     intervention = counters.Intervention("toys", "")
     intervention.record("request %r", "first")
     intervention.record("request %r", "second")
     logger.info.assert_called_once_with("kv-patches: first of kv_patches_toys_total: request %r", "first")
-
-
-def test_a_board_that_cannot_be_written_costs_one_warning(mocker, tmp_path):
-    from kv_patches.runtime import board
-
-    mocker.patch.dict("os.environ", {board.VARIABLE: str(tmp_path / "absent/board"), "RAY_RAYLET_PID": "1"})
-    logger = mocker.patch.object(board, "logger")
-    unwritable = board.Board()
-    unwritable.open()
-    unwritable.post("toys", 1)
-    unwritable.post("toys", 2)
-    assert logger.warning.call_count == 1
-    assert not unwritable.totals()

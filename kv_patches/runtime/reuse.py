@@ -1,0 +1,74 @@
+"""Hands the result of the start-up check on to the server's later processes, through the environment.
+
+The check parses the engine's source, which is most of what start-up costs. Its result is reused only
+where the check would find the same: with the same package, catalogue and selection, the same engine
+versions, and the same bytes in every engine file that the check read or looked for. One digest covers
+all of that and the result itself, so a value that is damaged is passed over like one that is stale.
+"""
+
+import base64
+import contextlib
+import hashlib
+import json
+import os
+import zlib
+from pathlib import Path
+
+import kv_patches
+from kv_patches.runtime.assessment import Assessment, State
+from kv_patches.runtime.build import Build
+from kv_patches.runtime.patch import Hook, Patch
+from kv_patches.runtime.selection import Catalogue, Selection
+
+VARIABLE = "KV_PATCHES_CHECKED"
+
+
+def save(assessments: list[Assessment], catalogue: Catalogue, build: Build, selection: Selection) -> None:
+    """`build` is the one that was assessed, and so knows which of its files were read."""
+    rows = [
+        (each.state, each.reason, each.untested, each.needed_by, [*map(_hooks(each.patch).index, each.hooks)])
+        for each in assessments
+    ]
+    result = json.dumps([build.source.modules_read(), rows]).encode()
+    packed = base64.urlsafe_b64encode(zlib.compress(result)).decode()
+    # If a file of the package cannot be read, each process checks for itself.
+    with contextlib.suppress(OSError):
+        os.environ[VARIABLE] = f"{_digest(result, catalogue, build, selection)}.{packed}"
+
+
+def load(catalogue: Catalogue, build: Build, selection: Selection) -> list[Assessment] | None:
+    """None unless an earlier process has checked this very build."""
+    digest, _, packed = os.environ.get(VARIABLE, "").partition(".")
+    try:
+        result = zlib.decompress(base64.urlsafe_b64decode(packed))
+        if digest != _digest(result, catalogue, build, selection):
+            return None
+    except (ValueError, TypeError, LookupError, AttributeError, OSError, zlib.error):
+        return None
+    rows = zip(catalogue.patches, json.loads(result)[1], strict=True)
+    return [
+        Assessment(
+            patch, State(state), reason, untested, tuple(_hooks(patch)[i] for i in hooks), needed_by=tuple(by)
+        )
+        for patch, (state, reason, untested, by, hooks) in rows
+    ]
+
+
+def _hooks(patch: Patch) -> tuple[Hook, ...]:
+    return (*patch.hooks, *patch.fallback)
+
+
+def _digest(result: bytes, catalogue: Catalogue, build: Build, selection: Selection) -> str:
+    declared = [
+        (patch.name, patch.needs, [(hook.module, hook.seams) for hook in _hooks(patch)])
+        for patch in catalogue.patches
+    ]
+    engine_files = [build.source.digest(module) for module in json.loads(result)[0]]
+    facts = (result, selection, build.versions, engine_files, declared, _package_files())
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _package_files() -> list[str]:
+    files = sorted(Path(kv_patches.__file__).parent.rglob("*.py"))
+    # With no source to compare, as in a zip, nothing can match.
+    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files] or [os.urandom(16).hex()]
