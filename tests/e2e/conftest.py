@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.e2e import tiny_model, workloads
+from tests.e2e import tiny_model
 
-pytest.register_assert_rewrite("tests.e2e.probe")
+pytest.register_assert_rewrite("tests.e2e.checks", "tests.e2e.probe")
 
 
 @pytest.fixture(scope="session")
@@ -24,16 +24,16 @@ def logs(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def expected(model, device, logs):
-    """Gives, for prompts of the workloads, the tokens of one stock server with no connector."""
+    """Gives the tokens that one stock server, with no connector and ample blocks, answers to each prompt."""
     from tests.e2e.pair import Single, ask_all
     from tests.e2e.server import FORK, Server, running
 
-    tokens = {}
-    with running(Server(model, log=logs / "single.log", patches="0", device=device, env=FORK)) as [server]:
-        for workload in workloads.ALL:
-            answers = ask_all(Single(server).complete, workload.prompts, max_tokens=workload.max_tokens)
-            assert {len(answer.tokens) for answer in answers} == {workload.max_tokens}
-            tokens |= {
-                tuple(prompt): answer.tokens for prompt, answer in zip(workload.prompts, answers, strict=True)
-            }
-    return lambda prompts: [tokens[tuple(prompt)] for prompt in prompts]
+    def tokens(prompts, max_tokens=8, **fields):
+        answers = ask_all(Single(server).complete, prompts, max_tokens=max_tokens, **fields)
+        assert {len(answer.tokens) for answer in answers} == {max_tokens}
+        return [answer.tokens for answer in answers]
+
+    plain = ("--no-enable-prefix-caching", "--no-async-scheduling")
+    server = Server(model, *plain, log=logs / "single.log", patches="0", device=device, env=FORK)
+    with running(server):
+        yield tokens

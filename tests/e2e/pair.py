@@ -68,6 +68,11 @@ class Answer:
     def hung(self):
         return self.tokens is None and self.error is None
 
+    @property
+    def failed(self):
+        """Whether the server answered, with an error of its own."""
+        return self.error is not None and self.error.startswith("500")
+
 
 async def post(server, prompt, max_tokens, timeout_s, **fields):
     """One greedy completion. At the timeout the client disconnects."""
@@ -101,7 +106,7 @@ class Single:
 
 class Pair:
     def __init__(self, prefill, decode):
-        self.prefill, self.decode = prefill, decode
+        self.servers = self.prefill, self.decode = prefill, decode
         self.engine_id = prefill.engine_id()
 
     async def complete(self, prompt, max_tokens=8, timeout_s=60, **fields):

@@ -53,6 +53,8 @@ COMMON_ARGUMENTS = ("--enforce-eager", "--max-model-len", "512", "--kv-cache-mem
 
 # The server forks its processes, and on CPU is itself forked. Without it, each process imports vLLM anew.
 FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+# On CPU, Triton's interpreter runs the engine's own kernels. The V2 runner and draft tokens need them.
+INTERPRET_TRITON = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 class ServerError(Exception):

@@ -78,7 +78,7 @@ def test_under_memory_pressure_every_answer_equals_a_single_servers(pair, expect
     answers = ask_all(
         pair.complete, LONG_ANSWERS.prompts, CLIENTS, max_tokens=LONG_ANSWERS.max_tokens, timeout_s=120
     )
-    assert [answer.tokens for answer in answers] == expected(LONG_ANSWERS.prompts)
+    assert [answer.tokens for answer in answers] == expected(LONG_ANSWERS.prompts, LONG_ANSWERS.max_tokens)
     assert pair.decode.metric("vllm:external_prefix_cache_hits_total") >= LONG_ANSWERS.prompt_tokens
     for server in (pair.prefill, pair.decode):
         assert server.metric("vllm:num_preemptions_total") > 0

@@ -41,6 +41,25 @@ def write(folder):
     return folder
 
 
+def write_eagle_head(folder, tokens):
+    """Writes an EAGLE head for the model. After one of `tokens`, it drafts the same token again."""
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    folder, target = Path(folder), _weights()
+    (folder / "config.json").write_text(json.dumps({**CONFIG, "num_hidden_layers": 1}))
+    # Its layer adds nothing, and its first matrix takes a token's embedding to that token's output row.
+    weights = {
+        name.removeprefix("model."): np.zeros_like(value)
+        for name, value in target.items()
+        if name.startswith("model.layers.0.") and "input_layernorm" not in name
+    }
+    embeddings, outputs = (target[f"{name}.weight"][tokens].T for name in ("model.embed_tokens", "lm_head"))
+    weights["fc.weight"] = np.pad(outputs @ np.linalg.pinv(embeddings), ((0, 0), (0, HIDDEN)))
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 def _weights():
     import numpy as np
 

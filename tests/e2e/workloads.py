@@ -19,7 +19,6 @@ LONG_PROMPTS = Workload(tiny_model.prompts(96, 40, 400), max_tokens=8)
 LONG_ANSWERS = Workload(tiny_model.prompts(16, 40, 120, seed=1), max_tokens=128)
 DISCONNECTS = Workload(tiny_model.prompts(24, 40, 120, seed=2), max_tokens=8)
 CRASH = Workload(tiny_model.prompts(40, 40, 120, seed=3), max_tokens=8)
-ALL = (LONG_PROMPTS, LONG_ANSWERS, DISCONNECTS, CRASH)
 
 
 def pool(tokens, device):

@@ -1,6 +1,9 @@
+import importlib.metadata
 import os
 
 from vllm.platforms.cpu import CpuPlatform
+
+IS_0_18 = importlib.metadata.version("vllm").startswith("0.18.")
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -14,6 +17,12 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def set_device(cls, device):
         """There is only one."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args, **kwargs):
+        if IS_0_18:
+            return "torch_cpu_platform.flash_layout.FlashLayoutBackend"
+        return super().get_attn_backend_cls(*args, **kwargs)
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls):

@@ -1,11 +1,14 @@
 """vLLM's own CPU worker. Importing it puts the PyTorch kernels in place."""
 
 import importlib.util
+import os
+from unittest import mock
 
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from torch_cpu_platform import attention, bookkeeping
+from torch_cpu_platform.platform import IS_0_18
 
 
 def _nothing(*_, **__):
@@ -29,16 +32,47 @@ def _install_kernels():
     torch.ops._C.silu_and_mul = None
     # The Mooncake connector asks for it.
     torch.accelerator.current_device_index = lambda: 0
-    # The V2 runner uses these with PP.
+
+
+class _Immediate:
+    """A stream or an event. On CPU, work is done by the time that its call returns."""
+
+    device = torch.device("cpu")
+    __init__ = __enter__ = __exit__ = _nothing
+    record = wait = synchronize = record_event = wait_event = wait_stream = _nothing
+
+
+def _install_streams():
+    """Async scheduling and PP use them. Later releases have some of these stand-ins themselves."""
+    if IS_0_18:
+        torch.Event = torch.cuda.Event = torch.cuda.Stream = _Immediate
+        torch.cuda.current_stream = torch.cuda.stream = _Immediate
+        torch.accelerator.synchronize = torch.accelerator.empty_cache = _nothing
     for method in ("record_event", "wait_event", "synchronize"):
         setattr(torch.cuda.Stream, method, _nothing)
     torch.Tensor.record_stream = _nothing
 
 
+def _ignore_pinning():
+    """Pinning needs a driver, and the V2 runner asks for it whatever the platform."""
+    make = torch.tensor
+    torch.tensor = lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
+
+
 _install_kernels()
+_install_streams()
+if os.environ.get("TRITON_INTERPRET") == "1":
+    _ignore_pinning()
 
 
 class TorchCpuWorker(CPUWorker):
+    def init_device(self):
+        # vLLM 0.18 refuses to start without these names there, though only its C++ kernels use them.
+        with mock.patch.dict(os.environ, LD_PRELOAD="libtcmalloc libiomp"):
+            super().init_device()
+        if IS_0_18:
+            self.model_runner.async_output_copy_stream = _Immediate()
+
     def determine_available_memory(self):
         if self.parallel_config.pipeline_parallel_size > 1:
             # It allocates the tensors that pass between the stages.

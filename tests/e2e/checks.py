@@ -1,0 +1,26 @@
+"""What every run must show, whatever happened in it."""
+
+
+def assert_right(answers, expected):
+    assert [answer.tokens or answer for answer in answers] == expected
+
+
+def assert_right_or_failed(answers, expected):
+    """A failure is the server's own error for the request: no hang, and no broken connection."""
+    for answer, tokens in zip(answers, expected, strict=True):
+        assert answer.tokens == tokens or answer.failed
+
+
+def assert_alive_and_drained(*servers, limit_s=30):
+    for server in servers:
+        assert server.is_ready(), f"{server.log} ends with:\n{server.output()[-6000:]}"
+        server.wait_until_empty(limit_s)
+
+
+def preemptions(server):
+    return server.metric("vllm:num_preemptions_total")
+
+
+def loaded_tokens(server):
+    """The prompt tokens whose KV came through the connector."""
+    return server.metric("vllm:external_prefix_cache_hits_total")
