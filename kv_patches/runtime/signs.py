@@ -12,15 +12,17 @@ from kv_patches.runtime.source import identifiers
 class Sign:
     holds: Callable[[Build], bool]
     """It asks nothing but the build, since a server's other processes reuse the answer."""
+    about: tuple[str, ...] = ()
+    """The engine's addresses and names that it looks for."""
 
     def __and__(self, other: "Sign") -> "Sign":
-        return Sign(lambda build: self.holds(build) and other.holds(build))
+        return Sign(lambda build: self.holds(build) and other.holds(build), self.about + other.about)
 
     def __or__(self, other: "Sign") -> "Sign":
-        return Sign(lambda build: self.holds(build) or other.holds(build))
+        return Sign(lambda build: self.holds(build) or other.holds(build), self.about + other.about)
 
     def __invert__(self) -> "Sign":
-        return Sign(lambda build: not self.holds(build))
+        return Sign(lambda build: not self.holds(build), self.about)
 
 
 ALWAYS = Sign(lambda build: True)
@@ -30,7 +32,7 @@ def defines(address: str) -> Sign:
     """The module, or "module:Name.member", exists."""
     if ":" not in address:
         return Sign(lambda build: build.source.exists(address))
-    return Sign(lambda build: build.source.find(address) is not None)
+    return Sign(lambda build: build.source.find(address) is not None, (address,))
 
 
 def mentions(address: str, identifier: str) -> Sign:
@@ -40,7 +42,7 @@ def mentions(address: str, identifier: str) -> Sign:
         node = build.source.find(address)
         return node is not None and identifier in identifiers(node)
 
-    return Sign(holds)
+    return Sign(holds, (address, identifier))
 
 
 def release(engine: Engine, specifier: str) -> Sign:

@@ -34,9 +34,7 @@ def set_version(folder, version):
 def edited_vllm(folder, file=None, old=None, new=None):
     """The installed vllm, as links, with one file's text changed, or with that file gone."""
     installed = Path(importlib.util.find_spec("vllm").origin).parent
-    shutil.copytree(
-        installed, folder / "vllm", copy_function=os.symlink, ignore=shutil.ignore_patterns("__pycache__")
-    )
+    shutil.copytree(installed, folder / "vllm", copy_function=os.symlink)
     if file:
         text = (installed / file).read_text()
         (folder / "vllm" / file).unlink()
