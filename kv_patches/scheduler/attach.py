@@ -1,58 +1,71 @@
-"""Puts wrappers on each scheduler *instance*.
-
-vllm-ascend and vllm-omni derive schedulers that override a method without calling vLLM's, and
-replace methods at any time. A wrapper on the instance is outermost whatever the class does.
-
-A *part* is a class that is built with the scheduler and wraps some of its methods. A scheduler has
-at most one of each, however many patches ask for it.
-"""
+"""How a patch's declaration turns its rule on, for every scheduler that is built afterwards."""
 
 import functools
-import inspect
 from collections.abc import Callable
+from enum import Enum, auto
 from types import ModuleType
-from typing import Any, TypeVar
 
-import wrapt
-
-from kv_patches.runtime import Hook, own_class
-
-MODULE = "vllm.v1.core.sched.scheduler"
-SCHEDULER = f"{MODULE}:Scheduler"
-REQUEST = "vllm.v1.request:Request"
-
-Part = TypeVar("Part")
+from kv_patches.runtime import Hook, own_class, state_of, wrap
+from kv_patches.scheduler.protocols import Scheduler
+from kv_patches.scheduler.releases import MODULE
 
 
-def attach(scheduler: Any, part: Callable[[Any], Part]) -> Part:
-    """The scheduler's one `part`. Parts that are built later wrap those built earlier."""
-    parts = vars(scheduler).setdefault("_kv_patches_parts", {})
-    if part not in parts:
-        parts[part] = part(scheduler)
-    return parts[part]
+class Rule(Enum):
+    STALE_OUTPUT = auto()
+    KV_DELIVERY = auto()
+    SILENT_PREEMPTIONS = auto()
+    REUSED_ID = auto()
+    PROMPT_LOGPROBS = auto()
+    PROGRESS = auto()
+    PARKING = auto()
+    STREAMING_INPUT = auto()
+    QUEUED_SESSION = auto()
+    UNWRITTEN_BLOCKS = auto()
+    BLOCK_OWNERSHIP = auto()
+    POLLING = auto()
+    DEFERRED_FREE = auto()
+    WINDOW_DEFERRED_FREE = auto()
+    PREEMPTION_STORM = auto()
+    FAILED_LOADS = auto()
+    LOAD_DEADLOCK = auto()
 
 
-def wrap(scheduler: Any, method: str, wrapper: Callable[..., Any]) -> None:
-    """From now on, `scheduler.method(*args)` calls `wrapper(inner, *args)`."""
-    current = getattr(scheduler, method)
-    cls = type(scheduler)
+ENABLED: set[Rule] = set()
 
-    def from_class(*args: Any, **kwargs: Any) -> Any:
-        # Looked up on each call: vllm-ascend wraps class methods after the scheduler is built.
-        return getattr(cls, method)(scheduler, *args, **kwargs)
+_ADAPTER_SEAMS = (
+    "Scheduler.__init__(...)",
+    "Scheduler.connector",
+    "Scheduler.kv_cache_manager",
+    "Scheduler.vllm_config",
+    "vllm.config.scheduler:SchedulerConfig.async_scheduling",
+    "vllm.config.parallel:ParallelConfig.pipeline_parallel_size",
+)
 
-    inner = from_class if inspect.ismethod(current) and method not in vars(scheduler) else current
-    setattr(scheduler, method, functools.update_wrapper(functools.partial(wrapper, inner), current))
 
+def enables(*rules: Rule, seams: tuple[str, ...]) -> Hook:
+    """The patch's own rule comes first. Any others belong to patches that it `needs`.
 
-def on_every_scheduler(part: Callable[[Any], object], *seams: str) -> Hook:
-    """The hook that attaches `part` to every scheduler that derives from vLLM's."""
-
-    def built(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> None:
-        wrapped(*args, **kwargs)
-        attach(scheduler, part)
+    Those patches are "not needed" where stock cannot have their fault, so their own hooks do not land
+    there. This patch opens the way to the fault, and so brings the rule.
+    """
 
     def apply(module: ModuleType) -> None:
-        wrapt.wrap_function_wrapper(own_class(module, "Scheduler"), "__init__", built)
+        ENABLED.update(rules)
+        _attach_to_each(own_class(module, "Scheduler"))
 
-    return Hook(MODULE, apply, tuple(dict.fromkeys(("Scheduler.__init__(...)", *seams))))
+    return Hook(MODULE, apply, tuple(dict.fromkeys((*_ADAPTER_SEAMS, *seams))))
+
+
+def attach(scheduler: Scheduler) -> None:
+    from kv_patches.scheduler.adapter import Adapter  # It imports the files that import this one.
+
+    state_of(scheduler, Adapter)
+
+
+@functools.cache
+def _attach_to_each(scheduler_class: type) -> None:
+    def build(init: Callable[..., None], scheduler: Scheduler, *args: object, **kwargs: object) -> None:
+        init(*args, **kwargs)
+        attach(scheduler)
+
+    wrap(scheduler_class, "__init__", build)

@@ -1,23 +1,24 @@
-"""The steps that are scheduled and whose output has not come back. `tracker` connects it to vLLM.
+"""The steps that are scheduled and whose output has not come back.
 
-Steps land in the order in which they were launched. A request's share of a step is *stale* once
+Steps land in the order in which they were launched. A request's output from a step is *stale* once
 the request has lost the state that the step was planned on. Then:
 
-1. Each stale share has one fate.
-2. A kept share can still be dropped. A dropped one is never kept again, since its position may
+1. Each stale output has one fate.
+2. A kept output can still be dropped. A dropped one is never kept again, since its position may
    have been sampled anew.
-3. A share belongs to the request that it was scheduled for. Once that request's id has passed to
-   another, the share is an orphan, and nothing that happens to the newcomer touches it.
+3. An output belongs to the request that it was scheduled for. Once that request's id has passed to
+   another, the output is an orphan, and nothing that happens to the newcomer touches it.
 """
 
 from collections import deque
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+
+from kv_patches.scheduler.protocols import SchedulerOutput
 
 
 class Fate(IntEnum):
-    """A share's fate only ever moves down this list."""
+    """An output's fate only ever moves down this list."""
 
     KEEP = 1
     DROP = 2
@@ -26,10 +27,9 @@ class Fate(IntEnum):
 
 @dataclass(slots=True)
 class Step:
-    batch: Any
-    """The engine's `SchedulerOutput`."""
+    batch: SchedulerOutput
     fates: dict[str, Fate] = field(default_factory=dict)
-    """By request id, for the stale shares alone."""
+    """By request id, for the stale outputs alone."""
 
 
 class Flight:
@@ -37,34 +37,35 @@ class Flight:
         self.steps: deque[Step] = deque()
         self.has_stale = False
 
-    def launch(self, batch: Any) -> None:
+    def launch(self, batch: SchedulerOutput) -> None:
         if batch.num_scheduled_tokens:
             self.steps.append(Step(batch))
 
-    def find(self, batch: Any) -> Step | None:
+    def find(self, batch: SchedulerOutput) -> Step | None:
         for step in self.steps:
             if step.batch is batch:
                 return step
         return None
 
-    def land(self, batch: Any) -> Step | None:
-        """Forgets the batch and any before it. None for a batch that had no request."""
+    def land(self, batch: SchedulerOutput) -> dict[str, Fate]:
+        """Forgets the batch and any before it. Gives the fates of its stale outputs."""
         step = self.find(batch)
-        if step is not None:
-            while self.steps.popleft() is not step:
-                pass
-            self.has_stale = self.has_stale and any(other.fates for other in self.steps)
-        return step
+        if step is None:
+            return {}
+        while self.steps.popleft() is not step:
+            pass
+        self.has_stale = self.has_stale and any(other.fates for other in self.steps)
+        return step.fates
 
     def mark(self, request_id: str, fate: Fate) -> None:
-        """Makes all of the request's shares in flight stale."""
+        """Makes all of the request's output in flight stale."""
         for step in self.steps:
             if request_id in step.batch.num_scheduled_tokens:
                 step.fates[request_id] = max(fate, step.fates.get(request_id, fate))
                 self.has_stale = True
 
     def kept(self) -> set[str]:
-        """The requests that wait for a kept share."""
+        """The requests that wait for a kept output."""
         return {name for step in self.steps for name, fate in step.fates.items() if fate is Fate.KEEP}
 
     def awaits(self, request_id: str) -> bool:

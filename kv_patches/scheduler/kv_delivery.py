@@ -11,48 +11,41 @@ Rules:
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from kv_patches.runtime import VLLM, Hook, Patch, defines, own_class
 from kv_patches.runtime.signs import ALWAYS
-from kv_patches.scheduler import upstream
-from kv_patches.scheduler.attach import attach, on_every_scheduler, wrap
-from kv_patches.scheduler.progress import Progress
-from kv_patches.scheduler.tracker import Tracker
+from kv_patches.scheduler import releases, stale_output
+from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.releases import CONNECTORS
 
-_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 _ASCEND_POOLS = "vllm_ascend.distributed.kv_transfer.kv_pool"
 _ASCEND_BACKPORT = "vllm_ascend.patch.platform.patch_kv_delivery_preemption"
 _BEST_EFFORT = (
-    f"{_CONNECTORS}.offloading_connector:OffloadingConnector",
-    f"{_CONNECTORS}.simple_cpu_offload_connector:SimpleCPUOffloadConnector",
+    f"{CONNECTORS}.offloading_connector:OffloadingConnector",
+    f"{CONNECTORS}.simple_cpu_offload_connector:SimpleCPUOffloadConnector",
     f"{_ASCEND_POOLS}.ascend_store.ascend_store_connector:AscendStoreConnector",
     f"{_ASCEND_POOLS}.recompute_cpu_offload.recompute_cpu_offload_connector:RecomputeCPUOffloadConnectorV1",
 )
 
 
-def requires_delivery(connector: Any) -> bool:
-    return bool(getattr(connector, "requires_kv_delivery", False))
-
-
 class _Default:
     """Like a property, but a connector may assign its own value over it."""
 
-    def __init__(self, compute: Callable[[Any], bool]) -> None:
+    def __init__(self, compute: Callable[[object], bool]) -> None:
         self._compute = compute
 
-    def __get__(self, connector: Any, owner: type | None = None) -> Any:
+    def __get__(self, connector: object, owner: type | None = None) -> "_Default | bool":
         return self if connector is None else self._compute(connector)
 
 
-def _has_producer_role(connector: Any) -> bool:
+def _has_producer_role(connector: object) -> bool:
     # A third-party connector may never call the base class's __init__.
     config = getattr(connector, "_kv_transfer_config", None)
     return config is not None and bool(config.is_kv_producer)
 
 
-def _any_child_requires_delivery(connector: Any) -> bool:
-    return any(map(requires_delivery, connector._connectors))
+def _any_child_requires_delivery(connector: object) -> bool:
+    return any(map(stale_output.requires_delivery, vars(connector)["_connectors"]))
 
 
 _DEFAULTS = {
@@ -77,39 +70,20 @@ def _declare_over_backport(module: ModuleType) -> None:
         getattr(module, name).requires_kv_delivery = _DEFAULTS.get(name, False)
 
 
-class KvDelivery:
-    SEAMS = (*Progress.SEAMS, "Scheduler._preempt_request(request, ...)", "Scheduler.connector")
-
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
-        self._tracker = attach(scheduler, Tracker)
-        attach(scheduler, Progress)
-        wrap(scheduler, "_preempt_request", self._preempt)
-
-    def _preempt(self, preempt: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        result = preempt(request, *args, **kwargs)
-        if requires_delivery(self._scheduler.connector) or self._feeds_next_stage(request):
-            self._tracker.drop(request)
-        return result
-
-    def _feeds_next_stage(self, request: Any) -> bool:
-        """A vllm-omni stage hands its KV to the next one without a KV connector."""
-        sends_kv = getattr(self._scheduler, "_should_transfer_kv_for_request", None)
-        return sends_kv is not None and sends_kv(request.request_id)
-
-
 PATCH = Patch(
     name="scheduler.kv-delivery",
     symptom="A prefill server under memory pressure answers 200, and the decode server waits for ever",
-    upstream=(upstream.KV_DELIVERY_FIX,),
+    upstream=(releases.KV_DELIVERY_FIX,),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.27"),
-    not_needed={"this build's scheduler honours requires_kv_delivery": upstream.HONOURS_KV_DELIVERY},
+    not_needed={"this build's scheduler honours requires_kv_delivery": releases.HONOURS_KV_DELIVERY},
+    needs=(*stale_output.DROPPING_NEEDS, "scheduler.negative-counter"),
     hooks=(
-        on_every_scheduler(KvDelivery, *KvDelivery.SEAMS),
-        _declare(f"{_CONNECTORS}.base:KVConnectorBase_V1", "KVConnectorBase_V1._kv_transfer_config"),
-        _declare(f"{_CONNECTORS}.multi_connector:MultiConnector", "MultiConnector._connectors"),
+        enables(Rule.KV_DELIVERY, *stale_output.DROPPING_RULES, seams=stale_output.DROPPING_SEAMS),
+        *releases.NEXT_STAGE_HOOKS,
+        _declare(releases.CONNECTOR, "KVConnectorBase_V1._kv_transfer_config"),
+        _declare(releases.MULTI_CONNECTOR, "MultiConnector._connectors"),
         *(_declare(address, optional=True) for address in _BEST_EFFORT),
         Hook(_ASCEND_BACKPORT, _declare_over_backport, _IN_BACKPORT, when=defines(_ASCEND_BACKPORT)),
     ),

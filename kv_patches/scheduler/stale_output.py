@@ -2,147 +2,268 @@
 
 Cause: with async scheduling or pipeline parallelism, a request can be preempted while steps that
 include it are still running. The scheduler then applies their output, which is stale, to counters
-that it has reset, or resumes the request and samples the same position twice.
+that it has reset, or resumes the request and samples the same position twice. It also matches output
+to requests by id, so a request that takes the id of one that just ended gets that one's last token.
 
 Rules:
-1. Stale output is kept: its tokens reach the client once and in order. It leaves the counters at
-   zero, and the request does not resume until all of it is in.
-2. It is dropped after `reset_prefix_cache(reset_running_requests=True)`, since a reset marks new
-   weights. `kv_delivery` and `streaming_input` drop it for their own reasons.
+1. `StaleOutputs._fate` says whether a stale output is kept or dropped.
+2. A kept output's tokens reach the client once and in order. It leaves the counters at zero, and the
+   request does not resume until all of it is in.
+3. A dropped output is hidden from the scheduler.
 """
 
 import copy
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
 
-from kv_patches.runtime import VLLM, Intervention, Patch
-from kv_patches.scheduler import upstream
-from kv_patches.scheduler.attach import attach, on_every_scheduler, wrap
-from kv_patches.scheduler.flight import Fate
-from kv_patches.scheduler.parked_request import Parking
-from kv_patches.scheduler.tracker import Tracker
+from kv_patches.runtime import ASCEND, VLLM, Intervention, Patch, mentions
+from kv_patches.scheduler import prompt_logprobs, releases, waiting
+from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.flight import Fate, Flight
+from kv_patches.scheduler.protocols import (
+    DraftTokenIds,
+    ModelRunnerOutput,
+    Request,
+    Scheduler,
+    SchedulerOutput,
+)
 
 KEPT = Intervention("stale_outputs_kept", "Stale outputs that were delivered after a preemption")
+DROPPED = Intervention("stale_outputs_dropped", "Stale outputs that were dropped")
+
+SEAMS = (
+    *waiting.FLIGHT_SEAMS,
+    *releases.COUNTER_SEAMS,
+    f"{releases.REQUEST}.spec_token_ids",
+    f"{releases.REQUEST}.resumable",
+)
+# A patch that drops output at a preemption can starve requests and lose prompt logprobs.
+DROPPING_NEEDS = ("scheduler.kv-both-livelock", "scheduler.prompt-logprobs")
+DROPPING_RULES = (Rule.PROGRESS, Rule.PROMPT_LOGPROBS)
+DROPPING_SEAMS = (*SEAMS, *waiting.Progress.SEAMS, *prompt_logprobs.SEAMS)
 
 
-class StaleOutput:
-    SEAMS = (
-        *Parking.SEAMS,
-        "Scheduler._preempt_request(request, ...)",
-        "Scheduler._is_blocked_waiting_status(status)",
-        "Scheduler._try_promote_blocked_waiting_request(request)",
-        "Scheduler.reset_prefix_cache(reset_running_requests, ...)",
-        "Scheduler.update_draft_token_ids(draft_token_ids)",
-        "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
-        "vllm.v1.core.sched.output:SchedulerOutput.scheduled_spec_decode_tokens",
-        "vllm.v1.outputs:ModelRunnerOutput.req_id_to_index",
-        "vllm.v1.request:Request.resumable",
-    )
+class Cause(Enum):
+    """How a request lost the state that its steps in flight were planned on."""
 
-    def __init__(self, scheduler: Any) -> None:
-        from vllm.v1.request import RequestStatus
+    PREEMPTION = auto()
+    CACHE_RESET = auto()
+    END_OF_TURN = auto()
+    FAILED_LOAD = auto()
+    REUSED_ID = auto()
 
-        self._scheduler = scheduler
-        self._tracker = attach(scheduler, Tracker)
-        self._flight = self._tracker.flight
-        self._preempted = RequestStatus.PREEMPTED
+
+def requires_delivery(connector: object) -> bool:
+    """`kv_delivery` gives the engine's connectors this attribute. A third party's may lack it."""
+    return bool(getattr(connector, "requires_kv_delivery", False))
+
+
+class StaleOutputs:
+    def __init__(self, scheduler: Scheduler, flight: Flight, rules: set[Rule]) -> None:
+        self.just_landed: dict[str, Fate] = {}
+        """The stale outputs of the latest step to come back."""
+        self._scheduler, self._flight, self._rules = scheduler, flight, rules
         self._is_async = any(cls.__name__ == "AsyncScheduler" for cls in type(scheduler).__mro__)
-        self._just_landed: dict[str, Fate] = {}
-        attach(scheduler, Parking)
-        wrap(scheduler, "_preempt_request", self._preempt)
-        wrap(scheduler, "reset_prefix_cache", self._reset)
-        wrap(scheduler, "_is_blocked_waiting_status", self._may_be_blocked)
-        wrap(scheduler, "_try_promote_blocked_waiting_request", self._may_resume)
-        wrap(scheduler, "update_from_output", self._update)
-        wrap(scheduler, "update_draft_token_ids", self._take_drafts)
 
-    def _preempt(self, preempt: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        result = preempt(request, *args, **kwargs)
-        # vllm-ascend's backport says in this argument that it wants the output dropped.
-        if request.resumable or kwargs.get("drop_stale_output"):
-            self._tracker.drop(request)
-        else:
-            self._tracker.keep(request)
-        return result
+    def _fate(self, request: Request, cause: Cause, engine_drops: bool | None) -> Fate | None:
+        """The table in docs/scheduler.md, row by row. None leaves the output to the engine."""
+        scheduler, rules = self._scheduler, self._rules
+        if cause is Cause.REUSED_ID:
+            return Fate.ORPHAN
+        if cause in (Cause.FAILED_LOAD, Cause.CACHE_RESET, Cause.END_OF_TURN):
+            return Fate.DROP
+        if request.resumable and rules & {Rule.STREAMING_INPUT, Rule.STALE_OUTPUT}:
+            return Fate.DROP
+        if Rule.KV_DELIVERY in rules and (
+            requires_delivery(scheduler.connector) or releases.feeds_next_stage(scheduler, request)
+        ):
+            return Fate.DROP
+        if Rule.SILENT_PREEMPTIONS in rules and engine_drops is None:
+            return Fate.DROP
+        if Rule.STALE_OUTPUT in rules:
+            return Fate.DROP if engine_drops else Fate.KEEP
+        return None
 
-    def _reset(self, reset: Any, reset_running_requests: bool = False, *args: Any, **kwargs: Any) -> Any:
-        running = list(self._scheduler.running)
+    def decide(self, request: Request, cause: Cause, engine_drops: bool | None = None) -> Fate | None:
+        """Gives all of the request's output in flight its fate. The caller sets `num_computed_tokens`."""
+        fate = self._fate(request, cause, engine_drops)
+        if fate is not None:
+            self._flight.mark(request.request_id, fate)
+            request.spec_token_ids = []
+            releases.expect_no_output(request)
+        return fate
+
+    def add_request(self, add: Callable[[Request], None], request: Request) -> None:
+        # An id that the scheduler knows is the next chunk of a streaming session.
+        if request.request_id not in self._scheduler.requests:
+            if self._flight.carries(request.request_id):
+                self.decide(request, Cause.REUSED_ID)
+            # vllm-omni turns a notice that an id has finished into an abort of whoever has it.
+            if notices := self._scheduler.finished_req_ids_dict:
+                notices.get(request.client_index, set()).discard(request.request_id)
+        return add(request)
+
+    def reset_prefix_cache(self, reset: Callable[[bool], bool], reset_running_requests: bool = False) -> bool:
+        requests, running = self._scheduler.requests, list(self._scheduler.running)
         try:
-            return reset(reset_running_requests, *args, **kwargs)
+            return reset(reset_running_requests)
         finally:  # A reset that raises has preempted them all the same.
             if reset_running_requests:
-                for request_id in self._flight.kept():
-                    self._flight.mark(request_id, Fate.DROP)
-                for request in running:
-                    if vars(request).get("discard_latest_async_tokens"):  # 0.18's own way to skip
-                        request.discard_latest_async_tokens = False
+                for request in {
+                    *running,
+                    *(requests[name] for name in self._flight.kept() & requests.keys()),
+                }:
+                    self.decide(request, Cause.CACHE_RESET)
 
-    def _may_be_blocked(self, is_blocked: Any, status: Any) -> bool:
-        return (self._flight.has_stale and status == self._preempted) or is_blocked(status)
+    def may_be_blocked(self, is_blocked: Callable[[Enum], bool], status: Enum) -> bool:
+        return (self._flight.has_stale and status.name == "PREEMPTED") or is_blocked(status)
 
-    def _may_resume(self, promote: Any, request: Any) -> bool:
-        if request.status == self._preempted:
+    def may_resume(self, promote: Callable[[Request], bool], request: Request) -> bool:
+        if request.status.name == "PREEMPTED":
             return not self._flight.awaits(request.request_id)
         return promote(request)
 
-    def _update(
-        self, update: Any, scheduler_output: Any, model_runner_output: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        step = self._flight.find(scheduler_output) if self._flight.has_stale else None
-        self._just_landed = step.fates if step else {}
-        if not self._just_landed:
-            return update(scheduler_output, model_runner_output, *args, **kwargs)
+    def without_dropped(self, batch: SchedulerOutput) -> SchedulerOutput:
+        dropped = {name: fate for name, fate in self.just_landed.items() if fate is not Fate.KEEP}
+        if not dropped:
+            return batch
+        batch = copy.copy(batch)
+        batch.num_scheduled_tokens = visible = _VisibleTokens(batch.num_scheduled_tokens)
+        for request_id, fate in dropped.items():
+            tokens = visible.hidden[request_id] = visible.pop(request_id)
+            DROPPED.record("dropped the stale output of request %r", request_id)
+            if fate is Fate.DROP and request_id in self._scheduler.requests:
+                releases.count_as_landed(self._scheduler.requests[request_id], tokens)
+        return batch
 
+    @contextmanager
+    def keeping(self, batch: SchedulerOutput, output: ModelRunnerOutput) -> Iterator[None]:
+        """Around the update that takes in the step's kept outputs."""
         requests = self._scheduler.requests
         kept = [
             requests[name]
-            for name, fate in self._just_landed.items()
-            if fate is Fate.KEEP and name in requests
+            for name, fate in self.just_landed.items()
+            if fate is Fate.KEEP and name in requests and not requests[name].is_finished()
         ]
-        kept = [request for request in kept if not request.is_finished()]
         for request in kept:
             KEPT.record("delivered the stale output of preempted request %r", request.request_id)
-            request.num_output_placeholders = self._loan(
-                request.request_id, scheduler_output, model_runner_output
-            )
-        results = update(scheduler_output, model_runner_output, *args, **kwargs)
+            request.num_output_placeholders = self._placeholders_for(request.request_id, batch, output)
+        yield
         for request in kept:
             request.num_output_placeholders = 0
             request.spec_token_ids = []
         if finished := [request for request in kept if request.is_finished()]:
             self._scheduler.skipped_waiting.remove_requests(finished)
-        return results
 
-    def _loan(self, request_id: str, batch: Any, output: Any) -> int:
-        """The placeholders that a kept output needs for the length of one update.
-
-        The update takes back one for each rejected draft and, if async, one for each token. What is
-        left must be the number of new tokens: with nothing computed, that is how far back the
-        structured-output manager looks for the end of reasoning.
-        """
+    def _placeholders_for(self, request_id: str, batch: SchedulerOutput, output: ModelRunnerOutput) -> int:
         sampled = output.sampled_token_ids
-        new = len(sampled[output.req_id_to_index[request_id]]) if sampled else 0
+        new_tokens = len(sampled[output.req_id_to_index[request_id]]) if sampled else 0
         drafts = len(batch.scheduled_spec_decode_tokens.get(request_id, ()))
-        rejected = drafts + 1 - new if drafts and new else 0
-        return rejected + new * self._is_async + new
+        rejected_drafts = drafts + 1 - new_tokens if drafts and new_tokens else 0
+        taken_by_the_update = rejected_drafts + (new_tokens if self._is_async else 0)
+        # With nothing computed, what is left is how far back the grammar looks for the end of reasoning.
+        return taken_by_the_update + new_tokens
 
-    def _take_drafts(self, take: Any, draft_token_ids: Any) -> Any:
+    def take_fresh_drafts(
+        self, take: Callable[[DraftTokenIds], None], draft_token_ids: DraftTokenIds
+    ) -> None:
         """Drafts that follow a stale output would be scheduled with no token before them."""
-        if self._just_landed:
+        if self.just_landed:
             pairs = zip(draft_token_ids.req_ids, draft_token_ids.draft_token_ids, strict=True)
-            fresh = {name: drafts for name, drafts in pairs if name not in self._just_landed}
+            fresh = {name: drafts for name, drafts in pairs if name not in self.just_landed}
             draft_token_ids = copy.copy(draft_token_ids)
             draft_token_ids.req_ids, draft_token_ids.draft_token_ids = list(fresh), list(fresh.values())
         return take(draft_token_ids)
 
 
+class _VisibleTokens(dict[str, int]):
+    """Tokens by request. A hidden request is in no loop, but can be looked up, as routed experts need."""
+
+    def __init__(self, tokens: dict[str, int]) -> None:
+        super().__init__(tokens)
+        self.hidden: dict[str, int] = {}
+
+    def __missing__(self, request_id: str) -> int:
+        return self.hidden[request_id]
+
+
 PATCH = Patch(
     name="scheduler.stale-output",
     symptom="After a preemption or a cache reset, a stream repeats or skips tokens, or the engine dies",
-    upstream=(upstream.STALE_OUTPUT_FIX, "https://github.com/vllm-project/vllm-ascend/pull/14723"),
+    upstream=(releases.STALE_OUTPUT_FIX, "https://github.com/vllm-project/vllm-ascend/pull/14723"),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.27"),
-    not_needed={"this build tracks stale output itself": upstream.TRACKS_STALE_OUTPUT},
-    hooks=(on_every_scheduler(StaleOutput, *StaleOutput.SEAMS),),
+    not_needed={"this build tracks stale output itself": releases.TRACKS_STALE_OUTPUT},
+    needs=(*DROPPING_NEEDS, "scheduler.parked-request"),
+    hooks=(
+        enables(
+            Rule.STALE_OUTPUT,
+            *DROPPING_RULES,
+            Rule.PARKING,
+            seams=(
+                *DROPPING_SEAMS,
+                *waiting.Parking.SEAMS,
+                "Scheduler._is_blocked_waiting_status(status)",
+                "Scheduler._try_promote_blocked_waiting_request(request)",
+                "Scheduler.reset_prefix_cache(reset_running_requests, ...)",
+                "Scheduler.update_draft_token_ids(draft_token_ids)",
+                "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
+                f"{releases.OUTPUT}:SchedulerOutput.scheduled_spec_decode_tokens",
+                "vllm.v1.outputs:ModelRunnerOutput.req_id_to_index",
+            ),
+        ),
+    ),
     messages=("assert request.num_output_placeholders >= 0",),
+)
+
+# It takes ids that repeat, as with VLLM_DISABLE_REQUEST_ID_RANDOMIZATION=1.
+REUSED_ID_PATCH = Patch(
+    name="scheduler.reused-id",
+    symptom="A request that reuses the id of one that just ended gets that one's last token",
+    upstream=(releases.STALE_OUTPUT_FIX,),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.18"),
+    not_needed={},
+    hooks=(
+        enables(
+            Rule.REUSED_ID,
+            seams=(*SEAMS, "Scheduler.add_request(request)", "Scheduler.finished_req_ids_dict"),
+        ),
+        *releases.NEXT_STAGE_HOOKS,
+    ),
+)
+
+# These are copies of `schedule` from before vLLM's fix. They preempt without saying what becomes of
+# stale output, so a producer keeps it, and they resume a request without waiting for it.
+_BALANCE, _PROFILING_CHUNK = (
+    mentions(module, "_preempt_request") & ~mentions(module, "drop_stale_output")
+    for module in (
+        "vllm_ascend.patch.platform.patch_balance_schedule",
+        "vllm_ascend.core.scheduler_profiling_chunk",
+    )
+)
+
+ASCEND_PATCH = Patch(
+    name="scheduler.ascend-stale-output",
+    symptom="With the balance or profiling-chunk scheduler, a prefill server hands off freed blocks",
+    upstream=(releases.STALE_OUTPUT_FIX, releases.KV_DELIVERY_FIX),
+    engine=ASCEND,
+    offered=">=0.26",
+    tested=ASCEND.tested(">=0.27"),
+    not_needed={
+        "scheduler.stale-output covers every scheduler of this vllm": ~releases.TRACKS_STALE_OUTPUT,
+        "no copy of the scheduler in this build preempts without vLLM's fix": ~(_BALANCE | _PROFILING_CHUNK),
+    },
+    needs=DROPPING_NEEDS,
+    hooks=(
+        enables(
+            Rule.SILENT_PREEMPTIONS,
+            *DROPPING_RULES,
+            seams=(*DROPPING_SEAMS, "Scheduler._preempt_request(request, timestamp, drop_stale_output)"),
+        ),
+        *releases.COUNTER_HOOKS,
+    ),
 )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from kv_patches.runtime.build import Build
-from kv_patches.scheduler.upstream import TRACKS_STALE_OUTPUT
+from kv_patches.scheduler.releases import TRACKS_STALE_OUTPUT
 from kv_patches.verify.harness.engine import Setup
 
 Variant = Callable[[Setup], Setup]

@@ -1,11 +1,11 @@
 import importlib.util
 
+from kv_patches.scheduler.deferred_frees import PROFILING_CHUNK_MODULE as MODULE
 from kv_patches.verify import NotApplicable
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.schedulers import variants
 from kv_patches.verify.harness.transfer_simulation import simulate_after
 from kv_patches.verify.worker.deferred_free import JOBS
-from kv_patches.worker.transfers.ascend_deferred_free import MODULE
 
 
 def reproduce() -> str:

@@ -7,11 +7,11 @@ pytest.importorskip("vllm.utils.hashing")
 
 from vllm.v1.outputs import KVConnectorOutput
 
+from kv_patches.scheduler.block_ownership import LATE_REPORTS
 from kv_patches.verify.harness.engine import Setup, free_blocks
 from kv_patches.verify.harness.paged_worker import model_output
 from kv_patches.verify.harness.transfer_simulation import job, prepare, simulate, wired
 from kv_patches.verify.harness.wire import Load, Plan, Save
-from kv_patches.worker.transfers.block_ownership import LATE_REPORTS
 
 pytestmark = pytest.mark.patch("worker.block-ownership")
 

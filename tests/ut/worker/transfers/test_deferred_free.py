@@ -2,10 +2,10 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
+from kv_patches.scheduler.preemption_storm import WAITS
 from kv_patches.verify.harness.engine import Setup, free_blocks
 from kv_patches.verify.harness.transfer_simulation import job, prepare, simulate, wired
 from kv_patches.verify.harness.wire import Load, Plan
-from kv_patches.worker.transfers.preemption_storm import WAITS
 
 pytestmark = pytest.mark.patch("worker.block-ownership")
 

@@ -4,10 +4,10 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
+from kv_patches.scheduler.failed_loads import FAILED_LOADS
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.transfer_simulation import job, simulate, wired
 from kv_patches.verify.harness.wire import Load, Plan
-from kv_patches.worker.transfers.failed_loads import FAILED_LOADS
 
 pytestmark = pytest.mark.patch("worker.failed-loads")
 

@@ -2,7 +2,7 @@ from itertools import permutations
 
 import pytest
 
-from kv_patches.worker.transfers.holds import Holds, Report, Transfer
+from kv_patches.scheduler.holds import Holds, Report, Transfer
 
 
 @pytest.mark.parametrize("order", list(permutations(Transfer)))

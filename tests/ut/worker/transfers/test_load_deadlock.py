@@ -2,10 +2,10 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
+from kv_patches.scheduler.load_deadlock import GIVEN_UP
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.transfer_simulation import job, prepare, simulate
 from kv_patches.verify.harness.wire import Load, Plan
-from kv_patches.worker.transfers.load_deadlock import GIVEN_UP
 
 pytestmark = pytest.mark.patch("worker.load-deadlock")
 

@@ -8,13 +8,12 @@ immediate, and the scheduler preempts only what it must, whichever way it picks 
 """
 
 import math
-from typing import Any
 
 from kv_patches.runtime import VLLM, Intervention, Patch
-from kv_patches.scheduler.attach import REQUEST, attach, on_every_scheduler, wrap
-from kv_patches.scheduler.tracker import Tracker, empty_step
-from kv_patches.scheduler.upstream import SPARES_BLOCKS_IN_FLIGHT
-from kv_patches.worker.transfers import releases
+from kv_patches.scheduler import releases, waiting
+from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.flight import Flight
+from kv_patches.scheduler.protocols import Scheduler
 
 WAITS = Intervention(
     "shortage_waits", "Steps that waited for those in flight, in place of preempting in vain"
@@ -23,35 +22,29 @@ WAITS = Intervention(
 
 class Shortage:
     SEAMS = (
-        *Tracker.SEAMS,
+        *waiting.FLIGHT_SEAMS,
         *releases.BLOCK_COUNT_SEAMS,
         *releases.BLOCK_SIZE_SEAMS,
-        "Scheduler.running",
         "Scheduler.max_num_scheduled_tokens",
         "Scheduler.num_lookahead_tokens",
-        f"{REQUEST}.num_tokens_with_spec",
+        "vllm.config.kv_transfer:KVTransferConfig.is_kv_consumer",
+        f"{releases.REQUEST}.num_tokens_with_spec",
+        f"{releases.REQUEST}.num_output_placeholders",
     )
 
-    def __init__(self, scheduler: Any) -> None:
-        self.frees_are_deferred = False
-        """For a release that has no `defer_block_free` to say so."""
-        self._scheduler = scheduler
-        self._steps = attach(scheduler, Tracker).flight.steps
+    def __init__(self, scheduler: Scheduler, flight: Flight) -> None:
+        self._scheduler, self._steps = scheduler, flight.steps
         self._pool = scheduler.kv_cache_manager.block_pool
         sizes = releases.block_sizes(scheduler)
         self._stride = math.gcd(*sizes)
         self._most_per_step = sum(scheduler.max_num_scheduled_tokens // size for size in sizes)
         self._most_per_request = sum(2 + scheduler.num_lookahead_tokens // size for size in sizes)
-        wrap(scheduler, "schedule", self._schedule)
 
-    def _schedule(self, schedule: Any, *args: Any, **kwargs: Any) -> Any:
-        scheduler = self._scheduler
-        if not (
-            self._steps and (self.frees_are_deferred or scheduler.defer_block_free) and self._runs_short()
-        ):
-            return schedule(*args, **kwargs)
+    def needs_empty_step(self) -> bool:
+        if not (self._steps and self._runs_short()):
+            return False
         WAITS.record("blocks ran short, so a step waits for those in flight before it preempts")
-        return empty_step(scheduler, schedule, *args, **kwargs)
+        return True
 
     def _runs_short(self) -> bool:
         """Whether the running requests ask for more blocks than are free. In doubt, it says that they do."""
@@ -60,7 +53,7 @@ class Shortage:
         if free >= self._most_per_step + self._most_per_request * len(scheduler.running):
             return False
         lookahead, budget = scheduler.num_lookahead_tokens, scheduler.max_num_scheduled_tokens
-        chunk = min(scheduler.scheduler_config.long_prefill_token_threshold or budget, budget)
+        chunk = min(scheduler.vllm_config.scheduler_config.long_prefill_token_threshold or budget, budget)
         for request in scheduler.running:
             computed, pending = request.num_computed_tokens, request.num_output_placeholders
             tokens = min(request.num_tokens_with_spec + pending, computed + chunk)
@@ -87,7 +80,7 @@ PATCH = Patch(
     tested=VLLM.tested(">=0.24,<0.30"),
     not_needed={
         "only worker.deferred-free defers frees here, and it brings this rule": releases.FREES_AT_ONCE,
-        "this build preempts no request whose blocks are in flight": SPARES_BLOCKS_IN_FLIGHT,
+        "this build preempts no request whose blocks are in flight": releases.SPARES_BLOCKS_IN_FLIGHT,
     },
-    hooks=(on_every_scheduler(Shortage, *Shortage.SEAMS, "Scheduler.defer_block_free"),),
+    hooks=(enables(Rule.PREEMPTION_STORM, seams=(*Shortage.SEAMS, "Scheduler.defer_block_free")),),
 )

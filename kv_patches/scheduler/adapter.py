@@ -1,0 +1,238 @@
+"""Connects the rules to one scheduler: one wrapper on each engine method, which calls them in order.
+
+The wrappers are on the *instance*. vllm-ascend and vllm-omni derive schedulers that override a method
+without calling vLLM's, and replace methods at any time. A wrapper on the instance is outermost
+whatever the class does.
+
+A rule that is off, or whose fault this server cannot have, is None. A method that no rule needs is
+not wrapped.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+from kv_patches.runtime import wrap
+from kv_patches.scheduler import releases, sessions
+from kv_patches.scheduler.attach import ENABLED, Rule
+from kv_patches.scheduler.block_ownership import BlockOwnership
+from kv_patches.scheduler.deferred_frees import DeferredFrees, drops_blocks_as_it_goes
+from kv_patches.scheduler.failed_loads import FailedLoads
+from kv_patches.scheduler.flight import Fate, Flight
+from kv_patches.scheduler.load_deadlock import LoadOrder
+from kv_patches.scheduler.preemption_storm import Shortage
+from kv_patches.scheduler.prompt_logprobs import PromptLogprobs
+from kv_patches.scheduler.protocols import (
+    ModelRunnerOutput,
+    OutputsByClient,
+    Request,
+    Scheduler,
+    SchedulerOutput,
+)
+from kv_patches.scheduler.stale_output import Cause, StaleOutputs
+from kv_patches.scheduler.unwritten_blocks import evict_unwritten_blocks
+from kv_patches.scheduler.waiting import Parking, Progress, Unloading
+
+Result = TypeVar("Result")
+
+
+def steps_overlap(scheduler: Scheduler) -> bool:
+    config = scheduler.vllm_config
+    return bool(config.scheduler_config.async_scheduling) or config.parallel_config.pipeline_parallel_size > 1
+
+
+def rules_for(scheduler: Scheduler) -> set[Rule]:
+    """The enabled rules whose fault this server can have."""
+    config, overlap, connector = scheduler.vllm_config, steps_overlap(scheduler), scheduler.connector
+    transfers = connector is not None
+    loads_race_steps = overlap and transfers and config.kv_transfer_config.is_kv_consumer
+    can_have_fault: dict[Rule, Callable[[], bool]] = {
+        Rule.STALE_OUTPUT: lambda: overlap,
+        Rule.KV_DELIVERY: lambda: overlap and (transfers or releases.is_omni_stage(scheduler)),
+        Rule.SILENT_PREEMPTIONS: lambda: overlap,
+        Rule.REUSED_ID: lambda: overlap or releases.is_omni_stage(scheduler),
+        Rule.PROMPT_LOGPROBS: lambda: overlap,
+        Rule.PROGRESS: lambda: overlap,
+        Rule.PARKING: lambda: overlap,
+        # Accepted drafts run past a stop token, as a step in flight does.
+        Rule.STREAMING_INPUT: lambda: overlap or config.speculative_config is not None,
+        Rule.QUEUED_SESSION: lambda: sessions.can_unload(connector),
+        Rule.UNWRITTEN_BLOCKS: lambda: scheduler.policy.name == "PRIORITY",
+        Rule.BLOCK_OWNERSHIP: lambda: transfers,
+        Rule.POLLING: lambda: transfers,
+        Rule.DEFERRED_FREE: lambda: loads_race_steps,
+        Rule.WINDOW_DEFERRED_FREE: lambda: loads_race_steps and drops_blocks_as_it_goes(scheduler),
+        Rule.PREEMPTION_STORM: lambda: loads_race_steps,
+        Rule.FAILED_LOADS: lambda: transfers,
+        Rule.LOAD_DEADLOCK: lambda: transfers,
+    }
+    return {rule for rule in ENABLED if can_have_fault[rule]()}
+
+
+class Adapter:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.rules = rules = rules_for(scheduler)
+        self.overlap = steps_overlap(scheduler)
+        self.flight = flight = Flight()
+        self.stale = stale = StaleOutputs(scheduler, flight, rules)
+        self.unloading = unloading = Unloading(scheduler)
+
+        def on(rule: Rule, make: Callable[..., Result], *args: object) -> Result | None:
+            return make(scheduler, *args) if rule in rules else None
+
+        self.logprobs = on(Rule.PROMPT_LOGPROBS, PromptLogprobs)
+        self.progress = on(Rule.PROGRESS, Progress, flight)
+        self.parking = on(Rule.PARKING, Parking, flight)
+        self.sessions = on(Rule.QUEUED_SESSION, sessions.QueuedSessions, flight, unloading)
+        self.ownership = on(Rule.BLOCK_OWNERSHIP, BlockOwnership)
+        self.failed_loads = on(Rule.FAILED_LOADS, FailedLoads, flight, stale, unloading)
+        self.load_order = on(Rule.LOAD_DEADLOCK, LoadOrder, flight, unloading)
+        defers_frees = bool(rules & {Rule.DEFERRED_FREE, Rule.WINDOW_DEFERRED_FREE})
+        self.frees = DeferredFrees(scheduler, flight) if defers_frees else None
+        defers_frees = defers_frees or releases.defers_frees(scheduler)
+        self.shortage = on(Rule.PREEMPTION_STORM, Shortage, flight) if defers_frees else None
+        self._wrap_methods()
+
+    def _wrap_methods(self) -> None:
+        scheduler, rules, stale = self.scheduler, self.rules, self.stale
+        manager = scheduler.kv_cache_manager
+        follows_steps = self.overlap and bool(rules - {Rule.UNWRITTEN_BLOCKS})
+        if follows_steps or self.sessions or self.failed_loads or self.load_order:
+            wrap(scheduler, "schedule", self._schedule)
+        if follows_steps or self.ownership or self.failed_loads:
+            wrap(scheduler, "update_from_output", self._update_from_output)
+        if self.progress or self.parking or Rule.UNWRITTEN_BLOCKS in rules:
+            wrap(scheduler, "_preempt_request", self._preempt_request)
+
+        # The other methods concern one rule each.
+        if Rule.STALE_OUTPUT in rules:
+            wrap(scheduler, "reset_prefix_cache", stale.reset_prefix_cache)
+            wrap(scheduler, "_is_blocked_waiting_status", stale.may_be_blocked)
+            wrap(scheduler, "_try_promote_blocked_waiting_request", stale.may_resume)
+            wrap(scheduler, "update_draft_token_ids", stale.take_fresh_drafts)
+        if Rule.REUSED_ID in rules:
+            wrap(scheduler, "add_request", stale.add_request)
+        if Rule.STREAMING_INPUT in rules:
+            wrap(scheduler, "_handle_stopped_request", sessions.TurnEnds(stale).handle_stop)
+        if self.sessions:
+            wrap(scheduler, "_update_request_as_session", self.sessions.start_turn)
+        if self.ownership:
+            wrap(scheduler, "_free_request", self.ownership.finish)
+            wrap(scheduler, "_connector_finished", self.ownership.ask_connector)
+            wrap(scheduler, "_free_blocks", self.ownership.free)
+            wrap(scheduler, "_update_from_kv_xfer_finished", self.ownership.take_reports)
+            if Rule.POLLING in rules:
+                wrap(scheduler, "has_finished_requests", self.ownership.needs_a_step)
+        if self.failed_loads:
+            wrap(scheduler, "_handle_invalid_blocks", self.failed_loads.on_failed_blocks)
+            if releases.names_failed_requests(scheduler):
+                wrap(scheduler, "_handle_failed_recving", self.failed_loads.on_failed_requests)
+        if self.frees:
+            wrap(manager, "reset_prefix_cache", self.frees.reset_prefix_cache)
+            if Rule.DEFERRED_FREE in rules:
+                wrap(manager, "free", self.frees.free_request)
+            if Rule.WINDOW_DEFERRED_FREE in rules:
+                wrap(manager.block_pool, "free_blocks", self.frees.free_blocks)
+
+    def _schedule(
+        self, schedule: Callable[..., SchedulerOutput], *args: Any, **kwargs: Any
+    ) -> SchedulerOutput:
+        restarts = self.failed_loads if self.failed_loads and self.failed_loads.to_restart else None
+        loads = self.load_order if self.load_order and self.load_order.has_work() else None
+        if restarts or loads or self.unloading.without_load:
+            with ExitStack() as for_this_pass:
+                if restarts:
+                    for_this_pass.enter_context(restarts.restarting())
+                if self.unloading.without_load:
+                    for_this_pass.enter_context(self.unloading.declining_loads())
+                if loads:
+                    for_this_pass.enter_context(loads.serving_loaded_first())
+                batch, is_empty = self._run_pass(schedule, args, kwargs)
+        else:
+            batch, is_empty = self._run_pass(schedule, args, kwargs)
+
+        if self.overlap:
+            self.flight.launch(batch)
+        if self.parking and self.parking.preempted:
+            self.parking.unpark()
+        if loads:
+            loads.after_pass(batch)
+        if self.sessions and not (self.scheduler.running or is_empty):
+            self.sessions.unload_queued()
+        return batch
+
+    def _run_pass(
+        self, schedule: Callable[..., SchedulerOutput], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[SchedulerOutput, bool]:
+        """The engine's own `schedule`, and whether a rule made it an empty step."""
+        if (
+            (self.failed_loads and self.failed_loads.needs_empty_step())
+            or (self.progress and self.progress.needs_empty_step())
+            or (self.shortage and self.shortage.needs_empty_step())
+        ):
+            with self._empty_step():
+                return schedule(*args, **kwargs), True
+        if self.progress:
+            # A cache reset or a restart can preempt everything too, but outside a pass, and only once.
+            self.progress.emptied = False
+        batch = schedule(*args, **kwargs)
+        if self.progress and self.progress.emptied:
+            self.progress.stop_overlapping()
+        return batch, False
+
+    @contextmanager
+    def _empty_step(self) -> Iterator[None]:
+        """A step that runs no request, and still tells the ranks of finishes and transfers."""
+        scheduler = self.scheduler
+        budget, scheduler.max_num_scheduled_tokens = scheduler.max_num_scheduled_tokens, 0
+        try:
+            yield
+        finally:
+            scheduler.max_num_scheduled_tokens = budget
+
+    def _preempt_request(
+        self, preempt: Callable[..., Result], request: Request, *args: Any, **kwargs: Any
+    ) -> Result:
+        if Rule.UNWRITTEN_BLOCKS in self.rules:
+            evict_unwritten_blocks(self.scheduler, request)
+        result = preempt(request, *args, **kwargs)
+        # vLLM's own fix, and vllm-ascend's backport of it, say in this argument what they want.
+        engine_drops = kwargs.get("drop_stale_output")
+        fate = self.stale.decide(request, Cause.PREEMPTION, engine_drops)
+        if self.parking:
+            self.parking.preempted.add(request)
+        if self.progress:
+            self.progress.note_preemption(request, dropped=fate is Fate.DROP or bool(engine_drops))
+        return result
+
+    def _update_from_output(
+        self,
+        update: Callable[..., OutputsByClient],
+        scheduler_output: SchedulerOutput,
+        model_runner_output: ModelRunnerOutput,
+        *args: Any,
+        **kwargs: Any,
+    ) -> OutputsByClient:
+        batch, output = scheduler_output, model_runner_output
+        fates = self.stale.just_landed = self.flight.land(batch)
+        if self.failed_loads:
+            self.failed_loads.landing = batch
+        if self.ownership and self.ownership.holds.by_request:
+            self.ownership.end_extractions(output)
+        if self.logprobs and self.logprobs.undelivered:
+            self.logprobs.add_undelivered(output)
+
+        if fates:
+            with self.stale.keeping(batch, output):
+                results = update(self.stale.without_dropped(batch), output, *args, **kwargs)
+        else:
+            results = update(batch, output, *args, **kwargs)
+
+        if self.logprobs:
+            self.logprobs.hold_back_undelivered(output, results, fates)
+        if self.progress and self.progress.one_at_a_time:
+            self.progress.note_outputs(results)
+        if self.frees:
+            self.frees.release_landed()
+        return results

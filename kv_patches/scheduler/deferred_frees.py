@@ -1,0 +1,229 @@
+"""Symptom: a decode server now and then answers from KV that is not the request's own.
+
+Cause: with async scheduling or pipeline parallelism, a request can finish or be preempted while a
+step in flight still writes to its blocks, and blocks leave a sliding window as soon as the next step
+is planned. They are freed at once, and a load, which is not ordered with that step, lands in them.
+
+Rule: on a consumer, a block returns to the pool only when the steps that were in flight at its free
+have come back.
+
+From 0.24 vLLM has that rule for a request's blocks, and counts steps for it. vllm-ascend's
+profiling-chunk scheduler counts no step that it plans, so every free is immediate. vllm-omni's counts
+no step that comes back, so no deferred block ever returns. Each gets the count that it lacks.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Protocol, TypeVar
+
+from kv_patches.runtime import (
+    ASCEND,
+    OMNI,
+    VLLM,
+    Hook,
+    Intervention,
+    Patch,
+    defines,
+    mentions,
+    own_class,
+    release,
+    wrap,
+)
+from kv_patches.scheduler import releases
+from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.flight import Flight
+from kv_patches.scheduler.preemption_storm import Shortage
+from kv_patches.scheduler.protocols import Block, Request, Scheduler, SchedulerOutput
+from kv_patches.scheduler.releases import MANAGER, POOL, SCHEDULER
+
+DEFERRED_FREES = Intervention("deferred_frees", "Frees that waited for a step in flight")
+
+PROFILING_CHUNK_MODULE = "vllm_ascend.core.scheduler_profiling_chunk"
+
+Result = TypeVar("Result")
+
+
+def drops_blocks_as_it_goes(scheduler: Scheduler) -> bool:
+    groups = scheduler.kv_cache_manager.coordinator.single_type_managers
+    return any(group.get_num_skipped_tokens(scheduler.max_model_len) for group in groups)
+
+
+class DeferredFrees:
+    """Takes one extra reference on each block, so the engine's own free runs as it always does."""
+
+    SEAMS = (
+        *Shortage.SEAMS,
+        f"{MANAGER}.reset_prefix_cache()",
+        f"{POOL}.touch(blocks)",
+        f"{POOL}.free_blocks(ordered_blocks)",
+    )
+
+    def __init__(self, scheduler: Scheduler, flight: Flight) -> None:
+        self._manager, self._flight = scheduler.kv_cache_manager, flight
+        self._take, self._release = self._manager.block_pool.touch, self._manager.block_pool.free_blocks
+        self._deferred: deque[tuple[SchedulerOutput, list[Block]]] = deque()
+        """The last batch that may use some blocks, and the blocks in the order in which to free them."""
+
+    def free_request(self, free: Callable[[Request], None], request: Request) -> None:
+        if self._flight.carries(request.request_id):
+            groups = self._manager.get_blocks(request.request_id).blocks
+            self._defer(block for group in groups for block in reversed(group))
+        free(request)
+
+    def free_blocks(self, free: Callable[[Iterable[Block]], None], ordered_blocks: Iterable[Block]) -> None:
+        if ordered_blocks and self._flight.steps:
+            ordered_blocks = list(ordered_blocks)
+            self._defer(ordered_blocks)
+        free(ordered_blocks)
+
+    def _defer(self, blocks: Iterable[Block]) -> None:
+        if real := [block for block in blocks if not block.is_null]:
+            DEFERRED_FREES.record("%d blocks stay taken for a step in flight", len(real))
+            self._take(real)
+            self._deferred.append((self._flight.steps[-1].batch, real))
+
+    def release_landed(self) -> None:
+        while self._deferred and self._flight.find(self._deferred[0][0]) is None:
+            self._release(self._deferred.popleft()[1])
+
+    def reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
+        """The pool refuses a reset while any block is taken, and a deferred free is no reason to."""
+        for _, blocks in self._deferred:
+            self._release(blocks)
+        try:
+            return reset()
+        finally:
+            for _, blocks in self._deferred:
+                self._take(blocks)
+
+
+class _StepCounts(Protocol):
+    defer_block_free: bool
+    sched_step_seq: int
+    processed_step_seq: int
+
+    def _drain_deferred_frees(self) -> None: ...
+
+
+def _count_planned_step(
+    inner: Callable[[SchedulerOutput], Result], scheduler: _StepCounts, scheduler_output: SchedulerOutput
+) -> Result:
+    if scheduler.defer_block_free and scheduler_output.total_num_scheduled_tokens > 0:
+        scheduler.sched_step_seq += 1
+    return inner(scheduler_output)
+
+
+def _count_landed_step(
+    inner: Callable[[SchedulerOutput], Result], scheduler: _StepCounts, scheduler_output: SchedulerOutput
+) -> Result:
+    if scheduler.defer_block_free and scheduler_output.total_num_scheduled_tokens > 0:
+        scheduler.processed_step_seq += 1
+        scheduler._drain_deferred_frees()
+    return inner(scheduler_output)
+
+
+def _patch_ascend(module: ModuleType) -> None:
+    wrap(own_class(module, "ProfilingChunkScheduler"), "_update_after_schedule", _count_planned_step)
+
+
+def _patch_omni(module: ModuleType) -> None:
+    wrap(own_class(module, "OmniARScheduler"), "update_from_output", _count_landed_step)
+
+
+PATCH = Patch(
+    name="worker.deferred-free",
+    symptom="A decode server answers from wrong KV: a load landed in blocks that a step still wrote to",
+    upstream=(releases.DEFERRED_FREE_FIX,),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.18,<0.24"),
+    not_needed={"this build defers such frees itself": releases.DEFERS_FREES},
+    needs=("worker.preemption-storm",),
+    hooks=(
+        enables(
+            Rule.DEFERRED_FREE,
+            Rule.PREEMPTION_STORM,
+            seams=(*DeferredFrees.SEAMS, f"{MANAGER}.free(request)", f"{MANAGER}.get_blocks(request_id)"),
+        ),
+    ),
+)
+
+WINDOW_PATCH = Patch(
+    name="worker.window-deferred-free",
+    symptom="With a sliding-window model, a load lands in blocks that a step in flight still uses",
+    upstream=(releases.DEFERRED_FREE_FIX,),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.18,<0.26"),
+    not_needed={
+        "this build moves a window only past finished steps": mentions(MANAGER, "num_in_flight_tokens")
+    },
+    needs=("worker.preemption-storm",),
+    hooks=(
+        enables(
+            Rule.WINDOW_DEFERRED_FREE,
+            Rule.PREEMPTION_STORM,
+            seams=(
+                *DeferredFrees.SEAMS,
+                f"{releases.GROUP_MANAGER}.get_num_skipped_tokens(num_computed_tokens)",
+            ),
+        ),
+    ),
+)
+
+ASCEND_PATCH = Patch(
+    name="worker.ascend-deferred-free",
+    symptom="With the profiling-chunk scheduler, a load lands in blocks that a step still writes to",
+    upstream=(releases.DEFERRED_FREE_FIX,),
+    engine=ASCEND,
+    offered=">=0.18",
+    tested=ASCEND.tested("<0.35"),
+    not_needed={
+        "this build has no profiling-chunk scheduler": ~defines(PROFILING_CHUNK_MODULE)
+        & ~release(ASCEND, ">=0.26,<0.29"),
+        "this build's scheduler counts its steps": mentions(
+            f"{PROFILING_CHUNK_MODULE}:ProfilingChunkScheduler", "sched_step_seq"
+        ),
+        "worker.deferred-free covers every scheduler of this vllm": releases.FREES_AT_ONCE,
+    },
+    needs=("worker.preemption-storm",),
+    hooks=(
+        Hook(
+            PROFILING_CHUNK_MODULE,
+            _patch_ascend,
+            (
+                "ProfilingChunkScheduler._update_after_schedule(scheduler_output)",
+                f"{SCHEDULER}.defer_block_free",
+                f"{SCHEDULER}.sched_step_seq",
+            ),
+        ),
+    ),
+)
+
+OMNI_PATCH = Patch(
+    name="scheduler.omni-deferred-frees",
+    symptom="A vllm-omni stage with a KV consumer role loses blocks until it stalls",
+    upstream=(releases.DEFERRED_FREE_FIX,),
+    engine=OMNI,
+    offered=">=0.18",
+    tested=("0.26.0",),
+    not_needed={
+        "this vllm defers no frees": ~mentions(SCHEDULER, "defer_block_free") & ~releases.DEFERS_FREES,
+        "this build's scheduler drains its deferred frees": mentions(
+            f"{releases.OMNI_SCHEDULER}.update_from_output", "_drain_deferred_frees"
+        ),
+    },
+    hooks=(
+        Hook(
+            releases.OMNI_MODULE,
+            _patch_omni,
+            (
+                "OmniARScheduler.update_from_output(scheduler_output, ...)",
+                f"{SCHEDULER}.defer_block_free",
+                f"{SCHEDULER}.processed_step_seq",
+                f"{SCHEDULER}._drain_deferred_frees()",
+            ),
+        ),
+    ),
+)

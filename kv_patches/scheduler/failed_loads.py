@@ -1,0 +1,188 @@
+"""Symptom: after a KV load fails, a client gets a wrong token, or the engine dies.
+
+Cause: the scheduler only moves the request's count of computed tokens back. Steps in flight still
+deliver what they sampled from the bad blocks, the blocks stay in the prefix cache, a request that
+was just preempted is overlooked, and a model with several cache groups is not handled at all.
+
+Rules:
+1. Nothing that was computed from a failed load reaches a client or stays in the prefix cache.
+2. Under the policy `fail`, each damaged request ends with an error.
+3. Under `recompute`, it goes on from its valid prefix where that is safe, and otherwise starts
+   again. It is not loaded a second time, since a load that keeps failing would never end.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from weakref import WeakSet
+
+from kv_patches.runtime import VLLM, Intervention, Patch, logger, wrap
+from kv_patches.scheduler import damage, prompt_logprobs, releases, stale_output
+from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.flight import Flight
+from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
+from kv_patches.scheduler.stale_output import Cause, StaleOutputs
+from kv_patches.scheduler.waiting import Unloading
+
+FAILED_LOADS = Intervention(
+    "failed_loads", "Requests that failed or were computed again after a failed KV load"
+)
+
+
+class FailedLoads:
+    SEAMS = (
+        *stale_output.SEAMS,
+        *prompt_logprobs.SEAMS,
+        *damage.SEAMS,
+        *Unloading.SEAMS,
+        *releases.BLOCK_SIZE_SEAMS,
+        "Scheduler._handle_invalid_blocks(invalid_block_ids, ...)",
+        "Scheduler._preempt_request(request, timestamp)",
+        "Scheduler.failed_recving_kv_req_ids",
+        "Scheduler.recompute_kv_load_failures",
+        "Scheduler.max_num_scheduled_tokens",
+        f"{releases.CONNECTOR}.build_connector_meta(scheduler_output)",
+        f"{releases.MANAGER}.evict_blocks(block_ids)",
+        f"{releases.POOL}.null_block",
+        f"{releases.REQUEST}.is_prefill_chunk",
+        f"{releases.STATUS}.WAITING_FOR_REMOTE_KVS",
+        f"{releases.OUTPUT}:SchedulerOutput.preempted_req_ids",
+    )
+
+    def __init__(
+        self, scheduler: Scheduler, flight: Flight, stale: StaleOutputs, unloading: Unloading
+    ) -> None:
+        self.landing: SchedulerOutput
+        """The batch whose output the scheduler is taking in."""
+        self.to_restart: set[Request] = set()
+        self._scheduler, self._flight, self._stale, self._unloading = scheduler, flight, stale, unloading
+        self._counted: WeakSet[Request] = WeakSet()
+        self._just_rewound = False
+
+    def on_failed_requests(
+        self, handle: Callable[[set[str]], set[str]], failed_req_ids: set[str]
+    ) -> set[str]:
+        """The releases that can name a failed async load by its request handle that well."""
+        for request_id in failed_req_ids:
+            request = self._scheduler.requests.get(request_id)
+            if request is not None and request.status.name == "WAITING_FOR_REMOTE_KVS":
+                self._note(request)
+        return handle(failed_req_ids)
+
+    def on_failed_blocks(
+        self, handle: Callable[[set[int]], set[str]], invalid_block_ids: set[int]
+    ) -> set[str]:
+        """The requests whose output in this step is skipped. Under `fail`, the scheduler then ends them."""
+        scheduler = self._scheduler
+        pool = scheduler.kv_cache_manager.block_pool
+        sizes, null = releases.block_sizes(scheduler), pool.null_block.block_id
+        tables = damage.tables_in_use(scheduler, [self.landing, *(step.batch for step in self._flight.steps)])
+        found = damage.trace(invalid_block_ids, tables, sizes, null)
+        requests = [scheduler.requests[name] for name in found.valid_tokens if name in scheduler.requests]
+        damaged = {request.request_id: request for request in requests if not request.is_finished()}
+        for request in damaged.values():
+            self._note(request)
+
+        if len(sizes) == 1:
+            for request_id in handle(set(invalid_block_ids) - {null}):
+                damaged.setdefault(request_id, scheduler.requests[request_id])
+        elif damaged:
+            policy = "recompute" if scheduler.recompute_kv_load_failures else "fail"
+            logger.warning("kv-patches: KV load failure (failure_policy=%s) for %r", policy, list(damaged))
+        bad = {block for block in found.bad_blocks if 0 <= block < len(pool.blocks)}
+        if any(pool.blocks[block].block_hash is not None for block in bad):
+            scheduler.kv_cache_manager.evict_blocks(bad)
+        for request_id, request in damaged.items():
+            # A window or a recurrent state is kept only for the end of the load, so it has no valid prefix.
+            self._recover(
+                request, found.valid_tokens.get(request_id, 0) if self._has_every_block(request) else 0
+            )
+        return set(damaged)
+
+    def _note(self, request: Request) -> None:
+        # The ranks of one load can fail in different steps.
+        if request not in self._counted:
+            self._counted.add(request)
+            FAILED_LOADS.record("the KV load of request %r failed", request.request_id)
+        if self._scheduler.recompute_kv_load_failures:
+            self._unloading.without_load.add(request)
+
+    def _has_every_block(self, request: Request) -> bool:
+        groups = self._scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
+        return len(groups) == 1 and not any(block.is_null for block in groups[0])
+
+    def _recover(self, request: Request, valid_tokens: int) -> None:
+        scheduler = self._scheduler
+        self._stale.decide(request, Cause.FAILED_LOAD)
+        if not scheduler.recompute_kv_load_failures:
+            # A connector that saves the failed request is then offered its valid blocks alone.
+            releases.set_computed(scheduler, request, min(request.num_computed_tokens, valid_tokens))
+            releases.count_no_cached_tokens(request)
+        elif request.status.name == "WAITING_FOR_REMOTE_KVS":
+            releases.set_computed(scheduler, request, min(request.num_computed_tokens, valid_tokens))
+            scheduler.failed_recving_kv_req_ids.add(request.request_id)
+        elif request.status.name == "RUNNING":
+            request.is_prefill_chunk = True
+            in_flight = self._flight.carries(request.request_id)
+            # The V2 runner keeps its own count of computed tokens, so it cannot be rewound.
+            rewound = releases.uses_v1_runner(scheduler) and request.num_computed_tokens <= valid_tokens
+            if in_flight or not (rewound and self._has_every_block(request)):
+                self.to_restart.add(request)
+            self._just_rewound |= not in_flight
+        elif request.num_computed_tokens:
+            self._unloading.take_blocks(request)
+
+    def needs_empty_step(self) -> bool:
+        """Once after a failure. Otherwise a runner can feed a rewound request its last sample."""
+        needed, self._just_rewound = self._just_rewound, False
+        return needed
+
+    @contextmanager
+    def restarting(self) -> Iterator[None]:
+        """Preempts the damaged requests that cannot be rewound, and keeps them out of this pass.
+
+        Connectors expect to hear of a preemption in a step before the one that resumes the request.
+        """
+        scheduler = self._scheduler
+        restarted = [request for request in scheduler.running if request in self.to_restart]
+        self.to_restart.clear()
+        for request in restarted:
+            scheduler.running.remove(request)
+            scheduler._preempt_request(request, time.monotonic())
+            self._stale.decide(request, Cause.FAILED_LOAD)
+            scheduler.waiting.remove_request(request)
+
+        def announce(build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:
+            # Up to 0.24 a batch names only those that were preempted to make room for it.
+            named = scheduler_output.preempted_req_ids or set()
+            scheduler_output.preempted_req_ids = named | {request.request_id for request in restarted}
+            return build(scheduler_output)
+
+        with wrap(scheduler.connector, "build_connector_meta", announce):
+            yield
+        for request in reversed(restarted):
+            scheduler.waiting.prepend_request(request)
+
+
+PATCH = Patch(
+    name="worker.failed-loads",
+    symptom="After a KV load fails, a client gets a wrong token, or the engine dies",
+    upstream=tuple(
+        f"https://github.com/vllm-project/vllm/issues/{number}" for number in (49250, 34484, 45474, 50687)
+    ),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.18"),
+    not_needed={},
+    needs=("scheduler.prompt-logprobs", "scheduler.negative-counter"),
+    hooks=(
+        enables(Rule.FAILED_LOADS, Rule.PROMPT_LOGPROBS, seams=FailedLoads.SEAMS),
+        *releases.COUNTER_HOOKS,
+        *releases.WAITING_HOOKS,
+        *releases.FAILED_LOAD_HOOKS,
+    ),
+    messages=(
+        "ValueError: too many values to unpack (expected 1)",
+        "A KV connector reported block-level load failures (invalid_block_ids) which is not supported",
+    ),
+)

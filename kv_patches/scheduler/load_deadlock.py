@@ -1,0 +1,176 @@
+"""Symptom: a decode server stops for good, with nothing running and its pool full of finished loads.
+
+Cause: a loaded request holds its blocks while it waits, and cannot be preempted. The scheduler stops
+at the first waiting request that does not fit, so the loads never run if that is one of higher
+priority, one whose own load failed, or another load that needs more room.
+
+Rules:
+1. Loaded requests are served before those that hold no blocks.
+2. A request that a failed load has left without blocks waits like any other, with no reservation.
+3. A load starts only if it and the loads before it all have room to finish their prompts.
+4. If loaded requests still block each other, the last gives up its blocks and starts again.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakSet
+
+from kv_patches.runtime import VLLM, Intervention, Patch, wrap
+from kv_patches.scheduler import releases, waiting
+from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.flight import Flight
+from kv_patches.scheduler.protocols import KVCacheBlocks, Request, RequestQueue, Scheduler, SchedulerOutput
+
+GIVEN_UP = Intervention("loads_given_up", "Loaded requests that gave up their blocks to end a deadlock")
+
+_LOADING = "WAITING_FOR_REMOTE_KVS"
+
+
+class _LoadedFirst:
+    """Stands for the queue of loads while it has loaded requests, and shows only those."""
+
+    def __init__(self, queue: RequestQueue, loaded: set[Request]) -> None:
+        self._queue = queue
+        self._next = deque(request for request in queue if request in loaded)
+
+    def select(self, select: Callable[[], object]) -> object:
+        return self if self._next else select()
+
+    def peek_request(self) -> Request:
+        return self._next[0]
+
+    def pop_request(self) -> Request:
+        self._queue.remove_request(self._next[0])
+        return self._next.popleft()
+
+
+class LoadOrder:
+    SEAMS = (
+        *waiting.FLIGHT_SEAMS,
+        *waiting.Unloading.SEAMS,
+        *releases.BLOCK_COUNT_SEAMS,
+        f"Scheduler.{releases.SELECT_QUEUE}() | Scheduler.kv_holding_waiting",
+        "Scheduler._update_waiting_for_remote_kv(request)",
+        "Scheduler.failed_recving_kv_req_ids",
+        "Scheduler.finished_recving_kv_req_ids",
+        f"{releases.MANAGER}.allocate_slots(request, num_new_tokens, num_new_computed_tokens, "
+        "new_computed_blocks, num_lookahead_tokens, num_external_computed_tokens, delay_cache_blocks, ...)",
+        *(f"{releases.STATUS}.{name}" for name in (_LOADING, "WAITING", "PREEMPTED")),
+    )
+
+    def __init__(self, scheduler: Scheduler, flight: Flight, unloading: waiting.Unloading) -> None:
+        self._scheduler, self._flight, self._unloading = scheduler, flight, unloading
+        self._reserves = not releases.reserves_for_loads(scheduler)
+        self._reserved_for: WeakSet[Request] = WeakSet()
+        self._left_waiting: set[str] = set()
+        """Loaded requests that the scheduler has taken note of, but found no room for."""
+        self._loaded_before_pass: set[Request] = set()
+        self._refused: Request | None = None
+
+    def has_work(self) -> bool:
+        scheduler = self._scheduler
+        return bool(
+            scheduler.finished_recving_kv_req_ids
+            or self._left_waiting
+            or (self._reserves and (scheduler.waiting or scheduler.skipped_waiting))
+        )
+
+    @contextmanager
+    def serving_loaded_first(self) -> Iterator[None]:
+        scheduler = self._scheduler
+        self._loaded_before_pass = loaded = self._loaded()
+        may_be_stuck = loaded and not (scheduler.running or self._flight.steps)
+        with ExitStack() as wrappers:
+            if loaded and not releases.serves_loaded_first(scheduler):
+                select = _LoadedFirst(scheduler.skipped_waiting, loaded).select
+                wrappers.enter_context(wrap(scheduler, releases.SELECT_QUEUE, select))
+            if may_be_stuck or self._reserves:
+                wrappers.enter_context(wrap(scheduler.kv_cache_manager, "allocate_slots", self._allocate))
+            yield
+        if not may_be_stuck:
+            self._refused = None
+
+    def after_pass(self, batch: SchedulerOutput) -> None:
+        left = [r for r in self._loaded_before_pass if r.status.name in ("WAITING", "PREEMPTED")]
+        refused, self._refused, self._loaded_before_pass = self._refused, None, set()
+        for request in left:
+            if not request.num_computed_tokens:
+                self._unloading.take_blocks(request)
+        self._left_waiting = {request.request_id for request in left if request.num_computed_tokens}
+        if refused and refused.request_id in self._left_waiting and not batch.num_scheduled_tokens:
+            self._make_room(refused)
+
+    def _loaded(self) -> set[Request]:
+        """The requests that hold blocks and wait only for their turn."""
+        scheduler = self._scheduler
+        names = self._left_waiting.union(scheduler.finished_recving_kv_req_ids)
+        return {
+            request
+            for request in map(scheduler.requests.get, names)
+            if request is not None
+            and not request.is_finished()
+            and (request.num_computed_tokens or request.request_id in scheduler.failed_recving_kv_req_ids)
+        }
+
+    def _allocate(
+        self, allocate: Callable[..., KVCacheBlocks | None], request: Request, *args: Any, **kwargs: Any
+    ) -> KVCacheBlocks | None:
+        blocks = None
+        if not (self._reserves and kwargs.get("delay_cache_blocks")):
+            blocks = allocate(request, *args, **kwargs)
+        elif self._has_room(
+            request,
+            kwargs["num_new_computed_tokens"] + kwargs["num_external_computed_tokens"],
+            kwargs["new_computed_blocks"],
+        ):
+            self._reserved_for.add(request)
+            blocks = allocate(request, *args, **kwargs)
+        if blocks is None:
+            self._refused = request
+        return blocks
+
+    def _has_room(self, request: Request, computed: int, hit: KVCacheBlocks) -> bool:
+        """Rule 3, for releases that lack it. Without it, loads that half fit preempt each other for ever."""
+        scheduler, loads = self._scheduler, self._reserved_for
+        loads -= {r for r in loads if r.is_finished() or not 0 < r.num_computed_tokens < r.num_tokens}
+        if not loads:
+            return True
+        reserved = sum(
+            releases.blocks_needed(scheduler, r, r.num_computed_tokens, r.num_tokens) for r in loads
+        )
+        needed = releases.blocks_needed(scheduler, request, computed, request.num_tokens, hit=hit)
+        return needed + reserved <= scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+
+    def _make_room(self, refused: Request) -> None:
+        scheduler, loaded = self._scheduler, self._loaded()
+        requests = scheduler.requests.values()
+        if any(r.is_finished() or (r.status.name == _LOADING and r not in loaded) for r in requests):
+            return  # The end of a transfer may yet free some blocks.
+        others = [request for request in releases.load_queue(scheduler) if request in loaded - {refused}]
+        if not others:
+            return
+        # One whose load failed has nothing to lose.
+        last = min(reversed(others), key=lambda request: request.num_computed_tokens > 0)
+        GIVEN_UP.record(
+            "request %r gave up its blocks so that %r can run", last.request_id, refused.request_id
+        )
+        if last.status.name == _LOADING:
+            scheduler._update_waiting_for_remote_kv(last)
+            last.status = type(last.status)["PREEMPTED" if last.num_preemptions else "WAITING"]
+        self._unloading.take_blocks(last)
+        self._left_waiting.discard(last.request_id)
+
+
+PATCH = Patch(
+    name="worker.load-deadlock",
+    symptom="A decode server stops for good, with nothing running and its pool full of finished loads",
+    upstream=tuple(f"https://github.com/vllm-project/vllm/pull/{number}" for number in (45406, 57104, 57841)),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.18"),
+    not_needed={},
+    needs=("scheduler.negative-counter",),
+    hooks=(enables(Rule.LOAD_DEADLOCK, seams=LoadOrder.SEAMS), *releases.WAITING_HOOKS),
+)

@@ -1,0 +1,147 @@
+"""The engine's objects, as far as the rules use them. What only some releases have is in `releases`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from enum import Enum
+from typing import Any, Protocol
+
+
+class Request(Protocol):
+    request_id: str
+    client_index: int
+    status: Enum
+    resumable: bool
+    is_prefill_chunk: bool
+    spec_token_ids: list[int]
+    max_tokens: int
+    num_tokens: int
+    num_tokens_with_spec: int
+    num_prompt_tokens: int
+    num_output_tokens: int
+    num_computed_tokens: int
+    num_output_placeholders: int
+    num_preemptions: int
+
+    def is_finished(self) -> bool: ...
+
+
+class RequestQueue(Protocol):
+    def __iter__(self) -> Iterator[Request]: ...
+    def prepend_request(self, request: Request) -> None: ...
+    def remove_request(self, request: Request) -> None: ...
+    def remove_requests(self, requests: Iterable[Request]) -> None: ...
+
+
+class Block(Protocol):
+    block_id: int
+    block_hash: bytes | None
+    is_null: bool
+
+
+class KVCacheBlocks(Protocol):
+    blocks: Sequence[Sequence[Block]]
+
+
+class BlockPool(Protocol):
+    blocks: list[Block]
+    null_block: Block
+
+    def get_num_free_blocks(self) -> int: ...
+    def touch(self, blocks: Sequence[Block]) -> None: ...
+    def free_blocks(self, ordered_blocks: Iterable[Block]) -> None: ...
+
+
+class CacheGroupManager(Protocol):
+    block_size: int
+
+    def get_num_skipped_tokens(self, num_computed_tokens: int) -> int: ...
+
+
+class KVCacheCoordinator(Protocol):
+    single_type_managers: Sequence[CacheGroupManager]
+    get_num_blocks_to_allocate: Callable[..., int]
+
+
+class KVCacheManager(Protocol):
+    block_pool: BlockPool
+    coordinator: KVCacheCoordinator
+    empty_kv_cache_blocks: KVCacheBlocks
+
+    def get_blocks(self, request_id: str) -> KVCacheBlocks: ...
+    def get_block_ids(self, request_id: str) -> Sequence[list[int]]: ...
+    def evict_blocks(self, block_ids: set[int]) -> None: ...
+    def free(self, request: Request) -> None: ...
+
+
+class NewRequestData(Protocol):
+    req_id: str
+    block_ids: Sequence[list[int]]
+    num_computed_tokens: int
+
+
+class CachedRequestData(Protocol):
+    req_ids: list[str]
+    new_block_ids: list[Sequence[list[int]] | None]
+    num_computed_tokens: list[int]
+
+
+class SchedulerOutput(Protocol):
+    num_scheduled_tokens: dict[str, int]
+    total_num_scheduled_tokens: int
+    scheduled_new_reqs: list[NewRequestData]
+    scheduled_cached_reqs: CachedRequestData
+    scheduled_spec_decode_tokens: dict[str, list[int]]
+    preempted_req_ids: set[str] | None
+
+
+class KVConnectorOutput(Protocol):
+    finished_recving: Iterable[str] | None
+    finished_sending: Iterable[str] | None
+
+
+class ModelRunnerOutput(Protocol):
+    req_ids: list[str]
+    req_id_to_index: dict[str, int]
+    sampled_token_ids: list[list[int]]
+
+
+class DraftTokenIds(Protocol):
+    req_ids: list[str]
+    draft_token_ids: list[list[int]]
+
+
+class EngineCoreOutput(Protocol):
+    request_id: str
+    new_token_ids: list[int]
+    finished: bool
+
+
+class EngineCoreOutputs(Protocol):
+    outputs: list[EngineCoreOutput]
+
+
+OutputsByClient = Mapping[int, EngineCoreOutputs]
+
+
+class Scheduler(Protocol):
+    vllm_config: Any
+    connector: object | None
+    kv_cache_manager: KVCacheManager
+    policy: Enum
+    pause_state: Enum
+    max_model_len: int
+    max_num_scheduled_tokens: int
+    num_lookahead_tokens: int
+    recompute_kv_load_failures: bool
+    requests: dict[str, Request]
+    running: list[Request]
+    waiting: RequestQueue
+    skipped_waiting: RequestQueue
+    finished_req_ids_dict: dict[int, set[str]] | None
+    finished_recving_kv_req_ids: set[str]
+    failed_recving_kv_req_ids: set[str]
+
+    def has_requests(self) -> bool: ...
+    def has_unfinished_requests(self) -> bool: ...
+    def _preempt_request(self, request: Request, timestamp: float) -> None: ...
+    def _free_blocks(self, request: Request) -> None: ...
+    def _update_waiting_for_remote_kv(self, request: Request) -> None: ...

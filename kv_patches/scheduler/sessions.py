@@ -1,0 +1,132 @@
+"""Rules for streaming-input sessions. Each class opens with its fault."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from kv_patches.runtime import VLLM, Intervention, Patch, logger, mentions
+from kv_patches.scheduler import releases, stale_output, waiting
+from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.flight import Flight
+from kv_patches.scheduler.protocols import Request, Scheduler
+from kv_patches.scheduler.releases import REQUEST, SCHEDULER
+
+UNLOADED = Intervention(
+    "sessions_unloaded", "Queued sessions that gave up their blocks so that something could run"
+)
+
+Result = TypeVar("Result")
+
+
+class TurnEnds:
+    """Symptom: a streaming-input session hangs, loses its context, or gets a token from its last turn.
+
+    Cause: the next turn starts from `num_computed_tokens`. A preemption sets that to zero, so a stale
+    token that ends the turn wipes the context. And a turn that ends on a stop token leaves a step in
+    flight, which that count includes and whose token arrives in the next turn.
+
+    Rule: a session's output in flight is dropped when it is preempted, and when its turn ends.
+    """
+
+    def __init__(self, stale: stale_output.StaleOutputs) -> None:
+        self._stale = stale
+
+    def handle_stop(self, handle: Callable[[Request], bool], request: Request) -> bool:
+        if request.resumable and request.num_output_tokens:
+            # Every token of the turn has been computed, but for the one that ended it.
+            request.num_computed_tokens = min(request.num_computed_tokens, request.num_tokens - 1)
+            self._stale.decide(request, stale_output.Cause.END_OF_TURN)
+        return handle(request)
+
+
+class QueuedSessions:
+    """Symptom: a server with streaming-input sessions stops for good, with nothing running.
+
+    Cause: between turns a session holds its blocks, and only running requests can be preempted. Its
+    next turn then waits in the queue behind, or beside, a request that needs those blocks.
+
+    Rule: when a pass leaves nothing running, queued sessions give up their blocks, and compute their
+    context again in their turn.
+    """
+
+    def __init__(self, scheduler: Scheduler, flight: Flight, unloading: waiting.Unloading) -> None:
+        self._scheduler, self._flight, self._unloading = scheduler, flight, unloading
+        self._has_sessions = False
+
+    def start_turn(self, update: Callable[[Request], Result], session: Request) -> Result:
+        # A vllm-omni stage that is fed in chunks idles between them, and cannot compute them again.
+        self._has_sessions = not releases.is_fed_in_chunks(self._scheduler)
+        return update(session)
+
+    def unload_queued(self) -> None:
+        if not self._has_sessions:
+            return
+        for session in reversed(self._scheduler.requests.values()):
+            queued = session.resumable and session.status.name == "WAITING" and session.num_computed_tokens
+            if queued and not self._flight.carries(session.request_id):
+                UNLOADED.record("session %r gave up its blocks", session.request_id)
+                self._unloading.take_blocks(session)
+
+
+def can_unload(connector: object | None) -> bool:
+    if any(releases.is_kind(leaf, "LMCacheMP") for leaf in releases.leaf_connectors(connector)):
+        logger.warning(
+            "kv-patches: scheduler.queued-session stands aside: LMCacheMPConnector would go on saving a "
+            "session from the blocks that it gave up"
+        )
+        return False
+    return True
+
+
+STREAMING_INPUT_PATCH = Patch(
+    name="scheduler.streaming-input",
+    symptom="A streaming-input session hangs or loses its context after a preemption or a stop token",
+    upstream=(releases.STALE_OUTPUT_FIX,),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.18,<0.35"),
+    not_needed={
+        "this build drops a finished turn's output, and keeps a preempted session's context": (
+            mentions(f"{SCHEDULER}._handle_stopped_request", "drop_stale_output")
+            & mentions(f"{SCHEDULER}._update_request_as_session", "keep_end")
+        )
+    },
+    needs=stale_output.DROPPING_NEEDS,
+    hooks=(
+        enables(
+            Rule.STREAMING_INPUT,
+            *stale_output.DROPPING_RULES,
+            seams=(
+                *stale_output.DROPPING_SEAMS,
+                "Scheduler._handle_stopped_request(request)",
+                f"{REQUEST}.num_computed_tokens",
+            ),
+        ),
+        *releases.COUNTER_HOOKS,
+    ),
+)
+
+QUEUED_SESSION_PATCH = Patch(
+    name="scheduler.queued-session",
+    symptom="A server with streaming-input sessions stops for good, with nothing running",
+    upstream=("https://github.com/vllm-project/vllm/pull/28973",),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.18"),
+    not_needed={},
+    hooks=(
+        enables(
+            Rule.QUEUED_SESSION,
+            seams=(
+                *waiting.FLIGHT_SEAMS,
+                *waiting.Unloading.SEAMS,
+                *releases.CHILDREN_SEAMS,
+                "Scheduler._update_request_as_session(session, ...)",
+                f"{REQUEST}.num_computed_tokens",
+                f"{REQUEST}.resumable",
+                f"{releases.STATUS}.WAITING",
+            ),
+        ),
+        *releases.WAITING_HOOKS,
+        *releases.CHUNK_HOOKS,
+    ),
+)

@@ -1,0 +1,225 @@
+"""Rules that keep waiting requests from waiting for ever. Each class opens with its fault."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Protocol
+
+from kv_patches.runtime import ASCEND, VLLM, Hook, Intervention, Patch, defines, mentions, own_class, wrap
+from kv_patches.scheduler import releases
+from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.flight import Flight
+from kv_patches.scheduler.protocols import OutputsByClient, Request, Scheduler
+
+STALLS = Intervention(
+    "overlap_pauses", "Times that steps stopped overlapping so that a request could progress"
+)
+
+FLIGHT_SEAMS = (
+    "Scheduler.schedule(...)",
+    "Scheduler.update_from_output(scheduler_output, model_runner_output)",
+    "Scheduler.requests",
+    "Scheduler.running",
+    f"{releases.OUTPUT}:SchedulerOutput.num_scheduled_tokens",
+)
+_QUEUE_SEAMS = (f"{releases.QUEUE}.prepend_request(request)", f"{releases.QUEUE}.remove_request(request)")
+
+Offer = tuple[int | None, bool]
+"""The tokens that a connector can load, and whether it loads them asynchronously."""
+
+
+class Unloading:
+    """Takes the blocks of a waiting request, which then computes its tokens itself.
+
+    It is offered no load. Some connectors offer one again and never start it, and one that failed
+    could fail for ever.
+    """
+
+    SEAMS = (
+        *releases.WAITING_SEAMS,
+        *_QUEUE_SEAMS,
+        f"{releases.CONNECTOR}.get_num_new_matched_tokens(request, ...)",
+        f"{releases.STATUS}.RUNNING",
+    )
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.without_load: set[Request] = set()
+        """Until each is running again."""
+        self._scheduler = scheduler
+
+    def take_blocks(self, request: Request) -> None:
+        """No transfer of the request may be under way."""
+        scheduler = self._scheduler
+        if request.num_computed_tokens and scheduler.connector is not None:
+            self.without_load.add(request)
+        releases.free_blocks_and_reservation(scheduler, request)
+        releases.set_computed(scheduler, request, 0)
+        # This queue is served first, so there it would stand in the way of those that hold blocks.
+        queue = releases.load_queue(scheduler)
+        if any(each is request for each in queue):
+            queue.remove_request(request)
+            scheduler.waiting.prepend_request(request)
+
+    @contextmanager
+    def declining_loads(self) -> Iterator[None]:
+        with wrap(self._scheduler.connector, "get_num_new_matched_tokens", self._decline):
+            yield
+        self.without_load -= {r for r in self.without_load if r.status.name == "RUNNING" or r.is_finished()}
+
+    def _decline(self, match: Callable[[Request], Offer], request: Request) -> Offer:
+        offer = match(request)
+        return (0, False) if offer[0] and request in self.without_load else offer
+
+
+class Progress:
+    """Symptom: a `kv_both` server under memory pressure is busy for ever and answers nothing.
+
+    Cause: with steps overlapping, a failed allocation can preempt every running request before any of
+    their output is in. If that output is dropped, they all start again, and meet the same end.
+
+    Rule: once such a preemption has left nothing running, steps do not overlap until some request has
+    made progress. A step that runs alone has no stale output, so progress comes. Every such livelock
+    passes through that state, because the request that the policy favours is preempted last.
+    """
+
+    SEAMS = (*FLIGHT_SEAMS, "Scheduler._preempt_request(request, ...)", "Scheduler.max_num_scheduled_tokens")
+
+    def __init__(self, scheduler: Scheduler, flight: Flight) -> None:
+        self.emptied = False
+        self.one_at_a_time = False
+        self._scheduler, self._flight = scheduler, flight
+
+    def note_preemption(self, request: Request, dropped: bool) -> None:
+        self.emptied = dropped and not self._scheduler.running and self._flight.carries(request.request_id)
+
+    def stop_overlapping(self) -> None:
+        self.one_at_a_time = True
+        STALLS.record("every running request was preempted, so steps run one at a time until one progresses")
+
+    def needs_empty_step(self) -> bool:
+        return self.one_at_a_time and bool(self._flight.steps)
+
+    def note_outputs(self, results: OutputsByClient) -> None:
+        outputs = (output for result in results.values() for output in result.outputs)
+        # A pooling request ends without a token.
+        self.one_at_a_time = not any(output.new_token_ids or output.finished for output in outputs)
+
+
+class Parking:
+    """Symptom: a decode server hangs with one request preempted and one whose KV has arrived.
+
+    Cause: a preempted request that waits for its stale output is parked in `skipped_waiting`, where
+    async loads wait too. It can end up ahead of a load that holds the very blocks it needs, and the
+    scheduler stops at the first request that does not fit.
+
+    Rule: a request without blocks never blocks one that holds some. After each pass, parked requests
+    go back to the head of `waiting`, which is served after `skipped_waiting`.
+    """
+
+    SEAMS = (
+        *FLIGHT_SEAMS,
+        *_QUEUE_SEAMS,
+        "Scheduler._preempt_request(request, ...)",
+        "Scheduler.waiting",
+        "Scheduler.skipped_waiting",
+        f"{releases.QUEUE}.remove_requests(requests)",
+        f"{releases.STATUS}.PREEMPTED",
+    )
+
+    def __init__(self, scheduler: Scheduler, flight: Flight) -> None:
+        self.preempted: set[Request] = set()
+        self._scheduler, self._flight = scheduler, flight
+
+    def unpark(self) -> None:
+        scheduler = self._scheduler
+        blockless = {r for r in self.preempted if r.status.name == "PREEMPTED" and not r.num_computed_tokens}
+        if parked := [request for request in scheduler.skipped_waiting if request in blockless]:
+            scheduler.skipped_waiting.remove_requests(parked)
+            for request in reversed(parked):
+                scheduler.waiting.prepend_request(request)
+        self.preempted = {request for request in blockless if self._flight.carries(request.request_id)}
+
+
+class _JobQueue(Protocol):
+    """Symptom: under memory pressure, an abort kills vllm-ascend's batch-job-aware scheduler.
+
+    Cause: its queue remembers the request that it offered last. If that request finds no room and is
+    then aborted, the queue offers it again.
+
+    Rule: a request that leaves the queue is no longer its head.
+    """
+
+    _peeked: Request | None
+
+
+_JOB_MODULE = "vllm_ascend.core.batch_job_aware_scheduler"
+_JOB_QUEUE = "BatchJobAwareRequestQueue"
+
+
+def _forget_removed_head(module: ModuleType) -> None:
+    def remove_request(remove: Callable[[Request], None], queue: _JobQueue, request: Request) -> None:
+        if queue._peeked is request:
+            queue._peeked = None
+        return remove(request)
+
+    wrap(own_class(module, _JOB_QUEUE), "remove_request", remove_request)
+
+
+LIVELOCK_PATCH = Patch(
+    name="scheduler.kv-both-livelock",
+    symptom="Under memory pressure, a kv_both server's requests preempt each other for ever",
+    upstream=(releases.KV_DELIVERY_FIX, "https://github.com/vllm-project/vllm/issues/49675"),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.27,<0.30"),
+    not_needed={
+        "scheduler.kv-delivery brings the same rule to this build": ~releases.HONOURS_KV_DELIVERY,
+        "this build's consumers preempt no request that is in flight": releases.SPARES_BLOCKS_IN_FLIGHT,
+    },
+    hooks=(
+        enables(
+            Rule.PROGRESS,
+            seams=(*Progress.SEAMS, "Scheduler._preempt_request(request, timestamp, drop_stale_output)"),
+        ),
+    ),
+)
+
+PARKED_REQUEST_PATCH = Patch(
+    name="scheduler.parked-request",
+    symptom="A decode server hangs: a preempted request waits for blocks that a finished load holds",
+    upstream=(releases.STALE_OUTPUT_FIX,),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.27,<0.30"),
+    not_needed={
+        "only this package parks requests here, and it keeps them in order": ~releases.TRACKS_STALE_OUTPUT,
+        "this build's consumers preempt no request that is in flight": releases.SPARES_BLOCKS_IN_FLIGHT,
+    },
+    hooks=(enables(Rule.PARKING, seams=Parking.SEAMS),),
+)
+
+ASCEND_JOB_QUEUE_PATCH = Patch(
+    name="scheduler.ascend-job-queue",
+    symptom="An abort under memory pressure kills an engine that runs the batch-job-aware scheduler",
+    upstream=(
+        "https://github.com/vllm-project/vllm-ascend/blob/main/vllm_ascend/core/batch_job_aware_scheduler.py",
+    ),
+    engine=ASCEND,
+    offered=">=0.26",
+    tested=ASCEND.tested("<0.35"),
+    not_needed={
+        "this build has no batch-job-aware scheduler": ~defines(_JOB_MODULE)
+        & ~mentions("vllm_ascend.ascend_config", "batch_job_sched_config"),
+        "this build's queue forgets a removed request": mentions(
+            f"{_JOB_MODULE}:{_JOB_QUEUE}.remove_request", "_peeked"
+        ),
+    },
+    hooks=(
+        Hook(
+            _JOB_MODULE,
+            _forget_removed_head,
+            (f"{_JOB_QUEUE}.remove_request(request)", f"{_JOB_QUEUE}._peeked"),
+        ),
+    ),
+    messages=("RuntimeError: Invalid request status: FINISHED_ABORTED",),
+)
