@@ -1,11 +1,12 @@
 """One folder for each of the engines' KV connectors, and beside them what they share."""
 
-from kv_patches.connectors import ascend_hybrid, ascend_mooncake, mooncake, multi, nixl
+from kv_patches.connectors import ascend_hybrid, ascend_mooncake, mooncake, mooncake_store, multi, nixl
 from kv_patches.runtime import Patch
 
 PATCHES: tuple[Patch, ...] = (
     *multi.PATCHES,
     *mooncake.PATCHES,
+    *mooncake_store.PATCHES,
     *nixl.PATCHES,
     *ascend_hybrid.PATCHES,
     *ascend_mooncake.PATCHES,

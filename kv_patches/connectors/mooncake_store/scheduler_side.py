@@ -1,0 +1,132 @@
+"""Tells the workers which blocks a step has been given, and what each save's request really holds."""
+
+import copy
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Protocol
+
+from kv_patches.connectors.mooncake_store.engine import (
+    ALLOCATED,
+    CORRECTION,
+    STORE,
+    STORES_SEAMS,
+    BlockIds,
+    StoreJob,
+    StoreMetadata,
+    stores,
+)
+from kv_patches.runtime import Hook, members, own_class, wrap
+
+
+class _Block(Protocol):
+    block_id: int
+
+
+class _Request(Protocol):
+    request_id: str
+    num_computed_tokens: int
+    num_tokens: int
+
+
+class _Step(Protocol):
+    num_scheduled_tokens: dict[str, int]
+    preempted_req_ids: set[str] | None
+
+
+class _CacheManager(Protocol):
+    block_pool: object
+
+    def get_block_ids(self, request_id: str) -> tuple[list[int], ...]: ...
+
+
+class _Scheduler(Protocol):
+    connector: object
+    block_size: int
+    requests: Mapping[str, _Request]
+    kv_cache_manager: _CacheManager
+
+
+class StoreSteps:
+    def __init__(self, scheduler: _Scheduler, store_scheduler: object) -> None:
+        self._scheduler = scheduler
+        self._allocated: list[int] = []
+        self._admitted: set[str] = set()
+        wrap(store_scheduler, "update_state_after_alloc", self._admit)
+        wrap(scheduler.kv_cache_manager.block_pool, "get_new_blocks", self._allocate)
+        wrap(store_scheduler, "build_connector_meta", self._build)
+
+    def _allocate(self, allocate: Callable[[int], list[_Block]], num_blocks: int) -> list[_Block]:
+        blocks = allocate(num_blocks)
+        if blocks:
+            self._allocated += [block.block_id for block in blocks]
+        return blocks
+
+    def _admit(self, admit: Callable[[_Request], None], request: _Request) -> None:
+        self._admitted.add(request.request_id)
+        admit(request)
+
+    def _build(self, build: Callable[[_Step], StoreMetadata], scheduler_output: _Step) -> StoreMetadata:
+        step, preempted = scheduler_output, scheduler_output.preempted_req_ids or set()
+        if not preempted.isdisjoint(self._admitted):
+            # Preempted between two steps and admitted again. The connector would forget that, and crash.
+            step = copy.copy(step)
+            step.preempted_req_ids = preempted - self._admitted
+        metadata = build(step)
+        metadata.preempted_req_ids = preempted
+        setattr(metadata, ALLOCATED, self._allocated)
+        self._allocated, self._admitted = [], set()
+        for job in metadata.requests:
+            if job.can_save:
+                self._correct(job, step)
+        return metadata
+
+    def _correct(self, save: StoreJob, step: _Step) -> None:
+        """The connector keeps its own copy of a block table, which only grows, and its own count of tokens.
+
+        So a save can name blocks that have left a window, tokens that are drafts or are still being
+        loaded, and after a reset the blocks from before it.
+        """
+        scheduler, computed = self._scheduler, 0
+        if scheduled := step.num_scheduled_tokens.get(save.req_id):
+            request = scheduler.requests[save.req_id]
+            computed = min(request.num_computed_tokens + scheduled, request.num_tokens)
+        tokens = save.token_len_chunk
+        if tokens > computed:
+            tokens = computed - computed % scheduler.block_size
+        tables = scheduler.kv_cache_manager.get_block_ids(save.req_id)
+        block_ids: BlockIds = tables if isinstance(save.block_ids, tuple) else tables[0]
+        if (tokens, block_ids) != (save.token_len_chunk, save.block_ids):
+            setattr(save, CORRECTION, (tokens, block_ids))
+
+
+def _start_up(build: Callable[..., None], scheduler: _Scheduler, *args: object, **kwargs: object) -> None:
+    build(*args, **kwargs)
+    for store, _ in stores(scheduler.connector):
+        if store.kv_role != "kv_consumer":
+            StoreSteps(scheduler, store.connector_scheduler)
+
+
+def _apply(module: ModuleType) -> None:
+    wrap(own_class(module, "Scheduler"), "__init__", _start_up)
+
+
+HOOK = Hook(
+    "vllm.v1.core.sched.scheduler",
+    _apply,
+    (
+        *STORES_SEAMS,
+        *members("Scheduler", "__init__(...)", "connector", "block_size", "requests", "kv_cache_manager"),
+        *members("vllm.v1.request:Request", "request_id", "num_computed_tokens", "num_tokens"),
+        *members("vllm.v1.core.kv_cache_manager:KVCacheManager", "block_pool", "get_block_ids(request_id)"),
+        "vllm.v1.core.block_pool:BlockPool.get_new_blocks(num_blocks)",
+        *members("vllm.v1.core.sched.output:SchedulerOutput", "num_scheduled_tokens", "preempted_req_ids"),
+        *members(f"{STORE}.connector:MooncakeStoreConnector", "kv_role", "connector_scheduler"),
+        *members(
+            f"{STORE}.scheduler:MooncakeStoreScheduler",
+            "update_state_after_alloc(request, ...)",
+            "build_connector_meta(scheduler_output)",
+        ),
+        *members(f"{STORE}.data:MooncakeStoreConnectorMetadata", "requests", "preempted_req_ids"),
+        *members(f"{STORE}.data:ReqMeta", "req_id", "can_save", "token_len_chunk", "block_ids"),
+    ),
+)
