@@ -11,30 +11,70 @@ transfer. The shared empty output is never modified.
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import ClassVar, Protocol
 
-import wrapt
-
-from kv_patches.runtime import VLLM, Hook, Intervention, Patch, own_class, with_arguments
+from kv_patches.runtime import VLLM, Hook, Intervention, Patch, defines, own_class, state_of, wrap
+from kv_patches.worker.runners import Report, RunnerOutput
 from kv_patches.worker.tally import Tally
 
 REPEATS = Intervention("repeated_rank_reports", "Reports of a transfer that the rank had already reported")
+UTILS = "vllm.distributed.kv_transfer.kv_connector.utils"
 
 
-class Counts:
+class Aggregator(Protocol):
+    _expected_finished_count: int
+    _send_remaining_count: dict[str, int]
+    _recv_remaining_count: dict[str, int]
+    _failed_recving_pending: set[str]
+    """From 0.30: failures by request, which wait here for their load to finish."""
+
+
+class NamedStatus(Protocol):
+    name: str
+
+
+class ReportedRequest(Protocol):
+    status: NamedStatus
+
+    def is_finished(self) -> bool: ...
+
+
+class ReportedScheduler(Protocol):
+    requests: dict[str, ReportedRequest]
+    finished_recving_kv_req_ids: set[str]
+
+
+def loads_without_request(scheduler: object) -> set[str]:
+    """For `state_of`: the ids of loads whose end a patch awaits, although their request has gone on."""
+    return set()
+
+
+def _awaits_load(scheduler: ReportedScheduler, request_id: str) -> bool:
+    if request_id in state_of(scheduler, loads_without_request):
+        return True
+    request = scheduler.requests.get(request_id)
+    if request is None:
+        return False
+    if request.status.name == "WAITING_FOR_REMOTE_KVS":
+        return request_id not in scheduler.finished_recving_kv_req_ids
+    # A request that is aborted during its load keeps its blocks until the load ends.
+    return request.is_finished()
+
+
+class RankCounts:
     """The ranks behind one aggregator's counts."""
 
-    latest: ClassVar[tuple[Any, "Counts | None"]] = (None, None)
+    latest: ClassVar[tuple[Report | None, "RankCounts | None"]] = (None, None)
     """The last merged report and its source. A scheduler knows its aggregator by that report alone."""
+    keeps_failures: ClassVar[bool] = False
 
-    def __init__(self, aggregator: Any) -> None:
+    def __init__(self, aggregator: Aggregator) -> None:
         self._aggregator = aggregator
         self._sends, self._loads = Tally(), Tally()
 
-    def without_repeats(self, rank: int, output: Any) -> Any:
-        report = output.kv_connector_output
+    def without_repeats(self, rank: int, output: RunnerOutput, report: Report) -> RunnerOutput:
         sends = self._sends.hear(rank, report.finished_sending or ())
         loads = self._loads.hear(rank, report.finished_recving or ())
         if not sends and not loads:
@@ -55,39 +95,30 @@ class Counts:
             self._loads.forget(request_id)
             self._aggregator._recv_remaining_count.pop(request_id, None)
 
-    def close_unawaited(self, scheduler: Any) -> None:
+    def close_unawaited(self, scheduler: ReportedScheduler) -> None:
         sends, loads = self._aggregator._send_remaining_count, self._aggregator._recv_remaining_count
         if sends or loads:
             self.close(
                 [request_id for request_id in sends if request_id not in scheduler.requests],
                 [request_id for request_id in loads if not _awaits_load(scheduler, request_id)],
             )
-        # From 0.30, failures by request wait here for their load to finish.
-        if failures := vars(self._aggregator).get("_failed_recving_pending"):
+        if self.keeps_failures and (failures := self._aggregator._failed_recving_pending):
             failures -= {request_id for request_id in failures if not _awaits_load(scheduler, request_id)}
-
-
-def _awaits_load(scheduler: Any, request_id: str) -> bool:
-    request = scheduler.requests.get(request_id)
-    if request is None:
-        return False
-    if request.status.name == "WAITING_FOR_REMOTE_KVS":
-        return request_id not in scheduler.finished_recving_kv_req_ids
-    # A request that is aborted during its load keeps its blocks until the load ends.
-    return request.is_finished()
 
 
 def _patch_aggregator(module: ModuleType) -> None:
     from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT as EMPTY
 
-    @with_arguments
-    def aggregate(wrapped: Any, aggregator: Any, outputs: list[Any], output_rank: int = 0) -> Any:
+    def aggregate(
+        inner: Callable[[list[RunnerOutput | None], int], RunnerOutput | None],
+        aggregator: Aggregator,
+        outputs: list[RunnerOutput | None],
+        output_rank: int = 0,
+    ) -> RunnerOutput | None:
         # The step goes on in `sample_tokens`, where vllm-ascend's stages give the same reports again.
         if not outputs[output_rank]:
-            return wrapped(outputs, output_rank)
-        counts = vars(aggregator).get("_kv_patches_counts")
-        if counts is None:
-            counts = aggregator._kv_patches_counts = Counts(aggregator)
+            return inner(outputs, output_rank)
+        counts = state_of(aggregator, RankCounts)
 
         # A connector that expects more reports than there are ranks means each report to count.
         once_each = len(outputs) >= aggregator._expected_finished_count
@@ -100,35 +131,35 @@ def _patch_aggregator(module: ModuleType) -> None:
                 and (report := output.kv_connector_output)
                 and (report.finished_sending or report.finished_recving)
             ):
-                outputs[rank] = counts.without_repeats(rank, output)
+                outputs[rank] = counts.without_repeats(rank, output, report)
         if outputs[output_rank] is EMPTY:
             outputs[output_rank] = copy.copy(EMPTY)
 
-        merged = wrapped(outputs, output_rank)
-        report = merged.kv_connector_output
-        if report.finished_sending or report.finished_recving:
-            counts.close(report.finished_sending or (), report.finished_recving or ())
-        Counts.latest = (report, counts)
+        merged = inner(outputs, output_rank)
+        if merged and (report := merged.kv_connector_output):
+            if report.finished_sending or report.finished_recving:
+                counts.close(report.finished_sending or (), report.finished_recving or ())
+            RankCounts.latest = (report, counts)
         return merged
 
-    wrapt.wrap_function_wrapper(own_class(module, "KVOutputAggregator"), "aggregate", aggregate)
+    wrap(own_class(module, "KVOutputAggregator"), "aggregate", aggregate)
 
 
-@with_arguments
-def _after_report(wrapped: Any, scheduler: Any, kv_connector_output: Any, *args: Any, **kwargs: Any) -> Any:
-    report, source = Counts.latest
-    if report is kv_connector_output:
-        scheduler._kv_patches_counts = source
-    result = wrapped(kv_connector_output, *args, **kwargs)
-    if counts := getattr(scheduler, "_kv_patches_counts", None):
+def _close_failures_too(module: ModuleType) -> None:
+    RankCounts.keeps_failures = True
+
+
+def _after_report(
+    inner: Callable[[Report], None], scheduler: ReportedScheduler, kv_connector_output: Report
+) -> None:
+    inner(kv_connector_output)
+    report, counts = RankCounts.latest
+    if counts and report is kv_connector_output:
         counts.close_unawaited(scheduler)
-    return result
 
 
 def _patch_scheduler(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(
-        own_class(module, "Scheduler"), "_update_from_kv_xfer_finished", _after_report
-    )
+    wrap(own_class(module, "Scheduler"), "_update_from_kv_xfer_finished", _after_report)
 
 
 PATCH = Patch(
@@ -141,7 +172,7 @@ PATCH = Patch(
     not_needed={},
     hooks=(
         Hook(
-            "vllm.distributed.kv_transfer.kv_connector.utils",
+            UTILS,
             _patch_aggregator,
             seams=(
                 "KVOutputAggregator.aggregate(outputs, output_rank)",
@@ -152,6 +183,12 @@ PATCH = Patch(
                 "vllm.v1.outputs:KVConnectorOutput.finished_sending",
                 "vllm.v1.outputs:KVConnectorOutput.finished_recving",
             ),
+        ),
+        Hook(
+            UTILS,
+            _close_failures_too,
+            seams=("KVOutputAggregator._failed_recving_pending",),
+            when=defines("vllm.v1.outputs:KVConnectorOutput.failed_recving"),
         ),
         Hook(
             "vllm.v1.core.sched.scheduler",

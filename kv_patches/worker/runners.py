@@ -3,9 +3,22 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import wrapt
+
+
+class Report(Protocol):
+    """vLLM's `KVConnectorOutput`."""
+
+    finished_sending: set[str] | None
+    finished_recving: set[str] | None
+    failed_recving: set[str]
+    """From 0.30."""
+
+
+class RunnerOutput(Protocol):
+    kv_connector_output: Report | None
 
 
 class _Recorder(wrapt.ObjectProxy):  # type: ignore[type-arg]

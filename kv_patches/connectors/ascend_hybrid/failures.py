@@ -10,66 +10,56 @@ Rule: a failed read is recorded before its load is marked as finished, and after
 """
 
 import threading
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Protocol, TypedDict
 
-import wrapt
-
-from kv_patches.connectors import cache_groups
-from kv_patches.connectors.unreported import Unreported
-from kv_patches.runtime import ASCEND, Hook, Patch, mentions, own_class, with_arguments
+from kv_patches.connectors import load_failures
+from kv_patches.runtime import ASCEND, Hook, Patch, mentions, own_class, state_of, wrap
 
 MODULE = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_hybrid_connector"
 
-_starting = threading.Lock()
+
+class HybridWorker(Protocol):
+    kv_recv_thread: threading.Thread | None
 
 
-def _start_loads(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
-    with _starting:
-        return wrapped(*args, **kwargs)
+class HybridRead(TypedDict):
+    request_id: str
+    local_block_ids: list[list[int]]
 
 
-@with_arguments
-def _read(wrapped: Any, thread: Any, req_meta: Any, *args: Any, **kwargs: Any) -> Any:
+class _Receiver:
+    """Links a receiving thread to its worker."""
+
+    def __init__(self, thread: threading.Thread) -> None:
+        self.worker: HybridWorker | None = None
+        self.starting_loads = threading.Lock()
+
+
+def _start_loads(inner: Callable[[], None], worker: HybridWorker) -> None:
+    if worker.kv_recv_thread is None:
+        return inner()
+    receiver = state_of(worker.kv_recv_thread, _Receiver)
+    with receiver.starting_loads:
+        receiver.worker = worker
+        return inner()
+
+
+def _read(inner: Callable[[HybridRead], None], thread: threading.Thread, req_meta: HybridRead) -> None:
     try:
-        return wrapped(req_meta, *args, **kwargs)
+        inner(req_meta)
     except Exception:
-        with _starting:
-            Unreported.of(thread).add(req_meta["request_id"], req_meta["local_block_ids"])
+        receiver = state_of(thread, _Receiver)
+        with receiver.starting_loads:
+            load_failures.report(receiver.worker, req_meta["request_id"], req_meta["local_block_ids"])
         raise
-
-
-def _failed_blocks(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> set[int]:
-    blocks, thread = wrapped(*args, **kwargs), connector.connector_worker.kv_recv_thread
-    if thread is None or _reports_by_request(connector, thread):
-        return blocks
-    return blocks | Unreported.of(thread).take_blocks()
-
-
-def _failed_requests(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
-    results, thread = wrapped(*args, **kwargs), connector.connector_worker.kv_recv_thread
-    if thread is not None and _reports_by_request(connector, thread):
-        results.failed_recving.update(Unreported.of(thread).take())
-    return results
-
-
-def _reports_by_request(connector: Any, thread: Any) -> bool:
-    """From vLLM 0.30, the scheduler refuses failed blocks on a model with several cache groups."""
-    return hasattr(connector, "get_transfer_results") and len(thread.kv_cache_config.kv_cache_groups) > 1
 
 
 def _apply(module: ModuleType) -> None:
     for name in ("_transfer_kv_cache", "_transfer_kv_cache_all_groups"):
-        wrapt.wrap_function_wrapper(own_class(module, "KVCacheRecvingThread"), name, _read)
-    wrapt.wrap_function_wrapper(own_class(module, "MooncakeConnectorWorker"), "start_load_kv", _start_loads)
-    connector = own_class(module, "MooncakeConnector")
-    wrapt.wrap_function_wrapper(connector, "get_block_ids_with_load_errors", _failed_blocks)
-
-
-def _apply_by_request(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(
-        own_class(module, "MooncakeConnector"), "get_transfer_results", _failed_requests
-    )
+        wrap(own_class(module, "KVCacheRecvingThread"), name, _read)
+    wrap(own_class(module, "MooncakeConnectorWorker"), "start_load_kv", _start_loads)
 
 
 PATCH = Patch(
@@ -90,21 +80,14 @@ PATCH = Patch(
             seams=(
                 "KVCacheRecvingThread._transfer_kv_cache(req_meta)",
                 "KVCacheRecvingThread._transfer_kv_cache_all_groups(req_meta)",
-                "KVCacheRecvingThread.kv_cache_config",
                 "MooncakeConnectorWorker.start_load_kv(metadata)",
                 "MooncakeConnectorWorker.kv_recv_thread",
-                "MooncakeConnector.connector_worker",
-                "MooncakeConnector.get_block_ids_with_load_errors()",
             ),
         ),
-        Hook(
-            MODULE,
-            _apply_by_request,
-            seams=("MooncakeConnector.get_transfer_results(finished_req_ids)",),
-            when=cache_groups.FAILURES_BY_REQUEST,
-        ),
-        cache_groups.HOOK,
+        *load_failures.hooks(MODULE, "MooncakeConnector"),
     ),
+    needs=load_failures.NEEDS,
+    connector="MooncakeHybridConnector",
     messages=(
         "Failed to transfer KV cache for request",
         "MooncakeConnector finish req not in reqs to process",

@@ -1,215 +1,292 @@
-"""Reports Mooncake's failed pulls.
+"""Reports Mooncake's failed pulls, and keeps their blocks from a late write.
 
-Symptom: when the prefill server fails or dies, requests on the decode server hang for ever and
-keep their blocks.
+Symptom: when the prefill server fails or dies, requests on the decode server hang for ever and keep
+their blocks. From 0.30 they fail, but after a backlog unrelated requests get wrong tokens.
 
-Cause: the connector only logs a pull that fails, whether the prefill worker answers with an error,
-leaves the request out of its answer or cannot be found. It takes a dead worker for a slow one.
+Cause: the connector only logs a pull that fails, and takes a dead worker for a slow one. From 0.30
+it frees the blocks when it stops waiting, and the prefill worker writes to them when their turn comes.
 
-Rule: every prefill worker that is asked for a request settles it once, as a success or a failure.
-The load is finished when the last has settled, since until then one may still write to the blocks.
+Rules:
+1. A load fails as soon as one prefill worker fails it, cannot be found, or is out of contact.
+2. Each worker that is asked settles the load once: by its answer, or when `PullSocket` knows that it
+   can no longer write. The load is finished when the last has settled, and only that frees its blocks.
+3. A request that fails takes no other with it.
 """
 
-from collections.abc import Iterable
+import asyncio
+import copy
+from collections.abc import Awaitable, Callable, Collection
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol, cast
 
-import wrapt
-
-from kv_patches.connectors import cache_groups
-from kv_patches.connectors.unreported import Unreported
-from kv_patches.runtime import VLLM, Hook, Patch, defines, logger, mentions, own_class, with_arguments
+from kv_patches.connectors import load_failures
+from kv_patches.connectors.mooncake import abandoned_loads
+from kv_patches.runtime import VLLM, Hook, Patch, defines, logger, members, mentions, own_class, wrap
 
 MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 WORKER = "MooncakeConnectorWorker"
-REPORTS_FAILURES = defines(f"{MODULE}:{WORKER}._handle_failed_recv")
-
-_unsettled: ContextVar[dict[str, Any]] = ContextVar("unsettled")
-"""In the task that talks to one prefill worker: the pulls that it has not settled."""
 
 
-def _reports_failures(worker: Any) -> bool:
-    """From 0.30 the connector reports most failures itself."""
-    return hasattr(worker, "_handle_failed_recv")
+class PullMeta(Protocol):
+    local_block_ids: list[list[int]] | list[int]
+    remote_bootstrap_addr: str
+    pull_tasks_count: int
 
 
-def _groups(pull: Any) -> list[list[int]]:
+PullMetas = dict[str, PullMeta]
+
+
+class PullResponse(Protocol):
+    status: int
+    ok_reqs: list[str] | None
+    err_reqs: list[str] | None
+    err_msg: str | None
+
+
+class DecodeWorker(Protocol):
+    async_zmq_ctx: Any
+    finished_recving_reqs: set[str]
+    _remote_agents: dict[str, dict[int, dict[int, str]]]
+    _pending_bootstrap_queries: dict[str, asyncio.Event]
+
+    def receive_kv(self, remote_engine_id: str, pull_metas: PullMetas) -> None: ...
+    async def _connect_to_prefiller_bootstrap(self, remote_bootstrap_addr: str) -> None: ...
+
+
+def block_groups(pull: PullMeta) -> list[list[int]]:
     """0.18 has one flat list."""
     blocks = pull.local_block_ids
-    return [blocks] if blocks and isinstance(blocks[0], int) else blocks
+    return cast(list[list[int]], [blocks] if blocks and isinstance(blocks[0], int) else blocks)
 
 
-def _settle_as_failed(worker: Any, pull: Any) -> None:
-    if _unsettled.get({}).pop(pull.d_req_id, None):
+class Unsettled:
+    """The pulls that one prefill worker has yet to settle, or that no worker has been asked for."""
+
+    def __init__(self, worker: DecodeWorker, pulls: PullMetas, address: str = "") -> None:
+        self.pulls = dict(pulls)
+        self._worker, self._address = worker, address
+        self._failed: set[str] = set()
+
+    def count(self) -> int:
+        return len(self.pulls) if any(any(block_groups(pull)) for pull in self.pulls.values()) else 0
+
+    def fail(self, reason: str) -> None:
+        self._report(self.pulls, reason)
         # The worker may come back on other ports, so the next pull asks the bootstrap server again.
-        worker._remote_agents.pop(pull.remote_engine_id, None)
-    if any(_groups(pull)):
-        pull.pull_tasks_count -= 1
-        if pull.pull_tasks_count <= 0:
-            worker.finished_recving_reqs.add(pull.d_req_id)
+        for engine_id, ranks in list(self._worker._remote_agents.items()):
+            if any(self._address in stages.values() for stages in ranks.values()):
+                del self._worker._remote_agents[engine_id]
+
+    def settle_as_failed(self, request_ids: Collection[str], reason: str) -> None:
+        pulls = {name: self.pulls.pop(name) for name in list(request_ids) if name in self.pulls}
+        self._report(pulls, reason)
+        for request_id, pull in pulls.items():
+            pull.pull_tasks_count -= 1
+            if pull.pull_tasks_count <= 0 and any(block_groups(pull)):
+                self._worker.finished_recving_reqs.add(request_id)
+
+    def _report(self, pulls: PullMetas, reason: str) -> None:
+        if request_ids := [request_id for request_id in pulls if request_id not in self._failed]:
+            logger.warning("kv-patches: the pulls of %r have failed: %s", request_ids, reason)
+        for request_id in request_ids:
+            self._failed.add(request_id)
+            load_failures.report(self._worker, request_id, block_groups(pulls[request_id]))
 
 
-def _fail(worker: Any, pulls: Iterable[Any], reason: str) -> None:
-    """Settles one prefill worker's share of each pull, or the whole pull if none has been asked."""
-    by_id = {pull.d_req_id: pull for pull in pulls}
-    if _reports_failures(worker):
-        worker._handle_failed_recv(by_id, list(by_id), reason)
-    elif by_id:
-        logger.warning("kv-patches: the pulls of %r have failed: %s", list(by_id), reason)
-        for request_id, pull in by_id.items():
-            Unreported.of(worker).add(request_id, _groups(pull))
-            _settle_as_failed(worker, pull)
+_asked: ContextVar[Unsettled] = ContextVar("asked")
+"""Set in the task that talks to one prefill worker."""
 
 
-def _await_other_workers(
-    wrapped: Any, worker: Any, pull_metas: dict[str, Any], req_ids: Any, reason: str
+def _fail_unasked(worker: DecodeWorker, pulls: PullMetas, reason: str) -> None:
+    for pull in pulls.values():
+        pull.pull_tasks_count = 0
+    Unsettled(worker, pulls).settle_as_failed(pulls, reason)
+
+
+async def _ask_one_worker(
+    inner: Callable[[str, PullMetas], Awaitable[None]],
+    worker: DecodeWorker,
+    worker_addr: str,
+    pull_metas: PullMetas,
 ) -> None:
-    """The connector's own report finishes a load at its first failure, and ignores later answers."""
-    pulls = [pull for name in req_ids if (pull := pull_metas.get(name)) and not pull.failed]
-    wrapped(pull_metas, req_ids, reason)
-    for pull in pulls:
-        worker.finished_recving_reqs.discard(pull.d_req_id)
-        _settle_as_failed(worker, pull)
-        pull.failed = pull.pull_tasks_count <= 0
-
-
-async def _ask_one_worker(wrapped: Any, worker: Any, worker_addr: str, pull_metas: dict[str, Any]) -> None:
-    unsettled = dict(pull_metas)
-    token = _unsettled.set(unsettled)
+    unsettled = Unsettled(worker, pull_metas, worker_addr)
+    token = _asked.set(unsettled)
     try:
-        await wrapped(worker_addr, unsettled)
+        await inner(worker_addr, dict(pull_metas))
     finally:
-        _fail(worker, unsettled.values(), f"{worker_addr} gave no result")
-        _unsettled.reset(token)
+        unsettled.settle_as_failed(unsettled.pulls, f"{worker_addr} gave no result")
+        _asked.reset(token)
 
 
-def _read_answer(wrapped: Any, worker: Any, response: Any, pull_metas: dict[str, Any]) -> None:
-    wrapped(response, pull_metas)
-    if response.err_reqs and not _reports_failures(worker):
-        failed = [pull_metas[request_id] for request_id in response.err_reqs if request_id in pull_metas]
-        _fail(worker, failed, repr(response.err_msg))
-    unsettled = _unsettled.get({})
-    for request_id in response.ok_reqs or ():
-        unsettled.pop(request_id, None)
+def _read_answer(
+    inner: Callable[[PullResponse, PullMetas], None],
+    worker: DecodeWorker,
+    response: PullResponse,
+    pull_metas: PullMetas,
+) -> None:
+    unsettled = _asked.get(None) or Unsettled(worker, pull_metas)
+    unsettled.settle_as_failed(response.err_reqs or (), repr(response.err_msg))
+    # A 0.18 worker names a request among those that it has sent, even after it has refused it.
+    response.ok_reqs = [name for name in response.ok_reqs or () if unsettled.pulls.pop(name, None)]
+    inner(response, pull_metas)
 
 
-def _start_pulls(wrapped: Any, worker: Any, remote_engine_id: str, pull_metas: dict[str, Any]) -> None:
+def _start_pulls(
+    inner: Callable[[str, PullMetas], None],
+    worker: DecodeWorker,
+    remote_engine_id: str,
+    pull_metas: PullMetas,
+) -> None:
     try:
-        wrapped(remote_engine_id, pull_metas)
+        inner(remote_engine_id, pull_metas)
     except Exception as error:
         # Such as TP sizes that do not pair. Nobody reads the result of the task that this runs in.
-        for pull in pull_metas.values():
-            pull.pull_tasks_count = 0
-        _fail(worker, pull_metas.values(), repr(error))
+        _fail_unasked(worker, pull_metas, repr(error))
 
 
-async def _look_up_engine(
-    wrapped: Any, worker: Any, remote_engine_id: str, pull_metas: dict[str, Any]
-) -> None:
+async def _query(worker: DecodeWorker, address: str) -> None:
+    queries = worker._pending_bootstrap_queries
+    if address in queries:
+        await queries[address].wait()
+        return
+    queries[address] = asyncio.Event()
     try:
-        await wrapped(remote_engine_id, pull_metas)
+        await worker._connect_to_prefiller_bootstrap(address)
     except Exception as error:
         # The address comes from the client, and may not even be text.
-        _fail(worker, pull_metas.values(), repr(error))
-        address = next(iter(pull_metas.values())).remote_bootstrap_addr
-        worker._pending_bootstrap_queries.pop(address, None)
-        return
-    if remote_engine_id not in worker._remote_agents:
-        _fail(worker, pull_metas.values(), f"engine {remote_engine_id!r} was not found")
+        logger.warning("kv-patches: cannot ask the bootstrap server %r: %r", address, error)
+        queries.pop(address).set()
+
+
+async def _find_engine(
+    inner: object, worker: DecodeWorker, remote_engine_id: str, pull_metas: PullMetas
+) -> None:
+    """Replaces the connector's method, which asks only at the first request's address."""
+    addresses = list(dict.fromkeys(pull.remote_bootstrap_addr for pull in pull_metas.values()))
+    for query in asyncio.as_completed([_query(worker, address) for address in addresses]):
+        await query
+        if remote_engine_id in worker._remote_agents:
+            worker.receive_kv(remote_engine_id, pull_metas)
+            return
+    logger.error("Failed to find remote engine_id %r from bootstrap servers %r", remote_engine_id, addresses)
+    _fail_unasked(worker, pull_metas, "their prefill server was not found")
 
 
 def _settle_every_pull(module: ModuleType) -> None:
-    for name, function in {
-        "receive_kv_from_single_worker": _ask_one_worker,
-        "process_pulling_result": _read_answer,
-        "receive_kv": _start_pulls,
-        "handle_new_engine_id": _look_up_engine,
-    }.items():
-        wrapt.wrap_function_wrapper(own_class(module, WORKER), name, with_arguments(function))
-
-
-def _failed_blocks(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> set[int]:
-    return wrapped(*args, **kwargs) | Unreported.of(connector.connector_worker).take_blocks()
-
-
-def _report_failed_blocks(module: ModuleType) -> None:
-    connector = own_class(module, "MooncakeConnector")
-    wrapt.wrap_function_wrapper(connector, "get_block_ids_with_load_errors", _failed_blocks)
-
-
-def _correct_own_reports(module: ModuleType) -> None:
     worker = own_class(module, WORKER)
-    wrapt.wrap_function_wrapper(worker, "_handle_failed_recv", with_arguments(_await_other_workers))
+    wrap(worker, "receive_kv_from_single_worker", _ask_one_worker)
+    wrap(worker, "process_pulling_result", _read_answer)
+    wrap(worker, "receive_kv", _start_pulls)
+    wrap(worker, "handle_new_engine_id", _find_engine)
+
+
+def _take_over_failure(
+    inner: Callable[[PullMetas, Collection[str], str], None],
+    worker: DecodeWorker,
+    pull_metas: PullMetas,
+    req_ids: Collection[str],
+    reason: str,
+) -> None:
+    """The connector still logs and counts it. It reports and finishes no pull that has no blocks."""
+    emptied = {name: copy.copy(pull) for name, pull in pull_metas.items() if name in req_ids}
+    for pull in emptied.values():
+        pull.local_block_ids = []
+    inner(emptied, req_ids, reason)
+    (_asked.get(None) or Unsettled(worker, pull_metas)).settle_as_failed(req_ids, reason)
+
+
+def _take_over_failures(module: ModuleType) -> None:
+    wrap(own_class(module, WORKER), "_handle_failed_recv", _take_over_failure)
+
+
+def _await_rest_of_answer(module: ModuleType) -> None:
+    """A 0.18 worker refuses a request with a final answer, and only then writes and names the others."""
+
+    def read(inner: Callable[[PullResponse], None], worker: DecodeWorker, response: PullResponse) -> None:
+        if response.err_msg == "P num blocks less than D":
+            response.status = module.MooncakeXferResponseStatus.CONTINUE
+        inner(response)
+
+    wrap(own_class(module, WORKER), "process_pulling_result", read)
 
 
 def _watch_connections(module: ModuleType) -> None:
-    import zmq
+    import zmq.asyncio
 
-    from kv_patches.connectors.mooncake.watched_socket import SOCKETS_PER_WATCH, WatchedSocket
+    from kv_patches.connectors.mooncake.pull_socket import SOCKETS_PER_PULL, PullSocket
 
-    def make_socket(wrapped: Any, _: None, args: Any, kwargs: Any) -> Any:
-        socket = wrapped(*args, **kwargs)
-        is_pull = _unsettled.get(None) is not None and isinstance(socket, zmq.Socket)
-        return WatchedSocket(socket) if is_pull else socket
+    def make_socket(inner: Callable[[object, str], object], ctx: object, path: str) -> object:
+        unsettled = _asked.get(None)
+        if unsettled is None or not isinstance(ctx, zmq.asyncio.Context):
+            return inner(ctx, path)
+        return PullSocket(ctx, path, unsettled, connect=lambda context: inner(context, path))
 
-    def allow_as_many_pulls(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> None:
-        wrapped(*args, **kwargs)
+    def allow_as_many_pulls(inner: Callable[[], None], worker: DecodeWorker) -> None:
+        inner()
         context = worker.async_zmq_ctx
-        context.set(zmq.MAX_SOCKETS, context.get(zmq.MAX_SOCKETS) * SOCKETS_PER_WATCH)
+        context.set(zmq.MAX_SOCKETS, context.get(zmq.MAX_SOCKETS) * SOCKETS_PER_PULL)
 
-    wrapt.wrap_function_wrapper(module, "make_zmq_socket", make_socket)
-    wrapt.wrap_function_wrapper(own_class(module, WORKER), "__init__", allow_as_many_pulls)
+    wrap(module, "make_zmq_socket", make_socket)
+    wrap(own_class(module, WORKER), "__init__", allow_as_many_pulls)
 
 
 PATCH = Patch(
     name="worker.mooncake-failures",
-    symptom="With Mooncake, requests hang on the decode server when the prefill server fails or dies",
+    symptom="With Mooncake, a failed or late prefill server hangs requests, or gives others wrong tokens",
     upstream=("https://github.com/vllm-project/vllm/issues/50719",),
     engine=VLLM,
     offered=">=0.18",
-    tested=VLLM.tested(">=0.18,<0.35"),
-    not_needed={
-        "the connector reports failed pulls and lost workers": REPORTS_FAILURES
-        & mentions(MODULE, "get_monitor_socket")
-    },
+    tested=VLLM.tested(">=0.18"),
+    not_needed={},
     hooks=(
         Hook(
             MODULE,
             _settle_every_pull,
             seams=(
-                f"{WORKER}.receive_kv_from_single_worker(worker_addr, pull_metas)",
-                f"{WORKER}.process_pulling_result(response, pull_metas)",
-                f"{WORKER}.receive_kv(remote_engine_id, pull_metas)",
-                f"{WORKER}.handle_new_engine_id(remote_engine_id, pull_metas)",
-                f"{WORKER}.finished_recving_reqs",
-                f"{WORKER}._remote_agents",
-                f"{WORKER}._pending_bootstrap_queries",
-                "PullReqMeta.d_req_id",
-                "PullReqMeta.local_block_ids",
-                "PullReqMeta.pull_tasks_count",
-                "MooncakeXferResponse.ok_reqs",
-                "MooncakeXferResponse.err_reqs",
+                *members(
+                    WORKER,
+                    "receive_kv_from_single_worker(worker_addr, pull_metas)",
+                    "process_pulling_result(response, pull_metas)",
+                    "receive_kv(remote_engine_id, pull_metas)",
+                    "handle_new_engine_id(remote_engine_id, pull_metas)",
+                    "_connect_to_prefiller_bootstrap(remote_bootstrap_addr)",
+                    "finished_recving_reqs",
+                    "_remote_agents",
+                    "_pending_bootstrap_queries",
+                ),
+                *members("PullReqMeta", "local_block_ids", "remote_bootstrap_addr", "pull_tasks_count"),
+                *members("MooncakeXferResponse", "ok_reqs", "err_reqs", "err_msg"),
             ),
         ),
         Hook(
             MODULE,
-            _report_failed_blocks,
+            _take_over_failures,
+            seams=(f"{WORKER}._handle_failed_recv(pull_metas, req_ids, reason)",),
+            when=defines(f"{MODULE}:{WORKER}._handle_failed_recv") | defines(f"{MODULE}:PullReqMeta.failed"),
+        ),
+        Hook(
+            MODULE,
+            _await_rest_of_answer,
+            seams=("MooncakeXferResponse.status", "MooncakeXferResponseStatus.CONTINUE"),
+            when=~mentions(f"{MODULE}:{WORKER}.send_kv_to_decode", "ok_ready_reqs")
+            & ~defines(f"{MODULE}:MooncakeXferMetadata.block_lens"),
+        ),
+        Hook(
+            MODULE,
+            _watch_connections,
             seams=(
-                "MooncakeConnector.get_block_ids_with_load_errors()",
-                "MooncakeConnector.connector_worker",
+                "make_zmq_socket",
+                "vllm.utils.network_utils:make_zmq_socket(ctx, path, ...)",
+                f"{WORKER}.async_zmq_ctx",
             ),
-            when=~REPORTS_FAILURES,
         ),
-        Hook(
-            MODULE,
-            _correct_own_reports,
-            seams=(f"{WORKER}._handle_failed_recv(pull_metas, req_ids, reason)", "PullReqMeta.failed"),
-            when=REPORTS_FAILURES,
-        ),
-        Hook(MODULE, _watch_connections, seams=("make_zmq_socket", f"{WORKER}.async_zmq_ctx")),
-        cache_groups.HOOK,
+        *load_failures.hooks(MODULE, "MooncakeConnector"),
+        *abandoned_loads.hooks(MODULE),
     ),
+    # An idle engine must step until the last answer has come.
+    needs=(*load_failures.NEEDS, "worker.block-ownership"),
+    connector="MooncakeConnector",
     messages=(
         "pulling kv_caches for ... failed",
         "MooncakeXferMetadata transfer failed for",

@@ -1,66 +1,110 @@
-"""Keeps a request from waiting for a Mooncake pull that cannot start.
+"""Keeps Mooncake from acting on `kv_transfer_params` that name no transfer which this server can make.
 
-Symptom: a request with incomplete `kv_transfer_params` hangs on the decode server, and its blocks
-are never freed. If it is aborted in the queue, or a parameter is not text, the engine can die.
+Symptom: a request with incomplete parameters hangs on the decode server, and its blocks are never
+freed. One that is meant for the other server, or has a parameter that is not text, kills the engine.
 
 Cause: the connector promises the load before it looks at the parameters. It then logs that the
-request "will not utilize KVTransfer", and no rank ever reports the load.
+request "will not utilize KVTransfer", and no rank ever reports the load. It asserts its role.
 
-Rule: a request whose parameters do not name a pull is computed here, with a warning.
+Rule: the connector sees `do_remote_prefill` or `do_remote_decode` only if it can do what that asks.
+Otherwise the request is computed here like any other, with a warning.
 """
 
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
-
-import wrapt
+from typing import Any, Protocol, TypeVar
 
 from kv_patches.connectors.mooncake.failures import MODULE
-from kv_patches.runtime import VLLM, Hook, Intervention, Patch, logger, own_class, with_arguments
+from kv_patches.runtime import VLLM, Hook, Intervention, Patch, defines, logger, members, own_class, wrap
 
+SCHEDULER = "MooncakeConnectorScheduler"
 # A bare port number harms no other request, so it is left to fail as a pull.
-NEEDED: dict[str, Any] = {"transfer_id": str, "remote_engine_id": str, "remote_bootstrap_addr": str | int}
-UNUSABLE = Intervention("unusable_pulls", "Requests computed locally because their parameters named no pull")
+PULL_NEEDS: dict[str, Any] = {"transfer_id": str, "remote_engine_id": str, "remote_bootstrap_addr": str | int}
+UNUSABLE = Intervention(
+    "unusable_pulls", "Requests computed locally because their parameters named no transfer"
+)
+
+Answer = TypeVar("Answer")
 
 
-def _unusable(request: Any) -> list[str]:
-    parameters = request.kv_transfer_params
-    if not (parameters and parameters.get("do_remote_prefill")):
-        return []
-    return [name for name, kind in NEEDED.items() if not isinstance(parameters.get(name), kind)]
+class Role(Protocol):
+    is_kv_producer: bool
+    is_kv_consumer: bool
 
 
-def _hide_unusable_pull(wrapped: Any, connector: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+class ClientRequest(Protocol):
+    request_id: str
+    kv_transfer_params: dict[str, Any] | None
+
+
+def objections(role: Role, parameters: dict[str, Any]) -> dict[str, str]:
+    """Each flag that is set and cannot be honoured, with the reason."""
+    found, transfer_id = {}, parameters.get("transfer_id")
+    if parameters.get("do_remote_prefill"):
+        if role.is_kv_producer:
+            found["do_remote_prefill"] = "this server is a kv_producer"
+        elif unfit := [
+            name for name, kind in PULL_NEEDS.items() if not isinstance(parameters.get(name), kind)
+        ]:
+            found["do_remote_prefill"] = f"it needs text for {', '.join(unfit)}"
+        elif not transfer_id:
+            found["do_remote_prefill"] = "its transfer_id is empty"
+    if parameters.get("do_remote_decode"):
+        if role.is_kv_consumer:
+            found["do_remote_decode"] = "this server is a kv_consumer"
+        elif transfer_id and not isinstance(transfer_id, str):
+            found["do_remote_decode"] = "it needs text for transfer_id"
+    return found
+
+
+def _hide_unusable(inner: Callable[[ClientRequest], Answer], role: Role, request: ClientRequest) -> Answer:
     """From this connector alone: under `MultiConnector`, the parameters may be a sibling's."""
-    if not _unusable(request):
-        return wrapped(request, *args, **kwargs)
     parameters = request.kv_transfer_params
-    request.kv_transfer_params = {**parameters, "do_remote_prefill": False}
+    if parameters is None:
+        return inner(request)
+    # In place, since the connector keeps notes of its own among them.
+    hidden = {flag: parameters.pop(flag) for flag in objections(role, parameters)}
     try:
-        return wrapped(request, *args, **kwargs)
+        return inner(request)
     finally:
-        request.kv_transfer_params = parameters
+        parameters.update(hidden)
 
 
-def _warn_on_admission(wrapped: Any, connector: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    if unusable := _unusable(request):
-        detail = "Mooncake does not pull request %r: its kv_transfer_params need text for %s"
-        logger.warning(f"kv-patches: {detail}", request.request_id, ", ".join(unusable))
+def _warn_on_admission(inner: Callable[[ClientRequest], None], role: Role, request: ClientRequest) -> None:
+    parameters = request.kv_transfer_params
+    if parameters and (found := objections(role, parameters)):
+        for flag, reason in found.items():
+            logger.warning(
+                "kv-patches: Mooncake ignores %s of request %r: %s", flag, request.request_id, reason
+            )
         UNUSABLE.record("request %r", request.request_id)
-    return _hide_unusable_pull(wrapped, connector, request, *args, **kwargs)
+    _hide_unusable(inner, role, request)
+
+
+def _drop_other_types(inner: Callable[[], None], request: ClientRequest) -> None:
+    """`vllm_xargs` can put text or a number there, which the scheduler of 0.35 reads too."""
+    inner()
+    if not isinstance(request.kv_transfer_params, dict):
+        request.kv_transfer_params = None
 
 
 def _apply(module: ModuleType) -> None:
-    connector = own_class(module, "MooncakeConnector")
-    wrapt.wrap_function_wrapper(connector, "update_state_after_alloc", with_arguments(_warn_on_admission))
-    # 0.18 lacks the last.
-    for name in ("get_num_new_matched_tokens", "request_finished", "request_finished_all_groups"):
-        if hasattr(connector, name):
-            wrapt.wrap_function_wrapper(connector, name, with_arguments(_hide_unusable_pull))
+    from vllm.v1 import request
+
+    wrap(own_class(request, "Request"), "__init__", _drop_other_types)
+    scheduler = own_class(module, SCHEDULER)
+    wrap(scheduler, "get_num_new_matched_tokens", _hide_unusable)
+    wrap(scheduler, "update_state_after_alloc", _warn_on_admission)
+    wrap(scheduler, "request_finished", _hide_unusable)
+
+
+def _apply_to_new_requests(module: ModuleType) -> None:
+    wrap(own_class(module, SCHEDULER), "on_new_request", _hide_unusable)
 
 
 PATCH = Patch(
     name="worker.mooncake-parameters",
-    symptom="With Mooncake, a request with incomplete kv_transfer_params hangs and keeps its blocks",
+    symptom="With Mooncake, a request with unusable kv_transfer_params hangs, or kills the engine",
     upstream=("https://github.com/vllm-project/vllm/issues/50719",),
     engine=VLLM,
     offered=">=0.18",
@@ -71,12 +115,28 @@ PATCH = Patch(
             MODULE,
             _apply,
             seams=(
-                "MooncakeConnector.get_num_new_matched_tokens(request, ...)",
-                "MooncakeConnector.update_state_after_alloc(request, ...)",
-                "MooncakeConnector.request_finished(request, ...)",
-                "vllm.v1.request:Request.kv_transfer_params",
+                *members(
+                    SCHEDULER,
+                    "get_num_new_matched_tokens(request, ...)",
+                    "update_state_after_alloc(request, ...)",
+                    "request_finished(request, ...)",
+                    "is_kv_producer",
+                    "is_kv_consumer",
+                ),
+                *members("vllm.v1.request:Request", "__init__(...)", "kv_transfer_params"),
             ),
         ),
+        Hook(
+            MODULE,
+            _apply_to_new_requests,
+            seams=(f"{SCHEDULER}.on_new_request(request)",),
+            when=defines(f"{MODULE}:{SCHEDULER}.on_new_request"),
+        ),
     ),
-    messages=("Got invalid KVTransferParams",),
+    connector="MooncakeConnector",
+    messages=(
+        "Got invalid KVTransferParams",
+        "assert not self.is_kv_consumer",
+        "assert not self.is_kv_producer",
+    ),
 )

@@ -63,7 +63,9 @@ class Duties:
         self._step += 1
         for each in news:
             if isinstance(each, Admitted):
-                self._by_request[each.request_id] = _Duty(each.loaders, loading=bool(each.loaders))
+                before = self._by_request.get(each.request_id, _Duty())
+                loaders = each.loaders | before.loaders if before.loading else each.loaders
+                self._by_request[each.request_id] = _Duty(loaders, loading=bool(loaders))
             elif isinstance(each, Finished):
                 self._by_request.setdefault(each.request_id, _Duty()).savers = set(each.savers)
                 self._forget_if_done(each.request_id)

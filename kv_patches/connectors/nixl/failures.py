@@ -11,40 +11,58 @@ Rule: a failed load reports all its blocks. It finishes once, when none of its r
 """
 
 import queue
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Protocol
 
-import wrapt
-
-from kv_patches.connectors import cache_groups
-from kv_patches.connectors.unreported import Unreported
+from kv_patches.connectors import load_failures
 from kv_patches.runtime import (
     VLLM,
     Hook,
     Patch,
+    Sign,
     defines,
     logger,
     members,
     mentions,
     own_class,
-    with_arguments,
+    state_of,
+    wrap,
 )
 
 PACKAGE = "vllm.distributed.kv_transfer.kv_connector.v1"
 SPLIT = f"{PACKAGE}.nixl.base_worker"
 PACKAGED = f"{PACKAGE}.nixl.worker"
 SINGLE = f"{PACKAGE}.nixl_connector"
+CONNECTOR = f"{PACKAGE}.nixl.connector"
+
+Handles = dict[str, list[object]]
+"""NIXL's transfer handles, by request."""
 
 
-def _failing(worker: Any) -> dict[str, list[Any]]:
-    """The loads that have failed but not finished, each with the handles that NIXL would not release."""
-    return vars(worker).setdefault("_kv_patches_failing", {})
+class NixlLoad(Protocol):
+    local_block_ids: list[list[int]]
 
 
-def _report_blocks(worker: Any, request_id: str) -> None:
+class NixlAgent(Protocol):
+    def release_xfer_handle(self, handle: object) -> None: ...
+
+
+class NixlWorker(Protocol):
+    nixl_wrapper: NixlAgent
+    _recving_metadata: dict[str, NixlLoad]
+    _recving_transfers: Handles
+    _failed_recv_reqs: queue.Queue[str] | set[str]
+
+
+def _failing(worker: NixlWorker) -> Handles:
+    """For `state_of`: the loads that have failed but not finished, with the handles not yet released."""
+    return {}
+
+
+def _report(worker: NixlWorker, request_id: str) -> None:
     if load := worker._recving_metadata.get(request_id):
-        Unreported.of(worker).add(request_id, load.local_block_ids)
+        load_failures.report(worker, request_id, load.local_block_ids)
 
 
 def _drain(failures: queue.Queue[str] | set[str]) -> Iterator[str]:
@@ -57,35 +75,37 @@ def _drain(failures: queue.Queue[str] | set[str]) -> Iterator[str]:
             yield failures.get_nowait()
 
 
-@with_arguments
-def _on_failure(wrapped: Any, worker: Any, req_id: Any, handle: Any) -> None:
-    _report_blocks(worker, req_id)
+def _on_failure(
+    inner: Callable[[str, object], None], worker: NixlWorker, req_id: str, handle: object
+) -> None:
+    _report(worker, req_id)
     # A handshake fails on another thread, and has no handle. The worker's own queue brings it over.
     if handle is None:
-        wrapped(req_id, handle)
+        inner(req_id, handle)
         return
-    unreleased = _failing(worker).setdefault(req_id, [])
+    unreleased = state_of(worker, _failing).setdefault(req_id, [])
     try:
-        wrapped(req_id, handle)
+        inner(req_id, handle)
     except Exception as error:
         logger.warning("kv-patches: NIXL has not released a failed read of %r: %r", req_id, error)
         unreleased.append(handle)
 
 
-@with_arguments
-def _hold_failed_loads_back(wrapped: Any, worker: Any, transfers: Any, *args: Any, **kwargs: Any) -> set[str]:
-    done = wrapped(transfers, *args, **kwargs)
+def _hold_failed_loads_back(
+    inner: Callable[[Handles], set[str]], worker: NixlWorker, transfers: Handles
+) -> set[str]:
+    done = inner(transfers)
     # The push connector polls its sends with the same method.
     if transfers is not worker._recving_transfers:
         return done
-    failing = _failing(worker)
+    failing = state_of(worker, _failing)
     for request_id in _drain(worker._failed_recv_reqs):
-        _report_blocks(worker, request_id)
+        _report(worker, request_id)
         failing.setdefault(request_id, [])
     return done - failing.keys() if failing else done
 
 
-def _release(worker: Any, handle: Any) -> bool:
+def _release(worker: NixlWorker, handle: object) -> bool:
     """NIXL refuses to release a read that it cannot stop."""
     try:
         worker.nixl_wrapper.release_xfer_handle(handle)
@@ -94,9 +114,11 @@ def _release(worker: Any, handle: Any) -> bool:
     return True
 
 
-def _finish_failed_loads(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> tuple[set[str], set[str]]:
-    sent, received = wrapped(*args, **kwargs)
-    failing = _failing(worker)
+def _finish_failed_loads(
+    inner: Callable[[], tuple[set[str], set[str]]], worker: NixlWorker
+) -> tuple[set[str], set[str]]:
+    sent, received = inner()
+    failing = state_of(worker, _failing)
     for request_id, unreleased in list(failing.items()):
         unreleased[:] = [handle for handle in unreleased if not _release(worker, handle)]
         if unreleased or request_id in worker._recving_transfers:
@@ -108,26 +130,18 @@ def _finish_failed_loads(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> t
     return sent, received
 
 
-def _failed_blocks(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> set[int]:
-    return wrapped(*args, **kwargs) | Unreported.of(worker).take_blocks()
-
-
-def _hook(module_name: str, class_name: str, when: Any) -> Hook:
+def _hook(module_name: str, class_name: str, when: Sign) -> Hook:
     def apply(module: ModuleType) -> None:
-        for name, wrapper in {
-            "_handle_failed_transfer": _on_failure,
-            "_pop_done_transfers": _hold_failed_loads_back,
-            "get_finished": _finish_failed_loads,
-            "get_block_ids_with_load_errors": _failed_blocks,
-        }.items():
-            wrapt.wrap_function_wrapper(own_class(module, class_name), name, wrapper)
+        worker = own_class(module, class_name)
+        wrap(worker, "_handle_failed_transfer", _on_failure)
+        wrap(worker, "_pop_done_transfers", _hold_failed_loads_back)
+        wrap(worker, "get_finished", _finish_failed_loads)
 
     seams = members(
         class_name,
         "_handle_failed_transfer(req_id, handle)",
         "_pop_done_transfers(transfers)",
         "get_finished()",
-        "get_block_ids_with_load_errors()",
         "_recving_metadata",
         "_recving_transfers",
         "_failed_recv_reqs",
@@ -152,7 +166,11 @@ PATCH = Patch(
         _hook(SPLIT, "NixlBaseConnectorWorker", when=defines(SPLIT)),
         _hook(PACKAGED, "NixlConnectorWorker", when=defines(PACKAGED) & ~defines(SPLIT)),
         _hook(SINGLE, "NixlConnectorWorker", when=~defines(PACKAGED) & ~defines(SPLIT)),
-        cache_groups.HOOK,
+        *load_failures.hooks(CONNECTOR, "NixlBaseConnector", when=defines(SPLIT)),
+        *load_failures.hooks(CONNECTOR, "NixlConnector", when=defines(PACKAGED) & ~defines(SPLIT)),
+        *load_failures.hooks(SINGLE, "NixlConnector", when=~defines(PACKAGED) & ~defines(SPLIT)),
     ),
+    needs=load_failures.NEEDS,
+    connector="NixlConnector",
     messages=("not found in recving_metadata list", "NIXL transfer failure"),
 )

@@ -1,22 +1,39 @@
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.reports import mooncake
-from kv_patches.verify.harness.reports.decoder import Decoder, Fate
+from kv_patches.verify.harness.reports.decoder import Fate
 
 
 def reproduce() -> str:
-    decoder, prefill = Decoder(), mooncake.Prefill()
-    connector, [worker] = mooncake.make_connector(decoder), prefill.workers
-    failures = {
-        "answered with an error": lambda: worker.answer(err_reqs=list(decoder.fates)[-1:], err_msg="failed"),
-        "died": prefill.die,
-    }
-    for what, fail in failures.items():
-        mooncake.pull(connector, prefill, {what: decoder.admit(what)})
-        worker.await_pull()
-        fail()
-        decoder.follow(connector, limit_s=2)
-        if decoder.fates[what] is not Fate.ERROR or not decoder.is_idle:
-            raise Fault(f"the prefill server {what}, and the request still {decoder.fates[what].value}")
-    return (
-        "requests ended with an error and freed their blocks when the prefill server failed, and when it died"
-    )
+    server, prefill = mooncake.DecodeServer(), mooncake.Prefill()
+    [worker] = prefill.workers
+
+    def ask(request_id: str) -> set[int]:
+        server.add(request_id, prefill)
+        server.run(until=worker.has_message)
+        return worker.await_pull()
+
+    def expect_end(request_id: str) -> None:
+        if (
+            not server.run(until=lambda: server.is_idle, limit_s=4)
+            or server.fates[request_id] is not Fate.ERROR
+        ):
+            raise Fault(f"the prefill server {request_id}, and the request still waits or keeps its blocks")
+
+    ask("answered with an error")
+    worker.answer(err_reqs=["answered with an error"], err_msg="failed")
+    expect_end("answered with an error")
+
+    with mooncake.shortest_timeout():
+        blocks = ask("answered late")
+        server.run(until=lambda: server.fates["answered late"] is Fate.ERROR, limit_s=4)
+    if server.run(until=lambda: 0 in server.references(blocks), limit_s=0.2):
+        raise Fault(
+            "a pull timed out, and its blocks were freed while the prefill server could still write them"
+        )
+    worker.answer(ok_reqs=["answered late"])
+    expect_end("answered late")
+
+    ask("died")
+    prefill.die()
+    expect_end("died")
+    return "requests ended with an error, and kept their blocks until the prefill server had answered or died"

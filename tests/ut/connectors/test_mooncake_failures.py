@@ -1,48 +1,114 @@
+import asyncio
+import contextlib
+import dataclasses
+import socket
+import threading
+from unittest import mock
+
 import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
-from vllm import envs
+import msgspec
+import zmq
+from vllm.v1.request import RequestStatus
 
 from kv_patches.verify.harness.reports import mooncake
-from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Decoder, Fate, poll
+from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Fate
 
 pytestmark = pytest.mark.patch("worker.mooncake-failures")
 not_flat = pytest.mark.skipif(mooncake.FLAT_BLOCKS, reason="0.18 has one group, and one worker for each rank")
+any_policy = pytest.mark.parametrize(
+    ("policy", "fate"), [("fail", Fate.ERROR), ("recompute", Fate.RECOMPUTED)]
+)
+any_model = pytest.mark.parametrize("windows", [ONE_GROUP, pytest.param(TWO_GROUPS, marks=not_flat)])
+MULTI = {
+    "kv_connector": "MultiConnector",
+    "kv_role": "kv_consumer",
+    "kv_connector_extra_config": {"connectors": [mooncake.CONSUMER, mooncake.CONSUMER]},
+}
 
 
-class Servers:
-    def __init__(self, windows=ONE_GROUP, policy="fail", tp=1):
-        self.decoder, self.prefill = Decoder(windows, policy), mooncake.Prefill(tp)
-        self.connector = mooncake.make_connector(self.decoder)
+class Pair(mooncake.DecodeServer):
+    def __init__(self, *arguments, tp=1, **options):
+        super().__init__(*arguments, **options)
+        self.prefill = mooncake.Prefill(tp)
         self.worker = self.prefill.workers[0]
 
-    def start(self, *request_ids, **parameters):
-        loads = {request_id: self.decoder.admit(request_id) for request_id in request_ids}
-        mooncake.pull(self.connector, self.prefill, loads, **parameters)
+    def ask(self, *request_ids, **options):
+        """Returns the blocks that the prefill workers are to write."""
+        for request_id in request_ids:
+            self.add(request_id, self.prefill, **options)
+        return set().union(*map(self.pull_at, self.prefill.workers))
 
-    def ask(self, *request_ids):
-        self.start(*request_ids)
-        for worker in self.prefill.workers:
-            worker.await_pull()
+    def pull_at(self, worker):
+        assert self.run(until=worker.has_message)
+        return worker.await_pull()
 
-    def fates(self):
-        self.decoder.follow(self.connector)
-        assert self.decoder.is_idle
-        return self.decoder.fates
+    def fate(self, request_id):
+        assert self.run(until=lambda: self.fates[request_id] is not Fate.WAITS)
+        return self.fates[request_id]
+
+    def keeps(self, blocks, for_s=0.1):
+        """They stay out of the pool, and no second request has them."""
+        return not self.run(until=lambda: self.references(blocks) != {1}, limit_s=for_s)
+
+    def drained(self):
+        assert self.run(until=lambda: self.is_idle and not self.scheduler.has_requests())
+        return self.fates
+
+
+class Link:
+    """The network before a prefill worker. While it is not open, the kernel alone accepts connections."""
+
+    def __init__(self, worker):
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._target = ("127.0.0.1", int(worker.address.rpartition(":")[2]))
+        worker.address = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._ends = []
+        self.open = threading.Event()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                self.open.wait()
+                far = socket.create_connection(self._target)
+                self._ends += [near, far]
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    def cut(self):
+        self.open.clear()
+        for end in self._ends:
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self.cut()
 
 
 @pytest.fixture
 def servers():
-    made = []
+    with contextlib.ExitStack() as stack:
 
-    def make(*arguments, **options):
-        made.append(Servers(*arguments, **options))
-        return made[-1]
+        def make(*arguments, linked=False, **options):
+            pair = Pair(*arguments, **options)
+            stack.callback(lambda: pair.prefill.die())
+            if linked:
+                pair.link = stack.enter_context(contextlib.closing(Link(pair.worker)))
+            return pair
 
-    yield make
-    for each in made:
-        each.prefill.die()
+        yield make
 
 
 FAILURES = {
@@ -55,26 +121,127 @@ FAILURES = {
 
 
 @pytest.mark.parametrize("failure", FAILURES)
-@pytest.mark.parametrize(("policy", "fate"), [("fail", Fate.ERROR), ("recompute", Fate.RECOMPUTED)])
-@pytest.mark.parametrize("windows", [ONE_GROUP, pytest.param(TWO_GROUPS, marks=not_flat)])
+@any_policy
+@any_model
 def test_a_failed_pull_ends_as_the_policy_says(servers, failure, policy, fate, windows):
     pair = servers(windows, policy)
     pair.ask("a")
     FAILURES[failure](pair)
-    assert pair.fates() == {"a": fate}
+    assert pair.drained() == {"a": fate}
 
 
 @pytest.mark.parametrize("failure", FAILURES)
 def test_a_failure_spares_the_requests_of_its_batch_that_have_arrived(servers, failure):
     pair = servers()
-    pair.ask("a", "b")
+    pair.ask("a", "b", max_tokens=40)
     pair.worker.answer("CONTINUE", ok_reqs=["b"])
-    pair.decoder.follow(pair.connector, until=lambda: pair.decoder.fates["b"] is not Fate.WAITS)
+    pair.fate("b")
     FAILURES[failure](pair)
-    reports = []
-    pair.decoder.hear = lambda report, hear=pair.decoder.hear: (reports.append(report), hear(report))
-    assert pair.fates() == {"a": Fate.ERROR, "b": Fate.RESUMED}
-    assert [name for report in reports for name in report.finished_recving or ()] == ["a"]
+    assert pair.drained() == {"a": Fate.ERROR, "b": Fate.RESUMED}
+
+
+@any_policy
+@any_model
+def test_a_request_fails_on_time_and_its_blocks_wait_for_the_late_write(servers, policy, fate, windows):
+    pair = servers(windows, policy)
+    pair.ask("shares a prefix")
+    pair.worker.answer(ok_reqs=["shares a prefix"])
+    pair.drained()
+    with mooncake.shortest_timeout():
+        blocks = pair.ask("a", max_tokens=500)
+        assert pair.fate("a") is fate
+    assert pair.keeps(blocks)
+    pair.scheduler.finish_requests("a", RequestStatus.FINISHED_ABORTED)
+    assert pair.keeps(blocks)
+    pair.worker.answer(ok_reqs=["a"])
+    assert pair.drained()["a"] is fate
+
+
+@pytest.mark.parametrize("connector", [mooncake.CONSUMER, MULTI], ids=["alone", "as a child"])
+def test_a_recomputed_request_outlives_the_load_that_one_of_its_ranks_still_awaits(servers, connector):
+    pair = servers(policy="recompute", connector=connector, ranks=2)
+    blocks = pair.ask("a", max_tokens=1500)
+    pair.worker.answer(err_reqs=["a"])
+    pair.pull_at(pair.worker)
+    assert pair.fate("a") is Fate.RECOMPUTED
+    assert pair.keeps(blocks)
+    pair.worker.answer(ok_reqs=["a"])
+    assert pair.run(until=lambda: pair.references(blocks) == {0})
+    assert pair.scheduler.requests["a"].status == RequestStatus.RUNNING
+
+
+def test_a_new_request_under_the_id_of_an_abandoned_load_waits_for_its_end(servers):
+    pair = servers(policy="recompute", ranks=2)
+    blocks = pair.ask("a")
+    pair.worker.answer(err_reqs=["a"])
+    pair.pull_at(pair.worker)
+    assert pair.run(until=lambda: not pair.scheduler.requests)
+    pair.add("a", pair.prefill)
+    assert pair.keeps(blocks)
+    assert not pair.worker.has_message()
+    pair.worker.answer(ok_reqs=["a"])
+    for _ in pair.ranks:
+        pair.pull_at(pair.worker)
+        pair.worker.answer(ok_reqs=["a"])
+    assert pair.drained() == {"a": Fate.RESUMED}
+
+
+@any_policy
+def test_a_broken_connection_keeps_the_blocks_until_the_answer_comes_over_a_new_one(servers, policy, fate):
+    pair = servers(policy=policy, linked=True)
+    pair.link.open.set()
+    blocks = pair.ask("a")
+    pair.link.cut()
+    assert pair.fate("a") is fate
+    assert pair.run(until=lambda: pair.references(blocks) == {1})
+    assert pair.keeps(blocks, for_s=0.8)
+    # A router forgets the old connection only while it is listening, as a real worker's always is.
+    assert not pair.run(until=pair.worker.has_message, limit_s=0.1)
+    pair.link.open.set()
+    # A router drops what it sends before it has seen the new connection.
+    assert pair.run(
+        until=lambda: pair.worker.has_message() or pair.worker.answer(ok_reqs=["a"]) or pair.is_idle
+    )
+    assert pair.drained() == {"a": fate}
+
+
+def test_a_lost_answer_keeps_the_blocks_until_the_worker_has_served_its_queue_for_a_timeout(servers):
+    pair = servers(linked=True)
+    pair.link.open.set()
+    with mooncake.shortest_timeout():
+        blocks = pair.ask("a")
+    pair.link.cut()
+    pair.link.open.set()
+    assert pair.keeps(blocks, for_s=2)
+
+    def serve_queue():
+        while pair.worker.has_message():
+            pair.worker.take_message()
+            pair.worker.answer("ERROR")
+        return pair.is_idle
+
+    assert pair.run(until=serve_queue)
+    assert pair.fates == {"a": Fate.ERROR}
+
+
+def test_a_worker_that_is_frozen_for_longer_than_a_handshake_may_take_is_waited_for(servers):
+    pair = servers(linked=True)
+    pair.ranks[0].connector_worker.async_zmq_ctx.setsockopt(zmq.HANDSHAKE_IVL, 50)
+    pair.add("a", pair.prefill)
+    assert not pair.run(until=lambda: pair.fates["a"] is not Fate.WAITS, limit_s=1)
+    pair.link.open.set()
+    pair.pull_at(pair.worker)
+    pair.worker.answer(ok_reqs=["a"])
+    assert pair.drained() == {"a": Fate.RESUMED}
+
+
+def test_a_pull_that_times_out_before_it_is_sent_is_never_sent(servers):
+    pair = servers(linked=True)
+    with mooncake.shortest_timeout():
+        pair.add("a", pair.prefill)
+        assert pair.drained() == {"a": Fate.ERROR}
+    pair.link.open.set()
+    assert not pair.run(until=pair.worker.has_message, limit_s=0.3)
 
 
 @pytest.mark.parametrize(
@@ -84,66 +251,123 @@ def test_a_failure_spares_the_requests_of_its_batch_that_have_arrived(servers, f
 def test_a_prefill_server_that_cannot_be_looked_up_fails_each_request(servers, parameters):
     pair = servers()
     for request_id in "ab":
-        pair.start(request_id, **parameters)
-        assert pair.fates()[request_id] is Fate.ERROR
+        pair.add(request_id, pair.prefill, **parameters)
+        assert pair.drained()[request_id] is Fate.ERROR
+
+
+@pytest.mark.parametrize("address", ["refuses", "is silent", "is no text"])
+def test_a_wrong_bootstrap_address_fails_no_other_request_of_its_step(servers, address):
+    pair = servers()
+    with socket.socket() as wrong:
+        wrong.bind(("127.0.0.1", 0))
+        if address == "is silent":
+            wrong.listen()
+        url = 5 if address == "is no text" else f"http://127.0.0.1:{wrong.getsockname()[1]}"
+        pair.add("a", pair.prefill, remote_bootstrap_addr=url)
+        pair.ask("b")
+        pair.worker.answer(err_reqs=["a"], ok_reqs=["b"])
+        assert pair.drained() == {"a": Fate.ERROR, "b": Fate.RESUMED}
+
+
+def test_a_refused_request_does_not_make_the_next_one_depend_on_the_bootstrap_server(servers):
+    pair = servers()
+    pair.ask("a")
+    pair.worker.answer(err_reqs=["a"])
+    pair.drained()
+    pair.ask("b", remote_bootstrap_addr="")
+    pair.worker.answer(ok_reqs=["b"])
+    assert pair.drained()["b"] is Fate.RESUMED
 
 
 def test_a_prefill_server_that_was_dead_before_its_first_pull_fails_the_request(servers):
     pair = servers()
     pair.prefill.die()
-    pair.start("a")
-    assert pair.fates() == {"a": Fate.ERROR}
+    pair.add("a", pair.prefill)
+    assert pair.drained() == {"a": Fate.ERROR}
 
 
 def test_a_prefill_server_that_comes_back_on_other_ports_is_found(servers):
     pair = servers()
     pair.ask("a")
     pair.worker.answer(ok_reqs=["a"])
-    pair.fates()
+    pair.drained()
     pair.prefill.die()
     pair.prefill = mooncake.Prefill()
-    pair.start("b")
-    pair.fates()
+    pair.add("b", pair.prefill)
+    pair.drained()
     pair.ask("c")
     pair.prefill.workers[0].answer(ok_reqs=["c"])
-    assert pair.fates() == {"a": Fate.RESUMED, "b": Fate.ERROR, "c": Fate.RESUMED}
-
-
-def test_a_silent_prefill_worker_fails_the_request_at_the_connectors_timeout(servers, monkeypatch):
-    # The connector waits 60 s longer than this.
-    monkeypatch.setitem(vars(envs), "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT", -59)
-    pair = servers()
-    pair.ask("a")
-    assert pair.fates() == {"a": Fate.ERROR}
+    assert pair.drained() == {"a": Fate.RESUMED, "b": Fate.ERROR, "c": Fate.RESUMED}
 
 
 def test_layouts_that_do_not_pair_fail_the_request(servers):
     pair = servers()
     pair.prefill.workers.clear()
-    pair.start("a")
-    assert pair.fates() == {"a": Fate.ERROR}
+    pair.add("a", pair.prefill)
+    assert pair.drained() == {"a": Fate.ERROR}
     pair.worker.die()
 
 
 @not_flat
+@any_policy
 @pytest.mark.parametrize("last_answer", [{"ok_reqs": ["a"]}, {"err_reqs": ["a"]}])
-def test_blocks_are_kept_until_every_prefill_worker_has_answered(servers, last_answer):
-    pair = servers(tp=2)
-    pair.ask("a")
+def test_blocks_are_kept_until_every_prefill_worker_has_answered(servers, last_answer, policy, fate):
+    pair = servers(policy=policy, tp=2)
+    blocks = pair.ask("a")
     pair.worker.answer(err_reqs=["a"])
-    pair.decoder.follow(pair.connector, until=lambda: pair.decoder.fates["a"] is Fate.ERROR)
-    pair.decoder.hear(poll(pair.connector))
-    assert not pair.decoder.is_idle
+    assert pair.fate("a") is fate
+    assert pair.keeps(blocks)
     pair.prefill.workers[1].answer(**last_answer)
-    assert pair.fates() == {"a": Fate.ERROR}
+    assert pair.drained() == {"a": fate}
 
 
 def test_a_failed_clean_up_pull_is_not_reported(servers):
     pair = servers()
-    mooncake.pull(pair.connector, pair.prefill, {"aborted": [], "a": pair.decoder.admit("a")})
-    pair.worker.await_pull()
+    pair.add("aborted", pair.prefill)
+    pair.scheduler.finish_requests("aborted", RequestStatus.FINISHED_ABORTED)
+    pair.ask("a")
     pair.worker.answer("ERROR")
-    reported = set()
-    pair.decoder.hear = lambda report: reported.update(report.finished_recving or ())
-    pair.decoder.follow(pair.connector, until=lambda: reported)
-    assert reported == {"a"}
+    with mock.patch.object(pair, "end_step", wraps=pair.end_step) as end_step:
+        pair.drained()
+    assert [name for call in end_step.mock_calls for name in call.args[1].finished_recving or ()] == ["a"]
+
+
+def real_prefill_worker(pair, **blocks_by_transfer):
+    """The connector's own, in place of the scripted one. It has no cache, so it moves no data."""
+    setup = dataclasses.replace(pair.setup, transfer={**mooncake.CONSUMER, "kv_role": "kv_producer"})
+    pair.producer = mooncake.make_rank(setup)
+    worker, listening = pair.producer.connector_worker, threading.Event()
+    worker.register_worker_with_bootstrap, worker.block_len = mock.AsyncMock(), 1
+    for transfer_id, blocks in blocks_by_transfer.items():
+        (ready := asyncio.Event()).set()
+        groups = blocks if mooncake.FLAT_BLOCKS else [blocks]
+        worker.reqs_need_send[transfer_id] = mooncake.module.SendBlockMeta(
+            transfer_id, transfer_id, groups, ready
+        )
+    asyncio.run_coroutine_threadsafe(worker._mooncake_sender_listener(listening), worker.sender_loop)
+    assert listening.wait(10)
+    pair.worker.address = f"tcp://127.0.0.1:{worker.side_channel_port}"
+
+
+def test_a_request_that_the_real_prefill_worker_refuses_takes_no_other_of_its_batch_with_it(servers):
+    pair = servers()
+    real_prefill_worker(pair, a=[1], b=[2, 3, 4])
+    pair.add("a", pair.prefill)
+    pair.add("b", pair.prefill)
+    assert pair.drained() == {"a": Fate.ERROR, "b": Fate.RESUMED}
+
+
+def test_the_real_prefill_worker_answers_a_probe_and_serves_on(servers):
+    from kv_patches.connectors.mooncake.pull_socket import PROBE
+
+    pair = servers()
+    real_prefill_worker(pair, a=[1, 2, 3])
+    with zmq.Context() as context, context.socket(zmq.DEALER) as probe:
+        probe.linger, probe.rcvtimeo = 0, 10_000
+        probe.connect(pair.worker.address)
+        probe.send(PROBE)
+        assert (
+            msgspec.msgpack.decode(probe.recv())["status"] == mooncake.module.MooncakeXferResponseStatus.ERROR
+        )
+    pair.add("a", pair.prefill)
+    assert pair.drained() == {"a": Fate.RESUMED}

@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 from vllm.config import set_current_vllm_config
+from vllm.distributed.kv_transfer.kv_connector import factory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kv_patches.verify.harness import engine
@@ -62,14 +63,22 @@ def transfer(**settings: Any) -> dict[str, Any]:
 
 
 class Decoder:
-    def __init__(self, windows: tuple[int | None, ...] = ONE_GROUP, policy: str = "fail") -> None:
+    def __init__(
+        self,
+        windows: tuple[int | None, ...] = ONE_GROUP,
+        policy: str = "fail",
+        connector: dict[str, Any] | None = None,
+    ) -> None:
         self.setup = engine.Setup(
             block_size=BLOCK_SIZE,
             async_scheduling=False,
+            prefix_caching=connector is not None,
             windows=windows,
-            transfer=transfer(kv_load_failure_policy=policy),
+            transfer={**(connector or transfer()), "kv_load_failure_policy": policy},
         )
-        self.scheduler = engine.make_scheduler(self.setup)
+        # On 0.18 a server turns the hybrid cache manager off for some connectors. One group does not need it.
+        with mock.patch.object(factory, "supports_hma", return_value=True):
+            self.scheduler = engine.make_scheduler(self.setup)
         self.fates: dict[str, Fate] = {}
 
     def admit(self, request_id: str) -> list[list[int]]:
@@ -81,16 +90,19 @@ class Decoder:
 
     def hear(self, report: Any) -> None:
         """One step that ends with this report, and one more to act on it."""
-        for news in (report, None):
-            step = self.scheduler.schedule()
-            names = list(step.num_scheduled_tokens)
-            for name, tokens in step.num_scheduled_tokens.items():
+        for each in (report, None):
+            self.end_step(self.scheduler.schedule(), each)
+
+    def end_step(self, step: Any, report: Any) -> None:
+        names = list(step.num_scheduled_tokens)
+        for name, tokens in step.num_scheduled_tokens.items():
+            if self.fates[name] is Fate.WAITS:
                 self.fates[name] = Fate.RESUMED if tokens == 1 else Fate.RECOMPUTED
-            output = model_output(names, sampled_token_ids=[[9] for _ in names], kv_connector_output=news)
-            for outputs in self.scheduler.update_from_output(step, output).values():
-                for each in outputs.outputs:
-                    if str(each.finish_reason) == "error":
-                        self.fates[each.request_id] = Fate.ERROR
+        output = model_output(names, sampled_token_ids=[[9] for _ in names], kv_connector_output=report)
+        for outputs in self.scheduler.update_from_output(step, output).values():
+            for each in outputs.outputs:
+                if str(each.finish_reason) == "error":
+                    self.fates[each.request_id] = Fate.ERROR
 
     @property
     def is_idle(self) -> bool:

@@ -1,22 +1,29 @@
-"""vLLM's Mooncake connector on a decode rank, and a scripted prefill server on loopback."""
+"""A decode server with both halves of vLLM's Mooncake connector, and a scripted prefill server."""
 
-import dataclasses
+import contextlib
 import json
 import os
 import threading
+import time
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any
 from unittest import mock
 
 import msgspec
 import zmq
+from vllm import envs
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector as module
 
 from kv_patches.verify.harness import engine
-from kv_patches.verify.harness.reports.decoder import Decoder, only_rank
+from kv_patches.verify.harness.reports import stages
+from kv_patches.verify.harness.reports.decoder import BLOCK_SIZE, ONE_GROUP, Decoder, Fate, only_rank, poll
 
 ENGINE_ID = "prefill"
+CONSUMER = {"kv_connector": "MooncakeConnector", "kv_role": "kv_consumer"}
 FLAT_BLOCKS = module.PullReqMeta.__annotations__["local_block_ids"] == list[int]
 """0.18 knows one cache group and one prefill worker for each rank."""
 
@@ -30,15 +37,27 @@ class PrefillWorker:
         self._socket.setsockopt(zmq.RCVTIMEO, 20_000)
         self.address = f"tcp://127.0.0.1:{self._socket.bind_to_random_port('tcp://127.0.0.1')}"
 
-    def await_pull(self) -> None:
-        self._asker, _ = self._socket.recv_multipart()
+    def has_message(self) -> bool:
+        return bool(self._socket.poll(0))
+
+    def take_message(self) -> bytes:
+        """Answers go to its sender."""
+        self.asker, message = self._socket.recv_multipart()
+        return message
+
+    def await_pull(self) -> set[int]:
+        """Returns the blocks that it is to write."""
+        pulls = msgspec.msgpack.decode(self.take_message())["req_blocks"].values()
+        return {
+            block for _, groups in pulls for group in ([groups] if FLAT_BLOCKS else groups) for block in group
+        }
 
     def answer(self, status: str = "FINISH", **fields: Any) -> None:
         response = module.MooncakeXferResponse(module.MooncakeXferResponseStatus[status], **fields)
         self.send(msgspec.msgpack.encode(response))
 
     def send(self, message: bytes) -> None:
-        self._socket.send_multipart((self._asker, message))
+        self._socket.send_multipart((self.asker, message))
 
     def die(self) -> None:
         self._context.destroy(linger=0)
@@ -72,26 +91,69 @@ class Prefill:
             worker.die()
 
 
-def make_connector(decoder: Decoder) -> Any:
-    setup = dataclasses.replace(
-        decoder.setup, transfer={"kv_connector": "MooncakeConnector", "kv_role": "kv_consumer"}
-    )
+def make_rank(setup: engine.Setup) -> Any:
+    """The worker's half of the setup's connector."""
     transfer_engine = mock.Mock(**{"initialize.return_value": 0, "get_rpc_port.return_value": 1})
     config = engine.make_config(setup)
-    with only_rank(module, config, TransferEngine=lambda: transfer_engine):
-        return module.MooncakeConnector(config, KVConnectorRole.WORKER, engine.make_cache_config(setup))
+    config.scheduler_config.disable_hybrid_kv_cache_manager = len(setup.windows) == 1
+    with only_rank(
+        module, config, TransferEngine=lambda: transfer_engine, should_launch_bootstrap_server=lambda _: False
+    ):
+        return KVConnectorFactory.create_connector(
+            config, KVConnectorRole.WORKER, engine.make_cache_config(setup)
+        )
 
 
-def pull(connector: Any, prefill: Prefill, loads: dict[str, list[list[int]]], **parameters: Any) -> None:
-    """Starts the loads in one step. `parameters` override the client's `kv_transfer_params`."""
-    metadata = module.MooncakeConnectorMetadata()
-    for request_id, groups in loads.items():
+def shortest_timeout() -> contextlib.AbstractContextManager[object]:
+    """The connector waits 60 s longer than it is set to. Here that makes 1 s."""
+    return mock.patch.dict(vars(envs), VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT=-59)
+
+
+class DecodeServer(Decoder):
+    """Each rank asks every worker of the prefill server."""
+
+    def __init__(
+        self,
+        windows: tuple[int | None, ...] = ONE_GROUP,
+        policy: str = "fail",
+        connector: dict[str, Any] = CONSUMER,
+        ranks: int = 1,
+    ) -> None:
+        super().__init__(windows, policy, connector)
+        self.ranks = [make_rank(self.setup) for _ in range(ranks)]
+        self._aggregator = KVOutputAggregator(ranks)
+
+    def add(self, request_id: str, prefill: Prefill, max_tokens: int = 1, **parameters: Any) -> None:
+        """`parameters` override the router's `kv_transfer_params`. Prompts share their first block."""
         usual = {
             "transfer_id": request_id,
             "remote_engine_id": ENGINE_ID,
             "remote_bootstrap_addr": prefill.url,
         }
-        blocks = groups[0] if FLAT_BLOCKS and groups else groups
-        metadata.add_new_req(request_id, blocks, {**usual, **parameters})
-    connector.bind_connector_metadata(metadata)
-    connector.start_load_kv(None)
+        sampling = {"extra_args": {"kv_transfer_params": {"do_remote_prefill": True, **usual, **parameters}}}
+        prompt = [7] * BLOCK_SIZE + [10 + len(self.fates)] * (BLOCK_SIZE + 1)
+        self.scheduler.add_request(engine.make_request(self.setup, request_id, prompt, max_tokens, sampling))
+        self.fates[request_id] = Fate.WAITS
+
+    def step(self) -> None:
+        step, outputs = self.scheduler.schedule(), []
+        for rank in self.ranks:
+            rank.bind_connector_metadata(stages.between_processes(step.kv_connector_metadata))
+            rank.start_load_kv(None)
+            outputs.append(stages.carrying(stages.output(), poll(rank)))
+        self.end_step(step, self._aggregator.aggregate(outputs).kv_connector_output)
+
+    def run(self, until: Callable[[], object], limit_s: float = 10) -> bool:
+        """Steps while the engine would. False if the time was up first."""
+        deadline = time.monotonic() + limit_s
+        while not until():
+            if time.monotonic() > deadline:
+                return False
+            if self.scheduler.has_requests():
+                self.step()
+            time.sleep(0.002)
+        return True
+
+    def references(self, blocks: set[int]) -> set[int]:
+        """How many users these blocks have."""
+        return {self.scheduler.kv_cache_manager.block_pool.blocks[block].ref_cnt for block in blocks}

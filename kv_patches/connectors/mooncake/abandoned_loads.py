@@ -1,0 +1,193 @@
+"""Lets a request go on without its failed Mooncake load, which a prefill worker may still write.
+
+Under the policy `fail` the engine needs no help: it ends the request, and keeps the blocks until the
+load is finished. Under `recompute` it would wait for that too, and then compute in the same blocks.
+
+1. A load that has failed but not finished is abandoned. Its blocks get one more reference, and the
+   scheduler is told that it has finished with nothing valid, so the request starts again in others.
+2. The ranks know nothing of this. When they report the load as finished, the scheduler does not see
+   that report, and the references are dropped.
+3. Until then no load starts under the same request id, and an idle engine steps for the report.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import NamedTuple, Protocol
+
+from kv_patches.connectors.load_failures import BY_REQUEST
+from kv_patches.runtime import Hook, Intervention, members, own_class, state_of, wrap
+from kv_patches.worker.rank_count import Aggregator, loads_without_request
+from kv_patches.worker.runners import Report, RunnerOutput
+
+ABANDONED = Intervention(
+    "abandoned_loads", "Failed loads whose blocks stayed taken while the request went on"
+)
+
+
+class PoolBlock(Protocol):
+    is_null: bool
+    block_hash: object
+
+
+class RequestBlocks(Protocol):
+    blocks: Sequence[Sequence[PoolBlock]]
+
+
+class Pool(Protocol):
+    def touch(self, blocks: Sequence[PoolBlock]) -> None: ...
+    def free_blocks(self, ordered_blocks: Iterable[PoolBlock]) -> None: ...
+
+
+class CacheManager(Protocol):
+    block_pool: Pool
+
+    def get_blocks(self, request_id: str) -> RequestBlocks: ...
+
+
+class LoadingRequest(Protocol):
+    request_id: str
+    num_computed_tokens: int
+
+
+class DecodeScheduler(Protocol):
+    connector: object
+    kv_cache_manager: CacheManager
+    requests: dict[str, LoadingRequest]
+    failed_recving_kv_req_ids: set[str]
+    recompute_kv_load_failures: bool
+
+
+class _Abandoned(NamedTuple):
+    request: LoadingRequest
+    blocks: list[PoolBlock]
+
+
+class AbandonedLoads:
+    def __init__(self, scheduler: DecodeScheduler, mooncake: object) -> None:
+        self._scheduler = scheduler
+        self._loading: set[str] = set()
+        self._abandoned: dict[str, _Abandoned] = {}
+        wrap(mooncake, "update_state_after_alloc", self._on_alloc)
+        wrap(scheduler.connector, "update_connector_output", self._on_report)
+        wrap(scheduler.connector, "get_num_new_matched_tokens", self._match)
+        wrap(scheduler, "has_finished_requests", self._has_finished_requests)
+
+    def _on_alloc(
+        self,
+        inner: Callable[[LoadingRequest, object, int], None],
+        request: LoadingRequest,
+        blocks: object,
+        num_external_tokens: int,
+    ) -> None:
+        inner(request, blocks, num_external_tokens)
+        if num_external_tokens:
+            self._loading.add(request.request_id)
+
+    def _on_report(self, inner: Callable[[Report], None], connector_output: Report) -> None:
+        if connector_output.finished_recving or self._scheduler.failed_recving_kv_req_ids:
+            finished = set(connector_output.finished_recving or ())
+            self._loading -= finished
+            ended = finished & self._abandoned.keys()
+            failed = self._loading & self._scheduler.failed_recving_kv_req_ids
+            for request_id in ended:
+                self._release(request_id)
+            for request_id in failed:
+                self._abandon(request_id)
+            connector_output.finished_recving = finished - ended | failed
+        inner(connector_output)
+
+    def _abandon(self, request_id: str) -> None:
+        manager, request = self._scheduler.kv_cache_manager, self._scheduler.requests[request_id]
+        groups = manager.get_blocks(request_id).blocks
+        # The others are hits in the prefix cache, which the load does not write.
+        blocks = [
+            block for group in groups for block in group if not block.is_null and block.block_hash is None
+        ]
+        manager.block_pool.touch(blocks)
+        request.num_computed_tokens = 0
+        self._loading.remove(request_id)
+        self._abandoned[request_id] = _Abandoned(request, blocks)
+        state_of(self._scheduler, loads_without_request).add(request_id)
+        ABANDONED.record("request %r is computed again beside %d blocks", request_id, len(blocks))
+
+    def _release(self, request_id: str) -> None:
+        self._scheduler.kv_cache_manager.block_pool.free_blocks(self._abandoned.pop(request_id).blocks)
+        state_of(self._scheduler, loads_without_request).discard(request_id)
+
+    def _match(
+        self, inner: Callable[[LoadingRequest], tuple[int | None, bool]], request: LoadingRequest
+    ) -> tuple[int | None, bool]:
+        abandoned = self._abandoned.get(request.request_id)
+        if abandoned is None:
+            return inner(request)
+        # A new request under the same id waits, since a report would not say whose load has ended.
+        if abandoned.request is not request:
+            return None, False
+        tokens, is_async = inner(request)
+        return (0, False) if is_async else (tokens, is_async)
+
+    def _has_finished_requests(self, inner: Callable[[], bool]) -> bool:
+        return inner() or bool(self._abandoned)
+
+
+def _pass_failures_at_once(
+    inner: Callable[[], RunnerOutput | None], aggregator: Aggregator
+) -> RunnerOutput | None:
+    """The aggregator passes failed blocks at once, but keeps a failed request until its load has finished."""
+    merged = inner()
+    if aggregator._failed_recving_pending and merged and merged.kv_connector_output:
+        merged.kv_connector_output.failed_recving |= aggregator._failed_recving_pending
+        aggregator._failed_recving_pending.clear()
+    return merged
+
+
+def hooks(mooncake_module: str) -> tuple[Hook, ...]:
+    def mooncakes_in(connector: object) -> list[object]:
+        if any(cls.__module__ == mooncake_module for cls in type(connector).__mro__):
+            return [connector]
+        return [found for child in getattr(connector, "_connectors", ()) for found in mooncakes_in(child)]
+
+    def on_init(inner: Callable[[], None], scheduler: DecodeScheduler) -> None:
+        inner()
+        if scheduler.recompute_kv_load_failures:
+            for mooncake in mooncakes_in(scheduler.connector):
+                AbandonedLoads(scheduler, mooncake)
+
+    def patch_scheduler(module: ModuleType) -> None:
+        wrap(own_class(module, "Scheduler"), "__init__", on_init)
+
+    def patch_aggregator(module: ModuleType) -> None:
+        """On the import of Mooncake's module, so that a server with other connectors does not run it."""
+        from vllm.distributed.kv_transfer.kv_connector import utils
+
+        wrap(own_class(utils, "KVOutputAggregator"), "aggregate", _pass_failures_at_once)
+
+    connectors = "vllm.distributed.kv_transfer.kv_connector"
+    scheduler_seams = (
+        *members(
+            "Scheduler",
+            "__init__(...)",
+            "connector",
+            "requests",
+            "failed_recving_kv_req_ids",
+            "recompute_kv_load_failures",
+            "has_finished_requests()",
+        ),
+        *members(
+            f"{mooncake_module}:MooncakeConnector",
+            "update_state_after_alloc(request, blocks, num_external_tokens)",
+            "update_connector_output(connector_output)",
+            "get_num_new_matched_tokens(request, ...)",
+        ),
+        f"{connectors}.v1.multi_connector:MultiConnector._connectors",
+        *members("vllm.v1.core.kv_cache_manager:KVCacheManager", "get_blocks(request_id)", "block_pool"),
+        *members("vllm.v1.core.block_pool:BlockPool", "touch(blocks)", "free_blocks(ordered_blocks)"),
+        *members("vllm.v1.core.kv_cache_utils:KVCacheBlock", "is_null", "block_hash"),
+    )
+    aggregator_seams = members(
+        f"{connectors}.utils:KVOutputAggregator", "aggregate(...)", "_failed_recving_pending"
+    )
+    return (
+        Hook("vllm.v1.core.sched.scheduler", patch_scheduler, scheduler_seams),
+        Hook(mooncake_module, patch_aggregator, aggregator_seams, when=BY_REQUEST),
+    )

@@ -1,0 +1,193 @@
+"""The socket on which a decode rank asks one prefill worker for KV, and waits for its answers.
+
+Mooncake has no message that withdraws a pull. A worker that has been asked may write to the blocks
+until it has answered, however late. So the connector's loop is never told of a timeout or a lost
+connection while that is possible. Its `recv` raises only when nothing can write any more:
+
+1. The pull was never sent. It is kept here until the worker has completed ZeroMQ's handshake.
+2. The worker's port refuses connections, so its process has gone.
+3. The connection broke, so the answer may be lost, and the worker has since been seen to serve its
+   queue for as long as it could have spent on the pull.
+
+Until then a timeout or a lost connection fails the requests, and the socket goes on listening. It
+reconnects under the same identity, so that a late answer still finds it.
+"""
+
+import asyncio
+import uuid
+from collections.abc import Callable
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+
+import zmq
+import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
+
+SOCKETS_PER_PULL = 5
+"""Its own, both ends of its monitor, the connector's monitor, and one for a probe."""
+PROBE = b"\xaakv-patches"
+"""A message that is no pull. A prefill worker answers it with an error when its turn comes."""
+PROBES_PER_TIMEOUT = 4
+LAST_BYTES_S = 0.5
+"""For what a process had sent when it died."""
+
+_OPTIONS = {
+    # A frozen worker accepts the connection, and completes the handshake when it wakes.
+    zmq.HANDSHAKE_IVL: 0,
+    zmq.RECONNECT_IVL_MAX: 1000,
+    # A host that has restarted says so only when it is sent something.
+    zmq.TCP_KEEPALIVE: 1,
+    zmq.TCP_KEEPALIVE_IDLE: 60,
+}
+
+
+class AskedPulls(Protocol):
+    def fail(self, reason: str) -> None:
+        """Contact is lost, so the requests fail. Their blocks stay taken."""
+
+    def count(self) -> int:
+        """How many have no answer yet. 0 if none of those has blocks."""
+
+
+class PullSocket:
+    """Use it in a `with` statement, as the socket itself."""
+
+    def __init__(
+        self,
+        context: zmq.asyncio.Context,
+        address: str,
+        pulls: AskedPulls,
+        connect: Callable[[object], object],
+    ) -> None:
+        """`connect(context)` is vLLM's way to make the socket and connect it."""
+        self._context, self._address, self._pulls = context, address, pulls
+        self._sent = False
+        self._connected = asyncio.Event()
+        self._has_broken = asyncio.Event()
+        self._retries = True
+        self._timeout_s = 0.0
+        self._tasks: list[asyncio.Task[str]] = []
+        self._sockets: list[zmq.asyncio.Socket] = []
+        try:
+            connect(self)
+        except Exception:
+            self.__exit__()
+            raise
+
+    def socket(self, socket_type: int) -> zmq.asyncio.Socket:
+        """As a context does. Options count only if they are set before the socket connects."""
+        self._socket = self._context.socket(socket_type)
+        self._sockets.append(self._socket)
+        name = f"kv-patches-{uuid.uuid4().hex}"
+        self._socket.setsockopt(zmq.IDENTITY, name.encode())
+        for option, value in _OPTIONS.items():
+            self._socket.setsockopt(option, value)
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+        # The default address is made from a file descriptor, which a closing socket may still have.
+        self._events = self._socket.get_monitor_socket(events, f"inproc://{name}")
+        self._sockets.append(self._events)
+        return self._socket
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._socket, name)
+
+    def __enter__(self) -> "PullSocket":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        try:
+            # ZeroMQ's I/O thread would block on an event that nobody can receive.
+            if len(self._sockets) > 1:
+                self._socket.disable_monitor()
+        finally:
+            for socket in reversed(self._sockets):
+                socket.close(linger=0)
+
+    def get_monitor_socket(self, *events: object) -> zmq.asyncio.Socket:
+        """From 0.35 the connector gives up at any event. Here it does so only before the pull is sent."""
+        self._retries = False
+        return self._context.socket(zmq.PAIR)
+
+    def disable_monitor(self) -> None:
+        """The connector's monitor has no events."""
+
+    async def send(self, pull: bytes) -> None:
+        self._timeout_s = self._socket.rcvtimeo / 1000
+        self._tasks = [asyncio.create_task(self._watch(pull)), asyncio.create_task(self._outlast_pull())]
+
+    async def recv(self) -> bytes:
+        while True:
+            answer = asyncio.ensure_future(self._socket.recv())
+            try:
+                await asyncio.wait((answer, *self._tasks), return_when=asyncio.FIRST_COMPLETED)
+                if answer.done():
+                    return answer.result()
+                reason = next(task.result() for task in self._tasks if task.done())
+                self._pulls.fail(reason)
+                raise ConnectionError(reason)
+            except zmq.Again:
+                self._pulls.fail(f"{self._address} has not answered for {self._timeout_s:.0f} s")
+                if not (self._sent and self._pulls.count()):
+                    raise
+            finally:
+                answer.cancel()
+
+    async def _watch(self, pull: bytes) -> str:
+        """Sends the pull. Returns, with the reason, if it cannot be sent or the worker has died."""
+        while True:
+            event = parse_monitor_message(await self._events.recv_multipart())["event"]
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._connected.set()
+                if not self._sent:
+                    self._sent = True
+                    await self._socket.send(pull)
+                continue
+            self._connected.clear()
+            if not self._sent:
+                if not self._retries or await self._is_refused():
+                    return f"{self._address} cannot be reached"
+            elif event == zmq.EVENT_DISCONNECTED:
+                # An answer that came just before is read first.
+                await asyncio.sleep(0.01)
+                self._pulls.fail(f"the connection to {self._address} has broken")
+                self._has_broken.set()
+            elif await self._is_refused():
+                await asyncio.sleep(LAST_BYTES_S)
+                return f"the prefill worker at {self._address} has gone"
+
+    async def _is_refused(self) -> bool:
+        """ZeroMQ does not say why it cannot connect, and an unreachable host may well be alive."""
+        address = urlsplit(self._address)
+        try:
+            _, writer = await asyncio.wait_for(asyncio.open_connection(address.hostname, address.port), 1)
+        except (OSError, asyncio.TimeoutError) as error:
+            return isinstance(error, ConnectionRefusedError)
+        writer.close()
+        return False
+
+    async def _outlast_pull(self) -> str:
+        """After a break, returns when the worker has ended the pull.
+
+        It takes messages in turn, so an answered probe shows that the pull's turn has come. From then on
+        it spends at most one timeout on each request. Only time between answered probes counts, so
+        that a worker that freezes is waited for. Two more probes make the margin.
+        """
+        await self._has_broken.wait()
+        answered, needed = 0, self._pulls.count() * PROBES_PER_TIMEOUT + 2
+        while self._pulls.count() and answered < needed:
+            await asyncio.sleep(self._timeout_s / PROBES_PER_TIMEOUT)
+            await self._connected.wait()
+            answered += await self._answers_probe()
+        return f"the answer of {self._address} is lost"
+
+    async def _answers_probe(self) -> bool:
+        try:
+            with self._context.socket(zmq.DEALER) as probe:
+                probe.linger, probe.ipv6 = 0, self._socket.ipv6
+                probe.connect(self._address)
+                await probe.send(PROBE)
+                return bool(await probe.poll(int(self._timeout_s * 1000)))
+        except zmq.ZMQError:
+            return False
