@@ -123,7 +123,7 @@ def matrix(session: nox.Session) -> None:
 
 @nox.session
 def upstream(session: nox.Session) -> None:
-    for name in (VLLM, ASCEND):
+    for name in (VLLM, ASCEND, "omni-0.18.0"):
         session.run(python(name), "-m", "tests.upstream.compare", "--fetch")
         session.run(LOOPBACK, python(name), "-m", "tests.upstream.compare")
 

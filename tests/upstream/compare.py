@@ -22,7 +22,9 @@ from tests.e2e import tiny_model
 from tests.e2e.server import environment
 from tools.environments import ROOT, sources, uv
 
-ENGINE = "vllm-ascend" if importlib.util.find_spec("vllm_ascend") else "vllm"
+ENGINE = next(
+    name for name in ("vllm-ascend", "vllm-omni", "vllm") if importlib.util.find_spec(name.replace("-", "_"))
+)
 SUITES = {
     "vllm": [
         "tests/v1/core",
@@ -38,7 +40,12 @@ SUITES = {
         "tests/ut/patch/platform/test_patch_balance_schedule.py",
         "tests/ut/patch/platform/test_patch_pp_mtp.py",
     ],
+    "vllm-omni": ["tests/distributed/omni_connectors"],
 }
+# Without these, vllm-omni's Mooncake tests look for this host's address and its RDMA cards.
+LOOPBACK_ONLY = {"RDMA_TEST_HOST": "127.0.0.1", "RDMA_DEVICE_NAME": "none"}
+# They read these from the source tree.
+STAGE_CONFIGS = "vllm_omni/model_executor/stage_configs"
 # The tests read only the configs of these. A folder of that name is taken before the hub is asked.
 MODELS = ("facebook/opt-125m", "Qwen/Qwen3-0.6B")
 
@@ -52,9 +59,8 @@ def outcomes(folder, paths, patches):
     # That test starts Ray, which looks for a cloud's metadata service.
     command += ["-k", "not test_abort_timeout_on_prefiller"]
     command += ["--continue-on-collection-errors", f"--junitxml={report}", *paths]
-    env = environment(
-        KV_PATCHES=patches, VLLM_PLUGINS=plugins, PYTHONPATH=os.pathsep.join([str(folder), str(ROOT)])
-    )
+    path = os.pathsep.join([str(folder), str(ROOT)])
+    env = environment(KV_PATCHES=patches, VLLM_PLUGINS=plugins, PYTHONPATH=path, **LOOPBACK_ONLY)
     subprocess.run(command, cwd=folder, env=env, capture_output=True, check=False)
     found = {}
     for case in ElementTree.parse(report).iter("testcase"):
@@ -65,7 +71,6 @@ def outcomes(folder, paths, patches):
 
 
 def main(arguments):
-
     release = importlib.metadata.version(ENGINE)
     tree = sources(ENGINE, release)
     if arguments == ["--fetch"]:
@@ -74,6 +79,8 @@ def main(arguments):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         shutil.copytree(tree / "tests", folder / "tests", symlinks=True)
+        if ENGINE == "vllm-omni":
+            shutil.copytree(tree / STAGE_CONFIGS, folder / STAGE_CONFIGS)
         for model in MODELS:
             tiny_model.write(folder / model)
         paths = arguments or [path for path in SUITES[ENGINE] if (folder / path).exists()]

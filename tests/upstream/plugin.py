@@ -20,9 +20,16 @@ def pytest_collection():
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
+    if importlib.util.find_spec("vllm_omni"):
+        import torch
+
+        # Its Mooncake connector pins its pool, which needs a driver.
+        torch.Tensor.pin_memory = lambda self, *_, **__: self
     LLM.__init__ = lambda *args, **kwargs: pytest.skip("needs a real model")
 
 
 def pytest_collection_modifyitems(items):
+    if importlib.util.find_spec("vllm_omni"):
+        return
     for item in items:
         item.add_marker("skip_global_cleanup")  # It takes longer than the tests, and frees only GPU memory.
