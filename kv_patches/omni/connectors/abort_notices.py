@@ -1,14 +1,15 @@
-"""The part of `omni.abort-leak` in the orchestrator: it tells every stage which live requests it aborts."""
+"""The part of `omni.abort-leak` in the orchestrator: it tells every stage which live requests it aborts.
+
+A pipeline of one stage has no connector between stages, and its stage is told nothing.
+"""
 
 import asyncio
 import functools
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Protocol
 
-import wrapt
-
-from kv_patches.runtime import Hook, defines, logger, own_class, with_arguments
+from kv_patches.runtime import Hook, defines, logger, own_class, wrap
 
 ABORT_CALL = "kv_patches_discard_payloads"
 
@@ -19,17 +20,36 @@ DIFFUSION_SENDS = defines("vllm_omni.diffusion.worker.stage_payload")
 _calls: set["asyncio.Future[None]"] = set()
 
 
-async def _tell_stages(clients: list[Any], request_ids: list[str]) -> None:
+class _StageClient(Protocol):
+    stage_type: str
+
+    def call_utility_async(self, method: str, *args: object) -> Awaitable[object]: ...
+    def collective_rpc_async(self, method: str, *, args: tuple[object, ...]) -> Awaitable[object]: ...
+
+
+class _StagePool(Protocol):
+    stage_type: str
+    clients: Sequence[_StageClient | None]
+
+
+class _Orchestrator(Protocol):
+    request_states: Mapping[str, object]
+    stage_pools: Sequence[_StagePool]
+    # 0.18 has these in place of the pools.
+    stage_clients: Sequence[_StageClient]
+    _companion_map: Mapping[str, Mapping[str, str]]
+
+
+async def _tell_stages(clients: list[_StageClient], request_ids: list[str]) -> None:
     """Sends the calls before any later request, and does not wait for a busy stage to answer."""
 
-    async def tell(client: Any) -> None:
+    async def tell(client: _StageClient) -> None:
         try:
-            call: Awaitable[Any] = (
+            await (
                 client.collective_rpc_async(ABORT_CALL, args=(request_ids,))
                 if client.stage_type == "diffusion"
                 else client.call_utility_async(ABORT_CALL, request_ids)
             )
-            await call
         except Exception as error:
             logger.warning("kv-patches: a stage keeps the payloads of aborted %r: %r", request_ids, error)
 
@@ -41,11 +61,16 @@ async def _tell_stages(clients: list[Any], request_ids: list[str]) -> None:
 
 
 def _apply_to_pools(diffusion_sends: bool, module: ModuleType) -> None:
-    @with_arguments
-    async def abort(wrapped: Any, orchestrator: Any, request_ids: Any, *args: Any, **kwargs: Any) -> Any:
+    async def abort(
+        inner: Callable[[Collection[str]], Awaitable[object]],
+        orchestrator: _Orchestrator,
+        request_ids: Collection[str],
+    ) -> object:
+        pools = orchestrator.stage_pools
+        if len(pools) < 2:
+            return await inner(request_ids)
         # A request that has ended may have left its payload for someone to fetch.
         live = [name for name in request_ids if name in orchestrator.request_states]
-        pools = orchestrator.stage_pools
         clients = [
             client
             for pool in pools
@@ -54,39 +79,45 @@ def _apply_to_pools(diffusion_sends: bool, module: ModuleType) -> None:
             if client is not None
         ]
         try:
-            return await wrapped(request_ids, *args, **kwargs)
+            return await inner(request_ids)
         finally:
             await _tell_stages(clients, live)
 
     defined = own_class(module, "Orchestrator")
     base = next(cls for cls in defined.__mro__ if "_abort_request_ids" in vars(cls))
-    wrapt.wrap_function_wrapper(base, "_abort_request_ids", abort)
+    wrap(base, "_abort_request_ids", abort)
 
 
 def _apply_to_clients(module: ModuleType) -> None:
-    @with_arguments
-    async def abort(wrapped: Any, orchestrator: Any, msg: Any, *args: Any, **kwargs: Any) -> None:
+    async def abort(
+        inner: Callable[[object], Awaitable[None]], orchestrator: _Orchestrator, msg: Mapping[str, list[str]]
+    ) -> None:
+        if len(orchestrator.stage_clients) < 2:
+            return await inner(msg)
         parents = msg["request_ids"]
         companions = [
             name for parent in parents for name in orchestrator._companion_map.get(parent, {}).values()
         ]
         live = [name for name in parents if name in orchestrator.request_states] + companions
         try:
-            await wrapped(msg, *args, **kwargs)
+            await inner(msg)
         finally:
             clients = [client for client in orchestrator.stage_clients if client.stage_type != "diffusion"]
             await _tell_stages(clients, live)
 
-    wrapt.wrap_function_wrapper(own_class(module, "Orchestrator"), "_handle_abort", abort)
+    wrap(own_class(module, "Orchestrator"), "_handle_abort", abort)
 
 
 _UTILITY = "vllm.v1.engine.core_client:AsyncMPClient.call_utility_async(method, ...)"
+_DIFFUSION_CLIENT = "vllm_omni.diffusion.stage_diffusion_client:StageDiffusionClient"
+_STAGE_TYPE = "vllm_omni.engine.stage_engine_core_client:StageEngineCoreClient.stage_type"
 _POOL_SEAMS = (
     "Orchestrator._abort_request_ids(request_ids)",
     "Orchestrator.request_states",
     "Orchestrator.stage_pools",
     "vllm_omni.engine.stage_pool:StagePool.clients",
     "vllm_omni.engine.stage_pool:StagePool.stage_type",
+    _STAGE_TYPE,
     _UTILITY,
 )
 
@@ -94,7 +125,10 @@ HOOKS = (
     Hook(
         _ORCHESTRATOR,
         functools.partial(_apply_to_pools, True),
-        _POOL_SEAMS,
+        (
+            *_POOL_SEAMS,
+            f"{_DIFFUSION_CLIENT}.collective_rpc_async(method, ...)",
+        ),
         _HAS_POOLS & DIFFUSION_SENDS,
     ),
     Hook(
@@ -111,6 +145,7 @@ HOOKS = (
             "Orchestrator.request_states",
             "Orchestrator.stage_clients",
             "Orchestrator._companion_map",
+            _STAGE_TYPE,
             _UTILITY,
         ),
         when=~_HAS_POOLS,

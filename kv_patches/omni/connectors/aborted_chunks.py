@@ -6,14 +6,16 @@ that is where they are discarded, and where the count of chunks starts again.
 """
 
 import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
 from types import ModuleType
-from typing import Any
-
-import wrapt
+from typing import Protocol
 
 from kv_patches.omni.connectors.aborts import Aborts
-from kv_patches.omni.connectors.places import PACKAGE
-from kv_patches.runtime import Hook, defines, mentions, own_class, with_arguments
+from kv_patches.omni.connectors.engine_names import PACKAGE
+from kv_patches.runtime import Hook, defines, mentions, own_class, wrap
 
 _MODULE = f"{PACKAGE}.transfer_adapter.chunk_transfer_adapter"
 _ADAPTER = "OmniChunkTransferAdapter"
@@ -23,15 +25,46 @@ _TOLD_OF_ABORTS = defines(f"{_MODULE}:{_ADAPTER}.finish_requests")
 _RESETS_ON_ABORT = mentions(f"{_MODULE}:{_ADAPTER}.finish_requests", "cleanup_sender")
 
 
-def _mark(adapter: Any, request_ids: Any, status: Any, requests: dict[str, Any]) -> Any:
+_RequestIds = str | Iterable[str] | None
+
+
+class _StopStrings(Protocol):
+    stop: list[str] | None
+
+
+class _StreamingRequest(Protocol):
+    external_req_id: str
+    resumable: bool
+    sampling_params: _StopStrings | None
+
+    def is_finished(self) -> bool: ...
+
+
+class _ChunkAdapter(Protocol):
+    connector: object
+    _pending_save_reqs: deque[dict[str, str]]
+    _save_cond: threading.Condition
+
+    def cleanup_sender(self, external_req_id: str) -> None: ...
+
+
+class _StreamingScheduler(Protocol):
+    chunk_transfer_adapter: _ChunkAdapter | None
+    requests: Mapping[str, _StreamingRequest]
+
+
+def _mark(
+    adapter: _ChunkAdapter, request_ids: _RequestIds, status: Enum, requests: Mapping[str, _StreamingRequest]
+) -> _RequestIds:
     """Returns `request_ids` in a form that can be read again."""
-    if request_ids is not None and not isinstance(request_ids, str):
-        request_ids = list(request_ids)
-    if adapter is None or status.name != "FINISHED_ABORTED":
+    if status.name != "FINISHED_ABORTED":
         return request_ids
-    names = (
-        requests if request_ids is None else [request_ids] if isinstance(request_ids, str) else request_ids
-    )
+    if request_ids is None:
+        names = list(requests)
+    elif isinstance(request_ids, str):
+        names = [request_ids]
+    else:
+        names = request_ids = list(request_ids)
     for request in [requests[name] for name in names if name in requests]:
         if not request.is_finished() and not _may_end_by_abort(request):
             adapter._pending_save_reqs.append({_MARKER: request.external_req_id})
@@ -40,43 +73,49 @@ def _mark(adapter: Any, request_ids: Any, status: Any, requests: dict[str, Any])
     return request_ids
 
 
-def _may_end_by_abort(request: Any) -> bool:
+def _may_end_by_abort(request: _StreamingRequest) -> bool:
     """vLLM aborts a request at a stop string and at the end of its streamed input, and its chunks are
     still wanted. For these, only the orchestrator knows a real abort."""
-    params = getattr(request, "sampling_params", None)
-    return bool(request.resumable or (params and params.stop))
+    return bool(request.resumable or (request.sampling_params and request.sampling_params.stop))
 
 
 def _apply_to_sends(aborts: Aborts, reset: bool, module: ModuleType) -> None:
-    @with_arguments
-    def send(wrapped: Any, adapter: Any, task: Any, *args: Any, **kwargs: Any) -> Any:
+    def send(inner: Callable[[object], object], adapter: _ChunkAdapter, task: Mapping[str, str]) -> object:
         if _MARKER not in task:
-            return wrapped(task, *args, **kwargs)
+            return inner(task)
         aborts.discard(task[_MARKER], adapter.connector)
-        return adapter.cleanup_sender(task[_MARKER]) if reset else None
+        if reset:
+            adapter.cleanup_sender(task[_MARKER])
+        return None
 
-    wrapt.wrap_function_wrapper(own_class(module, _ADAPTER), "_send_single_request", send)
+    wrap(own_class(module, _ADAPTER), "_send_single_request", send)
 
 
 def _apply_to_adapter(module: ModuleType) -> None:
-    @with_arguments
     def finish(
-        wrapped: Any, adapter: Any, request_ids: Any, finished_status: Any, requests: Any = None
-    ) -> Any:
-        return wrapped(
-            _mark(adapter, request_ids, finished_status, requests or {}), finished_status, requests
-        )
+        inner: Callable[..., object],
+        adapter: _ChunkAdapter,
+        request_ids: _RequestIds,
+        finished_status: Enum,
+        requests: Mapping[str, _StreamingRequest] | None = None,
+    ) -> object:
+        return inner(_mark(adapter, request_ids, finished_status, requests or {}), finished_status, requests)
 
-    wrapt.wrap_function_wrapper(own_class(module, _ADAPTER), "finish_requests", finish)
+    wrap(own_class(module, _ADAPTER), "finish_requests", finish)
 
 
 def _apply_to_scheduler(module: ModuleType) -> None:
-    @with_arguments
-    def finish(wrapped: Any, scheduler: Any, request_ids: Any, finished_status: Any) -> Any:
-        adapter = scheduler.chunk_transfer_adapter
-        return wrapped(_mark(adapter, request_ids, finished_status, scheduler.requests), finished_status)
+    def init(inner: Callable[[], None], scheduler: _StreamingScheduler) -> None:
+        inner()
+        if (adapter := scheduler.chunk_transfer_adapter) is None:
+            return
 
-    wrapt.wrap_function_wrapper(own_class(module, "OmniARScheduler"), "finish_requests", finish)
+        def finish(inner: Callable[..., object], request_ids: _RequestIds, finished_status: Enum) -> object:
+            return inner(_mark(adapter, request_ids, finished_status, scheduler.requests), finished_status)
+
+        wrap(scheduler, "finish_requests", finish)
+
+    wrap(own_class(module, "OmniARScheduler"), "__init__", init)
 
 
 def hooks(aborts: Aborts) -> tuple[Hook, ...]:
@@ -86,6 +125,8 @@ def hooks(aborts: Aborts) -> tuple[Hook, ...]:
         f"{_ADAPTER}.connector",
         f"{_ADAPTER}._pending_save_reqs",
         f"{_ADAPTER}._save_cond",
+        "vllm_omni.request:OmniRequest.external_req_id",
+        "vllm.sampling_params:SamplingParams.stop",
         "vllm.v1.request:Request.resumable",
         "vllm.v1.request:Request.sampling_params",
         "vllm.v1.request:RequestStatus.FINISHED_ABORTED",
@@ -103,6 +144,7 @@ def hooks(aborts: Aborts) -> tuple[Hook, ...]:
             "vllm_omni.core.sched.omni_ar_scheduler",
             _apply_to_scheduler,
             (
+                "OmniARScheduler.__init__(...)",
                 "OmniARScheduler.finish_requests(request_ids, finished_status)",
                 "OmniARScheduler.chunk_transfer_adapter",
                 "OmniARScheduler.requests",

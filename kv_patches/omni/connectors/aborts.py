@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from kv_patches.runtime import logger
+
 REMEMBERED = 4096
 
 Discard = Callable[[Any, str], int]
@@ -23,12 +25,12 @@ class Aborts:
         self._on_discard = on_discard
         self._lock = threading.Lock()
         self._ids: dict[str, None] = {}
-        self._senders: weakref.WeakKeyDictionary[Any, Discard] = weakref.WeakKeyDictionary()
+        self._senders: weakref.WeakKeyDictionary[object, Discard] = weakref.WeakKeyDictionary()
 
     def __contains__(self, request_id: object) -> bool:
         return request_id in self._ids
 
-    def note_put(self, connector: Any, discard: Discard, request_id: str) -> None:
+    def note_put(self, connector: object, discard: Discard, request_id: str) -> None:
         """Call it after the put."""
         with self._lock:
             self._senders[connector] = discard
@@ -48,11 +50,17 @@ class Aborts:
             for request_id in request_ids:
                 self._ids.pop(request_id, None)
 
-    def discard(self, request_id: str, only: Any = None) -> None:
+    def discard(self, request_id: str, only: object = None) -> None:
         """Removes what the request has put so far, from one connector or from all."""
         with self._lock:
             senders = list(self._senders.items())
         for connector, discard in senders:
             if only is None or only is connector:
-                for _ in range(discard(connector, request_id)):
+                try:
+                    count = discard(connector, request_id)
+                except Exception:
+                    # It runs inside a put or a worker's call, and neither may fail for a leak.
+                    logger.exception("kv-patches: the payloads of aborted %r stay", request_id)
+                    continue
+                for _ in range(count):
                     self._on_discard(request_id)

@@ -4,22 +4,22 @@ Symptom: a request decodes garbage, or another request's data, with no error any
 Cause: the sender writes whatever the key holds now, whatever the size of the receiver's buffer. And
 while it writes, `cleanup`, expiry or a second `put` may hand its own buffer to another request; when
 it is done it removes the key, even if that now holds a newer payload.
-Rule: a pull claims one payload. It is refused unless the sizes agree, the payload's block is held
+Rule: a pull is for one payload. It is refused unless the sizes agree, the payload's block is held
 until the write returns, and only that payload is removed afterwards.
 
-The engine's handler looks its key up afresh, so it is given a key of its own for the claimed payload.
+The engine's handler looks its key up afresh, so it is given a key of its own for that payload.
 """
 
 import itertools
 import time
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
-import wrapt
-
-from kv_patches.omni.connectors import holds
-from kv_patches.omni.connectors.places import TE, TRANSFER_ENGINE
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, logger, own_class, with_arguments
+from kv_patches.omni.connectors import blocks_in_use
+from kv_patches.omni.connectors.blocks_in_use import BlocksInUse
+from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, PoolEntry, TransferEngineConnector
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, logger, own_class, state_of, wrap
 
 WRITE_UNCONFIRMED = b"trans_error: the write may still land"
 """Replaces the error reply when the key can no longer show that a write was tried. Any receiver
@@ -27,42 +27,46 @@ takes it for an error."""
 
 REFUSED = Intervention("omni_mismatched_pulls", "Pulls refused because their buffer did not fit the payload")
 
-_claims = itertools.count()
+_numbers = itertools.count()
 
 
-class _Claim:
-    """Stands in for the listener's reply queue, so that the payload is settled before the reply leaves."""
+class _ReplyQueue(Protocol):
+    def put(self, message: tuple[bytes, bytes], /) -> None: ...
 
-    def __init__(self, connector: Any, key: str, entry: tuple[Any, ...], replies: Any, done: bytes) -> None:
+
+class _PayloadWrite:
+    """Stands in for the listener's reply queue, so that the payload is freed before the reply leaves."""
+
+    def __init__(
+        self,
+        connector: TransferEngineConnector,
+        key: str,
+        entry: tuple[Any, ...],
+        replies: _ReplyQueue,
+        done: bytes,
+    ) -> None:
         """The caller holds the lock of the connector's table."""
         self._connector, self._key, self._entry = connector, key, entry
         self._replies, self._done = replies, done
-        addresses, lengths, holder, _owned, is_fast_path, _created = entry
-        self._offset = addresses[0] - connector.base_ptr
-        self.key = f"{key} (pull {next(_claims)})"
-        self._holds = holds.holds_of(connector.allocator)
-        self._holds.begin(self._offset)
-        connector._local_buffers[self.key] = (
-            addresses,
-            lengths,
-            holder,
-            False,
-            is_fast_path,
-            time.monotonic(),
-        )
+        self._payload = payload = PoolEntry(*entry[: len(PoolEntry._fields)])
+        self._offset = payload.addresses[0] - connector.base_ptr
+        self._blocks = state_of(connector.allocator, BlocksInUse)
+        self._blocks.begin(self._offset)
+        self.key = f"{key} (pull {next(_numbers)})"
+        borrowed = payload._replace(owned=False, created=time.monotonic())
+        connector._local_buffers[self.key] = (*borrowed, *entry[len(borrowed) :])
 
-    def put(self, message: tuple[bytes, bytes]) -> None:
+    def put(self, message: tuple[bytes, bytes], /) -> None:
         identity, reply = message
         connector = self._connector
-        _addresses, _lengths, holder, owned, *_ = self._entry
         with connector._local_buffers_lock:
             connector._local_buffers.pop(self.key, None)
             current = connector._local_buffers.get(self._key) is self._entry
             if current and reply == self._done:
                 del connector._local_buffers[self._key]
-                if owned:
-                    holder.release()
-        self._holds.end(self._offset)
+                if self._payload.owned:
+                    self._payload.buffer.release()
+        self._blocks.end(self._offset)
         self._replies.put((identity, reply if current or reply == self._done else WRITE_UNCONFIRMED))
 
 
@@ -71,24 +75,29 @@ def _apply(module: ModuleType) -> None:
 
     decode = msgspec.msgpack.Decoder(module.MooncakeAgentMetadata).decode
 
-    @with_arguments
     def handle(
-        wrapped: Any, connector: Any, response_queue: Any, notify_addr: str, identity: bytes, payload: bytes
-    ) -> Any:
+        inner: Callable[[_ReplyQueue, str, bytes, bytes], None],
+        connector: TransferEngineConnector,
+        response_queue: _ReplyQueue,
+        notify_addr: str,
+        identity: bytes,
+        payload: bytes,
+    ) -> None:
         if payload.startswith(module.QUERY_INFO):
-            return wrapped(response_queue, notify_addr, identity, payload)
+            return inner(response_queue, notify_addr, identity, payload)
         try:
             pull = decode(payload)
         except (msgspec.DecodeError, UnicodeError):
-            return wrapped(response_queue, notify_addr, identity, payload)
+            return inner(response_queue, notify_addr, identity, payload)
 
+        write = None
         with connector._local_buffers_lock:
             entry = connector._local_buffers.get(pull.request_id)
-            fits = entry and pull.lengths == entry[1] and len(pull.dst_addrs) == len(pull.lengths)
-            claim = fits and _Claim(connector, pull.request_id, entry, response_queue, module.TRANS_DONE)
-        if claim:
-            pull.request_id = claim.key
-            return wrapped(claim, notify_addr, identity, msgspec.msgpack.encode(pull))
+            if entry and pull.lengths == entry[1] and len(pull.dst_addrs) == len(pull.lengths):
+                write = _PayloadWrite(connector, pull.request_id, entry, response_queue, module.TRANS_DONE)
+        if write:
+            pull.request_id = write.key
+            return inner(write, notify_addr, identity, msgspec.msgpack.encode(pull))
         if entry:
             REFUSED.record("%r", pull.request_id)
             logger.error(
@@ -101,8 +110,7 @@ def _apply(module: ModuleType) -> None:
         response_queue.put((identity, module.TRANS_ERROR))
         return connector._notify_listener(notify_addr)
 
-    holds.install(module)
-    wrapt.wrap_function_wrapper(own_class(module, TE), "_handle_pull_request", handle)
+    wrap(own_class(module, TE), "_handle_pull_request", handle)
 
 
 PATCH = Patch(
@@ -118,7 +126,7 @@ PATCH = Patch(
             TRANSFER_ENGINE,
             _apply,
             seams=(
-                *holds.SEAMS,
+                *blocks_in_use.SEAMS,
                 f"{TE}._handle_pull_request(response_queue, notify_addr, identity, payload)",
                 f"{TE}._notify_listener(notify_addr)",
                 f"{TE}._local_buffers",
@@ -134,4 +142,5 @@ PATCH = Patch(
         ),
     ),
     messages=("Released old buffer for duplicate put_key",),
+    connector=TE,
 )

@@ -4,35 +4,34 @@ Symptom: after a timeout, some other request gets the timed-out request's bytes.
 Cause: the sender writes into the receiver's pool, and nothing can call that off. The receiver frees
 the buffer as soon as it stops waiting.
 Rule: `get` still fails on time, but the buffer is held until the write is known to be over (see
-`pulls`).
+`failed_pulls`).
 """
 
-from collections import Counter
+import functools
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
-import wrapt
-
-from kv_patches.omni.connectors import blocked_receiver, holds
-from kv_patches.omni.connectors.places import TE, TRANSFER_ENGINE, attached
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, own_class
+from kv_patches.omni.connectors import blocks_in_use
+from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, TransferEngineConnector
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, own_class, state_of, wrap
 
 HELD = Intervention("omni_held_buffers", "Buffers of failed pulls held because their sender may still write")
 
 
 def _apply(module: ModuleType) -> None:
-    from kv_patches.omni.connectors.pulls import Pool, Pulls
+    from kv_patches.omni.connectors.connections import RequestSocket
+    from kv_patches.omni.connectors.failed_pulls import FailedPulls
 
-    def get_req_socket(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
-        exchange = wrapped(*args, **kwargs)
-        pool = Pool(connector.pool, connector.base_ptr, holds.holds_of(connector.allocator))
-        unsettled: Counter[str] = attached(connector, "_kv_patches_unsettled", Counter)
-        exchange.pull = Pulls(module, blocked_receiver.lines_of(connector), pool, unsettled, HELD).ask
-        return exchange
+    failed_pulls = functools.partial(FailedPulls, module, HELD)
 
-    holds.install(module)
-    blocked_receiver.install(module)
-    wrapt.wrap_function_wrapper(own_class(module, TE), "_get_req_socket", get_req_socket)
+    def get_req_socket(
+        inner: Callable[[], RequestSocket], connector: TransferEngineConnector
+    ) -> RequestSocket:
+        socket = inner()
+        socket.pull = state_of(connector, failed_pulls).pull
+        return socket
+
+    wrap(own_class(module, TE), "_get_req_socket", get_req_socket)
 
 
 PATCH = Patch(
@@ -48,12 +47,13 @@ PATCH = Patch(
             TRANSFER_ENGINE,
             _apply,
             seams=(
-                *holds.SEAMS,
-                *blocked_receiver.SEAMS,
+                *blocks_in_use.SEAMS,
+                f"{TE}._get_req_socket(zmq_addr, timeout_ms)",
                 f"{TE}.pool",
                 "MooncakeAgentMetadata.request_id",
                 "MooncakeAgentMetadata.dst_addrs",
                 "QueryRequest.request_id",
+                "QUERY_INFO",
                 "INFO_NOT_FOUND",
                 "TRANS_DONE",
                 "TRANS_ERROR",
@@ -61,4 +61,6 @@ PATCH = Patch(
         ),
     ),
     messages=("RDMA Get timed out: Resource temporarily unavailable", "RDMA Get error: Resource temporarily"),
+    needs=("omni.blocked-receiver",),
+    connector=TE,
 )

@@ -3,7 +3,7 @@
 - An explicit address wins over `sender_rank`. A rank that was never registered is an error, because
   the default sender holds another rank's shard.
 - The presence of `data_size` decides whether the sender is asked for the size, not its truth.
-- Whatever comes out is safe to connect to and to allocate for.
+- Whatever comes out is safe to connect to and to allocate for. Keys that a vendor's build adds are kept.
 """
 
 import operator
@@ -20,7 +20,7 @@ class Malformed(ValueError):
 
 
 def resolve(metadata: object, ranks: Mapping[int, tuple[str, int]]) -> dict[str, Any]:
-    """`source_host` and `source_port`, with `data_size` and `is_fast_path` if the size was given."""
+    """With `source_host` and `source_port`, and with `data_size` and `is_fast_path` if the size was given."""
     if not isinstance(metadata, dict):
         raise Malformed(f"it is a {type(metadata).__name__}, not a dict")
     host, port = metadata.get("source_host"), metadata.get("source_port")
@@ -30,6 +30,7 @@ def resolve(metadata: object, ranks: Mapping[int, tuple[str, int]]) -> dict[str,
             raise Malformed(f"sender_rank {rank} was not registered with update_sender_info")
         host, port = ranks[rank]
     resolved: dict[str, Any] = {
+        **{name: value for name, value in metadata.items() if name != "sender_rank"},
         "source_host": _host(host),
         "source_port": whole_number("source_port", port, 1, 65535),
     }

@@ -6,42 +6,34 @@ id up as it is.
 Rule: one argument frees the request's keys (see `keys`) on every edge, or the one key that it spells.
 """
 
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
-import wrapt
-
+from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, TransferEngineConnector, pool_keys
 from kv_patches.omni.connectors.keys import split_pool_key
-from kv_patches.omni.connectors.places import TE, TRANSFER_ENGINE
-from kv_patches.runtime import OMNI, Hook, Patch, own_class, with_arguments
+from kv_patches.runtime import OMNI, Hook, Patch, members, own_class, wrap
 
-SEAMS = (
-    f"{TE}.cleanup(request_id, from_stage, to_stage)",
-    f"{TE}._local_buffers",
-    f"{TE}._local_buffers_lock",
-)
+_SEAMS = members(TE, "cleanup(request_id, from_stage, to_stage)", "_local_buffers", "_local_buffers_lock")
 
 
-def pool_keys(connector: Any, containing: str) -> list[str]:
-    with connector._local_buffers_lock:
-        return [key for key in connector._local_buffers if containing in key]
-
-
-@with_arguments
 def _cleanup(
-    wrapped: Any, connector: Any, request_id: str, from_stage: str | None = None, to_stage: str | None = None
+    inner: Callable[[str, str | None, str | None], None],
+    connector: TransferEngineConnector,
+    request_id: str,
+    from_stage: str | None = None,
+    to_stage: str | None = None,
 ) -> None:
     # After each pull the connector passes a key of its own table, which needs no search.
     if from_stage is not None or to_stage is not None or request_id in connector._local_buffers:
-        wrapped(request_id, from_stage, to_stage)
+        inner(request_id, from_stage, to_stage)
         return
     for key in pool_keys(connector, str(request_id)):
         if str(request_id) in split_pool_key(key):
-            wrapped(key)
+            inner(key, None, None)
 
 
 def _apply(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(own_class(module, TE), "cleanup", _cleanup)
+    wrap(own_class(module, TE), "cleanup", _cleanup)
 
 
 PATCH = Patch(
@@ -52,6 +44,7 @@ PATCH = Patch(
     offered=">=0.18",
     tested=OMNI.tested(),
     not_needed={},
-    hooks=(Hook(TRANSFER_ENGINE, _apply, SEAMS),),
+    hooks=(Hook(TRANSFER_ENGINE, _apply, _SEAMS),),
     messages=("Pool exhausted, cannot put data size", "cleaned up stale buffer for"),
+    connector=TE,
 )

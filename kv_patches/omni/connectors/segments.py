@@ -2,6 +2,8 @@
 
 - A segment is known by its inode, not by its name: once it is read, anyone may put the name again.
 - A segment and its lock file are removed together, under the lock.
+- Once a segment is read, its lock file is the receiver's to remove. A stock 0.18 receiver that finds
+  it gone at the wrong moment raises, and loses the payload.
 - The table forgets a segment soon after another process reads it, whether or not more are put.
 """
 
@@ -14,6 +16,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
+
+from kv_patches.omni.connectors.engine_names import SharedMemoryConnector
 
 SWEEP_EVERY_S = 0.5
 LOCK_WAIT_S = 1.0
@@ -80,9 +84,12 @@ class Segment:
 
 
 class Segments:
-    def __init__(self, mirror: Callable[[str, bool], None]) -> None:
-        """`mirror(key, pending)` keeps the engine's own list of keys in step."""
-        self._mirror = mirror
+    def __init__(self, connector: SharedMemoryConnector) -> None:
+        # The engine's own list of keys is kept in step. It is a set, or from 0.32 a dict with a lock.
+        self._pending = connector._pending_keys
+        self._pending_lock = (
+            threading.Lock() if isinstance(self._pending, set) else connector._pending_keys_lock
+        )
         # Reentrant, because the garbage collector may close the connector at any point.
         self._lock = threading.RLock()
         self._table: OrderedDict[str, Segment] = OrderedDict()
@@ -96,7 +103,7 @@ class Segments:
             self._table.pop(segment.key, None)
             self.sweep(_SWEPT_PER_PUT)
             self._table[segment.key] = segment
-            self._mirror(segment.key, True)
+            self._list(segment.key, pending=True)
             if self._sweeper is None or not self._sweeper.is_alive():
                 self._sweeper = threading.Thread(target=self._sweep_on, name="kv-patches-shm", daemon=True)
                 self._sweeper.start()
@@ -105,7 +112,7 @@ class Segments:
         """Returns how many of the chosen segments were unread."""
         with self._lock:
             segments = [segment for segment in self._table.values() if chosen(segment)]
-            return sum(self._drop(segment, LOCK_WAIT_S) for segment in segments)
+            return sum(self._remove(segment) for segment in segments)
 
     def sweep(self, most: int) -> None:
         """Looks at the `most` segments that were looked at longest ago."""
@@ -116,7 +123,7 @@ class Segments:
                 segment = next(iter(self._table.values()))
                 self._table.move_to_end(segment.key)
                 if not segment.unread:
-                    self._drop(segment, None)
+                    self._forget_if_unlocked(segment)
 
     def _sweep_on(self) -> None:
         while True:
@@ -127,22 +134,37 @@ class Segments:
                     self._sweeper = None
                     return
 
-    def _drop(self, segment: Segment, wait_s: float | None) -> bool:
-        """With no `wait_s`, a segment whose lock a peer holds is left for the next sweep."""
+    def _remove(self, segment: Segment) -> bool:
         key = segment.key
-        with locked(lock_path(key), wait_s or 0.0) as taken:
-            if wait_s is None and not taken and inode(lock_path(key)):
-                return False
-            unread = segment.unread
-            if unread:
+        with locked(lock_path(key), LOCK_WAIT_S) as taken:
+            if unread := segment.unread:
                 unlink(segment_path(key))
             # A stock 0.18 receiver leaves the lock file of an empty payload behind.
             if unread or (taken and not inode(segment_path(key))):
                 unlink(lock_path(key))
-            _untrack(key)
-        del self._table[key]
-        self._mirror(key, False)
+            self._forget(segment)
         return unread
+
+    def _forget_if_unlocked(self, segment: Segment) -> None:
+        """A receiver that holds the lock is still taking the name off the tracker, which it may share."""
+        with locked(lock_path(segment.key)) as taken:
+            if taken or not inode(lock_path(segment.key)):
+                self._forget(segment)
+
+    def _forget(self, segment: Segment) -> None:
+        _untrack(segment.key)
+        del self._table[segment.key]
+        self._list(segment.key, pending=False)
+
+    def _list(self, key: str, pending: bool) -> None:
+        keys = self._pending
+        with self._pending_lock:
+            if isinstance(keys, set):
+                (keys.add if pending else keys.discard)(key)
+            elif pending:
+                keys.setdefault(key)
+            else:
+                keys.pop(key, None)
 
 
 def _untrack(key: str) -> None:

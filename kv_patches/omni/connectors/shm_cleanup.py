@@ -10,15 +10,20 @@ removes all. Both touch only segments that this connector made (see `segments`).
 """
 
 import contextlib
-import functools
 import os
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
-import wrapt
-
+from kv_patches.omni.connectors.engine_names import (
+    MANY_SENDERS_UPSTREAM,
+    SHARED_MEMORY,
+    SHM,
+    Metadata,
+    Put,
+    PutResult,
+    SharedMemoryConnector,
+)
 from kv_patches.omni.connectors.keys import owner
-from kv_patches.omni.connectors.places import MANY_SENDERS_UPSTREAM, SHARED_MEMORY, SHM, attached
 from kv_patches.omni.connectors.segments import (
     Segment,
     Segments,
@@ -28,59 +33,43 @@ from kv_patches.omni.connectors.segments import (
     segment_path,
     unlink,
 )
-from kv_patches.runtime import OMNI, Hook, Patch, own_class, with_arguments
+from kv_patches.runtime import OMNI, Hook, Patch, defines, members, mentions, own_class, state_of, wrap
 
-SEAMS = (
-    f"{SHM}.put(from_stage, to_stage, put_key, data)",
-    f"{SHM}.cleanup(request_id)",
-    f"{SHM}.close()",
+_SEAMS = (
+    *members(SHM, "put(from_stage, to_stage, put_key, data)", "cleanup(request_id)", "close()"),
     "shm_write_bytes(payload, name)",
 )
-
-_INODE = "kv_patches_inode"
-
-
-def segments_of(connector: Any) -> Segments:
-    return attached(connector, "_kv_patches_segments", lambda: Segments(_mirror_for(connector)))
+_LISTS_KEYS = defines(f"{SHARED_MEMORY}:{SHM}._pending_keys")
+_LISTS_IN_A_DICT = mentions(f"{SHARED_MEMORY}:{SHM}.__init__", "OrderedDict")
 
 
-def _mirror_for(connector: Any) -> Any:
-    """The engine's list of keys is a set, or from 0.32 a dict with a lock."""
-    keys: Any = attached(connector, "_pending_keys", set)
-    if isinstance(keys, set):
-        return lambda key, pending: keys.add(key) if pending else keys.discard(key)
-    lock = connector._pending_keys_lock
-
-    def mirror(key: str, pending: bool) -> None:
-        with lock:
-            keys.setdefault(key) if pending else keys.pop(key, None)
-
-    return mirror
-
-
-@with_arguments
-def _write(wrapped: Any, _instance: None, payload: bytes, name: Any = None, **kwargs: Any) -> dict[str, Any]:
-    """Runs under the key's lock, so the segment that it sees is the one that it made."""
+def _write(
+    inner: Callable[[bytes, str | None], Metadata], payload: bytes, name: str | None = None
+) -> Metadata:
+    """Runs under the key's lock."""
     try:
-        handle = wrapped(payload, name, **kwargs)
+        handle = inner(payload, name)
     except UnicodeError:
         # Python makes the segment before it finds that it cannot track a name that is not ASCII.
-        unlink(segment_path(name))
+        unlink(segment_path(str(name)))
         raise
-    handle[_INODE] = inode(segment_path(handle["name"]))
-    # A receiver of the key's last payload may have removed the lock file while this put waited for it.
-    os.close(os.open(lock_path(handle["name"]), os.O_CREAT | os.O_RDWR, 0o666))
+    if name is not None:
+        # A receiver of the key's last payload may have removed the lock file while this put waited for it.
+        os.close(os.open(lock_path(name), os.O_CREAT | os.O_RDWR, 0o666))
     return handle
 
 
-@with_arguments
-def _put(wrapped: Any, connector: Any, from_stage: str, to_stage: str, put_key: str, data: Any) -> Any:
-    result = stored, _size, metadata = wrapped(from_stage, to_stage, put_key, data)
-    if not stored:
-        _remove_lone_lock(put_key)
-    elif "shm" in metadata:
-        made = metadata["shm"].pop(_INODE)
-        segments_of(connector).add(Segment(put_key, owner(put_key, from_stage, to_stage), made))
+def _put(
+    inner: Put, connector: SharedMemoryConnector, from_stage: str, to_stage: str, put_key: str
+) -> PutResult:
+    result = inner(from_stage, to_stage, put_key)
+    key = str(put_key)
+    if result[0]:
+        # There is no inode if the payload has been read already, or went inline.
+        segment = Segment(key, owner(key, from_stage, to_stage), inode(segment_path(key)))
+        state_of(connector, Segments).add(segment)
+    else:
+        _remove_lone_lock(key)
     return result
 
 
@@ -91,25 +80,34 @@ def _remove_lone_lock(key: str) -> None:
             unlink(lock_path(key))
 
 
-@with_arguments
-def _cleanup(_wrapped: Any, connector: Any, request_id: Any, *args: Any, **kwargs: Any) -> bool:
+def _cleanup(_inner: object, connector: SharedMemoryConnector, request_id: object) -> bool:
     name = str(request_id)
-    return segments_of(connector).remove(lambda segment: name in (segment.owner, segment.key)) > 0
+    return state_of(connector, Segments).remove(lambda segment: name in (segment.owner, segment.key)) > 0
 
 
-def _close(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> None:
-    segments_of(connector).remove(lambda segment: True)
-    wrapped(*args, **kwargs)
+def _close(inner: Callable[[], None], connector: SharedMemoryConnector) -> None:
+    # A connector whose start failed is closed too, when it is collected.
+    if hasattr(connector, "_pending_keys"):
+        state_of(connector, Segments).remove(lambda segment: True)
+    inner()
 
 
-@functools.cache
-def install(module: ModuleType) -> None:
-    """`omni.abort-leak` calls it too, and it acts once."""
+def _apply(module: ModuleType) -> None:
     connector = own_class(module, SHM)
-    wrapt.wrap_function_wrapper(module, "shm_write_bytes", _write)
-    wrapt.wrap_function_wrapper(connector, "put", _put)
-    wrapt.wrap_function_wrapper(connector, "cleanup", _cleanup)
-    wrapt.wrap_function_wrapper(connector, "close", _close)
+    wrap(module, "shm_write_bytes", _write)
+    wrap(connector, "put", _put)
+    wrap(connector, "cleanup", _cleanup)
+    wrap(connector, "close", _close)
+
+
+def _add_list_of_keys(module: ModuleType) -> None:
+    """0.18 gets it under upstream's name."""
+
+    def init(inner: Callable[[], None], connector: SharedMemoryConnector) -> None:
+        connector._pending_keys = set()
+        inner()
+
+    wrap(own_class(module, SHM), "__init__", init)
 
 
 PATCH = Patch(
@@ -120,6 +118,16 @@ PATCH = Patch(
     offered=">=0.18",
     tested=OMNI.tested(),
     not_needed={},
-    hooks=(Hook(SHARED_MEMORY, install, SEAMS),),
+    hooks=(
+        Hook(SHARED_MEMORY, _add_list_of_keys, (f"{SHM}.__init__(...)",), when=~_LISTS_KEYS),
+        Hook(SHARED_MEMORY, _apply, _SEAMS, when=~_LISTS_IN_A_DICT),
+        Hook(
+            SHARED_MEMORY,
+            _apply,
+            (*_SEAMS, f"{SHM}._pending_keys", f"{SHM}._pending_keys_lock"),
+            when=_LISTS_IN_A_DICT,
+        ),
+    ),
     messages=("leaked shared_memory objects to clean up at shutdown",),
+    connector=SHM,
 )

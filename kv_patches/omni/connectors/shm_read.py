@@ -11,72 +11,86 @@ its lock file go together, under the lock, and a sender that keeps the lock is n
 `_get_data_with_lock` is replaced, since no wrapper can act between its read and its unlock.
 """
 
+import contextlib
 import os
 import reprlib
 from types import ModuleType
-from typing import Any
 
-import wrapt
-
+from kv_patches.omni.connectors.engine_names import (
+    MANY_SENDERS_UPSTREAM,
+    SHARED_MEMORY,
+    SHM,
+    Get,
+    GetResult,
+    Metadata,
+    SharedMemoryConnector,
+)
 from kv_patches.omni.connectors.metadata import Malformed, whole_number
-from kv_patches.omni.connectors.places import MANY_SENDERS_UPSTREAM, SHARED_MEMORY, SHM
 from kv_patches.omni.connectors.segments import locked, segment_path, unlink
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, logger, own_class, with_arguments
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, logger, own_class, wrap
 
 LOCK_WAIT_S = 0.1
 
 REFUSED = Intervention("omni_bad_shm_handles", "Shared-memory gets refused for their handle")
 
 
-def _checked(handle: object) -> dict[str, Any]:
+def _checked(handle: object) -> Metadata:
     if not isinstance(handle, dict):
         raise Malformed(f"the handle is a {type(handle).__name__}, not a dict")
     name = handle.get("name")
     if not isinstance(name, str) or not 0 < len(name) < 256 or "/" in name or "\0" in name:
         raise Malformed(f"name is {reprlib.repr(name)}, not a segment's name")
-    return {"name": name, "size": whole_number("size", handle.get("size"), 1)}
+    return {**handle, "size": whole_number("size", handle.get("size"), 1)}
 
 
-@with_arguments
 def _get(
-    wrapped: Any, _connector: Any, from_stage: str, to_stage: str, get_key: str, metadata: Any = None
-) -> Any:
+    inner: Get,
+    _connector: SharedMemoryConnector,
+    from_stage: str,
+    to_stage: str,
+    get_key: str,
+    metadata: object = None,
+) -> GetResult:
     if isinstance(metadata, dict) and get_key in metadata:
         metadata = metadata[get_key]
     if not isinstance(metadata, dict) or not {"shm", "inline_bytes"} & metadata.keys():
-        return wrapped(from_stage, to_stage, get_key, None)
+        return inner(from_stage, to_stage, get_key, None)
     if "shm" not in metadata:
-        return wrapped(from_stage, to_stage, get_key, metadata)
+        return inner(from_stage, to_stage, get_key, metadata)
     try:
         handle = _checked(metadata["shm"])
     except Malformed as reason:
         REFUSED.record("%r", get_key)
         logger.error("kv-patches: get(%r) failed on its metadata: %s", get_key, reason)
         return None
-    return wrapped(from_stage, to_stage, get_key, {get_key: {"shm": handle}})
+    return inner(from_stage, to_stage, get_key, {get_key: {**metadata, "shm": handle}})
+
+
+def _check_size(handle: Metadata) -> None:
+    # Whether the segment exists is for the engine's read to say.
+    with contextlib.suppress(FileNotFoundError):
+        if (size := os.stat(segment_path(handle["name"])).st_size) != handle["size"]:
+            REFUSED.record("%r", handle["name"])
+            raise Malformed(f"it has {size} bytes, not {handle['size']}: its key was put again")
 
 
 def _apply(module: ModuleType) -> None:
-    def consume(lock_file: str, handle: dict[str, Any]) -> bytes:
+    def consume(lock_file: str, handle: Metadata) -> bytes:
         with locked(lock_file, LOCK_WAIT_S) as taken:
             if not taken:
                 busy = os.path.exists(lock_file)
                 raise BlockingIOError if busy else FileNotFoundError("it was read or cleaned up")
-            size = os.stat(segment_path(handle["name"])).st_size
-            if size != handle["size"]:
-                REFUSED.record("%r", handle["name"])
-                raise Malformed(f"it has {size} bytes, not {handle['size']}: its key was put again")
+            _check_size(handle)
             data = module.shm_read_bytes(handle)
             unlink(lock_file)
             return data
 
-    @with_arguments
     def read(
-        _wrapped: Any, connector: Any, lock_file: str, shm_handle: dict[str, Any]
-    ) -> tuple[Any, int] | None:
+        _inner: object, connector: SharedMemoryConnector, lock_file: str, shm_handle: Metadata
+    ) -> GetResult:
         try:
             data = consume(lock_file, shm_handle)
-            return connector.deserialize_obj(data), len(data)
+            return connector.deserialize_obj(data), shm_handle["size"]
         except BlockingIOError:
             return None
         except Exception as error:
@@ -84,8 +98,8 @@ def _apply(module: ModuleType) -> None:
             return None
 
     connector = own_class(module, SHM)
-    wrapt.wrap_function_wrapper(connector, "get", _get)
-    wrapt.wrap_function_wrapper(connector, "_get_data_with_lock", read)
+    wrap(connector, "get", _get)
+    wrap(connector, "_get_data_with_lock", read)
 
 
 PATCH = Patch(
@@ -112,4 +126,5 @@ PATCH = Patch(
         "Boolean value of Tensor with more than one value is ambiguous",
         "SharedMemoryConnector shm get failed for req",
     ),
+    connector=SHM,
 )

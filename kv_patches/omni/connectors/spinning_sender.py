@@ -5,29 +5,35 @@ slower as senders are added.
 Cause: Mooncake's blocking write polls for its result without a pause. Over TCP the processor moves the
 bytes too, so the wait takes the core that the write needs.
 Rule: the write is submitted, and the core is given away between looks at it. It has the same result and
-the same time limit. Other protocols keep the blocking write, which tries each network card in turn.
-So does a write of several regions, since `transfer_check_status` reports on a batch's first region alone.
+the same time limit. A write of several regions keeps the blocking call, since `transfer_check_status`
+reports on a batch's first region alone.
+
+Only the blocking write retries on each RDMA card, so the patch acts only where the transport is certainly
+TCP. `protocol: tcp` does not settle that: Mooncake chooses by the cards that it finds and by how it was
+built (RDMA, NVLink, Ascend), unless MC_FORCE_TCP is set.
 """
 
 import ctypes
 import os
 import re
 import time
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import wrapt
 
-from kv_patches.omni.connectors.places import TE, TRANSFER_ENGINE
-from kv_patches.runtime import OMNI, Hook, Patch, logger, mentions, own_class
+from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, TransferEngineConnector
+from kv_patches.runtime import OMNI, Hook, Patch, defines, logger, members, mentions, own_class, wrap
 
 YIELD_FOR_S = 0.001
 """A small write ends within this, and even the shortest sleep would be a large part of it."""
-SLEEP_SHARE = 0.05
+SLEEP_FRACTION = 0.05
 """Of the time waited so far. So a result is seen at most this much later."""
 LONGEST_SLEEP_S = 0.05
 
 _CALLS = {"batch_transfer_async_write", "transfer_check_status", "get_batch_transfer_status"}
+# In some builds these come before MC_FORCE_TCP.
+_OTHER_TRANSPORTS = {"MC_FORCE_HCA", "MC_FORCE_MNNVL", "MC_INTRANODE_NVLINK", "MC_USE_TENT", "MC_USE_TEV1"}
 # Mooncake's builds differ in which of the two they return.
 _NOT_SUBMITTED = (0, 2**64 - 1)
 _UNDER_WAY, _DONE = 0, 1
@@ -42,10 +48,18 @@ def time_limit_s(size: int) -> float:
 
 
 class _SleepingEngine(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    def batch_transfer_sync_write(self, peer: str, sources: Any, targets: Any, lengths: Any) -> int:
+    def batch_transfer_sync_write(
+        self,
+        peer: str,
+        sources: list[int],
+        targets: list[int],
+        lengths: list[int],
+        *more: object,
+        **named: object,
+    ) -> int:
         engine, start = self.__wrapped__, time.monotonic()
-        if len(lengths) != 1:
-            return engine.batch_transfer_sync_write(peer, sources, targets, lengths)
+        if len(lengths) != 1 or more or named:
+            return engine.batch_transfer_sync_write(peer, sources, targets, lengths, *more, **named)
         batch = engine.batch_transfer_async_write(peer, sources, targets, lengths)
         if batch in _NOT_SUBMITTED:
             # The blocking write logs the reason, and forgets a peer that has gone.
@@ -58,16 +72,23 @@ class _SleepingEngine(wrapt.ObjectProxy):  # type: ignore[type-arg]
             if waited < YIELD_FOR_S:
                 _LIBC.sched_yield()
             else:
-                time.sleep(min(waited * SLEEP_SHARE, LONGEST_SLEEP_S))
+                time.sleep(min(waited * SLEEP_FRACTION, LONGEST_SLEEP_S))
         return 0 if status == _DONE else -1
 
 
-def _init(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> None:
-    wrapped(*args, **kwargs)
+def _init(inner: Callable[[], None], connector: TransferEngineConnector) -> None:
+    inner()
     if connector.protocol != "tcp" or not connector.can_put:
         return
+    # Mooncake asks only whether a variable is set, whatever its value.
+    if "MC_FORCE_TCP" not in os.environ or os.environ.keys() & _OTHER_TRANSPORTS:
+        logger.warning(
+            "kv-patches: omni.spinning-sender stands aside, since Mooncake may choose another transport "
+            "in spite of `protocol: tcp`. If TCP is meant, set MC_FORCE_TCP=1 and none of %s.",
+            ", ".join(sorted(_OTHER_TRANSPORTS)),
+        )
     # A subclass or a proxy is someone's own write, which must not be gone around.
-    if vars(type(connector.engine)).keys() >= _CALLS:
+    elif vars(type(connector.engine)).keys() >= _CALLS:
         connector.engine = _SleepingEngine(connector.engine)
     else:
         logger.warning(
@@ -76,7 +97,7 @@ def _init(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> None:
 
 
 def _apply(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(own_class(module, TE), "__init__", _init)
+    wrap(own_class(module, TE), "__init__", _init)
 
 
 PATCH = Patch(
@@ -89,6 +110,11 @@ PATCH = Patch(
     not_needed={
         "the sender submits its writes": mentions(f"{TRANSFER_ENGINE}:{TE}", "batch_transfer_async_write")
     },
-    hooks=(Hook(TRANSFER_ENGINE, _apply, (f"{TE}.engine", f"{TE}.protocol", f"{TE}.can_put")),),
+    hooks=(Hook(TRANSFER_ENGINE, _apply, members(TE, "__init__(...)", "engine", "protocol", "can_put")),),
     messages=("Sync batch data transfer timeout after",),
+    unsupported={
+        "the sender does not call Mooncake's batch_transfer_sync_write": defines(f"{TRANSFER_ENGINE}:{TE}")
+        & ~mentions(f"{TRANSFER_ENGINE}:{TE}", "batch_transfer_sync_write")
+    },
+    connector=TE,
 )

@@ -6,18 +6,24 @@ Rule: a code other than 0 becomes an exception, which the connector logs, counts
 """
 
 from types import ModuleType
-from typing import Any
+from typing import Protocol
 
 import wrapt
 
-from kv_patches.omni.connectors.places import MANY_SENDERS_UPSTREAM, STORE
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, mentions, own_class
+from kv_patches.omni.connectors.engine_names import (
+    MANY_SENDERS_UPSTREAM,
+    STORE,
+    STORE_CONNECTOR,
+    Put,
+    PutResult,
+)
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, members, mentions, own_class, wrap
 
 REFUSED = Intervention("omni_failed_store_puts", "Puts that the Mooncake store refused")
 
 
 class _CheckedStore(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    def put(self, key: str, *args: Any, **kwargs: Any) -> Any:
+    def put(self, key: str, *args: object, **kwargs: object) -> object:
         code = self.__wrapped__.put(key, *args, **kwargs)
         # Some builds of Mooncake return a bool, or nothing.
         if not (code if isinstance(code, bool) else code in (None, 0)):
@@ -26,14 +32,18 @@ class _CheckedStore(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return code
 
 
-def _put(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
+class _StoreConnector(Protocol):
+    store: object
+
+
+def _put(inner: Put, connector: _StoreConnector) -> PutResult:
     if connector.store and not isinstance(connector.store, _CheckedStore):
         connector.store = _CheckedStore(connector.store)
-    return wrapped(*args, **kwargs)
+    return inner()
 
 
 def _apply(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(own_class(module, "MooncakeStoreConnector"), "put", _put)
+    wrap(own_class(module, STORE_CONNECTOR), "put", _put)
 
 
 PATCH = Patch(
@@ -44,10 +54,9 @@ PATCH = Patch(
     offered=">=0.18",
     tested=OMNI.tested("<0.20"),
     not_needed={
-        "the store connector checks the return code": mentions(
-            f"{STORE}:MooncakeStoreConnector.put", "put_rc"
-        )
+        "the store connector checks the return code": mentions(f"{STORE}:{STORE_CONNECTOR}.put", "put_rc")
     },
-    hooks=(Hook(STORE, _apply, seams=("MooncakeStoreConnector.put(...)", "MooncakeStoreConnector.store")),),
+    hooks=(Hook(STORE, _apply, members(STORE_CONNECTOR, "put(...)", "store")),),
     messages=("MooncakeStoreConnector: timeout waiting for",),
+    connector=STORE_CONNECTOR,
 )

@@ -2,10 +2,12 @@
 
 import asyncio
 import importlib.util
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import cloudpickle
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.serial_utils import run_method
 from vllm.v1.worker.worker_base import WorkerBase
@@ -20,18 +22,20 @@ class StageClient:
     stage_type = "llm"
     final_output = False
 
-    def __init__(self) -> None:
-        worker = object.__new__(WorkerBase)
-        self.worker_calls: list[str] = []
+    def __init__(self, worker: object = None) -> None:
+        worker = worker or object.__new__(WorkerBase)
+        self.worker_calls: list[bytes | str] = []
 
         def collective_rpc(
-            method: str, _timeout: Any = None, args: Any = (), kwargs: Any = None
-        ) -> list[Any]:
-            self.worker_calls.append(method)
-            return [run_method(worker, method, args, kwargs or {})]
+            method: Callable[..., object] | str, _timeout: object = None, args: Any = (), kwargs: Any = None
+        ) -> list[object]:
+            # As the executors send it to another process.
+            sent = method if isinstance(method, str) else cloudpickle.dumps(method)
+            self.worker_calls.append(sent)
+            return [run_method(worker, sent, args, kwargs or {})]
 
         self.core = object.__new__(EngineCore)
-        self.core.scheduler = mock.Mock()
+        self.core.scheduler = mock.Mock(requests={})
         self.core.model_executor = SimpleNamespace(collective_rpc=collective_rpc)
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:

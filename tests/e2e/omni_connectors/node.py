@@ -27,15 +27,16 @@ from kv_patches.verify.harness.omni_connectors import (
 MIB = 1 << 20
 
 
-def table_sizes(owner, depth=2):
-    """The size of each container that an object holds, and of those that the patches have attached."""
-    sizes = {}
-    for name, value in vars(owner).items():
-        if isinstance(value, dict | set | list):
-            sizes[name] = len(value)
-        elif depth and (name.startswith("_kv_patches") or name == "allocator"):
-            sizes |= {f"{name}.{inner}": size for inner, size in table_sizes(value, depth - 1).items()}
-    return {name: size for name, size in sizes.items() if size}
+def table_sizes(owner):
+    """The size of each container that an object holds, and of those in the patches' state on it."""
+    kept = vars(owner).get("_kv_patches", {}).values()
+    sizes = {
+        f"{type(holder).__name__}.{name}": len(value)
+        for holder in (owner, *kept)
+        for name, value in vars(holder).items()
+        if isinstance(value, dict | set | list) and value and name != "_kv_patches"
+    }
+    return sizes | (table_sizes(owner.allocator) if "allocator" in vars(owner) else {})
 
 
 class Node:
@@ -78,7 +79,7 @@ class Node:
         return received(self.kept.pop(key))
 
     def abort(self, request_ids):
-        self.pipeline = self.pipeline or Pipeline(StageClient())
+        self.pipeline = self.pipeline or Pipeline(StageClient(), StageClient())
         for request_id in request_ids:
             self.pipeline.admit(request_id)
         self.pipeline.abort(*request_ids)

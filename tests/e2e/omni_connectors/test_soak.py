@@ -36,7 +36,7 @@ def tables(peer):
     return {
         name: size
         for name, size in footprint.items()
-        if name not in ("descriptors", "_kv_patches_lines._idle")
+        if name not in ("descriptors", "SenderConnections._idle")
     }
 
 

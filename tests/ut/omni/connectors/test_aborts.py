@@ -1,3 +1,6 @@
+import inspect
+import subprocess
+import sys
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -8,12 +11,13 @@ pytest.importorskip("vllm_omni")
 
 from vllm import SamplingParams
 from vllm.v1.request import RequestStatus
-from vllm_omni.core.sched.omni_ar_scheduler import OmniARScheduler
+from vllm_omni.core.sched import omni_ar_scheduler
 from vllm_omni.distributed.omni_connectors.transfer_adapter import chunk_transfer_adapter
 from vllm_omni.request import OmniRequest
 
 from kv_patches.omni.connectors import aborts
 from kv_patches.runtime.build import Build
+from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.omni_connector_stage import Pipeline, StageClient
 from kv_patches.verify.harness.omni_connectors import EDGE, eventually, pool_in_use, received
 
@@ -89,6 +93,49 @@ def test_an_ordinary_request_costs_the_workers_no_call(rig, stage):
     stage.core.add_request(request_for(rig.tag))
     assert stage.core.scheduler.add_request.called
     assert stage.worker_calls == []
+    assert stage.core.add_request.__func__ is inspect.unwrap(stage.core.add_request.__func__)
+
+
+def test_a_pipeline_of_one_stage_is_told_nothing(rig, stage):
+    pipeline = Pipeline(stage)
+    pipeline.admit(rig.tag)
+    pipeline.abort(rig.tag)
+    assert not pipeline.orchestrator.request_states
+    assert stage.worker_calls == []
+
+
+def test_a_notice_that_comes_after_the_ids_next_request_leaves_that_alone(rig, sender, stage):
+    pipeline = Pipeline(stage, stage)
+    pipeline.admit(rig.tag)
+    stage.core.scheduler.requests[rig.tag] = request_for(rig.tag)
+    pipeline.abort(rig.tag)
+    sender.put(*EDGE, f"{rig.tag}_0_0", {"a": 1})
+    assert sender.unread() == 1
+
+
+def test_no_call_fails_on_a_worker_without_the_package(rig, log):
+    """A failed call leaves the executor's other replies unread, and one in `add_request` ends the engine."""
+    stage = StageClient(worker=object())
+    pipeline = Pipeline(stage, StageClient())
+    pipeline.admit(rig.tag)
+    pipeline.abort(rig.tag)
+    stage.core.add_request(request_for(rig.tag))
+    assert stage.core.scheduler.add_request.called
+    assert log.text == ""
+    without = (
+        "import pickle, sys; sys.modules['kv_patches'] = None; pickle.load(sys.stdin.buffer)(0, 'a', [])"
+    )
+    subprocess.run([sys.executable, "-c", without], input=stage.worker_calls[0], check=True, timeout=60)
+
+
+def test_a_payload_that_cannot_be_discarded_fails_neither_the_abort_nor_a_put(rig, pipeline, stage, log):
+    sender = rig.sender()
+    sender.put(*EDGE, f"{rig.tag}_0_0", {"a": 1})
+    with mock.patch.object(sender, "cleanup", side_effect=OSError("read-only")):
+        pipeline.abort(rig.tag)
+        assert sender.put(*EDGE, f"{rig.tag}_0_1", {"a": 1})[0]
+    assert len(stage.worker_calls) == 1
+    assert "read-only" in log.text
 
 
 def test_a_stop_string_keeps_the_payload_for_the_next_stage(rig, sender, stage):
@@ -99,7 +146,7 @@ def test_a_stop_string_keeps_the_payload_for_the_next_stage(rig, sender, stage):
 
 def test_a_request_that_has_ended_keeps_its_payload(rig, sender, stage):
     sender.put(*EDGE, f"{rig.tag}_0_0", {"a": 1})
-    Pipeline(stage).abort(rig.tag)
+    Pipeline(stage, StageClient()).abort(rig.tag)
     assert sender.unread() == 1
 
 
@@ -164,10 +211,15 @@ class Stream:
         if hasattr(self.adapter, "finish_requests"):
             self.adapter.finish_requests(iter(requests), RequestStatus.FINISHED_ABORTED, requests)
             return
-        scheduler = object.__new__(OmniARScheduler)
-        scheduler.chunk_transfer_adapter, scheduler.requests = self.adapter, requests
-        scheduler.running, scheduler.waiting, scheduler.skipped_waiting = [], mock.Mock(), mock.Mock()
-        scheduler._free_request = mock.Mock()
+        setup = engine.Setup(
+            async_scheduling=False, scheduler=f"{omni_ar_scheduler.__name__}.OmniARScheduler"
+        )
+        with (
+            mock.patch.dict(vars(engine.make_config(setup).model_config), async_chunk=True),
+            mock.patch.object(omni_ar_scheduler, "OmniChunkTransferAdapter", return_value=self.adapter),
+        ):
+            scheduler = engine.make_scheduler(setup)
+        scheduler.add_request(request)
         assert scheduler.finish_requests(iter(requests), RequestStatus.FINISHED_ABORTED)
 
     def drain(self, tag):

@@ -61,3 +61,10 @@ def test_a_size_beyond_the_pool_loses_nothing(rig):
     metadata = offer(sender, "key", b"payload")
     assert pull(receiver, "key", metadata | {"data_size": 2**50}) is None
     assert pull(receiver, "key", metadata) == b"payload"
+
+
+def test_metadata_keeps_the_keys_that_a_vendors_build_adds():
+    from kv_patches.omni.connectors.metadata import resolve
+
+    given = {"source_host": "127.0.0.1", "source_port": "25100", "lease": 7}
+    assert resolve(given, {}) == {"source_host": "127.0.0.1", "source_port": 25100, "lease": 7}

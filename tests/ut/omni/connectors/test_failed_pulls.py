@@ -1,6 +1,7 @@
 import gc
 import socket
 import threading
+import time
 import weakref
 
 import pytest
@@ -8,9 +9,10 @@ import pytest
 pytest.importorskip("vllm_omni")
 
 
-from kv_patches.omni.connectors import lines, pulls
+from kv_patches.omni.connectors import connections, failed_pulls
 from kv_patches.verify.harness.omni_connectors import (
     EDGE,
+    address_of,
     engine_module,
     eventually,
     free_port,
@@ -49,7 +51,7 @@ def test_a_timed_out_buffer_is_held_until_the_sender_is_done(rig):
 @pytest.mark.parametrize("cleaned_up", [False, True])
 def test_a_write_that_the_sender_gave_up_on_keeps_its_buffer_a_while_longer(rig, monkeypatch, cleaned_up):
     lingering, lingered = threading.Event(), threading.Event()
-    monkeypatch.setattr(pulls, "_linger", lambda: (lingering.set(), lingered.wait(20)))
+    monkeypatch.setattr(failed_pulls, "_linger", lambda: (lingering.set(), lingered.wait(20)))
     sender, receiver = rig.sender(), rig.receiver()
     time_out_in_mid_write(sender, receiver)
     if cleaned_up:
@@ -121,6 +123,31 @@ def test_a_silent_sender_gets_the_full_wait_only_once(rig, silent_address):
     assert results == [None]
 
 
+def answer_slowly(sender):
+    """Every query takes longer than the wait that a silent sender gets."""
+    answer = sender._handle_query_request
+    sender._handle_query_request = lambda *args: (time.sleep(0.4), answer(*args))
+
+
+def test_a_sender_that_stalled_once_and_stays_slow_is_reached_again(rig):
+    sender, receiver = rig.sender(), rig.receiver()
+    offer(sender, "key", b"payload")
+    answer_slowly(sender)
+    shorten_timeouts(receiver, 0.1)
+    assert pull(receiver, "key", address_of(sender)) is None
+    del receiver._get_req_socket
+    assert eventually(lambda: pull(receiver, "key", address_of(sender)) == b"payload")
+
+
+def test_a_slow_sender_that_starts_late_gets_the_full_wait(rig):
+    receiver, port = rig.receiver(), free_port()
+    assert pull(receiver, "key", {"source_host": "127.0.0.1", "source_port": port}) is None
+    sender = rig.sender(zmq_port=port)
+    offer(sender, "key", b"payload")
+    answer_slowly(sender)
+    assert pull(receiver, "key", address_of(sender)) == b"payload"
+
+
 def test_a_sender_that_restarts_on_its_port_is_reached_again(rig):
     old, receiver = rig.sender(), rig.receiver()
     assert pull(receiver, "key", offer(old, "key", b"old")) == b"old"
@@ -130,7 +157,7 @@ def test_a_sender_that_restarts_on_its_port_is_reached_again(rig):
 
 
 def test_idle_connections_are_bounded(rig, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_IDLE_LINES", 2)
+    monkeypatch.setattr(connections, "MAX_IDLE_CONNECTIONS", 2)
     receiver = rig.receiver()
     for sender in [rig.sender() for _ in range(4)]:
         assert pull(receiver, "key", offer(sender, "key", b"payload")) == b"payload"

@@ -6,6 +6,8 @@ import pytest
 pytest.importorskip("vllm_omni")
 
 import torch
+from vllm_omni.distributed.omni_connectors.connectors import shm_connector
+from vllm_omni.entrypoints import stage_utils
 
 from kv_patches.verify.harness.omni_connectors import EDGE, eventually, in_thread, received
 
@@ -121,3 +123,30 @@ def test_a_sender_forgets_the_keys_that_were_read(rig, sender, read):
 def test_a_put_that_fails_leaves_no_file(rig, sender, suffix):
     stored, _, _ = sender.put(*EDGE, rig.tag + suffix, {"a": 1})
     assert os.path.exists(f"/dev/shm/{rig.tag}{suffix}") if stored else rig.files() == []
+
+
+def test_a_segment_that_another_plugins_writer_made_is_read_and_cleaned_up(rig, sender, read, monkeypatch):
+    monkeypatch.setattr(shm_connector, "shm_write_bytes", stage_utils.shm_write_bytes)
+    assert read(rig.tag, sender.put(*EDGE, rig.tag, {"a": 1})[2]) == {"a": 1}
+    sender.put(*EDGE, rig.tag, {"a": 2})
+    sender.cleanup(rig.tag)
+    assert rig.files() == []
+
+
+def test_a_plugin_that_keeps_payloads_elsewhere_gets_its_own_handle_back(rig, sender, read, monkeypatch):
+    kept = []
+
+    def write(payload, name):
+        kept.append(payload)
+        return {"name": name, "size": len(payload), "slot": len(kept) - 1}
+
+    monkeypatch.setattr(shm_connector, "shm_write_bytes", write)
+    monkeypatch.setattr(shm_connector, "shm_read_bytes", lambda handle: kept[handle["slot"]])
+    assert read(rig.tag, sender.put(*EDGE, rig.tag, {"a": 1})[2]) == {"a": 1}
+
+
+def test_a_sender_leaves_the_lock_file_to_a_stock_receiver_that_has_read_the_segment(rig, sender):
+    """0.18 looks for the file and then removes it, and loses the payload if it goes in between."""
+    stage_utils.shm_read_bytes(sender.put(*EDGE, rig.tag, {"a": 1})[2]["shm"])
+    assert eventually(lambda: not sender._pending_keys, 5)
+    assert rig.files() == [f"shm_{rig.tag}_lockfile.lock"]

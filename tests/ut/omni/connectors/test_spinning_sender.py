@@ -22,6 +22,28 @@ def test_only_a_write_over_tcp_is_submitted(rig, protocol, spins):
     assert sender.engine.spun == spins
 
 
+@pytest.mark.parametrize(
+    ("variables", "spins"),
+    [
+        ({}, True),
+        ({"MC_FORCE_TCP": "1", "MC_FORCE_HCA": "1"}, True),
+        ({"MC_FORCE_TCP": "1", "MC_USE_TENT": "1"}, True),
+        # Mooncake does not read the value.
+        ({"MC_FORCE_TCP": "0"}, False),
+    ],
+    ids=str,
+)
+def test_a_sender_that_mooncake_may_put_on_rdma_keeps_the_blocking_write(
+    rig, monkeypatch, log, variables, spins
+):
+    monkeypatch.delenv("MC_FORCE_TCP")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    sender = rig.sender(protocol="tcp")
+    assert pull(rig.receiver(), "key", offer(sender, "key", b"payload")) == b"payload"
+    assert sender.engine.spun == spins == ("stands aside" in log.text)
+
+
 @pytest.mark.parametrize("refusal", [0, 2**64 - 1])
 def test_a_write_that_cannot_be_submitted_is_left_to_the_blocking_call(rig, monkeypatch, refusal):
     monkeypatch.setattr(ScriptedEngine, "batch_transfer_async_write", lambda *_: refusal)

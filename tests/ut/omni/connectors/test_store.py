@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 
 pytest.importorskip("vllm_omni")
 mooncake = pytest.importorskip("mooncake.store")
 
+from kv_patches.catalogue import CATALOGUE  # noqa: E402
 from kv_patches.verify.harness.omni_connectors import EDGE  # noqa: E402
 
 
@@ -21,3 +24,12 @@ def test_put_reports_what_the_store_returned(rig, code, stored):
     connector.store.result = code
     assert connector.put(*EDGE, "key", {"a": 1})[0] is stored
     assert (connector.health()["puts"], connector.health()["errors"]) == (stored, not stored)
+
+
+def test_a_mooncake_with_neither_way_to_pin_does_not_stop_a_server(monkeypatch):
+    """Every vllm-omni server imports the store connector, whether or not it uses it."""
+    monkeypatch.delattr(mooncake, "SoftPinAction", raising=False)
+    module = SimpleNamespace(ReplicateConfig=SimpleNamespace)
+    [hook] = CATALOGUE["omni.store-soft-pin"].hooks
+    hook.apply(module)
+    assert module.ReplicateConfig is SimpleNamespace

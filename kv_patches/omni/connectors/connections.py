@@ -1,29 +1,32 @@
 """A receiver's control connections to its senders.
 
-- A line belongs to one thread for one exchange, and to the pool in between. So `close` can close
-  every idle line, and ending the ZMQ context wakes the threads that have the others.
+- A connection belongs to one thread for one request and its reply, and is idle in between. So `close`
+  can close the idle ones, and ending the ZMQ context wakes the threads that have the others.
 - A message is sent only on a connection that is up, and is never queued for a later one. So a
   caller knows whether the sender may have it.
-- A refused or lost connection fails the exchange at once.
-- A sender that lets a query time out gets only a short wait for a while, or until it answers. The
-  engine polls all of its senders from one thread.
+- A refused or lost connection fails the request at once.
+- The engine polls all of its senders from one thread. So once a sender has let a query time out, its
+  queries get only a short wait, and a background thread gives it the long one. Any answer, however
+  slow, restores the full wait.
 """
 
 import contextlib
+import math
 import threading
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any
 
 import zmq
 
+from kv_patches.omni.connectors.engine_names import TransferEngineConnector
 from kv_patches.runtime import logger
 
-MAX_IDLE_LINES = 64
-MAX_SUSPECTS = 1024
-SUSPECT_FOR_S = 30.0
-SUSPECT_WAIT_S = 0.25
+MAX_IDLE_CONNECTIONS = 64
+MAX_SILENT_SENDERS = 64
+SHORT_WAIT_S = 0.25
+LONG_WAIT_S = 30.0
+WARN_EVERY_S = 30.0
 
 _NOW, _MORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
 _OPTIONS = {
@@ -53,8 +56,8 @@ class Unreachable(Unanswered):
     """Waiting longer would not help."""
 
 
-class Line:
-    def __init__(self, context: Any, address: str, deadline: float) -> None:
+class SenderConnection:
+    def __init__(self, context: zmq.Context, address: str, deadline: float) -> None:
         self.address = address
         self._socket = context.socket(zmq.DEALER)
         try:
@@ -86,10 +89,14 @@ class Line:
         return bool(self._socket.getsockopt(zmq.EVENTS) & int(zmq.POLLOUT))
 
     def send(self, message: bytes) -> None:
-        """Raises `zmq.Again` if the connection is down."""
-        # The empty frame is what a REQ socket would add.
-        self._socket.send(b"", _NOW | _MORE)
-        self._socket.send(message, _NOW)
+        """If the connection is down, it closes and raises `zmq.Again`."""
+        try:
+            # The empty frame is what a REQ socket would add.
+            self._socket.send(b"", _NOW | _MORE)
+            self._socket.send(message, _NOW)
+        except zmq.ZMQError:
+            self.close()
+            raise
 
     def receive(self, deadline: float) -> bytes:
         while True:
@@ -106,24 +113,26 @@ class Line:
         self._socket.close(linger=0)
 
 
-class Lines:
-    def __init__(self, context: Any) -> None:
-        self._context = context
+class SenderConnections:
+    def __init__(self, connector: TransferEngineConnector) -> None:
+        self._context = connector.zmq_ctx
         self._lock = threading.Lock()
-        self._idle: list[Line] = []
-        self._suspects: dict[str, float] = {}
+        self._idle: list[SenderConnection] = []
+        self._silent: set[str] = set()
+        self._warned_at = -math.inf
         self._closed = False
 
-    def send(self, address: str, message: bytes, deadline: float) -> Line:
-        """The line that took the message, to give back or close. If it raises, nothing was sent."""
-        while line := self._take_idle(address):
-            try:
-                return _sent(line, message)
-            except zmq.Again:
-                continue
-        return _sent(Line(self._context, address, deadline), message)
+    def send(self, address: str, message: bytes, deadline: float) -> SenderConnection:
+        """The connection that took the message, to give back or close. If it raises, nothing was sent."""
+        while connection := self._take_idle(address):
+            with contextlib.suppress(zmq.Again):
+                connection.send(message)
+                return connection
+        connection = SenderConnection(self._context, address, deadline)
+        connection.send(message)
+        return connection
 
-    def _take_idle(self, address: str) -> Line | None:
+    def _take_idle(self, address: str) -> SenderConnection | None:
         with self._lock:
             if self._closed:
                 raise Unreachable("the connector is closed")
@@ -132,38 +141,51 @@ class Lines:
                     return self._idle.pop(index)
         return None
 
-    def give_back(self, line: Line) -> None:
-        """For a line on which nothing is owed."""
+    def give_back(self, connection: SenderConnection) -> None:
+        """For a connection whose reply has come."""
         with self._lock:
-            self._suspects.pop(line.address, None)
-            self._idle.append(line)
-            if self._closed or len(self._idle) > MAX_IDLE_LINES:
+            self._silent.discard(connection.address)
+            self._idle.append(connection)
+            if self._closed or len(self._idle) > MAX_IDLE_CONNECTIONS:
                 self._idle.pop(0).close()
 
     def ask(self, address: str, message: bytes, timeout_s: float) -> bytes:
         deadline = time.monotonic() + timeout_s
-        line = self.send(address, message, deadline)
+        connection = self.send(address, message, deadline)
         try:
-            reply = line.receive(deadline)
+            reply = connection.receive(deadline)
         except zmq.ZMQError:
-            line.close()
+            connection.close()
             raise
-        self.give_back(line)
+        self.give_back(connection)
         return reply
 
     def query(self, address: str, message: bytes, timeout_s: float) -> bytes:
-        """As `ask`, for a message that a healthy sender answers at once."""
-        suspect = time.monotonic() < self._suspects.get(address, 0.0)
+        """As `ask`, for a message that a healthy sender answers at once and that may be repeated."""
+        silent = address in self._silent
         try:
-            return self.ask(address, message, min(timeout_s, SUSPECT_WAIT_S) if suspect else timeout_s)
+            return self.ask(address, message, min(timeout_s, SHORT_WAIT_S) if silent else timeout_s)
         except Unanswered as reason:
-            if not suspect:
+            if time.monotonic() - self._warned_at > WARN_EVERY_S:
+                self._warned_at = time.monotonic()
                 logger.warning("kv-patches: a sender cannot be asked for its payloads: %s", reason)
-                with self._lock:
-                    self._suspects[address] = time.monotonic() + SUSPECT_FOR_S
-                    if len(self._suspects) > MAX_SUSPECTS:
-                        del self._suspects[next(iter(self._suspects))]
+            if not (silent or isinstance(reason, Unreachable)):
+                self._wait_in_background(address, message)
             raise
+
+    def _wait_in_background(self, address: str, message: bytes) -> None:
+        def wait() -> None:
+            try:
+                with contextlib.suppress(zmq.ZMQError):
+                    self.ask(address, message, LONG_WAIT_S)
+            finally:
+                self._silent.discard(address)
+
+        with self._lock:
+            if address in self._silent or len(self._silent) >= MAX_SILENT_SENDERS:
+                return
+            self._silent.add(address)
+        threading.Thread(target=wait, name="kv-patches-silent-sender", daemon=True).start()
 
     def close(self) -> None:
         with self._lock:
@@ -172,25 +194,13 @@ class Lines:
                 self._idle.pop().close()
 
 
-def _sent(line: Line, message: bytes) -> Line:
-    try:
-        line.send(message)
-    except zmq.ZMQError:
-        line.close()
-        raise
-    return line
-
-
-Ask = Callable[[str, bytes, float], bytes]
-
-
-class Exchange:
+class RequestSocket:
     """What the connector takes for a REQ socket, for one query or one pull."""
 
-    def __init__(self, lines: Lines, address: str, query_prefix: bytes) -> None:
-        self._lines, self._address, self._query_prefix = lines, address, query_prefix
+    def __init__(self, connections: SenderConnections, address: str, query_prefix: bytes) -> None:
+        self._connections, self._address, self._query_prefix = connections, address, query_prefix
         self._message, self._timeout_s = b"", 0.0
-        self.pull: Ask = lines.ask
+        self.pull: Callable[[str, bytes, float], bytes] = connections.ask
 
     def setsockopt(self, option: int, value: int) -> None:
         if option == zmq.RCVTIMEO:
@@ -200,5 +210,5 @@ class Exchange:
         self._message = message
 
     def recv(self) -> bytes:
-        ask = self._lines.query if self._message.startswith(self._query_prefix) else self.pull
+        ask = self._connections.query if self._message.startswith(self._query_prefix) else self.pull
         return ask(self._address, self._message, self._timeout_s)

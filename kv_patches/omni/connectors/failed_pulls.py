@@ -1,0 +1,111 @@
+"""When the buffer of a failed pull may be used again.
+
+A pull that was never sent, or was refused promptly, frees its buffer at once. Any other failure
+holds the buffer, and a thread waits for the sender, for as long as it stays connected:
+
+- It reports the write done: the buffer is freed.
+- It reports an error and does not have the key: it never wrote, since a sender keeps the key of a
+  failed write. The buffer is freed.
+- It reports another error, or the connection or the connector closes: Mooncake does not cancel a
+  write that it has given up on, so the buffer is freed after LINGER_S.
+
+A sender with a held buffer must answer a query before it is offered another, so one that has
+stalled cannot drain the pool.
+"""
+
+import contextlib
+import math
+import threading
+import time
+import weakref
+from collections import Counter
+from types import ModuleType
+from typing import Protocol
+
+import msgspec
+import zmq
+
+from kv_patches.omni.connectors.blocks_in_use import BlocksInUse
+from kv_patches.omni.connectors.connections import SenderConnection, SenderConnections
+from kv_patches.omni.connectors.engine_names import TransferEngineConnector
+from kv_patches.runtime import Intervention, state_of
+
+PROMPT_S = 2.0
+"""An error that comes sooner is not Mooncake giving up on a slow write, which takes 5 s at least."""
+LINGER_S = 300.0
+QUERY_TIMEOUT_S = 5.0
+
+
+class _PullMessage(Protocol):
+    request_id: str
+    dst_addrs: list[int]
+
+
+def _linger() -> None:
+    time.sleep(LINGER_S)
+
+
+class FailedPulls:
+    def __init__(self, module: ModuleType, counter: Intervention, connector: TransferEngineConnector) -> None:
+        """`module` is the connector's, which defines its messages."""
+        self._module, self._counter = module, counter
+        self._connections = state_of(connector, SenderConnections)
+        self._blocks = state_of(connector.allocator, BlocksInUse)
+        self._base_address, self._pool = connector.base_ptr, weakref.ref(connector.pool)
+        self._lock = threading.Lock()
+        self._held_by_sender: Counter[str] = Counter()
+
+    def pull(self, address: str, message: bytes, timeout_s: float) -> bytes:
+        start, pool = time.monotonic(), self._pool()
+        if address in self._held_by_sender:
+            self._connections.query(address, self._query_for(message), min(timeout_s, QUERY_TIMEOUT_S))
+        connection = self._connections.send(address, message, start + timeout_s)
+        try:
+            reply = connection.receive(start + timeout_s)
+        except BaseException:
+            self._hold(pool, connection, message, None)
+            raise
+        if reply == self._module.TRANS_DONE or time.monotonic() - start < PROMPT_S:
+            self._connections.give_back(connection)
+        else:
+            self._hold(pool, connection, message, reply)
+        return reply
+
+    def _decode(self, message: bytes) -> _PullMessage:
+        return msgspec.msgpack.decode(message, type=self._module.MooncakeAgentMetadata)
+
+    def _query_for(self, message: bytes) -> bytes:
+        query = self._module.QueryRequest(request_id=self._decode(message).request_id)
+        return self._module.QUERY_INFO + msgspec.msgpack.encode(query)
+
+    def _hold(self, pool: object, connection: SenderConnection, message: bytes, reply: bytes | None) -> None:
+        pull = self._decode(message)
+        offset = pull.dst_addrs[0] - self._base_address
+        self._blocks.begin(offset)
+        with self._lock:
+            self._held_by_sender[connection.address] += 1
+        self._counter.record("%r, pulled from %s", pull.request_id, connection.address)
+
+        def free_when_over(_pool: object) -> None:
+            """The argument keeps the memory mapped, even after the connector closes."""
+            with contextlib.closing(connection):
+                over = self._write_is_over(connection, message, reply)
+            if not over:
+                _linger()
+            with self._lock:
+                self._held_by_sender -= Counter([connection.address])
+            self._blocks.end(offset)
+
+        threading.Thread(
+            target=free_when_over, args=(pool,), name="kv-patches-late-write", daemon=True
+        ).start()
+
+    def _write_is_over(self, connection: SenderConnection, message: bytes, reply: bytes | None) -> bool:
+        try:
+            reply = reply or connection.receive(math.inf)
+            if reply != self._module.TRANS_ERROR:
+                return reply == self._module.TRANS_DONE
+            connection.send(self._query_for(message))
+            return connection.receive(math.inf) == self._module.INFO_NOT_FOUND
+        except zmq.ZMQError:
+            return False
