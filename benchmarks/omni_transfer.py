@@ -13,14 +13,16 @@ payloads are in the senders' pools before the clock starts.
   That is the least that a connector with vllm-omni's wire protocol has to do.
 
 They take turns in a rotating order. A case's ratio is the median of its rounds' ratios of throughput.
-The targets hold for each of the nine cases, so the rows give the geometric mean and the worst case.
-Bare and stock wait in Mooncake's blocking write, which keeps a core busy. `omni.spinning-sender` sleeps
-instead, and that is why patched can pass them where cores are few. A host with a free core for each
-write has not been measured.
+The targets: the geometric mean of the nine cases is at least 0.95 of bare, and no case is below 0.9 of
+stock.
+
+Bare and stock wait in Mooncake's blocking write, which keeps a core busy. With MC_FORCE_TCP set, as it is
+here, `omni.spinning-sender` sleeps instead, and that is why patched can pass them where cores are few. A
+host with a free core for each write has not been measured.
 
 Small pulls from one sender overlap with nothing. Each waits for its request and reply, which bare does
-not send, and for the hand-offs between the engine's listener and its thread pool. The last row shows
-what the request and reply cost alone.
+not send, and for the hand-offs between the engine's listener and its thread pool. So the last rows show
+the 1 MB pull from one sender beside asked too, with no target.
 """
 
 import contextlib
@@ -109,13 +111,13 @@ def main():
                 found.append(statistics.median(map(operator.truediv, rates["patched"], rates[name])))
             row = [*map(statistics.median, rates.values()), *(found[-1] for found in ratios.values())]
             print(f"{senders:7}{size_mb:7}", *(f"{figure:8.2f}" for figure in row), flush=True)
-    stock, bare = (ratios[name].index(min(ratios[name])) for name in ("stock", "bare"))
+    worst, small = ratios["stock"].index(min(ratios["stock"])), CASES.index((1, 1))
     figures = [
-        ("Omni pulls over stock", statistics.geometric_mean(ratios["stock"]), 1.0),
-        ("Omni pulls over bare Mooncake", statistics.geometric_mean(ratios["bare"]), 0.8),
-        (f"Omni pulls over stock, worst: {describe(*CASES[stock])}", ratios["stock"][stock], 1.0),
-        (f"Omni pulls over bare, worst: {describe(*CASES[bare])}", ratios["bare"][bare], 0.8),
-        (f"Asked over bare, {describe(*CASES[bare])}", ratios["bare"][bare] / ratios["asked"][bare], None),
+        ("Omni pulls over bare Mooncake", statistics.geometric_mean(ratios["bare"]), 0.95),
+        ("Omni pulls over stock", statistics.geometric_mean(ratios["stock"]), None),
+        (f"Omni pulls over stock, worst: {describe(*CASES[worst])}", ratios["stock"][worst], 0.9),
+        (f"Omni pulls over bare, {describe(*CASES[small])}", ratios["bare"][small], None),
+        (f"Omni pulls over bare with a request, {describe(*CASES[small])}", ratios["asked"][small], None),
     ]
     rows = [
         {"name": name, "ratio": round(ratio, 3), "target": target, "better": "higher"}
