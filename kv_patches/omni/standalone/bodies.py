@@ -16,7 +16,7 @@ from pydantic import (
 )
 from vllm_omni.entrypoints.openai.protocol.audio import OpenAICreateSpeechRequest
 
-from kv_patches.omni.standalone import codes
+from kv_patches.omni.standalone import codes, signatures
 
 DEFAULT_MAX_TOKENS = 65536
 MAX_HANDLE_BYTES = 64 * 1024
@@ -65,6 +65,7 @@ class Handle(BaseModel):
         [(0, 1)], min_length=1, description="The placeholder prompt, as runs of [token, count]"
     )
     additional_information: dict[str, Any] = {}
+    signature: str | None = Field(None, pattern=r"^[!-~]{1,256}$", description="Of the two fields above")
     options: AudioOptions = AudioOptions()
 
     @model_validator(mode="before")
@@ -73,6 +74,12 @@ class Handle(BaseModel):
         if len(json.dumps(data, separators=(",", ":"))) > MAX_HANDLE_BYTES:
             raise ValueError(f"a handle has at most {MAX_HANDLE_BYTES:,} bytes")
         return data
+
+    def digest(self) -> str:
+        return signatures.digest(self.model_dump(mode="json", include={"prompt", "additional_information"}))
+
+    def is_only_an_address(self) -> bool:
+        return self.prompt == [(0, 1)] and not self.additional_information
 
     def as_sent(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

@@ -2,33 +2,35 @@
 
 import contextlib
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from typing import Any
-
-import wrapt
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import Protocol
 
 from kv_patches.omni.standalone.engine import Run
 from kv_patches.omni.standalone.stage import Stage
-from kv_patches.runtime import with_arguments
+from kv_patches.runtime import wrap
 
 
-def attach(handler: Any, stage: Stage) -> None:
-    @with_arguments
-    async def create(wrapped: Callable[..., Any], _: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+class _ChatRequest(Protocol):
+    model_extra: dict[str, object]
+    modalities: list[str]
+
+
+def give_handles(handler: object, stage: Stage) -> None:
+    async def create(inner: Callable[[_ChatRequest], Awaitable[object]], request: _ChatRequest) -> object:
         asked = request.model_extra.get("modalities")
         if asked is None or asked == []:
             asked = list(stage.modalities)
         # Anything else is for the handler to refuse.
-        known = isinstance(asked, list) and all(isinstance(m, str) and m in stage.modalities for m in asked)
-        if known:
+        speaks = False
+        if isinstance(asked, list) and all(isinstance(m, str) and m in stage.modalities for m in asked):
             request.modalities = ["text"]
-        speaks = known and set(asked) != {"text"}
+            speaks = set(asked) != {"text"}
         run = Run(feeds_next_stage=speaks, gives_handle=speaks and stage.sends)
         with run.current():
-            reply = await wrapped(request, *args, **kwargs)
+            reply = await inner(request)
         return _with_handle(reply, run) if run.gives_handle and isinstance(reply, AsyncGenerator) else reply
 
-    wrapt.wrap_function_wrapper(handler, "create_chat_completion", create)
+    wrap(handler, "create_chat_completion", create)
 
 
 async def _with_handle(events: AsyncGenerator[str, None], run: Run) -> AsyncIterator[str]:

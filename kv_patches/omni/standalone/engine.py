@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
-import wrapt
 from vllm import SamplingParams
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm_omni.config.stage_config import resolve_deploy_yaml
@@ -21,9 +20,17 @@ from vllm_omni.engine.orchestrator import build_engine_core_request_from_tokens
 from kv_patches.omni.standalone import handoff, wire
 from kv_patches.omni.standalone.bodies import Handle
 from kv_patches.omni.standalone.counters import DISCARDED_PAYLOADS
+from kv_patches.omni.standalone.engine_types import (
+    OmniClient,
+    OmniEngine,
+    OmniOutput,
+    OmniOutputs,
+    StageRequestOutput,
+    StageSamplingParams,
+)
 from kv_patches.omni.standalone.senders import AllowedSenders
-from kv_patches.omni.standalone.stage import REAL_ID, Stage, extract
-from kv_patches.runtime import logger, own_class, with_arguments
+from kv_patches.omni.standalone.stage import REAL_ID, Config, Stage, extract
+from kv_patches.runtime import logger, own_class, state_of, wrap
 
 DISCARD_LIMIT_S = 60
 
@@ -37,7 +44,7 @@ class Run:
     max_tokens: int | None = None
     handle: Handle | None = None
     """Set before the last output is yielded."""
-    prompt: Any = field(default=None, repr=False)
+    prompt: object = field(default=None, repr=False)
     engine_id: str | None = None
     """The request's id in the engine, once it has been submitted."""
 
@@ -56,34 +63,43 @@ _current: ContextVar[Run | None] = ContextVar("kv_patches_stage_run", default=No
 def install() -> None:
     engine = own_class(async_omni_engine, "AsyncOmniEngine")
     runtime = own_class(stage_runtime, "StageRuntime")
-    wrapt.wrap_function_wrapper(engine, "__init__", _init)
-    wrapt.wrap_function_wrapper(runtime, "_build_logical_stage_init_plans", _plan)
-    wrapt.wrap_function_wrapper(stage_runtime, "build_engine_args_dict", _engine_arguments)
+    wrap(engine, "__init__", _init)
+    wrap(runtime, "_build_logical_stage_init_plans", _plan)
+    wrap(stage_runtime, "build_engine_args_dict", _engine_arguments)
 
 
-def standalone_of(engine: Any) -> "Standalone | None":
-    return vars(engine).get("kv_patches_standalone")
+class _StageRuntime(Protocol):
+    _stage_configs: Sequence[Config]
 
 
-def _init(wrapped: Callable[..., Any], engine: Any, args: Any, kwargs: Any) -> Any:
-    if kwargs.pop("standalone", False):
-        engine.kv_patches_standalone = Standalone(
-            engine, kwargs.pop("stage_id"), kwargs.pop("allowed_senders", ())
-        )
-    return wrapped(*args, **kwargs)
+def standalone_of(engine: OmniEngine) -> "Standalone | None":
+    found = state_of(engine, Standalone)
+    return found if found.is_on else None
 
 
-def _plan(wrapped: Callable[..., Any], runtime: Any, args: Any, kwargs: Any) -> Any:
+def _init(
+    inner: Callable[..., None],
+    engine: OmniEngine,
+    *,
+    standalone: bool = False,
+    allowed_senders: Sequence[str] = (),
+    **options: Any,
+) -> None:
+    if standalone:
+        state_of(engine, Standalone).turn_on(options.pop("stage_id"), allowed_senders)
+    inner(**options)
+
+
+def _plan(inner: Callable[[object], object], runtime: _StageRuntime, omni_transfer_config: object) -> object:
     """The stage brings its own connectors. The pipeline's would give it those of stage 0."""
-    if any(REAL_ID in config for config in runtime._stage_configs):
-        args = (None, *args[1:])
-    return wrapped(*args, **kwargs)
+    alone = any(REAL_ID in config for config in runtime._stage_configs)
+    return inner(None if alone else omni_transfer_config)
 
 
-def _engine_arguments(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    arguments = wrapped(*args, **kwargs)
-    if REAL_ID in args[0]:
-        arguments["stage_id"] = args[0][REAL_ID]
+def _engine_arguments(inner: Callable[[Config], Config], stage_config: Config) -> Config:
+    arguments = inner(stage_config)
+    if REAL_ID in stage_config:
+        arguments["stage_id"] = stage_config[REAL_ID]
     return arguments
 
 
@@ -93,20 +109,23 @@ class Standalone:
     stage: Stage
     senders: AllowedSenders
 
-    def __init__(self, engine: Any, stage_id: int, allowed_senders: list[str]) -> None:
-        self._engine, self._stage_id, self._allowed_senders = engine, stage_id, allowed_senders
+    def __init__(self, engine: OmniEngine) -> None:
+        self._engine, self.is_on = engine, False
         self._discards: set[asyncio.Task[None]] = set()
-        wrapt.wrap_function_wrapper(engine, "_resolve_stage_configs", self._resolve)
-        wrapt.wrap_function_wrapper(engine, "_build_add_request_message", self._submit)
 
-    def attach(self, client: Any) -> None:
-        """`client` is the engine's AsyncOmni."""
-        wrapt.wrap_function_wrapper(client, "generate", self._generate)
+    def turn_on(self, stage_id: int, allowed_senders: Sequence[str]) -> None:
+        self.is_on, self._stage_id, self._allowed_senders = True, stage_id, allowed_senders
+        wrap(self._engine, "_resolve_stage_configs", self._resolve)
+        wrap(self._engine, "_build_add_request_message", self._submit)
 
-    def _resolve(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        model, options = args
-        chunked = options.get("async_chunk")
-        path, pipeline = wrapped(model, {**options, "async_chunk": False}, **kwargs)
+    def follow_requests(self, client: OmniClient) -> None:
+        wrap(client, "generate", self._generate)
+
+    def _resolve(
+        self, inner: Callable[[str, Config], tuple[str, list[object]]], model: str, kwargs: Config
+    ) -> tuple[str, list[object]]:
+        chunked = kwargs.get("async_chunk")
+        path, pipeline = inner(model, {**kwargs, "async_chunk": False})
         if chunked is None and path and os.path.isfile(path):
             deploy = resolve_deploy_yaml(path)
             chunked = deploy.get("async_chunk", "stages" in deploy)
@@ -131,10 +150,9 @@ class Standalone:
         )
         return path, [create_config(stage.config)]
 
-    @with_arguments
-    def _generate(self, wrapped: Callable[..., Any], _: Any, prompt: Any, *args: Any, **kwargs: Any) -> Any:
+    def _generate(self, inner: Callable[..., OmniOutputs], prompt: object) -> AsyncIterator[OmniOutput]:
         if self.stage.id == 0 and self.stage.following is None:
-            return wrapped(prompt, *args, **kwargs)
+            return inner(prompt)
         run = _current.get()
         if run is None:
             if self.stage.id > 0:
@@ -142,19 +160,19 @@ class Standalone:
             run = Run(feeds_next_stage=True)
         run.prompt = prompt
         # The run stands in for its prompt as far as `_submit`, where the request has its final id.
-        return self._follow(run, wrapped(run, *args, **{**kwargs, "output_modalities": None}))
+        return self._follow(run, inner(run, output_modalities=None))
 
-    def _submit(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    def _submit(self, inner: Callable[..., Any], **kwargs: Any) -> object:
         run = kwargs.get("prompt")
         if not isinstance(run, Run):
-            return wrapped(*args, **kwargs)
+            return inner(**kwargs)
         request_id, prompt = kwargs["request_id"], run.prompt
         params = self._sampling_params(run, kwargs["sampling_params_list"][0])
         if self.stage.id > 0:
             # As the orchestrator builds it: no tokenizer, so neither a "generate" task nor an EOS.
-            prompt = build_engine_core_request_from_tokens(request_id, prompt, params)
-            prompt.external_req_id = request_id
-        message = wrapped(*args, **{**kwargs, "prompt": prompt, "sampling_params_list": [params]})
+            prompt = request = build_engine_core_request_from_tokens(request_id, prompt, params)
+            request.external_req_id = request_id
+        message = inner(**{**kwargs, "prompt": prompt, "sampling_params_list": [params]})
         if run.feeds_next_stage:
             # A runner that takes a request to end here skips `postprocess()` and makes no payload.
             message.prompt = async_omni_engine.apply_omni_final_stage_metadata(
@@ -163,10 +181,10 @@ class Standalone:
         run.engine_id = request_id
         return message
 
-    @staticmethod
-    def _sampling_params(run: Run, given: Any) -> Any:
+    def _sampling_params(self, run: Run, given: StageSamplingParams) -> StageSamplingParams:
         params = given.clone()
-        params.extra_args = {**(params.extra_args or {}), wire.SENDS: run.gives_handle}
+        own = {wire.SENDS: run.gives_handle, wire.SIGNING_KEY: self.stage.signing_key}
+        params.extra_args = {**(params.extra_args or {}), **own}
         if run.max_tokens is not None:
             params.max_tokens, params.min_tokens = run.max_tokens, min(params.min_tokens, run.max_tokens)
         # Values that the engine cannot decode would end its input thread.
@@ -176,7 +194,7 @@ class Standalone:
             raise ValueError(f"invalid sampling parameters: {error}") from error
         return params
 
-    async def _follow(self, run: Run, outputs: Any) -> AsyncIterator[Any]:
+    async def _follow(self, run: Run, outputs: OmniOutputs) -> AsyncIterator[OmniOutput]:
         try:
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
@@ -189,7 +207,7 @@ class Standalone:
                 self._discards.add(task)
                 task.add_done_callback(self._discards.discard)
 
-    def _hand_over(self, run: Run, output: Any) -> None:
+    def _hand_over(self, run: Run, output: StageRequestOutput) -> None:
         # They may be a KV connector's, which go to the client as they are.
         if "source_port" in (output.kv_transfer_params or ()):
             run.handle = handoff.handle(self.stage, run.prompt, output)

@@ -6,11 +6,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 from kv_patches.omni.standalone import seams
 from kv_patches.omni.standalone.senders import AllowedSenders
-from kv_patches.runtime import own_class, with_arguments
+from kv_patches.runtime import own_class, wrap
 from kv_patches.runtime.build import Build
 
 STANDALONE = "--standalone"
@@ -21,12 +19,12 @@ def apply(module: ModuleType) -> None:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     # Plugins load while `subparser_init` is running, so it is too late to wrap that.
-    wrapt.wrap_function_wrapper(FlexibleArgumentParser, "add_argument_group", _add_flags)
-    wrapt.wrap_function_wrapper(own_class(module, "OmniServeCommand"), "validate", _validate)
+    wrap(FlexibleArgumentParser, "add_argument_group", _add_flags)
+    wrap(own_class(module, "OmniServeCommand"), "validate", _validate)
 
 
-def _add_flags(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    group = wrapped(*args, **kwargs)
+def _add_flags(inner: Callable[[], argparse._ArgumentGroup], _parser: object) -> argparse._ArgumentGroup:
+    group = inner()
     if group.title == "OmniConfig":
         # With no defaults, an ordinary server's arguments are just what they are on stock.
         group.add_argument(
@@ -47,20 +45,21 @@ def _add_flags(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> A
     return group
 
 
-@with_arguments
-def _validate(wrapped: Callable[..., Any], _: Any, args: argparse.Namespace) -> Any:
+def _validate(
+    inner: Callable[[argparse.Namespace], None], _command: object, args: argparse.Namespace
+) -> None:
     given = dict(vars(args))
     if not given.get("standalone"):
         if "allowed_senders" in given:
             raise ValueError(f"{ALLOWED_SENDERS} needs {STANDALONE}")
-        return wrapped(args)
+        return inner(args)
 
     _check(given)
     _patch_api_server()
     # To stock code, --stage-id asks for a head that waits for the other stages.
     stage_id, args.stage_id = args.stage_id, None
     try:
-        return wrapped(args)
+        return inner(args)
     finally:
         args.stage_id = stage_id
 

@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from vllm_omni.data_entry_keys import flatten_payload
 
-from kv_patches.omni.standalone import codes
+from kv_patches.omni.standalone import codes, signatures
 from kv_patches.omni.standalone.bodies import Handle, StageError
+from kv_patches.omni.standalone.engine_types import OmniPrompt, StageRequestOutput
+from kv_patches.omni.standalone.outbox import payload_key
 from kv_patches.omni.standalone.stage import Config, Stage
 
 
-def handle(stage: Stage, prompt: Any, output: Any) -> Handle:
+def handle(stage: Stage, prompt: object, output: StageRequestOutput) -> Handle:
     """`output` is a finished RequestOutput, on which the scheduler has put the sender's address."""
     assert stage.following is not None
     inputs = _next_inputs(stage.following, prompt, output)
@@ -26,18 +28,22 @@ def handle(stage: Stage, prompt: Any, output: Any) -> Handle:
         raise StageError(500, f"the output of {stage} makes {len(inputs)} requests to the next, not one")
     tokens = inputs[0]["prompt_token_ids"] or [0]
     fields = {
-        **output.kv_transfer_params,
+        **(output.kv_transfer_params or {}),
         "remote_stage_id": stage.id,
         "prompt": [(token, len(list(run))) for token, run in itertools.groupby(tokens)],
         "additional_information": inputs[0].get("additional_information") or {},
     }
     try:
-        return Handle.model_validate(fields)
+        made = Handle.model_validate(fields)
+        digest = made.digest()
     except (TypeError, ValueError) as error:
         raise StageError(500, f"what the stage after {stage} needs does not fit a handle: {error}") from error
+    secret = signatures.secret_for(stage.signing_key, payload_key(made.remote_request_id, stage.id))
+    made.signature = signatures.sign(secret, digest)
+    return made
 
 
-def _next_inputs(following: Config, prompt: Any, output: Any) -> list[Any]:
+def _next_inputs(following: Config, prompt: object, output: StageRequestOutput) -> list[OmniPrompt]:
     if path := following.get("custom_process_input_func"):
         processor = pkgutil.resolve_name(path)
         arguments = [[output], prompt, following["runtime"].get("requires_multimodal_data", False)]
@@ -49,7 +55,7 @@ def _next_inputs(following: Config, prompt: Any, output: Any) -> list[Any]:
     return [{"prompt_token_ids": list(output.outputs[0].cumulative_token_ids)}]
 
 
-def frames(stage: Stage, output: Any) -> list[list[int]]:
+def frames(stage: Stage, output: StageRequestOutput) -> list[list[int]]:
     """The codes that the next stage would be sent. Empty if the output has none.
 
     A talker's raw output also has rows for its prompt and its stop token, which its transform drops.
@@ -63,7 +69,7 @@ def frames(stage: Stage, output: Any) -> list[list[int]]:
     return codes.as_frames(torch.as_tensor(sent).long().flatten().tolist(), codebooks)
 
 
-def _transformed(transform: str, produced: dict[str, Any], output: Any) -> Any:
+def _transformed(transform: str, produced: dict[str, Any], output: StageRequestOutput) -> object:
     generated = list(output.outputs[0].cumulative_token_ids)
     request = SimpleNamespace(
         request_id=output.request_id,

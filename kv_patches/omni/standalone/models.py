@@ -14,6 +14,7 @@ _CODEBOOK_SIZES = {
     ("Qwen3OmniMoeForConditionalGeneration", "code2wav"): 2048,
     ("Qwen3TTSCode2Wav", "code2wav"): 2048,
 }
+_CODEBOOKS = {("Qwen3OmniMoeForConditionalGeneration", "code2wav"): 16}
 
 
 def _model(config: Config) -> tuple[str, str]:
@@ -27,6 +28,11 @@ def needs_chat(config: Config) -> bool:
 
 def needs_hidden_states(config: Config) -> bool:
     return _model(config) in _NEED_HIDDEN_STATES
+
+
+def codebooks(config: Config) -> int:
+    """Its codes must be a multiple of this. A partial frame shifts the other requests of its batch."""
+    return _CODEBOOKS.get(_model(config), 1)
 
 
 def codebook_size(config: Config) -> int | None:

@@ -7,8 +7,8 @@
 import threading
 import time
 from collections import deque
-from typing import Any
 
+from kv_patches.omni.standalone.engine_types import AddressedConnector
 from kv_patches.runtime import logger
 
 GRACE_S = 3.0
@@ -17,14 +17,14 @@ _PAUSE_S = 0.1
 
 
 class Outbox:
-    def __init__(self, connector: Any, stage_id: int) -> None:
+    def __init__(self, connector: AddressedConnector, stage_id: int) -> None:
         self._connector, self._stage_id = connector, stage_id
         self._edge = (str(stage_id), str(stage_id + 1))
         self._lock = threading.Lock()
         # A put follows its discard within a step or two, if at all.
         self._discarded: deque[str] = deque(maxlen=1024)
 
-    def put(self, key: str, payload: Any) -> None:
+    def put(self, key: str, payload: object) -> None:
         deadline = time.monotonic() + GRACE_S + 1
         while not self._stored(key, payload):
             if time.monotonic() > deadline or not self._make_room():
@@ -37,7 +37,7 @@ class Outbox:
             self._discarded.append(key)
             self._connector.cleanup(key, *self._edge)
 
-    def _stored(self, key: str, payload: Any) -> bool:
+    def _stored(self, key: str, payload: object) -> bool:
         with self._lock:
             return key in self._discarded or self._connector.put(*self._edge, key, payload)[0]
 

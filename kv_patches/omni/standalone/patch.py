@@ -12,14 +12,17 @@ from starting: where the seams differ, the patch is unsupported, and only refuse
     stage, engine      one stage's config, and the engine that runs it
     routes, run, chat  HTTP; `bodies`, `codes` and `senders` check what comes in
     handoff            what the next stage needs: codes or a handle
-    scheduler, worker  the engine's side of a handle; `pulls` and `outbox` move the payloads
+    scheduler, worker  the engine's side of a handle; `fetcher` and `outbox` move the payloads
+    signatures         a handle is what the previous stage made
+    vocoder            codes that the model cannot decode
 """
 
 import ast
+import functools
 from collections.abc import Callable
 from types import ModuleType
 
-from kv_patches.omni.standalone import flags, scheduler, seams, worker
+from kv_patches.omni.standalone import flags, scheduler, seams, vocoder, worker
 from kv_patches.runtime import OMNI, Hook, Patch, Sign
 from kv_patches.runtime.build import Build
 
@@ -50,9 +53,13 @@ PATCH = Patch(
     not_needed={"this build has standalone stages of its own": Sign(_has_own_flags)},
     hooks=(
         _hook(seams.COMMAND, flags.apply),
-        _hook(seams.AR_SCHEDULER, scheduler.applier("OmniARScheduler")),
-        _hook(seams.GENERATION_SCHEDULER, scheduler.applier("OmniGenerationScheduler")),
+        _hook(seams.AR_SCHEDULER, functools.partial(scheduler.apply, "OmniARScheduler")),
+        _hook(seams.GENERATION_SCHEDULER, functools.partial(scheduler.apply, "OmniGenerationScheduler")),
         _hook(seams.RUNNER, worker.apply),
+        *(
+            _hook(module, functools.partial(vocoder.apply, name))
+            for module, name in seams.VOCODER_RUNNERS.items()
+        ),
     ),
     unsupported={
         "this build's seams differ from 0.26.0's; `--standalone` is refused with the details": Sign(

@@ -2,17 +2,16 @@
 
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import pydantic_core
-import wrapt
-from fastapi import APIRouter, Request, WebSocket
+from fastapi import APIRouter, FastAPI, Request, WebSocket
 from fastapi.responses import JSONResponse, Response
 from pydantic import ValidationError
 from pydantic.json_schema import models_json_schema
 from starlette.requests import ClientDisconnect
-from starlette.routing import Route, WebSocketRoute
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm_omni.config.endpoint_policy import build_rejection_handler
 from vllm_omni.entrypoints.openai import api_server
@@ -29,7 +28,7 @@ from kv_patches.omni.standalone.bodies import (
 from kv_patches.omni.standalone.engine import standalone_of
 from kv_patches.omni.standalone.run import StageRunner
 from kv_patches.omni.standalone.stage import Stage
-from kv_patches.runtime import logger
+from kv_patches.runtime import logger, wrap
 
 RUN = "/v1/stage/run"
 SPEECH = "/v1/audio/speech"
@@ -57,38 +56,37 @@ _MEDIA_ROUTES = (
 
 
 def install() -> None:
-    wrapt.wrap_function_wrapper(api_server, "shutdown_unsupported_routes", _add_routes)
+    wrap(api_server, "shutdown_unsupported_routes", _add_routes)
 
 
-def _add_routes(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
+def _add_routes(inner: Callable[[FastAPI], None], app: FastAPI) -> None:
     """It is called once the app has all of its routes and handlers."""
-    wrapped(*args, **kwargs)
-    app = args[0]
+    inner(app)
     client = app.state.engine_client
     if (standalone := standalone_of(client.engine)) is None:
         return
     stage = standalone.stage
-    standalone.attach(client)
+    standalone.follow_requests(client)
     runner = StageRunner(standalone, client, app.state.openai_serving_speech)
     _add_run(app, runner, RUN)
     if stage.id == 0 and stage.following is None:
         return
     chats = stage.id == 0 and stage.output_type == "text"
     if chats:
-        chat.attach(app.state.openai_serving_chat, stage)
+        chat.give_handles(app.state.openai_serving_chat, stage)
     _refuse(app, stage, _MEDIA_ROUTES if chats else (*_MEDIA_ROUTES, *_TEXT_ROUTES))
     if stage.id == 0 and stage.sends:
         _add_run(app, runner, SPEECH)
 
 
-def _replace(app: Any, path: str, routes: list[Any]) -> None:
-    def replaced(route: Any) -> bool:
+def _replace(app: FastAPI, path: str, routes: list[BaseRoute]) -> None:
+    def replaced(route: BaseRoute) -> bool:
         return isinstance(route, Route) and route.path == path and "POST" in (route.methods or ())
 
     app.router.routes[:] = [*routes, *(route for route in app.router.routes if not replaced(route))]
 
 
-def _refuse(app: Any, stage: Stage, paths: tuple[str, ...]) -> None:
+def _refuse(app: FastAPI, stage: Stage, paths: tuple[str, ...]) -> None:
     def reason(path: str) -> str:
         return f"This server runs {stage} of its pipeline alone, so it cannot serve {path}. Use POST {RUN}."
 
@@ -105,10 +103,10 @@ def _refuse(app: Any, stage: Stage, paths: tuple[str, ...]) -> None:
     ]
 
 
-def _add_run(app: Any, runner: StageRunner, path: str) -> None:
+def _add_run(app: FastAPI, runner: StageRunner, path: str) -> None:
     @api_server.with_cancellation
     @api_server.load_aware_call
-    async def until_disconnect(work: Callable[[], Any], raw_request: Request) -> Any:
+    async def until_disconnect(work: Callable[[], Awaitable[Response]], raw_request: Request) -> Response:
         return await work()
 
     async def run_stage(raw_request: Request) -> Response:
@@ -142,12 +140,12 @@ def _add_run(app: Any, runner: StageRunner, path: str) -> None:
     )(run_stage)
     _replace(app, path, router.routes)
 
-    def with_schemas(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        page = wrapped(*args, **kwargs)
+    def with_schemas(inner: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        page = inner()
         page["components"]["schemas"].update(schemas["$defs"])
         return page
 
-    wrapt.wrap_function_wrapper(app, "openapi", with_schemas)
+    wrap(app, "openapi", with_schemas)
 
 
 def _valid_id(value: object) -> str | None:
@@ -175,7 +173,7 @@ async def _read(request: Request) -> dict[str, Any]:
     return data
 
 
-def _checked(runner: StageRunner, data: dict[str, Any], request_id: str) -> Callable[[], Any]:
+def _checked(runner: StageRunner, data: dict[str, Any], request_id: str) -> Callable[[], Awaitable[Response]]:
     if runner.stage.id > 0:
         downstream = DownstreamRequest.model_validate(data)
         return lambda: runner.downstream(downstream, request_id)

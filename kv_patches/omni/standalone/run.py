@@ -1,6 +1,7 @@
 """Runs one checked body of `POST /v1/stage/run` on the stage."""
 
 import asyncio
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ from vllm_omni.engine.serialization import (
 )
 from vllm_omni.entrypoints.openai.protocol.audio import CreateAudio
 
-from kv_patches.omni.standalone import handoff, models, wire
+from kv_patches.omni.standalone import handoff, models, signatures, wire
 from kv_patches.omni.standalone.bodies import (
     DEFAULT_MAX_TOKENS,
     NO_CLONING,
@@ -26,12 +27,22 @@ from kv_patches.omni.standalone.bodies import (
 )
 from kv_patches.omni.standalone.counters import REFUSED_SENDERS
 from kv_patches.omni.standalone.engine import Run, Standalone
+from kv_patches.omni.standalone.engine_types import (
+    EncodedAudio,
+    OmniClient,
+    OmniOutput,
+    OmniOutputs,
+    OmniPrompt,
+    SpeechHandler,
+)
 from kv_patches.runtime import logger
+
+_ALTERED = "the handle is damaged: its prompt or additional_information was changed. Pass it on as it came"
+_PAYLOAD_GROUPS = ("hidden_states", "embed", "ids", "codes", "meta")
 
 
 class StageRunner:
-    def __init__(self, standalone: Standalone, client: Any, speech: Any) -> None:
-        """`client` is the server's AsyncOmni, and `speech` its handler of speech requests."""
+    def __init__(self, standalone: Standalone, client: OmniClient, speech: SpeechHandler) -> None:
         self.stage, self._senders = standalone.stage, standalone.senders
         self._client, self._speech = client, speech
         model = client.model_config
@@ -72,6 +83,9 @@ class StageRunner:
         if handle := body.kv_transfer_params:
             prompt, options = await self._by_handle(handle, limit), handle.options
             sender = handle.model_dump(include={"source_host", "source_port", "remote_request_id"})
+            # A vocoder's prompt is its payload, so there an address alone is a whole handle.
+            if not (self._decodes and handle.is_only_an_address()):
+                sender |= {"signature": handle.signature or "", "digest": handle.digest()}
             params.extra_args = {**(params.extra_args or {}), wire.HANDLE: sender, wire.INPUT_LIMIT: limit}
         elif body.stage_output:
             prompt, options = self._inline(body.stage_output.codes, limit), body.stage_output.options
@@ -97,15 +111,23 @@ class StageRunner:
         if mode == "intermediate" and self.stage.following is None:
             raise StageError(400, f'{self.stage} is the last, so it has no "intermediate" output')
 
-    def _inline(self, codes: list[int], limit: int) -> dict[str, Any]:
+    def _inline(self, codes: list[int], limit: int) -> OmniPrompt:
         if models.needs_hidden_states(self.stage.config):
             raise StageError(400, f"{self.stage} needs hidden states, which only a handle can bring")
-        self._check_fit(len(codes), max(codes), limit, models.codebook_size(self.stage.config))
+        size = models.codebook_size(self.stage.config)
+        if not self._decodes:
+            # They index its embeddings, whether or not it has a tokenizer.
+            size = self._client.model_config.get_vocab_size()
+        self._check_fit(len(codes), max(codes), limit, size)
+        if len(codes) % (codebooks := models.codebooks(self.stage.config)):
+            raise StageError(
+                400, f"the model takes whole frames of {codebooks} codes, and got {len(codes):,} codes"
+            )
         # Some models read the prompt, and some the payload that a connector would have brought.
         payload = {"codes": {"audio": torch.tensor(codes)}, "meta": {"finished": torch.tensor(True)}}
         return {"prompt_token_ids": codes, "additional_information": payload}
 
-    async def _by_handle(self, handle: Handle, limit: int) -> dict[str, Any]:
+    async def _by_handle(self, handle: Handle, limit: int) -> OmniPrompt:
         stage, host = self.stage, handle.source_host
         if not await self._senders.allows(host):
             REFUSED_SENDERS.record("a handle named %r", host)
@@ -122,14 +144,9 @@ class StageRunner:
             )
         tokens, counts = zip(*handle.prompt, strict=True)
         self._check_fit(sum(counts), max(tokens), limit, None)
-        # What cannot make the trip to the worker would raise in the engine, and end it.
-        try:
-            msgspec.msgpack.encode(handle.additional_information)
-            deserialize_additional_information(
-                serialize_additional_information(handle.additional_information)
-            )
-        except (AttributeError, OverflowError, TypeError, ValueError) as error:
-            raise StageError(400, f"the handle is damaged: {error}") from error
+        if handle.signature and not signatures.has_checksum(handle.signature, handle.digest()):
+            raise StageError(400, _ALTERED)
+        _check_information(handle.additional_information)
         return {
             "prompt_token_ids": [token for token, count in handle.prompt for _ in range(count)],
             "additional_information": handle.additional_information,
@@ -142,7 +159,7 @@ class StageRunner:
         if largest >= (size := codebook_size or self._vocabulary):
             raise StageError(400, f"a code is out of the model's range, which is 0 to {size - 1}")
 
-    async def _reply(self, run: Run, output: Any, options: AudioOptions, request_id: str) -> Response:
+    async def _reply(self, run: Run, output: OmniOutput, options: AudioOptions, request_id: str) -> Response:
         if self.stage.makes_audio:
             audio = await asyncio.to_thread(self._audio, output.multimodal_output, options)
             return Response(audio.audio_data, media_type=audio.media_type)
@@ -160,7 +177,7 @@ class StageRunner:
                 output.kv_transfer_params["options"] = passed_on
         return JSONResponse(reply)
 
-    def _frames(self, run: Run, output: Any) -> list[list[int]]:
+    def _frames(self, run: Run, output: OmniOutput) -> list[list[int]]:
         try:
             return handoff.frames(self.stage, output.request_output)
         except Exception as error:
@@ -170,7 +187,7 @@ class StageRunner:
                 return []
             raise RuntimeError(f"{self.stage.transform} failed: {error!r}") from error
 
-    def _audio(self, produced: Any, options: AudioOptions) -> Any:
+    def _audio(self, produced: Mapping[str, Any], options: AudioOptions) -> EncodedAudio:
         samples = produced.get("audio")
         if isinstance(samples, list):
             samples = torch.cat(samples, dim=-1)
@@ -194,17 +211,29 @@ class StageRunner:
             raise StageError(400, f"{error} The audio has {samples.numel():,} samples.") from error
 
 
+def _check_information(information: dict[str, Any]) -> None:
+    """What cannot make the trip to the worker, or be merged with a payload there, would end the engine."""
+    try:
+        msgspec.msgpack.encode(information)
+        arrived = deserialize_additional_information(serialize_additional_information(information))
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
+        raise StageError(400, f"the handle is damaged: {error}") from error
+    for group in _PAYLOAD_GROUPS:
+        if not isinstance(arrived.get(group, {}), dict):
+            raise StageError(400, f"the handle is damaged: additional_information.{group} is not an object")
+
+
 def _merged(earlier: AudioOptions, later: AudioOptions) -> AudioOptions:
     return AudioOptions(
         response_format=later.response_format or earlier.response_format, speed=later.speed or earlier.speed
     )
 
 
-async def _last(outputs: Any) -> Any:
+async def _last(outputs: OmniOutputs) -> OmniOutput:
     return [output async for output in outputs][-1]
 
 
-def _failure(output: Any, handle: Handle | None, limit: int | None) -> StageError | None:
+def _failure(output: OmniOutput, handle: Handle | None, limit: int | None) -> StageError | None:
     """Why the engine ended a request early, if it did."""
     completion = output.outputs[0]
     if handle and completion.stop_reason == wire.NO_PAYLOAD:
@@ -216,6 +245,12 @@ def _failure(output: Any, handle: Handle | None, limit: int | None) -> StageErro
         )
     if completion.stop_reason == wire.PAYLOAD_TOO_LONG:
         return StageError(400, f"the payload has more than the {limit:,} codes that this request can take")
+    if completion.stop_reason == wire.HANDLE_ALTERED:
+        return StageError(400, _ALTERED)
+    if wire.MODEL_FAILED in (output.multimodal_output or ()):
+        return StageError(
+            500, "the model could not decode these codes, or others in their batch. See its log"
+        )
     if completion.finish_reason in ("error", "abort"):
         return StageError(500, f"the engine ended the request: {completion.stop_reason or 'aborted'}")
     return None

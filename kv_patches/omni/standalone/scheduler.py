@@ -6,87 +6,88 @@
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any
-
-import wrapt
 
 from kv_patches.omni.standalone import wire
 from kv_patches.omni.standalone.counters import MISSING_PAYLOADS
-from kv_patches.runtime import own_class, with_arguments
+from kv_patches.omni.standalone.engine_types import (
+    StageCoreOutputs,
+    StageRequest,
+    StageRunnerOutput,
+    StageScheduler,
+    StageSchedulerOutput,
+)
+from kv_patches.runtime import own_class, wrap
+
+_ByClient = dict[int, StageCoreOutputs]
 
 
-def applier(name: str) -> Callable[[ModuleType], None]:
-    def apply(module: ModuleType) -> None:
-        wrapt.wrap_function_wrapper(own_class(module, name), "__init__", _init)
-
-    return apply
+def apply(name: str, module: ModuleType) -> None:
+    wrap(own_class(module, name), "__init__", _init)
 
 
-def _init(wrapped: Callable[..., Any], scheduler: Any, args: Any, kwargs: Any) -> None:
-    wrapped(*args, **kwargs)
+def _init(inner: Callable[[], None], scheduler: StageScheduler) -> None:
+    inner()
     if edges := wire.edges_of(scheduler.vllm_config.model_config):
         if edges["incoming"]:
             _Receiving(scheduler)
         else:
             scheduler.input_coordinator = None
         if edges["outgoing"]:
-            wrapt.wrap_function_wrapper(
-                scheduler, "update_from_output", functools.partial(_give_address, scheduler)
-            )
+            wrap(scheduler, "update_from_output", functools.partial(_give_address, scheduler))
 
 
 class _Receiving:
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: StageScheduler) -> None:
         from vllm_omni.core.sched.omni_scheduling_coordinator import OmniSchedulingCoordinator
 
         self._scheduler = scheduler
-        self._failed: list[tuple[Any, str]] = []
+        self._failed: list[tuple[StageRequest, str]] = []
         # vllm-omni gives one only to the models on its list, but a handle always has a payload.
-        if scheduler.input_coordinator is None:
-            scheduler.input_coordinator = OmniSchedulingCoordinator(
-                scheduler.vllm_config.model_config.stage_id
-            )
-        self._inputs = scheduler.input_coordinator
-        wrapt.wrap_function_wrapper(scheduler, "add_request", self._add)
-        wrapt.wrap_function_wrapper(scheduler, "_consume_pending_connector_output", self._consume)
-        wrapt.wrap_function_wrapper(scheduler, "update_from_output", self._report_failures)
-        wrapt.wrap_function_wrapper(self._inputs, "collect_timed_out_request_ids", self._time_out)
+        stage_id = scheduler.vllm_config.model_config.stage_id
+        self._inputs = scheduler.input_coordinator or OmniSchedulingCoordinator(stage_id)
+        scheduler.input_coordinator = self._inputs
+        wrap(scheduler, "add_request", self._add)
+        wrap(scheduler, "_consume_pending_connector_output", self._consume)
+        wrap(scheduler, "update_from_output", self._report_failures)
+        wrap(self._inputs, "collect_timed_out_request_ids", self._time_out)
 
-    @with_arguments
-    def _add(self, wrapped: Callable[..., Any], _: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    def _add(self, inner: Callable[[StageRequest], None], request: StageRequest) -> None:
         if wire.HANDLE not in wire.extra_args(request):
             self._inputs._full_payload_input_received.add(request.request_id)
-        return wrapped(request, *args, **kwargs)
+        inner(request)
 
-    def _consume(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
+    def _consume(self, inner: Callable[[], None]) -> None:
         from vllm.v1.request import RequestStatus
 
-        requests, arrived = self._scheduler.requests, set()
+        requests, arrived, metadata = self._scheduler.requests, set(), {}
         if report := self._scheduler._latest_omni_connector_output:
             # The coordinator would remember for ever one that was aborted as its payload came.
-            arrived = report.stage_recv_req_ids = {
-                name for name in report.stage_recv_req_ids if name in requests
-            }
-        wrapped(*args, **kwargs)
+            arrived = report.stage_recv_req_ids = report.stage_recv_req_ids & requests.keys()
+            metadata = report.request_metadata
+        inner()
         for registration in self._inputs.pending_input_registrations:
             registration.sender = wire.extra_args(requests[registration.request_id])[wire.HANDLE]
+        # Either of these would end the engine if it reached the runner.
         for request in [requests[name] for name in arrived]:
-            # The payload has become the prompt, and one that overflows the runner ends the engine.
-            if request.num_prompt_tokens > wire.extra_args(request)[wire.INPUT_LIMIT]:
+            if wire.HANDLE_ALTERED in metadata.get(request.request_id, ()):
+                self._failed.append((request, wire.HANDLE_ALTERED))
+            elif request.num_prompt_tokens > wire.extra_args(request)[wire.INPUT_LIMIT]:
                 self._failed.append((request, wire.PAYLOAD_TOO_LONG))
-                self._scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
+            else:
+                continue
+            self._scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
 
-    def _time_out(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        late = wrapped(*args, **kwargs)
+    def _time_out(self, inner: Callable[[], Iterable[str]]) -> Iterable[str]:
+        late = inner()
         for request in filter(None, map(self._scheduler.requests.get, late)):
             MISSING_PAYLOADS.record("nothing came for %r", wire.extra_args(request)[wire.HANDLE])
             self._failed.append((request, wire.NO_PAYLOAD))
         return late
 
-    def _report_failures(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        by_client = wrapped(*args, **kwargs)
+    def _report_failures(self, inner: Callable[[], _ByClient]) -> _ByClient:
+        by_client = inner()
         while self._failed:
             from vllm.v1.engine import EngineCoreOutputs, FinishReason
             from vllm_omni.engine import OmniEngineCoreOutput
@@ -103,19 +104,15 @@ class _Receiving:
         return by_client
 
 
-@with_arguments
 def _give_address(
-    scheduler: Any,
-    wrapped: Callable[..., Any],
-    _: Any,
-    scheduler_output: Any,
-    model_runner_output: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+    scheduler: StageScheduler,
+    inner: Callable[[StageSchedulerOutput, StageRunnerOutput], _ByClient],
+    scheduler_output: StageSchedulerOutput,
+    model_runner_output: StageRunnerOutput,
+) -> _ByClient:
     # Finished requests are forgotten during the call.
     scheduled = {name: scheduler.requests.get(name) for name in scheduler_output.num_scheduled_tokens}
-    by_client = wrapped(scheduler_output, model_runner_output, *args, **kwargs)
+    by_client = inner(scheduler_output, model_runner_output)
     for batch in by_client.values():
         for output in batch.outputs:
             request = scheduled.get(output.request_id)

@@ -9,6 +9,10 @@ COMMAND = "vllm_omni.entrypoints.cli.serve"
 AR_SCHEDULER = "vllm_omni.core.sched.omni_ar_scheduler"
 GENERATION_SCHEDULER = "vllm_omni.core.sched.omni_generation_scheduler"
 RUNNER = "vllm_omni.worker.omni_connector_model_runner_mixin"
+VOCODER_RUNNERS = {
+    "vllm_omni.worker.gpu_generation_model_runner": "GPUGenerationModelRunner",
+    "vllm_omni.platforms.npu.worker.npu_generation_model_runner": "NPUGenerationModelRunner",
+}
 _CONNECTORS = "vllm_omni.distributed.omni_connectors"
 
 
@@ -17,6 +21,7 @@ HOOKS = {
     AR_SCHEDULER: ("OmniARScheduler.__init__(...)", "OmniARScheduler.vllm_config"),
     GENERATION_SCHEDULER: ("OmniGenerationScheduler.__init__(...)", "OmniGenerationScheduler.vllm_config"),
     RUNNER: ("OmniConnectorModelRunnerMixin.init_omni_connectors(model_config, ...)",),
+    **{module: members(name, "__init__(...)") for module, name in VOCODER_RUNNERS.items()},
 }
 """What an ordinary server meets."""
 
@@ -49,7 +54,17 @@ STANDALONE = {
         "accumulate_full_payload_output(req_id, pooler_output, request)",
         "get_omni_connector_output()",
         "is_data_transfer_rank()",
+        "connector",
     ),
+    **{module: members(name, "_run_generation_model") for module, name in VOCODER_RUNNERS.items()},
+    "vllm_omni.model_executor.models.output_templates": ("OmniOutput.multimodal_outputs",),
+    "vllm_omni.config.model": members("OmniModelConfig", "stage_connector_config", "stage_id", "worker_type"),
+    "vllm_omni.outputs": (
+        *members("OmniConnectorOutput", "stage_recv_req_ids", "request_metadata"),
+        *members("OmniRequestOutput", "request_output", "multimodal_output"),
+        "OmniModelRunnerOutput.omni_connector_output",
+    ),
+    "vllm_omni.outputs.mm_outputs": ("MultimodalCompletionOutput.multimodal_output",),
     "vllm.v1.serial_utils": ("MsgpackEncoder.encode(obj)", "MsgpackDecoder.decode(bufs)"),
     "vllm.v1.worker.worker_base": ("WorkerBase",),
     f"{_CONNECTORS}.factory": ("OmniConnectorFactory.create_connector(spec)", "ConnectorSpec"),
@@ -73,6 +88,7 @@ STANDALONE = {
     "vllm_omni.engine": ("OmniEngineCoreOutput",),
     "vllm_omni.engine.arg_utils": ("OmniEngineArgs.stage_connector_spec",),
     "vllm_omni.engine.async_omni_engine": (
+        "AsyncOmniEngine.__init__(model, ...)",
         "AsyncOmniEngine._resolve_stage_configs(model, kwargs, trust_remote_code)",
         "AsyncOmniEngine._build_add_request_message(request_id, prompt, prompt_text, ...)",
         "AsyncOmniEngine.collective_rpc_async(method, timeout, args)",

@@ -9,8 +9,9 @@
 
 import copy
 import os
+import secrets
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kv_patches.omni.standalone import wire
@@ -40,6 +41,7 @@ class Stage:
     """What the whole pipeline can answer with."""
     hosts: tuple[str, ...]
     """The hosts that the deploy config names."""
+    signing_key: str = field(default_factory=secrets.token_hex, repr=False, compare=False)
 
     @property
     def output_type(self) -> str:

@@ -5,37 +5,46 @@ fetches each request's payload from that request's sender, and sends through a s
 Only requests whose client gets a handle leave a payload.
 """
 
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
-from kv_patches.omni.standalone import wire
+from kv_patches.omni.connectors.engine_names import GetResult, PutResult
+from kv_patches.omni.standalone import signatures, wire
+from kv_patches.omni.standalone.engine_types import (
+    AddressedConnector,
+    ConnectorReport,
+    InputRegistration,
+    StageModelConfig,
+    StageModelRunner,
+    StageRequest,
+)
+from kv_patches.omni.standalone.fetcher import PayloadFetcher, Sender
 from kv_patches.omni.standalone.outbox import Outbox, payload_key
-from kv_patches.omni.standalone.pulls import Pulls, Sender
-from kv_patches.runtime import own_class, with_arguments
+from kv_patches.omni.standalone.stage import Config
+from kv_patches.runtime import own_class, wrap
 
 
 def apply(module: ModuleType) -> None:
-    runner = own_class(module, "OmniConnectorModelRunnerMixin")
-    wrapt.wrap_function_wrapper(runner, "init_omni_connectors", _init)
+    wrap(own_class(module, "OmniConnectorModelRunnerMixin"), "init_omni_connectors", _init)
 
 
-@with_arguments
-def _init(wrapped: Callable[..., Any], runner: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
+def _init(
+    inner: Callable[[StageModelConfig], None], runner: StageModelRunner, model_config: StageModelConfig
+) -> None:
     specs = wire.edges_of(model_config)
     if not specs or not any(specs.values()):
-        return wrapped(model_config, *args, **kwargs)
+        inner(model_config)
+        return
     edges = Edges(runner, model_config)
-    runner._create_connector = lambda _: edges
-    result = wrapped(model_config, *args, **kwargs)
+    with wrap(runner, "_create_connector", lambda _inner: edges):
+        inner(model_config)
     edges.open(**specs)
-    return result
 
 
-def _connect(spec: dict[str, Any], **extra: Any) -> Any:
+def _connect(spec: Config, **extra: object) -> AddressedConnector:
     from vllm_omni.distributed.omni_connectors.factory import ConnectorSpec, OmniConnectorFactory
 
     return OmniConnectorFactory.create_connector(ConnectorSpec(spec["name"], {**spec["extra"], **extra}))
@@ -49,101 +58,123 @@ def _discard(worker: Any, request_id: str) -> None:
 class Edges:
     """To the runner, a connector."""
 
-    def __init__(self, runner: Any, model_config: Any) -> None:
+    def __init__(self, runner: StageModelRunner, model_config: StageModelConfig) -> None:
         self.config = model_config.stage_connector_config["extra"]
-        self.incoming: Any = None
-        self.outgoing: Any = None
+        self.incoming: AddressedConnector | None = None
+        self.outgoing: AddressedConnector | None = None
         self.outbox: Outbox | None = None
         self._runner, self._stage_id = runner, model_config.stage_id
-        self._pulls = Pulls(self._fetch, self._deliver)
+        self._signing_key: str | None = None
+        self._fetcher = PayloadFetcher(self._fetch, self._deliver)
         # Held while a payload is handed to the runner, so that none is handed to a request that is gone.
         self._delivery = threading.RLock()
-        self._arrived: Any = None
+        self._arrived: GetResult = None
+        self._handles: dict[str, Mapping[str, Any]] = {}
+        self._altered: set[str] = set()
 
-    def open(self, incoming: dict[str, Any] | None, outgoing: dict[str, Any] | None) -> None:
+    def open(self, incoming: Config | None, outgoing: Config | None) -> None:
         from vllm.v1.worker.worker_base import WorkerBase
         from vllm_omni.distributed.omni_connectors.utils.initialization import KV_REPLICA_PORT_STRIDE
         from vllm_omni.distributed.omni_connectors.utils.kv_utils import get_omni_replica_id
 
         runner = self._runner
         setattr(WorkerBase, wire.DISCARD, _discard)
-        wrapt.wrap_function_wrapper(runner, "accumulate_full_payload_output", self._accumulate)
-        wrapt.wrap_function_wrapper(runner, "_poll_single_request", self._poll)
+        wrap(runner, "accumulate_full_payload_output", self._accumulate)
+        wrap(runner, "_poll_single_request", self._poll)
         # The other ranks get their payloads from this one.
         if not runner.is_data_transfer_rank():
             return
         if incoming:
             self.incoming = _connect(incoming)
-            wrapt.wrap_function_wrapper(runner, "register_chunk_recv", self._register)
-            wrapt.wrap_function_wrapper(runner, "cleanup_finished_request", self._forget)
+            wrap(runner, "register_chunk_recv", self._register)
+            wrap(runner, "cleanup_finished_request", self._forget)
+            wrap(runner, "get_omni_connector_output", self._report_altered)
         if outgoing:
             port = outgoing["extra"]["zmq_port"] + get_omni_replica_id() * KV_REPLICA_PORT_STRIDE
             self.outgoing = _connect(outgoing, zmq_port=port)
             self.outbox = Outbox(self.outgoing, self._stage_id)
-            wrapt.wrap_function_wrapper(runner, "get_omni_connector_output", self._report_address)
+            wrap(runner, "get_omni_connector_output", functools.partial(_report_address, self.outgoing))
 
-    def get(self, *_: Any, **__: Any) -> Any:
+    def get(self, *_: object, **__: object) -> GetResult:
         return self._arrived
 
-    def put(self, from_stage: str, to_stage: str, put_key: str, data: Any) -> tuple[bool, int, None]:
+    def put(self, from_stage: str, to_stage: str, put_key: str, data: object) -> PutResult:
         """The outbox has tried for as long as is useful, so the runner need not try again."""
         assert self.outbox is not None
+        if self._signing_key and isinstance(data, dict):
+            data = {**data, signatures.SECRET: signatures.secret_for(self._signing_key, put_key)}
         self.outbox.put(put_key, data)
         return True, 0, None
 
     def close(self) -> None:
-        self._pulls.close()
+        self._fetcher.close()
         for connector in filter(None, (self.incoming, self.outgoing)):
             connector.close()
 
-    @with_arguments
     def _accumulate(
         self,
-        wrapped: Callable[..., Any],
-        _: Any,
-        req_id: Any,
-        pooler_output: Any,
-        request: Any,
-        *args: Any,
-        **kwargs: Any,
+        inner: Callable[[str, object, StageRequest], None],
+        req_id: str,
+        pooler_output: object,
+        request: StageRequest,
     ) -> None:
-        if wire.extra_args(request).get(wire.SENDS):
-            wrapped(req_id, pooler_output, request, *args, **kwargs)
+        if (asked := wire.extra_args(request)).get(wire.SENDS):
+            self._signing_key = asked.get(wire.SIGNING_KEY)
+            inner(req_id, pooler_output, request)
 
-    def _report_address(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        report, address = wrapped(*args, **kwargs), self.outgoing.get_connection_info()
-        report.sender = (address["host"], int(address["zmq_port"]))
-        return report
-
-    @with_arguments
-    def _register(self, wrapped: Callable[..., Any], _: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+    def _register(self, inner: Callable[[InputRegistration], None], request: InputRegistration) -> None:
         """The runner keeps the request's own id, from which it makes the key of the payload it sends."""
-        wrapped(request, *args, **kwargs)
-        handle = request.sender
+        inner(request)
+        handle = self._handles[request.request_id] = request.sender
         key = payload_key(handle["remote_request_id"], self._stage_id - 1)
-        self._pulls.start(request.request_id, (handle["source_host"], handle["source_port"]), key)
+        self._fetcher.start(request.request_id, (handle["source_host"], handle["source_port"]), key)
 
-    def _fetch(self, sender: Sender, key: str) -> Any:
+    def _fetch(self, sender: Sender, key: str) -> GetResult:
+        assert self.incoming is not None
         # With no size in the metadata, the connector asks the sender for it.
         metadata = {"source_host": sender[0], "source_port": sender[1]}
         return self.incoming.get(str(self._stage_id - 1), str(self._stage_id), key, metadata)
 
-    def _deliver(self, request_id: str, payload: Any) -> None:
+    def _deliver(self, request_id: str, result: tuple[object, int]) -> None:
+        secret = result[0].pop(signatures.SECRET, None) if isinstance(result[0], dict) else None
         with self._delivery:
-            if request_id in self._pulls:
-                self._arrived = payload
-                try:
-                    self._runner._poll_single_request(request_id)
-                finally:
-                    self._arrived = None
+            if request_id not in self._fetcher:
+                return
+            handle = self._handles[request_id]
+            if (
+                secret
+                and "digest" in handle
+                and not signatures.is_genuine(handle["signature"], secret, handle["digest"])
+            ):
+                self._altered.add(request_id)
+            self._arrived = result
+            try:
+                self._runner._poll_single_request(request_id)
+            finally:
+                self._arrived = None
 
-    def _poll(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> bool:
+    def _poll(self, inner: Callable[[], bool]) -> bool:
         """The runner's own thread polls too, and finds nothing."""
         with self._delivery:
-            return self._arrived is not None and wrapped(*args, **kwargs)
+            return self._arrived is not None and inner()
 
-    @with_arguments
-    def _forget(self, wrapped: Callable[..., Any], _: Any, req_id: Any, *args: Any, **kwargs: Any) -> None:
+    def _report_altered(self, inner: Callable[[], ConnectorReport]) -> ConnectorReport:
+        """In the report of the payload's arrival, so the scheduler never runs the request."""
+        report = inner()
+        for request_id in report.stage_recv_req_ids:
+            if request_id in self._altered:
+                report.request_metadata.setdefault(request_id, {})[wire.HANDLE_ALTERED] = True
+        return report
+
+    def _forget(self, inner: Callable[[str], None], req_id: str) -> None:
         with self._delivery:
-            self._pulls.forget(req_id)
-        wrapped(req_id, *args, **kwargs)
+            self._fetcher.forget(req_id)
+            self._handles.pop(req_id, None)
+            self._altered.discard(req_id)
+        inner(req_id)
+
+
+def _report_address(outgoing: AddressedConnector, inner: Callable[[], ConnectorReport]) -> ConnectorReport:
+    report, address = inner(), outgoing.get_connection_info()
+    report.sender = (address["host"], int(address["zmq_port"]))
+    return report

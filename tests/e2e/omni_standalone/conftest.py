@@ -7,13 +7,16 @@ from kv_patches.runtime.build import Build
 from tests.e2e.omni_standalone import rig
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """For the servers' configs and logs, with the toy model in it."""
+@pytest.fixture(scope="session")
+def new_folder(tmp_path_factory):
+    """Makes one for some servers' configs and logs, with the toy model in it."""
     if not importlib.util.find_spec("vllm_omni"):
         pytest.skip("vllm-omni is not installed")
     if reason := seams.refusal(Build.installed()):
         pytest.skip(reason)
-    folder = tmp_path_factory.mktemp("omni")
-    rig.write_model(folder / "model")
-    return folder
+    return lambda: rig.write_model(tmp_path_factory.mktemp("omni") / "model").parent
+
+
+@pytest.fixture(scope="module")
+def folder(new_folder):
+    return new_folder()

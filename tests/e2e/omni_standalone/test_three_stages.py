@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from kv_patches.omni.standalone import signatures
 from tests.e2e.omni_standalone.rig import OmniServer, chat_audio, codes_in
 from tests.e2e.server import running
 
@@ -73,3 +74,17 @@ def test_a_middle_stage_fails_a_reused_handle_and_goes_on(servers):
     assert servers.talker.run(kv_transfer_params=handle, output_mode="intermediate").status_code == 504
     again = talk(servers, kv_transfer_params=servers.thinker.handle("w3"))
     assert again["stage_output"] == first["stage_output"]
+
+
+def test_a_talker_never_runs_a_prompt_that_is_longer_than_its_payload(servers):
+    """It would read past the thinker's hidden states, which ends its engine."""
+    handle = servers.thinker.handle("w3")
+    longer = {"prompt": [[0, 100]], "additional_information": {}}
+    # Anyone can make a checksum, so only the payload's secret can refuse this one.
+    forged = signatures.sign("a guess", signatures.digest(longer))
+    response = servers.talker.run(
+        kv_transfer_params={**handle, **longer, "signature": forged}, output_mode="intermediate"
+    )
+    assert response.status_code == 400
+    assert "damaged" in response.json()["error"]
+    assert talk(servers, kv_transfer_params=servers.thinker.handle("w3"))["finished"]

@@ -18,11 +18,13 @@ CHAT = [START, SYSTEM, 1, 2, 3, START, USER, *range(10, 5010), START, ASSISTANT,
 
 @pytest.fixture
 def standalone(configure):
+    from kv_patches.omni.standalone.engine import standalone_of
+
     def standalone(pipeline, stage_id):
         later = range(1, 2 if pipeline == "qwen3_tts" else 3)
         stages = [{"stage_id": n, "input_connectors": {f"from_stage_{n - 1}": MOONCAKE}} for n in later]
         deploy = {"pipeline": pipeline, "async_chunk": False, "stages": [{"stage_id": 0}, *stages]}
-        return configure(deploy, "--standalone", "--stage-id", stage_id).kv_patches_standalone
+        return standalone_of(configure(deploy, "--standalone", "--stage-id", stage_id))
 
     return standalone
 
@@ -44,10 +46,12 @@ def finished(prompt, generated, produced=None):
     return RequestOutput("chat-1", None, prompt, None, [completion], True, kv_transfer_params=dict(ADDRESS))
 
 
-def runner_of(standalone):
+def runner_of(standalone, worker_type="generation"):
     from kv_patches.omni.standalone.run import StageRunner
 
-    model = SimpleNamespace(worker_type="ar", max_model_len=32768, skip_tokenizer_init=True)
+    model = SimpleNamespace(
+        worker_type=worker_type, max_model_len=32768, skip_tokenizer_init=True, get_vocab_size=lambda: 3072
+    )
     return StageRunner(standalone, SimpleNamespace(model_config=model), None)
 
 
@@ -75,8 +79,11 @@ def test_the_qwen3_omni_talker_gets_its_placeholder_speaker_and_language(standal
     assert given["additional_information"] == (orchestrated["additional_information"] or {}) == voice
 
 
-@pytest.mark.parametrize("damage", [{"hidden_states.layer_x": 1}, {"meta": 5, "meta.x": 1}, {"a": 2**70}])
-def test_a_handle_that_the_worker_could_not_decode_is_refused(standalone, damage):
+@pytest.mark.parametrize(
+    "damage",
+    [{"hidden_states.layer_x": 1}, {"meta": 5, "meta.x": 1}, {"a": 2**70}, {"meta": "x"}, {"codes": [1]}],
+)
+def test_a_handle_that_the_worker_could_not_decode_or_merge_is_refused(standalone, damage):
     from kv_patches.omni.standalone.bodies import Handle, StageError
 
     with pytest.raises(StageError, match="damaged"):
@@ -97,6 +104,23 @@ def test_a_qwen3_vocoder_refuses_a_code_outside_its_codebook(standalone):
     assert runner._inline([2047], 100)["prompt_token_ids"] == [2047]
     with pytest.raises(StageError, match="0 to 2047"):
         runner._inline([2048], 100)
+
+
+def test_the_qwen3_omni_vocoder_refuses_a_partial_frame(standalone):
+    """Two of them in one batch make its forward pass raise."""
+    from kv_patches.omni.standalone.bodies import StageError
+
+    runner = runner_of(standalone("qwen3_omni_moe", 2))
+    assert runner._inline([1] * 32, 100)["prompt_token_ids"] == [1] * 32
+    with pytest.raises(StageError, match="frames of 16"):
+        runner._inline([1] * 24, 100)
+
+
+def test_an_autoregressive_stage_with_no_tokenizer_refuses_a_code_beyond_its_embeddings(standalone):
+    from kv_patches.omni.standalone.bodies import StageError
+
+    with pytest.raises(StageError, match="0 to 3071"):
+        runner_of(standalone("qwen3_tts", 1), "ar")._inline([3072], 100)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,9 @@ def test_the_deploy_configs_hosts_are_allowed_beside_the_flags(configure):
     engine = configure(
         deploy(MOONCAKE), "--standalone", "--stage-id", 1, "--allowed-senders", "203.0.113.0/24"
     )
-    senders = engine.kv_patches_standalone.senders
+    from kv_patches.omni.standalone.engine import standalone_of
+
+    senders = standalone_of(engine).senders
     assert set(map(str, senders.networks)) == {"192.0.2.1/32", "203.0.113.0/24"}
     assert senders.names == {"thinker.test"}
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kv_patches.omni.standalone import outbox, wire
+from kv_patches.omni.standalone import outbox, signatures, wire
 
 PAYLOAD = {"codes": {"audio": [1, 2, 3]}, "ballast": "x" * 100_000}
 
@@ -43,9 +43,11 @@ def runner_of(connectors):
         closing.join(5)
 
 
-def finish(runner, request_id, sends=True):
+def finish(runner, request_id, sends=True, key="sender's key"):
     """Returns the handle that the scheduler would give."""
-    request = SimpleNamespace(sampling_params=SimpleNamespace(extra_args={wire.SENDS: sends}))
+    request = SimpleNamespace(
+        sampling_params=SimpleNamespace(extra_args={wire.SENDS: sends, wire.SIGNING_KEY: key})
+    )
     runner.accumulate_full_payload_output(request_id, PAYLOAD, request)
     host, port = pickle.loads(pickle.dumps(runner.get_omni_connector_output())).sender
     runner.cleanup_finished_request(request_id)
@@ -88,6 +90,23 @@ def test_nothing_is_kept_for_a_request_that_ends_while_its_payload_is_on_the_way
     receiver.cleanup_finished_request("next")
     assert remembered(receiver) == set()
     assert connectors.pool_in_use(receiver.connector.incoming) == 0
+
+
+@pytest.mark.parametrize(
+    ("senders_key", "signers_key", "altered"),
+    [("a", "a", False), ("a", "a client's guess", True), (None, "a", False)],
+    ids=["genuine", "forged", "from a sender that signs nothing"],
+)
+def test_a_signature_is_checked_against_the_payload(connectors, runner_of, senders_key, signers_key, altered):
+    sender, receiver = runner_of(0), runner_of(1)
+    digest = signatures.digest({"prompt": [[0, 5]]})
+    signature = signatures.sign(signatures.secret_for(signers_key, "upstream_0_0"), digest)
+    handle = finish(sender, "upstream", key=senders_key) | {"signature": signature, "digest": digest}
+    register(receiver, "own", handle)
+    assert connectors.eventually(lambda: receiver.recv_full_payload_inputs(None) == {"own": PAYLOAD})
+    report = receiver.get_omni_connector_output()
+    assert report.stage_recv_req_ids == {"own"}
+    assert (wire.HANDLE_ALTERED in report.request_metadata.get("own", ())) == altered
 
 
 def held(runner):

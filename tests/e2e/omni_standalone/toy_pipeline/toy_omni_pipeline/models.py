@@ -7,6 +7,7 @@ from vllm_omni.model_executor.models.output_templates import OmniOutput
 VOCABULARY = 64
 SAMPLES_PER_CODE = 100
 SAMPLE_RATE = 16000
+UNDECODABLE = [61, 1, 61]
 
 
 class _Counting(nn.Module):
@@ -58,11 +59,13 @@ class ToyTalker(_Counting):
 
 
 class ToyVocoder(_Counting):
-    """Each code becomes 100 samples of amplitude code / 64."""
+    """Each code becomes 100 samples of amplitude code / 64. Like a real one, it raises on some codes."""
 
     have_multimodal_outputs = True
 
     def forward(self, input_ids, positions, intermediate_tensors=None, inputs_embeds=None, **kwargs):
         requests = input_ids.split(kwargs.get("seq_token_counts") or [len(input_ids)])
+        if any(codes.tolist() == UNDECODABLE for codes in requests):
+            raise ValueError("these codes are not whole frames")
         waves = [(codes.float() / VOCABULARY).repeat_interleave(SAMPLES_PER_CODE) for codes in requests]
         return OmniOutput(None, {"model_outputs": waves, "sr": [torch.tensor(SAMPLE_RATE)] * len(waves)})
