@@ -41,7 +41,7 @@ class Decoding:
         self.in_flight = deque([self.scheduler.schedule()])
 
     def step(self):
-        from kv_patches.verify.harness.paged_worker import model_output
+        from kv_patches.verify.harness.engine import model_output
 
         oldest = self.in_flight.popleft()
         ids = list(oldest.num_scheduled_tokens)
@@ -87,8 +87,7 @@ def memory_ratio():
                 f"r{n}",
                 4,
                 2,
-                hands_off=n % 2 == 0,
-                loads=n % 5 == 1,
+                peer.Transfers(peer.Load(3)) if n % 5 == 1 else peer.HAND_OFF,
                 aborts=simulation.tick + 2 if n % 7 == 0 else None,
             )
             for n in range(done - 10, done)

@@ -5,12 +5,15 @@ events do nothing, as work on a CPU is done at once. Any other name can be impor
 when it is called: a harness that needs a kernel sets it on `torch_npu`.
 """
 
-import contextlib
 import importlib.abc
 import importlib.machinery
 import sys
 from types import ModuleType
 from typing import Any
+
+import torch
+
+from kv_patches.verify.harness.server.device import STREAMS, do_nothing
 
 _PACKAGES = (
     "torch_npu",
@@ -59,43 +62,8 @@ def _covers(module: str) -> bool:
     return any(f"{module}.".startswith(f"{package}.") for package in _PACKAGES)
 
 
-def _do_nothing(*args: object, **kwargs: object) -> None:
-    pass
-
-
-class Event:
-    __init__ = record = wait = synchronize = _do_nothing
-
-    def query(self) -> bool:
-        return True
-
-
-class Stream(Event):
-    wait_event = wait_stream = _do_nothing
-
-    def record_event(self, event: Event | None = None) -> Event:
-        return event or Event()
-
-
-_DEVICE = {
-    "Event": Event,
-    "Stream": Stream,
-    "current_stream": Stream,
-    "stream": contextlib.nullcontext,
-    "synchronize": _do_nothing,
-    "set_device": _do_nothing,
-    "empty_cache": _do_nothing,
-    "is_available": lambda: False,
-    "is_initialized": lambda: False,
-    "device_count": lambda: 0,
-    "current_device": lambda: 0,
-}
-
-
 def install_stand_ins() -> None:
     """Call it before the first import of vllm_ascend."""
-    import torch
-
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     # On an Ascend host, torch has imported the real torch_npu. That alone opens no device.
@@ -103,7 +71,10 @@ def install_stand_ins() -> None:
         del sys.modules[name]
     sys.meta_path.insert(0, _Finder())
     device = importlib.import_module("torch_npu.npu")
-    vars(device).update(_DEVICE)
+    vars(device).update(STREAMS, set_device=do_nothing, is_available=bool, is_initialized=bool)
+    vars(device).update(device_count=int, current_device=int)
     torch.npu = sys.modules["torch.npu"] = device
+    extension = importlib.import_module("triton.language.extra.cann.extension")
+    vars(extension)["get_element"] = lambda block, index: block[(*map(int, index), ...)]
     # Builds of vLLM for Ascend lack this extension, and the official wheel's needs a CUDA driver.
     sys.modules.setdefault("vllm.cumem_allocator", None)  # type: ignore[arg-type]

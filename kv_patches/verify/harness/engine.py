@@ -1,14 +1,15 @@
 """Builds the installed release's own config, scheduler and requests, with no model or accelerator."""
 
 import copy
+import dataclasses
 import functools
+import importlib.util
 import json
 import os
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from vllm import config as configs
@@ -16,14 +17,17 @@ from vllm.model_executor.models.registry import ModelRegistry
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
-from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1 import kv_cache_interface as caches
+from vllm.v1 import outputs
 from vllm.v1 import request as requests
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.structured_output import StructuredOutputManager
 
 MAX_MODEL_LEN = 4096
+HIDDEN_SIZE = 8
+VOCAB_SIZE = 128
+HAS_V1_RUNNER = importlib.util.find_spec("vllm.v1.worker.gpu_model_runner") is not None
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,10 @@ class Setup:
     pp: int = 1
     tp: int = 1
     v2_runner: bool = False
+    npu: bool = False
+    """vllm-ascend's worker and runner, in place of vLLM's."""
     draft_tokens: int = 0
+    """As with EAGLE or MTP, so the scheduler also keeps lookahead slots."""
     policy: str = "fcfs"
     prefix_caching: bool = False
     token_budget: int = 256
@@ -45,6 +52,10 @@ class Setup:
     max_running: int = 16
     windows: tuple[int | None, ...] = (None,)
     """One cache group each: a sliding window, or None for full attention."""
+    recurrent: bool = False
+    """One more group, for the states of a hybrid model's Mamba or GDN layers."""
+    pooling: bool = False
+    """An embedding model."""
     transfer: dict[str, Any] | None = None
     """The arguments of `KVTransferConfig`."""
     scheduler: str | None = None
@@ -52,11 +63,8 @@ class Setup:
     additional_config: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def depth(self) -> int:
-        """How many steps may be in flight."""
-        if not self.async_scheduling:
-            return self.pp
-        return self.pp + 1 if self.v2_runner or self.pp == 1 else self.pp
+    def uses_v2_runner(self) -> bool:
+        return self.v2_runner or not HAS_V1_RUNNER
 
 
 class _Weightless(torch.nn.Module):
@@ -74,7 +82,9 @@ def _base_config() -> Any:
     description = {
         "architectures": ["WeightlessForCausalLM"],
         "model_type": "llama",
-        "hidden_size": 64,
+        "hidden_size": HIDDEN_SIZE,
+        "vocab_size": VOCAB_SIZE,
+        "head_dim": 8,
         "num_attention_heads": 8,
         "num_hidden_layers": 8,
         "max_position_embeddings": MAX_MODEL_LEN,
@@ -92,11 +102,31 @@ def _base_config() -> Any:
 
 
 @functools.cache
-def _speculative_config(draft_tokens: int) -> Any:
-    return configs.SpeculativeConfig(model="ngram", num_speculative_tokens=draft_tokens)
+def _speculative_config(draft_tokens: int, tp: int) -> Any:
+    """The engine's checks of an EAGLE config would load its model."""
+    config = configs.SpeculativeConfig(model="ngram", num_speculative_tokens=draft_tokens)
+    chain = str([(0,) * depth for depth in range(1, draft_tokens + 1)])
+    model, parallel = _base_config().model_config, _base_config().parallel_config
+    return changed(
+        config,
+        method="eagle",
+        draft_model_config=model,
+        draft_parallel_config=parallel,
+        draft_tensor_parallel_size=tp,
+        speculative_token_tree=chain,
+    )
 
 
-def _with(config: Any, **values: Any) -> Any:
+@functools.cache
+def _model_config(recurrent: bool, pooling: bool) -> Any:
+    config = _base_config().model_config
+    info = dataclasses.replace(config._model_info, is_hybrid=recurrent)
+    if not pooling:
+        return changed(config, _model_info=info)
+    return changed(config, _model_info=info, runner_type="pooling", pooler_config=configs.PoolerConfig())
+
+
+def changed(config: Any, **values: Any) -> Any:
     changed = copy.copy(config)
     vars(changed).update(values)
     return changed
@@ -105,48 +135,59 @@ def _with(config: Any, **values: Any) -> Any:
 def make_config(setup: Setup) -> Any:
     """A `VllmConfig`. Its checks are not run again, since they ask for the devices of each rank."""
     base = _base_config()
-    return _with(
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(setup.uses_v2_runner))  # The config reads it each time.
+    return changed(
         base,
-        scheduler_config=_with(
+        model_config=_model_config(setup.recurrent, setup.pooling),
+        scheduler_config=changed(
             base.scheduler_config,
             async_scheduling=setup.async_scheduling,
             policy=setup.policy,
+            scheduler_cls=setup.scheduler,
             enable_chunked_prefill=True,
             max_num_seqs=setup.max_running,
             max_num_batched_tokens=setup.token_budget,
             max_num_scheduled_tokens=setup.token_budget,
             long_prefill_token_threshold=setup.long_prefill_threshold,
         ),
-        cache_config=_with(
+        cache_config=changed(
             base.cache_config,
             block_size=setup.block_size,
             num_gpu_blocks=setup.pool + 1,
+            num_gpu_blocks_override=setup.pool + 1,
+            mamba_block_size=MAX_MODEL_LEN if setup.recurrent else None,
             enable_prefix_caching=setup.prefix_caching,
         ),
-        parallel_config=_with(
+        parallel_config=changed(
             base.parallel_config,
             pipeline_parallel_size=setup.pp,
             tensor_parallel_size=setup.tp,
             world_size=setup.pp * setup.tp,
         ),
-        speculative_config=_speculative_config(setup.draft_tokens) if setup.draft_tokens else None,
+        speculative_config=_speculative_config(setup.draft_tokens, setup.tp) if setup.draft_tokens else None,
         kv_transfer_config=configs.KVTransferConfig(**setup.transfer) if setup.transfer else None,
         additional_config=setup.additional_config,
     )
 
 
-def _cache_group(layer: str, block_size: int, window: int | None) -> Any:
+def attention_layer(block_size: int, window: int | None) -> Any:
+    """What a layer tells the engine about its cache."""
     shape = {"block_size": block_size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
     policy = {"sliding_window": window} if window else {}
     if hasattr(caches, "FullAttentionSpec"):
         spec = caches.SlidingWindowSpec if window else caches.FullAttentionSpec
-        return caches.KVCacheGroupSpec([layer], spec(**shape, **policy))
+        return spec(**shape, **policy)
     # The newest releases keep the policy apart from the layout.
     manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
     config = caches.ManagerConfig(manager, manager.Params(**policy))
-    return caches.KVCacheGroup.from_layers(
-        {layer: caches.KVCacheLayerConfig(config, caches.AttentionSpec(**shape))}
-    )
+    return caches.KVCacheLayerConfig(config, caches.AttentionSpec(**shape))
+
+
+def _cache_group(name: str, block_size: int, window: int | None) -> Any:
+    layer = attention_layer(block_size, window)
+    if hasattr(caches, "FullAttentionSpec"):
+        return caches.KVCacheGroupSpec([name], layer)
+    return caches.KVCacheGroup.from_layers({name: layer})
 
 
 def make_cache_config(setup: Setup) -> Any:
@@ -155,18 +196,14 @@ def make_cache_config(setup: Setup) -> Any:
 
 
 def make_scheduler(setup: Setup) -> Any:
+    """A scheduler on its own, for a test that plays the engine core itself."""
     config = make_config(setup)
-    if setup.scheduler:
-        scheduler_class = resolve_obj_by_qualname(setup.scheduler)
-    else:
-        scheduler_class = config.scheduler_config.get_scheduler_cls()
-    with mock.patch.dict(os.environ, VLLM_USE_V2_MODEL_RUNNER=str(int(setup.v2_runner))):
-        return scheduler_class(
-            vllm_config=config,
-            kv_cache_config=make_cache_config(setup),
-            structured_output_manager=StructuredOutputManager(config),
-            block_size=setup.block_size,
-        )
+    return config.scheduler_config.get_scheduler_cls()(
+        vllm_config=config,
+        kv_cache_config=make_cache_config(setup),
+        structured_output_manager=StructuredOutputManager(config),
+        block_size=setup.block_size,
+    )
 
 
 def make_request(
@@ -188,6 +225,13 @@ def make_request(
         block_hasher=kv_cache_utils.get_request_block_hasher(setup.block_size, sha256),
         **arguments,
     )
+
+
+def model_output(request_ids: list[str], **values: Any) -> Any:
+    """A `ModelRunnerOutput`. The newest releases have no index by request id."""
+    if any(field.name == "req_id_to_index" for field in dataclasses.fields(outputs.ModelRunnerOutput)):
+        values["req_id_to_index"] = {request_id: index for index, request_id in enumerate(request_ids)}
+    return outputs.ModelRunnerOutput(req_ids=request_ids, **values)
 
 
 def free_blocks(scheduler: Any) -> int:

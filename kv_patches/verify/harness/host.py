@@ -33,7 +33,10 @@ def prepare(load_plugins: bool = True) -> None:
     os.environ.update(ENVIRONMENT)
     import vllm.platforms
 
+    from kv_patches.verify.harness import triton_on_cpu
+
     vllm.platforms.current_platform = _platform()
+    triton_on_cpu.install()
     if importlib.util.find_spec("vllm_ascend"):
         from kv_patches.verify.harness import ascend
 

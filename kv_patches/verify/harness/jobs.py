@@ -1,15 +1,15 @@
-"""A client of the simulated engine: what it asks, what it gets, and whether that is right."""
+"""A client of the simulated server: what it asks, what it gets, and whether that is right."""
 
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
-from vllm.sampling_params import StructuredOutputsParams
+from vllm.pooling_params import PoolingParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from kv_patches.verify.harness.engine import Setup, make_request
-from kv_patches.verify.harness.paged_worker import VOCABULARY, Model
-
-END_OF_THOUGHT = VOCABULARY + 1
+from kv_patches.verify.harness.peer import NO_TRANSFERS, Transfers
+from kv_patches.verify.harness.server import answers
+from kv_patches.verify.harness.server.answers import VOCABULARY
+from kv_patches.verify.harness.server.model import LIKELIEST, ONE
 
 
 @dataclass(frozen=True)
@@ -17,17 +17,14 @@ class Job:
     name: str
     prompt: tuple[int, ...]
     max_tokens: int | None
-    """None asks for an embedding."""
+    """None asks for an embedding, which takes `Setup.pooling`."""
+    transfers: Transfers = NO_TRANSFERS
     arrives: int = 0
     aborts: int | None = None
     request_id: str | None = None
     """In place of the name, for ids that repeat."""
     priority: int = 0
     stops: tuple[int, ...] = ()
-    loads: bool = False
-    """Its prompt's KV comes from a prefill server."""
-    hands_off: bool = False
-    """Its prompt's KV goes to a decode server."""
     logprobs: bool = False
     prompt_logprobs: bool = False
     later_chunks: tuple[tuple[int, ...], ...] = ()
@@ -40,101 +37,104 @@ class Job:
     def id(self) -> str:
         return self.request_id or self.name
 
-    def request(self, setup: Setup, chunk: tuple[int, ...], order: int) -> Any:
-        sampling = {
-            "stop_token_ids": list(self.stops),
-            "logprobs": 0 if self.logprobs else None,
-            "prompt_logprobs": 0 if self.prompt_logprobs else None,
-            "structured_outputs": StructuredOutputsParams(regex=".*") if self.grammar else None,
-        }
-        arguments = {
-            "priority": self.priority,
-            "arrival_time": float(order),
-            "resumable": bool(self.later_chunks),
-        }
-        request = make_request(setup, self.id, list(chunk), self.max_tokens, sampling, **arguments)
-        request.kv_transfer_params = {"do_remote_prefill": self.loads, "do_remote_decode": self.hands_off}
-        return request
+    @property
+    def inputs(self) -> tuple[tuple[int, ...], ...]:
+        """As `AsyncLLM` sends them: a session ends with one more, which only says so."""
+        return (self.prompt, *self.later_chunks, (0,)) if self.later_chunks else (self.prompt,)
 
-    def alone(self, model: Model) -> list[int]:
+    def request(self, turn: int) -> dict[str, Any]:
+        """The fields of an `EngineCoreRequest`."""
+        return {
+            "request_id": self.id,
+            "prompt_token_ids": list(self.inputs[turn]),
+            "sampling_params": None if self.max_tokens is None else self._sampling(),
+            "pooling_params": PoolingParams(task="embed") if self.max_tokens is None else None,
+            "priority": self.priority,
+            "resumable": turn < len(self.inputs) - 1,
+            "reasoning_ended": not self.reasons,
+        }
+
+    def _sampling(self) -> Any:
+        return SamplingParams(
+            max_tokens=self.max_tokens,
+            temperature=0,
+            stop_token_ids=list(self.stops),
+            logprobs=0 if self.logprobs else None,
+            prompt_logprobs=0 if self.prompt_logprobs else None,
+            structured_outputs=StructuredOutputsParams(regex=".*") if self.grammar else None,
+            output_kind=RequestOutputKind.DELTA,
+        )
+
+    def alone(self) -> list[int]:
         """What the client gets when nothing else runs."""
-        if self.max_tokens is None:
-            return model.kv(list(self.prompt))[-1:]
         context: list[int] = []
         stream: list[int] = []
         for chunk in (self.prompt, *self.later_chunks):
-            answer = model.answer(context + list(chunk), self.max_tokens, self.stops)
+            constrained = self.grammar and not self.reasons
+            answer = answers.answer([*context, *chunk], self.max_tokens or 1, self.stops, constrained)
             context += [*chunk, *answer[:-1]]
             stream += answer
         return stream
 
 
-def job(name: str, prompt_length: int, max_tokens: int | None, **options: Any) -> Job:
+def job(
+    name: str, prompt_length: int, max_tokens: int | None, transfers: Transfers = NO_TRANSFERS, **options: Any
+) -> Job:
     """A job whose prompt shares no prefix with another's."""
     start = sum(name.encode()) * 7
-    return Job(name, tuple((start + i) % VOCABULARY for i in range(prompt_length)), max_tokens, **options)
-
-
-@dataclass
-class Grammar:
-    """Accepts anything, and remembers it."""
-
-    accepted: list[int] = field(default_factory=list)
-
-    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
-        self.accepted += tokens
-        return True
-
-    def validate_tokens(self, tokens: list[int]) -> list[int]:
-        return tokens
-
-    def is_terminated(self) -> bool:
-        return False
-
-
-REASONER = SimpleNamespace(
-    is_reasoning_end=lambda tokens: False,
-    find_reasoning_end=lambda tokens: None,
-    is_reasoning_end_streaming=lambda tokens, new_tokens: END_OF_THOUGHT in list(new_tokens),
-)
+    prompt = options.pop("prompt", tuple((start + i) % VOCABULARY for i in range(prompt_length)))
+    return Job(name, prompt, max_tokens, transfers, **options)
 
 
 @dataclass
 class Client:
     job: Job
+    request: Any = None
+    """The scheduler's, once it has been sent."""
     stream: list[int] = field(default_factory=list)
     logprob_tokens: list[int] = field(default_factory=list)
-    prompt_logprobs: list[list[int]] = field(default_factory=list)
-    grammar: Grammar = field(default_factory=Grammar)
-    turns_sent: int = 0
-    turns_ended: int = 0
+    prompt_logprobs: list[Any] = field(default_factory=list)
+    inputs_sent: int = 0
+    done: bool = False
+    failed: bool = False
     cut_short: bool = False
 
-    @property
-    def done(self) -> bool:
-        return self.cut_short or self.turns_ended > len(self.job.later_chunks)
+    def put(self, output: Any) -> None:
+        """The output processor calls it with each `RequestOutput`."""
+        self.done = output.finished
+        if self.job.max_tokens is None:
+            embedding = output.outputs.data
+            self.cut_short = not len(embedding)
+            self.stream += [] if self.cut_short else [round(float(embedding[LIKELIEST] / embedding[ONE]))]
+            return
+        self.prompt_logprobs += output.prompt_logprobs or ()
+        for completion in output.outputs:
+            self.stream += completion.token_ids
+            if completion.token_ids:  # Without a new token, the output processor sends the old logprobs.
+                self.logprob_tokens += [token for position in completion.logprobs or () for token in position]
+            self.failed |= completion.finish_reason == "error"
+            # vllm-ascend's recompute scheduler sends a request back to the proxy in place of preempting it.
+            self.cut_short |= completion.finish_reason == "abort" or completion.stop_reason == "recomputed"
 
-    def receive(self, output: Any) -> None:
-        self.stream += output.new_token_ids
-        if output.pooling_output is not None:
-            self.stream.append(int(output.pooling_output))
-        if output.new_logprobs is not None:
-            self.logprob_tokens += output.new_logprobs.logprob_token_ids[:, 0].tolist()
-        if output.new_prompt_logprobs_tensors is not None:
-            self.prompt_logprobs.append(output.new_prompt_logprobs_tensors.logprob_token_ids[:, 0].tolist())
-        self.turns_ended += output.finished
-        # vllm-ascend's recompute scheduler sends a request back to the proxy in place of preempting it.
-        self.cut_short |= output.stop_reason == "recomputed"
-
-    def complaint(self, model: Model) -> str | None:
-        job, expected = self.job, self.job.alone(model)
-        if self.stream != (expected if self.done and not self.cut_short else expected[: len(self.stream)]):
+    def complaint(self) -> str | None:
+        job, expected = self.job, self.job.alone()
+        is_whole = self.done and not (self.cut_short or self.failed)
+        if self.stream != (expected if is_whole else expected[: len(self.stream)]):
             return f"request {job.name} got the tokens {self.stream}, but alone it gets {expected}"
         if job.logprobs and self.logprob_tokens != self.stream:
             return f"request {job.name} got logprobs for {self.logprob_tokens} with the tokens {self.stream}"
-        if job.prompt_logprobs and self.stream and self.prompt_logprobs != [list(job.prompt[1:])]:
-            return f"request {job.name} got its prompt logprobs {len(self.prompt_logprobs)} times, not once"
-        if job.grammar and self.grammar.accepted != ([] if job.reasons else self.stream):
-            when = "while it was still reasoning" if job.reasons else f"for the stream {self.stream}"
-            return f"request {job.name}'s grammar was fed {self.grammar.accepted} {when}"
+        if job.prompt_logprobs and self.stream and not self._has_its_prompt_logprobs():
+            return f"request {job.name} got no prompt logprobs, or wrong ones"
+        if job.reasons and self.request and (fed := self.request.structured_output_request.grammar.accepted):
+            return f"request {job.name}'s grammar was fed {fed} while it was still reasoning"
         return None
+
+    def _has_its_prompt_logprobs(self) -> bool:
+        states, prompt = answers.states(self.job.prompt), self.job.prompt
+        expected = [
+            {token: 1 + answers.rank(state, token)} for state, token in zip(states, prompt, strict=False)
+        ]
+        got = [
+            {token: each.rank for token, each in position.items()} for position in self.prompt_logprobs[1:]
+        ]
+        return got == expected[1:]

@@ -57,7 +57,10 @@ def _ascend(sync: str | None, overlapping: str | None, options: dict[str, Any], 
             raise ImportError("vLLM's async scheduler was imported before vllm-ascend could replace its base")
     name = overlapping if setup.async_scheduling else sync
     return replace(
-        setup, scheduler=name and f"{_ASCEND}.{name}", additional_config={"scheduler_config": options}
+        setup,
+        npu=True,
+        scheduler=name and f"{_ASCEND}.{name}",
+        additional_config={"scheduler_config": options},
     )
 
 

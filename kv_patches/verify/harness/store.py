@@ -119,7 +119,7 @@ class StoreServer:
             ),
         )
         self._in_flight.append((step, output))
-        if len(self._in_flight) >= self.setup.depth:
+        if len(self._in_flight) > self.setup.async_scheduling:
             self.scheduler.update_from_output(*self._in_flight.popleft())
 
     def _forward(self, request_id: str, count: int) -> list[int]:

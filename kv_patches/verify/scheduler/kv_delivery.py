@@ -6,7 +6,9 @@ from kv_patches.verify.harness.simulation import Scenario, simulate_on
 
 PRODUCER = Setup(pool=2, transfer=peer.transfer("kv_producer"))
 CASES = {
-    "a preemption on a prefill server": Scenario(PRODUCER, (job("a", 4, 2), job("b", 4, 1, hands_off=True)))
+    "a preemption on a prefill server": Scenario(
+        PRODUCER, (job("a", 4, 2), job("b", 4, 1, transfers=peer.HAND_OFF))
+    )
 }
 
 

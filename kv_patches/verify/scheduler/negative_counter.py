@@ -8,8 +8,7 @@ from vllm.v1.outputs import KVConnectorOutput
 
 from kv_patches.verify import Fault, NotApplicable
 from kv_patches.verify.harness import peer
-from kv_patches.verify.harness.engine import Setup, make_request, make_scheduler
-from kv_patches.verify.harness.paged_worker import model_output
+from kv_patches.verify.harness.engine import Setup, make_request, make_scheduler, model_output
 
 PROMPT = list(range(1, 14))
 

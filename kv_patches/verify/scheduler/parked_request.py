@@ -2,6 +2,7 @@ from kv_patches.verify import NotApplicable
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import job
+from kv_patches.verify.harness.peer import Load, Transfers
 from kv_patches.verify.harness.schedulers import has_upstream_fix
 from kv_patches.verify.harness.simulation import simulate
 
@@ -10,5 +11,6 @@ def reproduce() -> str:
     if not has_upstream_fix():
         raise NotApplicable("without patches, this build parks no request")
     consumer = Setup(pp=3, pool=4, transfer=peer.transfer("kv_consumer"))
-    simulate(consumer, job("a", 8, 1, loads=True), job("b", 7, 4, loads=True), job("c", 8, 1, loads=True))
+    sizes = {"a": (8, 1), "b": (7, 4), "c": (8, 1)}
+    simulate(consumer, *(job(name, *size, Transfers(Load(size[0] - 1))) for name, size in sizes.items()))
     return "a request whose KV had arrived ran ahead of a preempted one, and both finished"

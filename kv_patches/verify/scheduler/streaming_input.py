@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import job
-from kv_patches.verify.harness.paged_worker import VOCABULARY
+from kv_patches.verify.harness.server.answers import VOCABULARY
 from kv_patches.verify.harness.simulation import simulate
 
 

@@ -4,7 +4,7 @@ from kv_patches.scheduler.deferred_frees import PROFILING_CHUNK_MODULE as MODULE
 from kv_patches.verify import NotApplicable
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.schedulers import variants
-from kv_patches.verify.harness.transfer_simulation import simulate_after
+from kv_patches.verify.harness.simulation import simulate_after
 from kv_patches.verify.worker.deferred_free import JOBS
 
 

@@ -1,8 +1,9 @@
 from kv_patches.verify.harness.engine import Setup
-from kv_patches.verify.harness.transfer_simulation import job, simulate_after
-from kv_patches.verify.harness.wire import Load, Plan
+from kv_patches.verify.harness.jobs import job
+from kv_patches.verify.harness.peer import Load, Transfers
+from kv_patches.verify.harness.simulation import simulate_after
 
-JOBS = (job("a", 8, 4, aborts=1), job("b", 7, 1, Plan(Load(7)), arrives=1))
+JOBS = (job("a", 8, 4, aborts=1), job("b", 7, 1, Transfers(Load(7)), arrives=1))
 
 
 def reproduce() -> str:

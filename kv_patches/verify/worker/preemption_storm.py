@@ -1,6 +1,8 @@
 from kv_patches.verify import Fault
+from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup
-from kv_patches.verify.harness.transfer_simulation import job, prepare, wired
+from kv_patches.verify.harness.jobs import job
+from kv_patches.verify.harness.simulation import prepare
 
 REQUESTS = 8
 
@@ -8,7 +10,7 @@ REQUESTS = 8
 def reproduce() -> str:
     # Each request fills two blocks. The first needs a third at once, and the others not yet.
     jobs = [job(f"r{index}", 5 if index else 8, 3) for index in range(REQUESTS)]
-    simulation = prepare(Setup(pool=2 * REQUESTS, transfer=wired(role="kv_consumer")), *jobs)
+    simulation = prepare(Setup(pool=2 * REQUESTS, transfer=peer.transfer(role="kv_consumer")), *jobs)
     while not simulation.preemptions and simulation.tick < 10:
         simulation.step()
     if simulation.preemptions != 1:

@@ -11,9 +11,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiCo
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 
 from kv_patches.verify.harness import peer
-from kv_patches.verify.harness.engine import Setup, make_config, make_request, make_scheduler
-from kv_patches.verify.harness.jobs import END_OF_THOUGHT, Job, job
-from kv_patches.verify.harness.paged_worker import PagedWorker
+from kv_patches.verify.harness.engine import Setup, make_config, make_request, make_scheduler, model_output
+from kv_patches.verify.harness.jobs import Job, job
+from kv_patches.verify.harness.server.answers import END_OF_THOUGHT
 from kv_patches.verify.harness.simulation import simulate
 
 stale_output = pytest.mark.patch("scheduler.stale-output")
@@ -24,11 +24,11 @@ any_release = pytest.mark.patch("scheduler.reused-id")
 def preempted_in_flight(role=None):
     """Request b is preempted while its first token is on the way. Returns the step that has it."""
     setup = Setup(pool=2, transfer=role and peer.transfer(role))
-    scheduler, worker = make_scheduler(setup), PagedWorker(setup)
+    scheduler = make_scheduler(setup)
     scheduler.add_request(make_request(setup, "a", [1, 2, 3, 4], 2))
     scheduler.add_request(request := make_request(setup, "b", [5, 6, 7, 8], 3))
     batch = scheduler.schedule()
-    output = worker.execute(batch)
+    output = model_output(["a", "b"], sampled_token_ids=[[9], [9]])
     scheduler.schedule()
     assert request.num_preemptions == 1
     return scheduler, request, (batch, output)
@@ -71,7 +71,7 @@ def test_a_kept_output_is_judged_on_its_new_tokens_alone(drafts):
 @any_release
 def test_steps_overlap_again_once_a_pooling_request_has_ended():
     embeddings = [job(f"e{index}", 4, None, arrives=10 + index) for index in range(4)]
-    setup = Setup(pool=2, transfer=peer.transfer("kv_both"))
+    setup = Setup(pool=2, pooling=True, transfer=peer.transfer("kv_both"))
     assert simulate(setup, job("a", 4, None), *embeddings, resets=(1,)).most_in_flight == 2
 
 

@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector import factory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kv_patches.verify.harness import engine
-from kv_patches.verify.harness.paged_worker import model_output
+from kv_patches.verify.harness.engine import model_output
 from kv_patches.verify.harness.reports import stages
 
 BLOCK_SIZE = 32

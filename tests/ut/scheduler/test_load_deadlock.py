@@ -4,14 +4,15 @@ pytest.importorskip("vllm.utils.hashing")
 
 from kv_patches.scheduler.load_deadlock import GIVEN_UP
 from kv_patches.verify.harness.engine import Setup
-from kv_patches.verify.harness.transfer_simulation import job, prepare, simulate
-from kv_patches.verify.harness.wire import Load, Plan
+from kv_patches.verify.harness.jobs import job
+from kv_patches.verify.harness.peer import Load, Transfers
+from kv_patches.verify.harness.simulation import simulate
 
 pytestmark = pytest.mark.patch("worker.load-deadlock")
 
 
 def test_loads_run_ahead_of_an_urgent_request_that_needs_their_blocks_and_lose_nothing():
-    loads = [job(name, 7, 1, Plan(Load(7, ticks=(3,))), priority=1) for name in "ab"]
+    loads = [job(name, 7, 1, Transfers(Load(7, ticks=(3,))), priority=1) for name in "ab"]
     before = GIVEN_UP.count
     simulation = simulate(Setup(pool=4, policy="priority"), *loads, job("urgent", 11, 1, arrives=1))
     assert (simulation.preemptions, GIVEN_UP.count) == (0, before)
@@ -20,18 +21,18 @@ def test_loads_run_ahead_of_an_urgent_request_that_needs_their_blocks_and_lose_n
 @pytest.mark.parametrize("policy", ["fcfs", "priority"])
 def test_failed_loads_that_hold_the_pool_all_end(policy):
     load = Load(7, fails_on=(0,), again=True, heals=True)
-    simulate(Setup(pool=6, policy=policy), *(job(name, 15, 2, Plan(load)) for name in "abc"))
+    simulate(Setup(pool=6, policy=policy), *(job(name, 15, 2, Transfers(load)) for name in "abc"))
 
 
 def test_loads_that_only_half_fit_do_not_preempt_each_other_for_ever():
     setup = Setup(pool=9, long_prefill_threshold=4, async_scheduling=False)
-    assert simulate(setup, *(job(name, 31, 1, Plan(Load(16, again=True))) for name in "ab")).preemptions == 0
+    assert (
+        simulate(setup, *(job(name, 31, 1, Transfers(Load(16, again=True))) for name in "ab")).preemptions
+        == 0
+    )
 
 
 def test_loads_that_leave_no_room_for_lookahead_slots_all_end():
-    simulation = prepare(Setup(pool=4), *(job(name, 8, 1, Plan(Load(8))) for name in "ab"))
-    # As with EAGLE or MTP, whose configs need a model.
-    vars(simulation.scheduler).update(num_lookahead_tokens=2, use_eagle=True)
     before = GIVEN_UP.count
-    simulation.run()
+    simulate(Setup(pool=4, draft_tokens=2), *(job(name, 8, 1, Transfers(Load(8))) for name in "ab"))
     assert GIVEN_UP.count == before + 1

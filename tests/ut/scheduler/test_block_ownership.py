@@ -8,10 +8,11 @@ pytest.importorskip("vllm.utils.hashing")
 from vllm.v1.outputs import KVConnectorOutput
 
 from kv_patches.scheduler.block_ownership import LATE_REPORTS
-from kv_patches.verify.harness.engine import Setup, free_blocks
-from kv_patches.verify.harness.paged_worker import model_output
-from kv_patches.verify.harness.transfer_simulation import job, prepare, simulate, wired
-from kv_patches.verify.harness.wire import Load, Plan, Save
+from kv_patches.verify.harness import peer
+from kv_patches.verify.harness.engine import Setup, free_blocks, model_output
+from kv_patches.verify.harness.jobs import job
+from kv_patches.verify.harness.peer import Load, Save, Transfers
+from kv_patches.verify.harness.simulation import prepare, simulate
 
 pytestmark = pytest.mark.patch("worker.block-ownership")
 
@@ -20,14 +21,16 @@ LOADED, SAVED = {"finished_recving": {"a"}}, {"finished_sending": {"a"}}
 
 
 def after_steps(count, client):
-    simulation = prepare(Setup(tp=2, block_size=16, pool=4, async_scheduling=False), client)
+    simulation = prepare(
+        Setup(tp=2, block_size=16, pool=4, async_scheduling=False, transfer=peer.transfer()), client
+    )
     for _ in range(count):
         simulation.step()
     return simulation.scheduler
 
 
 def aborted_during_its_load():
-    return after_steps(2, job("a", 40, 4, Plan(Load(32, ticks=NEVER), (Save(ticks=NEVER),)), aborts=1))
+    return after_steps(2, job("a", 40, 4, Transfers(Load(32, ticks=NEVER), (Save(ticks=NEVER),)), aborts=1))
 
 
 def report(scheduler, **reports):
@@ -87,7 +90,7 @@ def test_a_report_that_the_connector_adds_ends_only_its_own_hold():
 
 
 def test_a_window_does_not_move_under_an_aborted_load():
-    simulate(Setup(windows=(8,)), job("a", 30, 4, Plan(Load(10, ticks=(6,))), aborts=2))
+    simulate(Setup(windows=(8,)), job("a", 30, 4, Transfers(Load(10, ticks=(6,))), aborts=2))
 
 
 def test_an_engine_that_only_polls_for_reports_rests_between_steps():
@@ -106,12 +109,12 @@ def test_an_engine_that_only_polls_for_reports_rests_between_steps():
 @pytest.mark.parametrize(
     "plan",
     [
-        Plan(saves=(Save(0, (0,), eager=True), Save(1, (0,), eager=True), Save(2, (5, 1)))),
-        Plan(saves=(Save(0, (1,)), Save(2, (9,))), echo=1),
-        Plan(saves=(Save(0, (1, 6)), Save(1, (9,))), stutter=True),
-        Plan(Load(32, child=2, ticks=(9,)), empty_pull=0),
+        Transfers(saves=(Save(0, (0,), eager=True), Save(1, (0,), eager=True), Save(2, (5, 1)))),
+        Transfers(saves=(Save(0, (1,)), Save(2, (9,))), echo=1),
+        Transfers(saves=(Save(0, (1, 6)), Save(1, (9,))), stutter=True),
+        Transfers(Load(32, child=2, ticks=(9,)), empty_pull=0),
     ],
     ids=["two early savers", "a child repeats itself", "a rank repeats itself", "a sibling's empty pull"],
 )
 def test_one_child_never_ends_the_transfer_of_another(plan, pp):
-    simulate(Setup(tp=2, pp=pp, block_size=16, transfer=wired(children=3)), job("a", 40, 1, plan))
+    simulate(Setup(tp=2, pp=pp, block_size=16, transfer=peer.transfer(children=3)), job("a", 40, 1, plan))

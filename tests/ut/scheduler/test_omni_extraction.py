@@ -8,9 +8,10 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm_omni.outputs import OmniModelRunnerOutput
 
 from kv_patches.verify.harness.engine import Setup, free_blocks
+from kv_patches.verify.harness.jobs import job
+from kv_patches.verify.harness.peer import Save, Transfers
 from kv_patches.verify.harness.schedulers import variants
-from kv_patches.verify.harness.transfer_simulation import job, prepare
-from kv_patches.verify.harness.wire import Plan, Save
+from kv_patches.verify.harness.simulation import prepare
 
 pytestmark = pytest.mark.patch("worker.block-ownership")
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.patch("worker.block-ownership")
 @pytest.mark.parametrize("steps", [["save", "copy"], ["copy", "save"], ["copy save"]])
 def test_blocks_are_freed_when_both_have_ended(steps):
     setup = variants()["vllm-omni autoregressive"](Setup(pool=4, async_scheduling=False))
-    simulation = prepare(setup, job("a", 7, 1, Plan(saves=(Save(ticks=(10**6,)),))))
+    simulation = prepare(setup, job("a", 7, 1, Transfers(saves=(Save(ticks=(10**6,)),))))
     scheduler = simulation.scheduler
     scheduler._should_transfer_kv_for_request = lambda request_id: True
     simulation.step()

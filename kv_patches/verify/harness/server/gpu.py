@@ -1,0 +1,32 @@
+"""vLLM's GPU worker, with its V1 or V2 model runner."""
+
+import importlib
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm.distributed import get_pp_group
+from vllm.v1.worker import gpu_worker
+
+from kv_patches.verify.harness.server import device, drafter
+from kv_patches.verify.harness.server.model import Model
+
+
+def make_worker(config: Any, model: Model, v2: bool) -> Any:
+    module = importlib.import_module(
+        "vllm.v1.worker.gpu.model_runner" if v2 else "vllm.v1.worker.gpu_model_runner"
+    )
+    device.install(module)
+    worker = gpu_worker.Worker(config, 0, get_pp_group().rank, "")
+    worker.device = torch.device("cpu")
+    loader = SimpleNamespace(load_model=lambda **configs: model)
+    scripted = {"get_model_loader": lambda config: loader, "init_speculator": drafter.Speculator}
+    with mock.patch.dict(vars(module), scripted):
+        runner = worker.model_runner = module.GPUModelRunner(config, worker.device)
+        if hasattr(runner, "drafter"):
+            drafter.script_v1(runner.drafter)
+        runner.load_model()
+    if hasattr(gpu_worker, "row_specs"):  # The newest releases check what a PP stage receives.
+        worker._pp_recv_specs = gpu_worker.row_specs(model.make_empty_intermediate_tensors(1).tensors)
+    return worker
