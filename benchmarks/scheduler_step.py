@@ -119,7 +119,7 @@ def main():
     for running in STEPS:
         ratio, stock_us = step_ratio(running)
         print(f"{running} running: stock {stock_us:.0f} us a step, patched {ratio:.3f} times that")
-        results.append({"name": f"Scheduler step, {running:,} running", "ratio": ratio, "target": 1.02})
+        results.append({"name": f"Scheduler step, {running:,} running", "ratio": ratio, "target": 1.01})
     gc.enable()
     results.append({"name": "Memory, 100,000 requests over 10,000", "ratio": memory_ratio(), "target": 1.01})
     print(f"off: {off_cost_ms():.2f} ms")

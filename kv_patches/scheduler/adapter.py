@@ -233,6 +233,10 @@ class Adapter:
             self.logprobs.hold_back_undelivered(output, results, fates)
         if self.progress and self.progress.one_at_a_time:
             self.progress.note_outputs(results)
+        if self.ownership and self.ownership.holds.by_request:
+            self.ownership.end_overdue_holds()
+            if Rule.POLLING in self.rules and not batch.total_num_scheduled_tokens:
+                self.ownership.rest_while_polling()
         if self.frees:
             self.frees.release_landed()
         return results

@@ -11,21 +11,24 @@ judges each report, and the scheduler sees only those that it should act on. The
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from types import ModuleType
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
-from kv_patches.runtime import VLLM, Hook, Intervention, Patch, own_class, wrap
-from kv_patches.scheduler import releases
+from kv_patches.runtime import VLLM, Intervention, Patch, logger, wrap
+from kv_patches.scheduler import releases, stores
 from kv_patches.scheduler.attach import Rule, enables
 from kv_patches.scheduler.holds import Holds, Report, Transfer
-from kv_patches.scheduler.protocols import KVConnectorOutput, ModelRunnerOutput, Request, Scheduler
+from kv_patches.scheduler.protocols import (
+    KVConnectorOutput,
+    ModelRunnerOutput,
+    Request,
+    SaveAnswer,
+    Scheduler,
+)
 
 LATE_REPORTS = Intervention("late_reports", "Transfer reports that no request was waiting for")
 HELD_FREES = Intervention("held_frees", "Frees that waited for another transfer of the same request")
 
 Result = TypeVar("Result")
-Answer = tuple[bool, object]
-"""Whether a connector saves a finished request, and its `kv_transfer_params`."""
 
 
 class BlockOwnership:
@@ -38,6 +41,7 @@ class BlockOwnership:
         "Scheduler._update_from_kv_xfer_finished(kv_connector_output)",
         "Scheduler.finished_recving_kv_req_ids",
         "Scheduler.requests",
+        *releases.CHILDREN_SEAMS,
         f"{releases.MANAGER}.remove_skipped_blocks(...)",
         f"{releases.CONNECTOR}.update_connector_output(connector_output)",
         "vllm.v1.outputs:KVConnectorOutput.finished_recving",
@@ -48,6 +52,8 @@ class BlockOwnership:
     def __init__(self, scheduler: Scheduler) -> None:
         self.holds = Holds()
         self._scheduler = scheduler
+        self._loaders: dict[str, object] = {}
+        """For each request that finished during its load, the connector that loads it."""
 
     def finish(
         self, finish: Callable[[Request, bool], Result], request: Request, delay_free_blocks: bool = False
@@ -55,6 +61,7 @@ class BlockOwnership:
         request_id = request.request_id
         if delay_free_blocks:
             self.holds.add(request_id, Transfer.LOAD)
+            self._loaders[request_id] = releases.loader_of(self._scheduler.connector, request_id)
         result = finish(request, delay_free_blocks)
         if request_id in self.holds.by_request and request_id in releases.awaited_extractions(
             self._scheduler
@@ -62,7 +69,7 @@ class BlockOwnership:
             self.holds.add(request_id, Transfer.EXTRACTION)
         return result
 
-    def ask_connector(self, ask: Callable[[Request], Answer], request: Request) -> Answer:
+    def ask_connector(self, ask: Callable[[Request], SaveAnswer], request: Request) -> SaveAnswer:
         if request.request_id in self.holds.by_request:
             # 0.18 would move a window to the end of the prompt, and free blocks that are being loaded.
             with wrap(self._scheduler.kv_cache_manager, "remove_skipped_blocks", lambda remove: None):
@@ -75,6 +82,7 @@ class BlockOwnership:
 
     def free(self, free: Callable[[Request], None], request: Request) -> None:
         self.holds.forget(request.request_id)
+        self._loaders.pop(request.request_id, None)
         return free(request)
 
     def take_reports(
@@ -127,7 +135,22 @@ class BlockOwnership:
             return self._is_late(request_id, transfer)
         if report is Report.NOT_LAST:
             HELD_FREES.record("request %r keeps its blocks after its %s", request_id, transfer.name.lower())
+            other = Transfer.SAVE if transfer is Transfer.LOAD else Transfer.LOAD
+            if other in self.holds.by_request[request_id]:
+                seconds = stores.patience(self._loaders.pop(request_id), other)
+                self.holds.deadlines[request_id] = (time.monotonic() + seconds, other)
         return report is Report.LAST
+
+    def end_overdue_holds(self) -> None:
+        for request_id, transfer in self.holds.overdue(time.monotonic()):
+            logger.warning(
+                "kv-patches: no longer waiting for the %s report of aborted request %r",
+                transfer.name.lower(),
+                request_id,
+            )
+            releases.end_aborted_load(self._scheduler, request_id)
+            if self._frees(request_id, transfer):
+                self._scheduler._free_blocks(self._scheduler.requests[request_id])
 
     def _is_late(self, request_id: str, transfer: Transfer) -> bool:
         LATE_REPORTS.record(
@@ -143,6 +166,7 @@ class BlockOwnership:
             report = self.holds.end(request_id, Transfer.EXTRACTION)
             if report is Report.LAST:
                 self.holds.forget(request_id)
+                self._loaders.pop(request_id, None)
             elif report is Report.NOT_LAST:
                 HELD_FREES.record("request %r keeps its blocks after its extraction", request_id)
                 releases.stop_awaiting_extraction(self._scheduler, request_id)
@@ -156,28 +180,13 @@ class BlockOwnership:
             return True
         return bool(self.holds.by_request) and self._scheduler.pause_state.name == "UNPAUSED"
 
+    def rest_while_polling(self) -> None:
+        """After an empty step. The engine yields to the connector's threads only for unfinished requests.
 
-class _EngineCore(Protocol):
-    scheduler: Scheduler
-
-
-def _step_and_rest(step: Callable[[], bool], core: _EngineCore) -> bool:
-    executed = step()
-    # The engine yields to the connector's threads like this only while requests are unfinished.
-    if not executed and not core.scheduler.has_unfinished_requests() and core.scheduler.has_requests():
-        time.sleep(0.001)
-    return executed
-
-
-def _rest_while_polling(module: ModuleType) -> None:
-    def build(init: Callable[[], None], core: _EngineCore) -> None:
-        init()
-        # Ray derives a class for its actors, and copies into it the functions behind our wrappers.
-        if isinstance(core, module.EngineCoreActorMixin):
-            wrap(core, "_process_engine_step", lambda step: _step_and_rest(step, core))
-
-    wrap(own_class(module, "EngineCoreProc"), "_process_engine_step", _step_and_rest)
-    wrap(own_class(module, "EngineCore"), "__init__", build)
+        This is not a wrapper on the engine's loop, since Ray's actors run a copy of that without wrappers.
+        """
+        if not self._scheduler.has_unfinished_requests():
+            time.sleep(0.001)
 
 
 PATCH = Patch(
@@ -192,6 +201,7 @@ PATCH = Patch(
     not_needed={},
     hooks=(
         enables(Rule.BLOCK_OWNERSHIP, seams=BlockOwnership.SEAMS),
+        stores.ASCEND_STORE_HOOK,
         *releases.ABORTED_LOAD_HOOKS,
         *releases.EXTRACTION_HOOKS,
         replace(
@@ -200,19 +210,9 @@ PATCH = Patch(
                 seams=(
                     "Scheduler.has_finished_requests()",
                     "Scheduler.pause_state",
+                    "Scheduler.has_unfinished_requests()",
                     "vllm.v1.core.sched.interface:PauseState.UNPAUSED",
                 ),
-            ),
-            when=releases.SLEEPS_ON_HOLDS,
-        ),
-        Hook(
-            "vllm.v1.engine.core",
-            _rest_while_polling,
-            (
-                "EngineCore.__init__(...)",
-                "EngineCoreActorMixin",
-                "EngineCoreProc._process_engine_step()",
-                "EngineCoreProc.scheduler",
             ),
             when=releases.SLEEPS_ON_HOLDS,
         ),

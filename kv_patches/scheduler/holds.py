@@ -5,6 +5,8 @@
 2. A report ends its own hold and no other.
 3. The report that ends the last hold frees the blocks.
 4. Any other report about the request is late, and changes nothing.
+5. Stock frees at the first report, so some connectors send only one for a request that is aborted
+   during its load. After that one, the other is awaited for as long as `stores.patience` says.
 
 Steps in flight are not holds. The free itself waits for them, as it does after a preemption.
 """
@@ -28,6 +30,7 @@ class Report(Enum):
 class Holds:
     def __init__(self) -> None:
         self.by_request: dict[str, set[Transfer]] = {}
+        self.deadlines: dict[str, tuple[float, Transfer]] = {}
 
     def add(self, request_id: str, transfer: Transfer) -> None:
         self.by_request.setdefault(request_id, set()).add(transfer)
@@ -38,7 +41,13 @@ class Holds:
         if transfer not in held:
             return Report.LATE
         held.remove(transfer)
+        if transfer is not Transfer.EXTRACTION:
+            self.deadlines.pop(request_id, None)
         return Report.NOT_LAST if held else Report.LAST
+
+    def overdue(self, now: float) -> list[tuple[str, Transfer]]:
+        return [(name, transfer) for name, (deadline, transfer) in self.deadlines.items() if deadline <= now]
 
     def forget(self, request_id: str) -> None:
         self.by_request.pop(request_id, None)
+        self.deadlines.pop(request_id, None)

@@ -120,6 +120,8 @@ class EngineCoreOutputs(Protocol):
 
 
 OutputsByClient = Mapping[int, EngineCoreOutputs]
+SaveAnswer = tuple[bool, object]
+"""Whether a connector saves a finished request, and its `kv_transfer_params`."""
 
 
 class Scheduler(Protocol):
@@ -140,7 +142,6 @@ class Scheduler(Protocol):
     finished_recving_kv_req_ids: set[str]
     failed_recving_kv_req_ids: set[str]
 
-    def has_requests(self) -> bool: ...
     def has_unfinished_requests(self) -> bool: ...
     def _preempt_request(self, request: Request, timestamp: float) -> None: ...
     def _free_blocks(self, request: Request) -> None: ...

@@ -256,7 +256,7 @@ def end_aborted_load(scheduler: Scheduler, request_id: str) -> None:
 
 # Connectors.
 
-CHILDREN_SEAMS = (f"{MULTI_CONNECTOR}._connectors",)
+CHILDREN_SEAMS = (f"{MULTI_CONNECTOR}._connectors", f"{MULTI_CONNECTOR}._requests_to_connector")
 
 
 def leaf_connectors(connector: object | None) -> list[object]:
@@ -265,6 +265,12 @@ def leaf_connectors(connector: object | None) -> list[object]:
         return []
     children = vars(connector).get("_connectors")
     return [leaf for child in children for leaf in leaf_connectors(child)] if children else [connector]
+
+
+def loader_of(connector: object, request_id: str) -> object:
+    """The connector, or the child of a `MultiConnector` that loads the request."""
+    child = vars(connector).get("_requests_to_connector", {}).get(request_id)
+    return connector if child is None else loader_of(vars(connector)["_connectors"][child], request_id)
 
 
 def is_kind(connector: object, *prefixes: str) -> bool:
