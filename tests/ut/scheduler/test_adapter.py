@@ -164,7 +164,7 @@ def test_a_request_that_gave_up_its_blocks_does_not_wait_for_a_load_that_never_s
 
 
 def test_sessions_keep_their_blocks_under_a_connector_that_would_save_from_them(monkeypatch, log):
-    monkeypatch.setattr(peer.PeerConnector, "__name__", "LMCacheMPConnector")
+    monkeypatch.setattr(peer, "PeerConnector", type("LMCacheMPConnector", (peer.PeerConnector,), {}))
     assert "_update_request_as_session" not in Engine().wrapped()
     assert "scheduler.queued-session stands aside" in log.text
 
