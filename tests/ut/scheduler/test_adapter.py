@@ -140,7 +140,7 @@ def test_an_argument_that_a_vendor_adds_reaches_every_wrapped_method(monkeypatch
     fail_a_sync_load(engine)
     session_ahead_of_a_load(engine)
     assert engine.tokens() == {"b": 4, "session": 2, "a": 1}
-    assert {"schedule", "_preempt_request", "_free_blocks", "_connector_finished", "add_request"} <= called
+    assert {"schedule", "_handle_invalid_blocks", "_free_blocks", "_connector_finished"} <= called
 
 
 def test_a_session_that_gives_up_its_blocks_lets_a_finished_load_run():
