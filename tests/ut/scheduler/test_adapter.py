@@ -21,8 +21,7 @@ from kv_patches.scheduler import attach, releases, stores
 from kv_patches.scheduler.adapter import Adapter
 from kv_patches.scheduler.attach import Rule
 from kv_patches.verify.harness import peer
-from kv_patches.verify.harness.engine import Setup, free_blocks, make_request, make_scheduler
-from kv_patches.verify.harness.paged_worker import model_output
+from kv_patches.verify.harness.engine import Setup, free_blocks, make_request, make_scheduler, model_output
 
 pytestmark = pytest.mark.patch("worker.block-ownership")
 
@@ -31,15 +30,15 @@ LOADED, SAVED = {"finished_recving": {"a"}}, {"finished_sending": {"a"}}
 
 class Engine:
     def __init__(self, role="kv_consumer", failure_policy="fail", **setup):
-        transfer = role and {**peer.transfer(role), "kv_load_failure_policy": failure_policy}
+        transfer = role and peer.transfer(role, policy=failure_policy)
         self.setup = Setup(**{"async_scheduling": False, "transfer": transfer, **setup})
         self.scheduler = make_scheduler(self.setup)
         self.outputs = []
 
     def add(self, name, length, max_tokens=1, loads=False, **arguments):
-        sampling = {"extra_args": {"kv_transfer_params": {"do_remote_prefill": True}}} if loads else None
-        request = make_request(self.setup, name, [1] * length, max_tokens, sampling, **arguments)
-        self.scheduler.add_request(request)
+        if loads:
+            self.scheduler.connector.peer.scripts[name] = peer.Transfers(peer.Load(length - 1))
+        self.scheduler.add_request(make_request(self.setup, name, [1] * length, max_tokens, **arguments))
 
     def land(self, batch, prompt_logprobs=None, **report):
         names = list(batch.num_scheduled_tokens)

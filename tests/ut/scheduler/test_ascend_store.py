@@ -24,8 +24,7 @@ from vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store import (
 from vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.backend.mooncake_backend import MooncakeBackend
 
 from kv_patches.verify.harness import peer
-from kv_patches.verify.harness.engine import Setup, free_blocks, make_request, make_scheduler
-from kv_patches.verify.harness.paged_worker import model_output
+from kv_patches.verify.harness.engine import Setup, free_blocks, make_request, make_scheduler, model_output
 
 POOL = 64
 
@@ -61,9 +60,8 @@ class Server:
         if busy:  # The ranks save only in a step that has a forward pass.
             self.scheduler.add_request(make_request(self.setup, "busy", [3] * 4, 1))
 
-    def load(self, **params):
-        sampling = {"extra_args": {"kv_transfer_params": params}}
-        self.scheduler.add_request(request := make_request(self.setup, "a", list(range(80)), 1, sampling))
+    def load(self):
+        self.scheduler.add_request(request := make_request(self.setup, "a", list(range(80)), 1))
         self.step()
         assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
 
@@ -131,7 +129,8 @@ def test_the_load_of_another_connector_waits_for_no_save():
     children = [peer.transfer("kv_consumer"), store("kv_consumer", consumer_is_to_put=True)]
     both = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": children}}
     server = Server({**both, "kv_role": "kv_consumer"}, busy=True)
-    server.load(do_remote_prefill=True)
+    server.scheduler.connector._connectors[0].peer.scripts["a"] = peer.Transfers(peer.Load(79))
+    server.load()
     server.abort()
     server.step()
     assert free_blocks(server.scheduler) == POOL - 5
