@@ -1,6 +1,7 @@
 """The sessions behind the Makefile. Their environments come from tools/environments.py."""
 
 import os
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,9 @@ LOOPBACK = "tools/loopback"
 VLLM, ASCEND, OMNI, NEWEST = TESTED_ALWAYS
 OMNI_SERVERS = ["tests/e2e/omni_connectors", "tests/e2e/omni_standalone"]
 ASCEND_SERVERS = ["tests/e2e/dcp"]
+PRESSURE = "tests/e2e/test_memory_pressure.py"
+# It waits for minutes, so only `make matrix` runs it.
+BACKLOG = "tests/e2e/test_prefill_backlog.py"
 # The unit tests that run engine classes, by the kind of environment.
 UNIT = {
     "vllm": [
@@ -40,9 +44,11 @@ UNIT_SUITES = [
 ]
 SERVER_SUITES = [
     (ASCEND, ASCEND_SERVERS),
-    (VLLM, ["tests/e2e", *(f"--ignore={path}" for path in OMNI_SERVERS + ASCEND_SERVERS)]),
+    (VLLM, ["tests/e2e", *(f"--ignore={path}" for path in (*OMNI_SERVERS, *ASCEND_SERVERS, BACKLOG))]),
+    (NEWEST, [PRESSURE]),
     (OMNI, OMNI_SERVERS),
 ]
+MATRIX_SERVERS = {name: [PRESSURE, BACKLOG] for name in ("vllm-0.18.0", "vllm-0.23.0", VLLM, NEWEST)}
 BENCHMARKS = [
     (VLLM, "scheduler_step"),
     (VLLM, "start_up"),
@@ -64,59 +70,58 @@ def lint(session: nox.Session) -> None:
         session.run(sys.executable, "-m", *command)
 
 
+def pytest(folder: Path, arguments: list[str]) -> list[str]:
+    """Prints its output in one piece, as another job may run beside it. Returns what failed."""
+    # Installing needs the package index.
+    isolation = [] if folder.name == "lint" else [LOOPBACK]
+    device = os.environ.get("DEVICE", "cpu").strip().lower()
+    command = [*isolation, f"{folder}/bin/python", "-m", "pytest", "-q", f"--device={device}", *arguments]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    title = f"{folder.name}: pytest {shlex.join(arguments)}"
+    print(f"== {title}\n{done.stdout}", flush=True)
+    return [f"{title} failed"] if done.returncode else []
+
+
+def problems(name: str, report: support.Report) -> list[str]:
+    return [f"{name}: {problem}" for problem in support.problems(report)]
+
+
 @nox.session
 def test(session: nox.Session) -> None:
-    """The unit tests run beside the end-to-end ones, and `verify` after them."""
+    """Two jobs run at a time. The servers are one job, so that they never compete with each other."""
     folders = {name: set_up(name) for name in ("lint", *TESTED_ALWAYS)}
-    device = os.environ.get("DEVICE", "cpu").strip().lower()
 
-    def run(suites: list[tuple[str, list[str]]]) -> list[str]:
-        failures = []
-        for name, paths in suites:
-            # Installing needs the package index.
-            isolation = [] if name == "lint" else [LOOPBACK]
-            command = [
-                *isolation,
-                f"{folders[name]}/bin/python",
-                "-m",
-                "pytest",
-                "-q",
-                f"--device={device}",
-                *paths,
-            ]
-            done = subprocess.run(
-                command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
-            )
-            print(f"== {name}: {' '.join(paths)}\n{done.stdout}", flush=True)
-            if done.returncode:
-                failures.append(f"{name}: {paths[0]} and the rest of its suite did not all pass")
-        return failures
+    def servers() -> list[str]:
+        return [failure for name, arguments in SERVER_SUITES for failure in pytest(folders[name], arguments)]
 
-    with ThreadPoolExecutor() as lanes:
-        failures = [failure for lane in lanes.map(run, (UNIT_SUITES, SERVER_SUITES)) for failure in lane]
-    for name in TESTED_ALWAYS:
-        failures += [f"{name}: {problem}" for problem in support.problems(support.verify(folders[name]))]
-    if failures:
+    def verify(name: str) -> list[str]:
+        return problems(name, support.verify(folders[name]))
+
+    with ThreadPoolExecutor(2) as lanes:
+        jobs = [
+            lanes.submit(servers),
+            *(lanes.submit(pytest, folders[name], arguments) for name, arguments in UNIT_SUITES),
+            *(lanes.submit(verify, name) for name in TESTED_ALWAYS),
+        ]
+    if failures := [failure for job in jobs for failure in job.result()]:
         session.error("\n".join(failures))
 
 
 @nox.session
 def matrix(session: nox.Session) -> None:
-    """`verify` and the quick unit tests on each release, one at a time. It writes docs/support.md."""
+    """`verify`, the quick unit tests and any server tests of each release. It writes docs/support.md."""
     wanted = os.environ.get("RELEASE", "").replace(",", " ").split()
     failures = []
     for name in map(environment_name, wanted) if wanted else support.ENVIRONMENTS:
-        report = support.verify(set_up(name))
-        problems = support.problems(report)
-        try:
-            session.run(
-                LOOPBACK, python(name), "-m", "pytest", "-q", "-m", "not slow", *UNIT[name.partition("-")[0]]
-            )
-        except nox.command.CommandFailed:
-            problems.append("the unit tests failed")
-        failures += [f"{name}: {problem}" for problem in problems]
-        if not problems:
+        folder = set_up(name)
+        report = support.verify(folder)
+        found = problems(name, report)
+        found += pytest(folder, ["-m", "not slow", *UNIT[name.partition("-")[0]]])
+        if name in MATRIX_SERVERS:
+            found += pytest(folder, MATRIX_SERVERS[name])
+        if not found:
             support.record(name, report)
+        failures += found
     if failures:
         session.error("\n".join(failures))
 

@@ -56,9 +56,9 @@ def test_late_writes_leave_the_decode_servers_other_requests_alone(pair, expecte
         checks.assert_right(await gather(alone, UNRELATED, 1), right)
 
         tell(pair.prefill, "/resume")
-        checks.assert_right(await asyncio.gather(*prefills), expected(BACKLOG, 1))
+        return await asyncio.gather(*prefills)
 
-    asyncio.run(run())
+    checks.assert_right(asyncio.run(run()), expected(BACKLOG, 1))
     checks.assert_alive_and_drained(*pair.servers, limit_s=GIVES_UP_S)
     cached = pair.decode.metric("vllm:prefix_cache_hits_total")
     checks.assert_right(asyncio.run(gather(alone, UNRELATED[::-1], 1)), right[::-1])

@@ -70,7 +70,8 @@ class TorchCpuWorker(CPUWorker):
         # vLLM 0.18 refuses to start without these names there, though only its C++ kernels use them.
         with mock.patch.dict(os.environ, LD_PRELOAD="libtcmalloc libiomp"):
             super().init_device()
-        if IS_0_18:
+        # Up to 0.23, the CPU runner's own stand-in lacks what async scheduling calls.
+        if getattr(self.model_runner, "async_output_copy_stream", None):
             self.model_runner.async_output_copy_stream = _Immediate()
 
     def determine_available_memory(self):
