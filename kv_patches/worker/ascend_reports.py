@@ -9,36 +9,36 @@ drops one that has only failed blocks, statistics or events. On the V2 runner it
 Rule: a stage's report is returned whole, whatever it holds.
 """
 
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
-import wrapt
+from kv_patches.runtime import ASCEND, Hook, Patch, own_class, wrap
+from kv_patches.worker import runners
+from kv_patches.worker.runners import RankOutput, RankWorker
 
-from kv_patches.runtime import ASCEND, Hook, Patch, own_class
-from kv_patches.worker.runners import has_connector, output_with, recording, take_stage_report
+MODULE = "vllm_ascend.worker.worker"
 
 
-def _execute_model(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
+def _execute_model(inner: Callable[[], RankOutput | None], worker: RankWorker) -> RankOutput | None:
     from vllm.sequence import IntermediateTensors
 
-    if not has_connector(worker):
-        return wrapped(*args, **kwargs)
-    with recording(worker) as runner:
-        output = wrapped(*args, **kwargs)
-    if not isinstance(runner.recorded, IntermediateTensors):
+    if not runners.has_connector(worker):
+        return inner()
+    output, tensors = runners.with_runner_output(worker, inner)
+    if not isinstance(tensors, IntermediateTensors):
         return output
     if output is None:
         # Other models report when they are asked to sample.
         pooling = worker.model_runner.is_pooling_model
-        return output_with(take_stage_report(worker.model_runner)) if pooling else None
+        return runners.output_with(runners.take_stage_report(worker.model_runner)) if pooling else None
     if output.kv_connector_output is None:
         # The V1 runner puts the report on the stage's tensors.
-        return output_with(getattr(runner.recorded, "kv_connector_output", None))
+        return runners.output_with(getattr(tensors, "kv_connector_output", None))
     return output
 
 
 def _apply(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(own_class(module, "NPUWorker"), "execute_model", _execute_model)
+    wrap(own_class(module, "NPUWorker"), "execute_model", _execute_model)
 
 
 PATCH = Patch(
@@ -51,15 +51,15 @@ PATCH = Patch(
     not_needed={},
     hooks=(
         Hook(
-            "vllm_ascend.worker.worker",
+            MODULE,
             _apply,
             seams=(
                 "NPUWorker.execute_model(scheduler_output)",
                 "NPUWorker.model_runner",
                 "vllm.sequence:IntermediateTensors",
-                "vllm.v1.worker.gpu.model_runner:GPUModelRunner.execute_model_state",
-                "vllm.v1.worker.gpu.model_runner:GPUModelRunner.pool()",
+                *runners.STAGE_REPORT_SEAMS,
             ),
         ),
+        runners.v1_runner_check(MODULE),
     ),
 )

@@ -9,25 +9,22 @@ Rule: with a connector, every rank returns an output of its own that holds its r
 """
 
 import copy
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
-import wrapt
-
-from kv_patches.runtime import VLLM, Hook, Patch, defines, mentions, own_class
-from kv_patches.worker.runners import has_connector, recording
+from kv_patches.runtime import VLLM, Hook, Patch, defines, mentions, own_class, wrap
+from kv_patches.worker.runners import RankOutput, RankWorker, has_connector, with_runner_output
 
 MODULE = "vllm.v1.worker.cpu_worker"
 EXECUTE = f"{MODULE}:CPUWorker.execute_model"
 
 
-def _execute_model(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
+def _execute_model(inner: Callable[[], RankOutput | None], worker: RankWorker) -> RankOutput | None:
     from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT as EMPTY
 
     if not has_connector(worker):
-        return wrapped(*args, **kwargs)
-    with recording(worker) as runner:
-        output = wrapped(*args, **kwargs)
+        return inner()
+    output, from_runner = with_runner_output(worker, inner)
     if output is not None:
         # The aggregator writes into the driver's output.
         return copy.copy(EMPTY) if output is EMPTY else output
@@ -35,12 +32,12 @@ def _execute_model(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
     # In 0.10.0 the report is two fields, both of an output and of a stage's tensors.
     fields = ("finished_sending", "finished_recving")
     for field in fields if hasattr(EMPTY, fields[0]) else ("kv_connector_output",):
-        setattr(output, field, getattr(runner.recorded, field, None))
+        setattr(output, field, getattr(from_runner, field, None))
     return output
 
 
 def _apply(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(own_class(module, "CPUWorker"), "execute_model", _execute_model)
+    wrap(own_class(module, "CPUWorker"), "execute_model", _execute_model)
 
 
 PATCH = Patch(

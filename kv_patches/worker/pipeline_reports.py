@@ -9,41 +9,38 @@ None even when it is asked.
 Rule: with a connector, the last call of a step returns the stage's report.
 """
 
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
-import wrapt
-
-from kv_patches.runtime import VLLM, Hook, Patch, defines, mentions, own_class
-from kv_patches.worker.runners import has_connector, output_with, take_stage_report
+from kv_patches.runtime import VLLM, Hook, Patch, defines, mentions, own_class, wrap
+from kv_patches.worker import runners
+from kv_patches.worker.runners import V1_RUNNER, V2_RUNNER, RankOutput, RankWorker, StageRunner
 
 WORKER = "vllm.v1.worker.gpu_worker"
-V1_RUNNER = "vllm.v1.worker.gpu_model_runner"
-V2_RUNNER = "vllm.v1.worker.gpu.model_runner"
 EXECUTE = f"{WORKER}:Worker.execute_model"
 
 
-def _execute_model(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
-    output = wrapped(*args, **kwargs)
-    if output is None and has_connector(worker) and worker.model_runner.is_pooling_model:
-        return output_with(take_stage_report(worker.model_runner))
+def _execute_model(inner: Callable[[], RankOutput | None], worker: RankWorker) -> RankOutput | None:
+    output = inner()
+    if output is None and runners.has_connector(worker) and worker.model_runner.is_pooling_model:
+        return runners.output_with(runners.take_stage_report(worker.model_runner))
     return output
 
 
-def _sample_tokens(wrapped: Any, runner: Any, args: Any, kwargs: Any) -> Any:
+def _sample_tokens(inner: Callable[[], RankOutput | None], runner: StageRunner) -> RankOutput | None:
     state = runner.execute_model_state
-    output = wrapped(*args, **kwargs)
+    output = inner()
     if output is None and state is not None and state.kv_connector_output is not None:
-        return output_with(state.kv_connector_output)
+        return runners.output_with(state.kv_connector_output)
     return output
 
 
 def _patch_worker(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(own_class(module, "Worker"), "execute_model", _execute_model)
+    wrap(own_class(module, "Worker"), "execute_model", _execute_model)
 
 
 def _patch_v2_runner(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(own_class(module, "GPUModelRunner"), "sample_tokens", _sample_tokens)
+    wrap(own_class(module, "GPUModelRunner"), "sample_tokens", _sample_tokens)
 
 
 PATCH = Patch(
@@ -65,12 +62,10 @@ PATCH = Patch(
             seams=(
                 "Worker.execute_model(scheduler_output)",
                 "Worker.model_runner",
-                f"{V1_RUNNER}:GPUModelRunner.kv_connector_output",
-                f"{V1_RUNNER}:GPUModelRunner.is_pooling_model",
-                f"{V2_RUNNER}:GPUModelRunner.execute_model_state",
-                f"{V2_RUNNER}:GPUModelRunner.pool()",
+                *runners.STAGE_REPORT_SEAMS,
             ),
         ),
+        runners.v1_runner_check(WORKER),
         Hook(
             V2_RUNNER,
             _patch_v2_runner,

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import ClassVar, Protocol
 
 from kv_patches.runtime import VLLM, Hook, Intervention, Patch, defines, own_class, state_of, wrap
-from kv_patches.worker.runners import Report, RunnerOutput
+from kv_patches.worker.runners import RankOutput, RankReport
 from kv_patches.worker.tally import Tally
 
 REPEATS = Intervention("repeated_rank_reports", "Reports of a transfer that the rank had already reported")
@@ -66,7 +66,7 @@ def _awaits_load(scheduler: ReportedScheduler, request_id: str) -> bool:
 class RankCounts:
     """The ranks behind one aggregator's counts."""
 
-    latest: ClassVar[tuple[Report | None, "RankCounts | None"]] = (None, None)
+    latest: ClassVar[tuple[RankReport | None, "RankCounts | None"]] = (None, None)
     """The last merged report and its source. A scheduler knows its aggregator by that report alone."""
     keeps_failures: ClassVar[bool] = False
 
@@ -74,7 +74,7 @@ class RankCounts:
         self._aggregator = aggregator
         self._sends, self._loads = Tally(), Tally()
 
-    def without_repeats(self, rank: int, output: RunnerOutput, report: Report) -> RunnerOutput:
+    def without_repeats(self, rank: int, output: RankOutput, report: RankReport) -> RankOutput:
         sends = self._sends.hear(rank, report.finished_sending or ())
         loads = self._loads.hear(rank, report.finished_recving or ())
         if not sends and not loads:
@@ -110,11 +110,11 @@ def _patch_aggregator(module: ModuleType) -> None:
     from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT as EMPTY
 
     def aggregate(
-        inner: Callable[[list[RunnerOutput | None], int], RunnerOutput | None],
+        inner: Callable[[list[RankOutput | None], int], RankOutput | None],
         aggregator: Aggregator,
-        outputs: list[RunnerOutput | None],
+        outputs: list[RankOutput | None],
         output_rank: int = 0,
-    ) -> RunnerOutput | None:
+    ) -> RankOutput | None:
         # The step goes on in `sample_tokens`, where vllm-ascend's stages give the same reports again.
         if not outputs[output_rank]:
             return inner(outputs, output_rank)
@@ -150,7 +150,7 @@ def _close_failures_too(module: ModuleType) -> None:
 
 
 def _after_report(
-    inner: Callable[[Report], None], scheduler: ReportedScheduler, kv_connector_output: Report
+    inner: Callable[[RankReport], None], scheduler: ReportedScheduler, kv_connector_output: RankReport
 ) -> None:
     inner(kv_connector_output)
     report, counts = RankCounts.latest

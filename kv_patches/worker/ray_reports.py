@@ -5,38 +5,51 @@ the prefill server fills up.
 
 Cause: only the last stage's outputs leave the graph, but the aggregator waits for every rank.
 
-Rule: each stage adds its report to what it sends the next, the last stage hands them all over with
+Rule: each stage adds its report to the step that it passes on, the last stage hands them all over with
 its output, and the aggregator takes each as the report of one more rank.
 """
 
 import copy
+import functools
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
-import wrapt
-
-from kv_patches.runtime import VLLM, Hook, Patch, defines, own_class, with_arguments
-from kv_patches.worker.runners import has_connector, output_with, recording, take_stage_report
+from kv_patches.runtime import VLLM, Hook, Patch, defines, own_class, wrap
+from kv_patches.worker import runners
+from kv_patches.worker.runners import RankOutput, RankWorker
 
 MODULE = "vllm.v1.executor.ray_utils"
 EARLIER = "kv_patches_earlier_reports"
+"""An attribute of the step between stages, and of the last stage's output. Stock code ignores it."""
+
+StageMessage = tuple[Any, ...]
+"""The step, its grammar output and, after the first stage, the tensors."""
 
 
-def run_stage(execute: Any, actor: Any, message: tuple[Any, ...]) -> Any:
-    """vLLM's messages between stages have three items. The reports so far travel as a fourth."""
+class RayActor(Protocol):
+    worker: RankWorker
+
+
+def _run_stage(
+    inner: Callable[[StageMessage], StageMessage | RankOutput],
+    actor: RayActor,
+    execute_model_input: StageMessage,
+) -> StageMessage | RankOutput:
     from vllm.sequence import IntermediateTensors
 
-    if not has_connector(actor.worker):
-        return execute(message)
-    earlier = message[3] if len(message) > 3 else ()
-    with recording(actor.worker) as runner:
-        result = execute(message[:3])
+    if not runners.has_connector(actor.worker):
+        return inner(execute_model_input)
+    earlier = vars(execute_model_input[0]).get(EARLIER, ())
+    result, from_runner = runners.with_runner_output(actor.worker, lambda: inner(execute_model_input))
     if isinstance(result, tuple):
-        if isinstance(runner.recorded, IntermediateTensors):
-            report = take_stage_report(actor.worker.model_runner)
+        if isinstance(from_runner, IntermediateTensors):
+            report = runners.take_stage_report(actor.worker.model_runner)
         else:
-            report = runner.recorded and runner.recorded.kv_connector_output
-        return (*result, (*earlier, report))
+            report = from_runner and from_runner.kv_connector_output
+        step = copy.copy(result[0])
+        setattr(step, EARLIER, (*earlier, report))
+        return (step, *result[1:])
     if earlier:
         # It may be the shared empty output.
         result = copy.copy(result)
@@ -45,30 +58,41 @@ def run_stage(execute: Any, actor: Any, message: tuple[Any, ...]) -> Any:
 
 
 def patch_actor(module: ModuleType) -> None:
+    """Ray derives a class from the actor's, whose methods call the base's, and pickles it for the nodes.
+
+    A node may lack the package, so the pickle must not name it. The patched method therefore keeps the
+    original's name, under which it is pickled, and cannot be one of wrapt's, which refuse to be. An
+    actor unpickles it as the original before it loads any plugin, so there the derived class is wrapped.
+    """
     # vLLM defines the class only where Ray is installed.
     if module.ray is None:
         return
     actor_class = own_class(module, "RayWorkerWrapper")
-    wrapped = actor_class.execute_model_ray
+    original = actor_class.execute_model_ray
 
-    # Ray pickles the methods of an actor, and unpickles them before the actor has loaded any plugin.
-    # A wrapt wrapper cannot be pickled, and one named as the original would turn back into it.
-    def execute_model_ray(self: Any, execute_model_input: tuple[Any, ...]) -> Any:
-        return run_stage(wrapped.__get__(self), self, execute_model_input)
+    @functools.wraps(original)
+    def execute_model_ray(
+        self: RayActor, execute_model_input: StageMessage, *args: Any, **kwargs: Any
+    ) -> Any:
+        return _run_stage(lambda message: original(self, message, *args, **kwargs), self, execute_model_input)
 
     actor_class.execute_model_ray = execute_model_ray
+    for derived in actor_class.__subclasses__():
+        if "execute_model_ray" in vars(derived):
+            wrap(derived, "execute_model_ray", _run_stage)
 
 
-@with_arguments
-def _aggregate(wrapped: Any, aggregator: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    if EARLIER in getattr(outputs[0], "__dict__", ()):
-        earlier = [output_with(report) for output in outputs for report in vars(output).pop(EARLIER)]
-        outputs = [*outputs, *earlier]
-    return wrapped(outputs, *args, **kwargs)
+def _aggregate(
+    inner: Callable[[list[RankOutput]], RankOutput | None], aggregator: object, outputs: list[RankOutput]
+) -> RankOutput | None:
+    if outputs[0] is None or EARLIER not in vars(outputs[0]):
+        return inner(outputs)
+    earlier = [report for output in outputs for report in vars(output).pop(EARLIER, ())]
+    return inner([*outputs, *map(runners.output_with, earlier)])
 
 
 def _patch_aggregator(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(own_class(module, "KVOutputAggregator"), "aggregate", _aggregate)
+    wrap(own_class(module, "KVOutputAggregator"), "aggregate", _aggregate)
 
 
 PATCH = Patch(
@@ -88,12 +112,10 @@ PATCH = Patch(
             patch_actor,
             seams=(
                 "RayWorkerWrapper.execute_model_ray",
-                "vllm.v1.worker.gpu_model_runner:GPUModelRunner.kv_connector_output",
-                "vllm.v1.worker.gpu.model_runner:GPUModelRunner.execute_model_state",
-                "vllm.v1.worker.gpu.model_runner:ExecuteModelState.kv_connector_output"
-                " | vllm.v1.worker.gpu.kv_connector:KVConnector.post_forward(finished_req_ids)",
+                *runners.STAGE_REPORT_SEAMS,
             ),
         ),
+        runners.v1_runner_check(MODULE),
         Hook(
             "vllm.distributed.kv_transfer.kv_connector.utils",
             _patch_aggregator,

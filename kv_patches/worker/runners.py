@@ -1,14 +1,18 @@
 """Gets at the report of a rank whose worker does not pass it on. The model runners' differences end here."""
 
-import contextlib
 import copy
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
-import wrapt
+from kv_patches.runtime import Hook, defines, members, wrap
+
+V1_RUNNER = "vllm.v1.worker.gpu_model_runner"
+V2_RUNNER = "vllm.v1.worker.gpu.model_runner"
+
+Result = TypeVar("Result")
 
 
-class Report(Protocol):
+class RankReport(Protocol):
     """vLLM's `KVConnectorOutput`."""
 
     finished_sending: set[str] | None
@@ -17,39 +21,45 @@ class Report(Protocol):
     """From 0.30."""
 
 
-class RunnerOutput(Protocol):
-    kv_connector_output: Report | None
+class RankOutput(Protocol):
+    """What a rank returns for a step, or the tensors of a PP stage on the V1 runner."""
+
+    kv_connector_output: RankReport | None
 
 
-class _Recorder(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    _self_output: Any = None
+class StageRunner(Protocol):
+    is_pooling_model: bool
+    kv_connector_output: RankReport | None
+    """V1 alone. The rest is V2's."""
+    execute_model_state: Any
+    kv_connector: Any
 
-    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        self._self_output = self.__wrapped__.execute_model(*args, **kwargs)
-        return self._self_output
-
-    @property
-    def recorded(self) -> Any:
-        return self._self_output
+    def pool(self) -> RankOutput: ...
 
 
-@contextlib.contextmanager
-def recording(worker: Any) -> Iterator[Any]:
-    """Yields an object whose `recorded` is what the runner's `execute_model` gave the worker."""
-    runner = worker.model_runner
-    worker.model_runner = recorder = _Recorder(runner)
-    try:
-        yield recorder
-    finally:
-        worker.model_runner = runner
+class RankWorker(Protocol):
+    model_runner: StageRunner
+    vllm_config: Any
 
 
-def has_connector(worker: Any) -> bool:
+def with_runner_output(worker: RankWorker, call: Callable[[], Result]) -> tuple[Result, Any]:
+    """What `call` returns, and what the runner's `execute_model` returned to it."""
+    seen = [None]
+
+    def record(inner: Callable[[], Any]) -> Any:
+        seen[0] = inner()
+        return seen[0]
+
+    with wrap(worker.model_runner, "execute_model", record):
+        return call(), seen[0]
+
+
+def has_connector(worker: RankWorker) -> bool:
     """The executors go by the same test when they collect every rank's output."""
     return worker.vllm_config.kv_transfer_config is not None
 
 
-def output_with(report: Any) -> Any:
+def output_with(report: RankReport | None) -> RankOutput:
     """An output of its own that has no tokens."""
     from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
@@ -58,7 +68,7 @@ def output_with(report: Any) -> Any:
     return output
 
 
-def take_stage_report(runner: Any) -> Any:
+def take_stage_report(runner: StageRunner) -> RankReport | None:
     """The report of a non-last PP stage that has run its layers, and will not be asked to sample."""
     if hasattr(runner, "kv_connector_output"):
         # The V1 runner keeps it for `sample_tokens`.
@@ -73,3 +83,20 @@ def take_stage_report(runner: Any) -> Any:
     if runner.is_pooling_model:
         return runner.pool().kv_connector_output
     return runner.kv_connector.post_forward(state.finished_req_ids)
+
+
+STAGE_REPORT_SEAMS = (
+    *members(
+        f"{V2_RUNNER}:GPUModelRunner", "execute_model_state", "is_pooling_model", "kv_connector", "pool()"
+    ),
+    f"{V2_RUNNER}:ExecuteModelState.kv_connector_output | {V2_RUNNER}:ExecuteModelState.finished_req_ids",
+    f"{V2_RUNNER}:ExecuteModelState.kv_connector_output"
+    " | vllm.v1.worker.gpu.kv_connector:KVConnector.post_forward(finished_req_ids)",
+)
+"""Those of `take_stage_report` in the V2 runner, which every release has."""
+
+
+def v1_runner_check(module: str) -> Hook:
+    """It changes nothing, and has the seams of `take_stage_report` in the V1 runner, where there is one."""
+    seams = members(f"{V1_RUNNER}:GPUModelRunner", "kv_connector_output", "is_pooling_model")
+    return Hook(module, lambda _: None, seams, when=defines(V1_RUNNER))

@@ -10,60 +10,28 @@ load is finished. Under `recompute` it would wait for that too, and then compute
 3. Until then no load starts under the same request id, and an idle engine steps for the report.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from kv_patches.connectors.load_failures import BY_REQUEST
 from kv_patches.runtime import Hook, Intervention, members, own_class, state_of, wrap
+from kv_patches.scheduler.protocols import Block, Request, Scheduler
 from kv_patches.worker.rank_count import Aggregator, loads_without_request
-from kv_patches.worker.runners import Report, RunnerOutput
+from kv_patches.worker.runners import RankOutput, RankReport
 
 ABANDONED = Intervention(
     "abandoned_loads", "Failed loads whose blocks stayed taken while the request went on"
 )
 
 
-class PoolBlock(Protocol):
-    is_null: bool
-    block_hash: object
-
-
-class RequestBlocks(Protocol):
-    blocks: Sequence[Sequence[PoolBlock]]
-
-
-class Pool(Protocol):
-    def touch(self, blocks: Sequence[PoolBlock]) -> None: ...
-    def free_blocks(self, ordered_blocks: Iterable[PoolBlock]) -> None: ...
-
-
-class CacheManager(Protocol):
-    block_pool: Pool
-
-    def get_blocks(self, request_id: str) -> RequestBlocks: ...
-
-
-class LoadingRequest(Protocol):
-    request_id: str
-    num_computed_tokens: int
-
-
-class DecodeScheduler(Protocol):
-    connector: object
-    kv_cache_manager: CacheManager
-    requests: dict[str, LoadingRequest]
-    failed_recving_kv_req_ids: set[str]
-    recompute_kv_load_failures: bool
-
-
 class _Abandoned(NamedTuple):
-    request: LoadingRequest
-    blocks: list[PoolBlock]
+    request: Request
+    blocks: list[Block]
 
 
 class AbandonedLoads:
-    def __init__(self, scheduler: DecodeScheduler, mooncake: object) -> None:
+    def __init__(self, scheduler: Scheduler, mooncake: object) -> None:
         self._scheduler = scheduler
         self._loading: set[str] = set()
         self._abandoned: dict[str, _Abandoned] = {}
@@ -74,8 +42,8 @@ class AbandonedLoads:
 
     def _on_alloc(
         self,
-        inner: Callable[[LoadingRequest, object, int], None],
-        request: LoadingRequest,
+        inner: Callable[[Request, object, int], None],
+        request: Request,
         blocks: object,
         num_external_tokens: int,
     ) -> None:
@@ -83,7 +51,7 @@ class AbandonedLoads:
         if num_external_tokens:
             self._loading.add(request.request_id)
 
-    def _on_report(self, inner: Callable[[Report], None], connector_output: Report) -> None:
+    def _on_report(self, inner: Callable[[RankReport], None], connector_output: RankReport) -> None:
         if connector_output.finished_recving or self._scheduler.failed_recving_kv_req_ids:
             finished = set(connector_output.finished_recving or ())
             self._loading -= finished
@@ -115,7 +83,7 @@ class AbandonedLoads:
         state_of(self._scheduler, loads_without_request).discard(request_id)
 
     def _match(
-        self, inner: Callable[[LoadingRequest], tuple[int | None, bool]], request: LoadingRequest
+        self, inner: Callable[[Request], tuple[int | None, bool]], request: Request
     ) -> tuple[int | None, bool]:
         abandoned = self._abandoned.get(request.request_id)
         if abandoned is None:
@@ -127,12 +95,13 @@ class AbandonedLoads:
         return (0, False) if is_async else (tokens, is_async)
 
     def _has_finished_requests(self, inner: Callable[[], bool]) -> bool:
-        return inner() or bool(self._abandoned)
+        """A pause waits until the engine has no work, and must not wait for a prefill worker."""
+        return inner() or (bool(self._abandoned) and self._scheduler.pause_state.name == "UNPAUSED")
 
 
 def _pass_failures_at_once(
-    inner: Callable[[], RunnerOutput | None], aggregator: Aggregator
-) -> RunnerOutput | None:
+    inner: Callable[[], RankOutput | None], aggregator: Aggregator
+) -> RankOutput | None:
     """The aggregator passes failed blocks at once, but keeps a failed request until its load has finished."""
     merged = inner()
     if aggregator._failed_recving_pending and merged and merged.kv_connector_output:
@@ -147,7 +116,7 @@ def hooks(mooncake_module: str) -> tuple[Hook, ...]:
             return [connector]
         return [found for child in getattr(connector, "_connectors", ()) for found in mooncakes_in(child)]
 
-    def on_init(inner: Callable[[], None], scheduler: DecodeScheduler) -> None:
+    def on_init(inner: Callable[[], None], scheduler: Scheduler) -> None:
         inner()
         if scheduler.recompute_kv_load_failures:
             for mooncake in mooncakes_in(scheduler.connector):
@@ -169,6 +138,7 @@ def hooks(mooncake_module: str) -> tuple[Hook, ...]:
             "__init__(...)",
             "connector",
             "requests",
+            "pause_state",
             "failed_recving_kv_req_ids",
             "recompute_kv_load_failures",
             "has_finished_requests()",

@@ -9,18 +9,25 @@ Rule: the children's count, if they agree. A child without one reports from ever
 every rank is awaited, since a lower count would free blocks under that child's transfer.
 """
 
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Protocol
 
-import wrapt
-
-from kv_patches.runtime import VLLM, Hook, Patch, logger, mentions, own_class
+from kv_patches.runtime import VLLM, Hook, Patch, logger, mentions, own_class, wrap
 
 MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector"
 
 
-def _childrens_count(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> int | None:
-    if count := wrapped(*args, **kwargs):
+class CountedChild(Protocol):
+    def get_finished_count(self) -> int | None: ...
+
+
+class CountingParent(Protocol):
+    _connectors: Sequence[CountedChild]
+
+
+def _childrens_count(inner: Callable[[], int | None], connector: CountingParent) -> int | None:
+    if count := inner():
         return count
     children = [(type(child).__name__, child.get_finished_count()) for child in connector._connectors]
     counts = {count or None for _, count in children}
@@ -41,7 +48,7 @@ def _childrens_count(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> in
 
 
 def _apply(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(own_class(module, "MultiConnector"), "get_finished_count", _childrens_count)
+    wrap(own_class(module, "MultiConnector"), "get_finished_count", _childrens_count)
 
 
 PATCH = Patch(
@@ -59,4 +66,5 @@ PATCH = Patch(
     hooks=(
         Hook(MODULE, _apply, seams=("MultiConnector.get_finished_count()", "MultiConnector._connectors")),
     ),
+    connector="MultiConnector",
 )

@@ -11,135 +11,176 @@ before the engine counts them.
 """
 
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
-import wrapt
+from kv_patches.connectors.load_failures import BY_REQUEST
+from kv_patches.connectors.multi.expected_reports import (
+    Admitted,
+    ExpectedReports,
+    Finished,
+    Update,
+    from_plain,
+    to_plain,
+)
+from kv_patches.runtime import (
+    VLLM,
+    Hook,
+    Intervention,
+    Patch,
+    Sign,
+    defines,
+    logger,
+    members,
+    own_class,
+    wrap,
+)
+from kv_patches.scheduler.protocols import KVConnectorOutput, Request
 
-from kv_patches.connectors.multi.duties import Admitted, Duties, Finished, News
-from kv_patches.runtime import VLLM, Hook, Intervention, Patch, own_class, wrap
-
+BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
+MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector"
 HELD_REPORTS = Intervention(
     "held_child_reports", "Reports of a MultiConnector's child that were too early, or not its own to make"
 )
+JUDGE_THEIR_OWN_REPORTS = {"MoRIIOConnector", "MooncakePushConnector"}
+"""Their scheduler half keeps a save report that comes long before the finish, so it must see them all."""
 
-_NEWS = "kv_patches_news"
-_ASKS_TO_SAVE = ("request_finished", "request_finished_all_groups", "register_finished_partial_tail")
+_UPDATES = "kv_patches_updates"
+_later_methods: set[str] = set()
+"""Those that this release's connectors have, of the ones that 0.18's lack."""
 
-
-def _wrap_children(connector: Any, method: str, wrapper: Callable[..., Any]) -> None:
-    """Within `connector.method`, each child's method of that name calls `wrapper(index, inner, *args)`."""
-
-    def around(inner: Any, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as shadows:
-            for index, child in enumerate(connector._connectors):
-                if hasattr(child, method):
-                    shadows.enter_context(wrap(child, method, partial(wrapper, index)))
-            return inner(*args, **kwargs)
-
-    wrap(connector, method, around)
+ChildReports = tuple[set[str] | None, set[str] | None]
 
 
-class Announcer:
-    """The scheduler's side."""
+class MultiMetadata(Protocol):
+    extra_async_saves: dict[str, int] | None
 
-    def __init__(self, connector: Any) -> None:
+
+class MultiConnector(Protocol):
+    _connectors: Sequence[object]
+    _vllm_config: Any
+    role: object
+
+
+class ChildTracker:
+    """The scheduler's side: notes which children load and save each request, and tells the ranks."""
+
+    def __init__(self, connector: MultiConnector) -> None:
+        from vllm.distributed.kv_transfer.kv_connector.v1.base import SupportsHMA
+
         self._children = range(len(connector._connectors))
-        self._admitted: dict[str, tuple[Any, set[int]]] = {}
+        self._admitted: dict[str, tuple[Request, set[int]]] = {}
         self._finished: dict[str, set[int]] = {}
-        self._duties = Duties(depth=0)
-        self._reports_since_roll = 0
-        _wrap_children(connector, "update_state_after_alloc", self._on_alloc)
-        for method in _ASKS_TO_SAVE:
-            if hasattr(connector, method):
-                _wrap_children(connector, method, self._on_finish)
+        self._expected = ExpectedReports(depth=0)
+        self._reports_since_listing = 0
+        for index, child in enumerate(connector._connectors):
+            wrap(child, "update_state_after_alloc", partial(self._on_alloc, index))
+            wrap(child, "request_finished", partial(self._on_finish, index))
+            if isinstance(child, SupportsHMA):
+                wrap(child, "request_finished_all_groups", partial(self._on_finish, index))
+            if "register_finished_partial_tail" in _later_methods:
+                wrap(child, "register_finished_partial_tail", partial(self._on_finish, index))
         wrap(connector, "build_connector_meta", self._on_build)
         wrap(connector, "update_connector_output", self._on_output)
 
-    def _on_alloc(self, child: int, update: Any, request: Any, blocks: Any, num_external_tokens: int) -> Any:
+    def _on_alloc(
+        self,
+        child: int,
+        inner: Callable[[Request, object, int], None],
+        request: Request,
+        blocks: object,
+        num_external_tokens: int,
+    ) -> None:
         _, loaders = self._admitted.setdefault(request.request_id, (request, set()))
         if num_external_tokens:
             loaders.add(child)
-        return update(request, blocks, num_external_tokens)
+        return inner(request, blocks, num_external_tokens)
 
-    def _on_finish(self, child: int, ask: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        answer = ask(request, *args, **kwargs)
+    def _on_finish(
+        self, child: int, inner: Callable[[Request], tuple[bool, object] | bool], request: Request
+    ) -> tuple[bool, object] | bool:
+        answer = inner(request)
         savers = self._finished.setdefault(request.request_id, set())
         if answer[0] if isinstance(answer, tuple) else answer:
             savers.add(child)
         return answer
 
-    def _on_output(self, update: Any, connector_output: Any) -> None:
-        update(connector_output)
-        saved, loaded = connector_output.finished_sending or (), connector_output.finished_recving or ()
-        if saved or loaded:
-            self._duties.settle(saved, loaded)
-            self._reports_since_roll += len(saved) + len(loaded)
+    def _on_output(
+        self, inner: Callable[[KVConnectorOutput], None], connector_output: KVConnectorOutput
+    ) -> None:
+        inner(connector_output)
+        if connector_output.finished_sending or connector_output.finished_recving:
+            saved, loaded = (
+                set(connector_output.finished_sending or ()),
+                set(connector_output.finished_recving or ()),
+            )
+            self._expected.settle(saved, loaded)
+            self._reports_since_listing += len(saved) + len(loaded)
 
-    def _on_build(self, build: Any, scheduler_output: Any) -> Any:
-        metadata = build(scheduler_output)
+    def _on_build(self, inner: Callable[[], MultiMetadata]) -> MultiMetadata:
+        metadata = inner()
         for request_id, savers in self._finished.items():
             counts = metadata.extra_async_saves or {}
             # The engine leaves a child that saves only a partial tail out of its count.
             if len(savers) - 1 > counts.get(request_id, 0):
                 metadata.extra_async_saves = {**counts, request_id: len(savers) - 1}
-        has_news = self._admitted or self._finished or self._reports_since_roll > len(self._duties)
-        setattr(metadata, _NEWS, self._take_news() if has_news else ())
+        has_updates = self._admitted or self._finished or self._reports_since_listing > len(self._expected)
+        setattr(metadata, _UPDATES, list(map(to_plain, self._take_updates())) if has_updates else ())
         return metadata
 
-    def _take_news(self) -> list[News]:
-        from vllm.v1.request import RequestStatus
-
-        news: list[News] = [Finished(name, frozenset(savers)) for name, savers in self._finished.items()]
+    def _take_updates(self) -> list[Update]:
+        updates: list[Update] = [Finished(name, frozenset(savers)) for name, savers in self._finished.items()]
         for name, (request, loaders) in self._admitted.items():
             if request.is_finished():
-                news.insert(0, Admitted(name, frozenset(loaders)))
-            elif request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+                updates.insert(0, Admitted(name, frozenset(loaders)))
+            elif request.status.name == "WAITING_FOR_REMOTE_KVS":
                 # A derived connector may start a load in a way of its own. Then any child can be the one.
-                news.append(Admitted(name, frozenset(loaders or self._children)))
+                updates.append(Admitted(name, frozenset(loaders or self._children)))
             else:
-                news.append(Admitted(name, frozenset()))
+                updates.append(Admitted(name, frozenset()))
         self._admitted.clear()
         self._finished.clear()
-        self._duties.begin_step(news)
-        # A roll is sent this rarely so that it costs a constant for each report.
-        if self._reports_since_roll > len(self._duties):
-            self._reports_since_roll = 0
-            news.append(self._duties.roll())
-        return news
+        self._expected.begin_step(updates)
+        # The ranks are sent the list of all awaited requests once more transfers have ended since the
+        # last list than it has entries. So the lists cost at most one entry for each transfer.
+        if self._reports_since_listing > len(self._expected):
+            self._reports_since_listing = 0
+            updates.append(self._expected.still_awaited())
+        return updates
 
 
 class ReportFilter:
     """A rank's side."""
 
-    def __init__(self, connector: Any) -> None:
-        self._duties = Duties(depth=connector._vllm_config.parallel_config.pipeline_parallel_size + 1)
-        self._bound: weakref.ref[Any] | None = None
-        """The last metadata that had news. Until there is one, every report passes."""
-        # Newer releases ask the children through a method that can also name failed loads.
-        if hasattr(connector, "get_transfer_results"):
-            _wrap_children(connector, "get_transfer_results", self._on_results)
-        else:
-            _wrap_children(connector, "get_finished", self._on_finished)
+    def __init__(self, connector: MultiConnector) -> None:
+        self._expected = ExpectedReports(
+            depth=connector._vllm_config.parallel_config.pipeline_parallel_size + 1
+        )
+        self._bound: weakref.ref[MultiMetadata] | None = None
+        """The last metadata that had updates. Under a scheduler that sends none, every report passes."""
+        for index, child in enumerate(connector._connectors):
+            if "get_transfer_results" in _later_methods:
+                wrap(child, "get_transfer_results", partial(self._on_results, index))
+            else:
+                wrap(child, "get_finished", partial(self._on_finished, index))
         wrap(connector, "bind_connector_metadata", self._on_bind)
 
-    def _on_bind(self, bind: Any, connector_metadata: Any) -> None:
-        news = vars(connector_metadata).get(_NEWS)
-        if news is not None and not (self._bound and self._bound() is connector_metadata):
+    def _on_bind(self, inner: Callable[[MultiMetadata], None], connector_metadata: MultiMetadata) -> None:
+        updates = vars(connector_metadata).get(_UPDATES)
+        if updates is not None and not (self._bound and self._bound() is connector_metadata):
             self._bound = weakref.ref(connector_metadata)
-            self._duties.begin_step(news)
-        bind(connector_metadata)
+            self._expected.begin_step(map(from_plain, updates))
+        inner(connector_metadata)
 
-    def _on_finished(self, child: int, ask: Any, *args: Any, **kwargs: Any) -> Any:
-        saved, loaded = ask(*args, **kwargs)
+    def _on_finished(self, child: int, inner: Callable[[], ChildReports]) -> ChildReports:
+        saved, loaded = inner()
         return self._filter(child, set(saved or ()), set(loaded or ()))
 
-    def _on_results(self, child: int, ask: Any, *args: Any, **kwargs: Any) -> Any:
-        results = ask(*args, **kwargs)
+    def _on_results(self, child: int, inner: Callable[[], Any]) -> object:
+        results = inner()
         saved, loaded = self._filter(child, set(results.finished_sending), set(results.finished_recving))
         failed = results.failed_recving - (results.finished_recving - loaded)
         return replace(results, finished_sending=saved, finished_recving=loaded, failed_recving=failed)
@@ -147,20 +188,38 @@ class ReportFilter:
     def _filter(self, child: int, saved: set[str], loaded: set[str]) -> tuple[set[str], set[str]]:
         if self._bound is None:
             return saved, loaded
-        saves, loads = self._duties.saves(child, saved), self._duties.loads(child, loaded)
+        saves, loads = self._expected.saves(child, saved), self._expected.loads(child, loaded)
         for request_id in (saved - saves) | (loaded - loads):
             HELD_REPORTS.record("held back child %d's report about request %r", child, request_id)
         return saves, loads
 
 
+def _can_act(connector: MultiConnector) -> bool:
+    if len(connector._connectors) < 2:
+        return False
+    names = {cls.__name__ for child in connector._connectors for cls in type(child).__mro__}
+    if found := names & JUDGE_THEIR_OWN_REPORTS:
+        logger.warning(
+            "kv-patches: worker.multi-connector-transfers stands aside, since %s judges its own reports. "
+            "MultiConnector counts its children's reports as it does without the patch.",
+            ", ".join(sorted(found)),
+        )
+    return not found
+
+
 def _apply(module: ModuleType) -> None:
-    def on_init(wrapped: Callable[..., None], connector: Any, args: Any, kwargs: Any) -> None:
-        wrapped(*args, **kwargs)
-        if len(connector._connectors) > 1:
-            side = Announcer if connector.role == module.KVConnectorRole.SCHEDULER else ReportFilter
+    def on_init(inner: Callable[[], None], connector: MultiConnector) -> None:
+        inner()
+        if _can_act(connector):
+            side = ChildTracker if connector.role == module.KVConnectorRole.SCHEDULER else ReportFilter
             side(connector)
 
-    wrapt.wrap_function_wrapper(own_class(module, "MultiConnector"), "__init__", on_init)
+    wrap(own_class(module, "MultiConnector"), "__init__", on_init)
+
+
+def _later_method(name: str, parameters: str, when: Sign) -> Hook:
+    seam = f"{BASE}:KVConnectorBase_V1.{name}({parameters})"
+    return Hook(MODULE, lambda module: _later_methods.add(name), (seam,), when)
 
 
 PATCH = Patch(
@@ -174,23 +233,38 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
+    unsupported={
+        "MultiConnector splits one load among its children": defines(f"{MODULE}:MultiConnector._load_plans")
+    },
     hooks=(
         Hook(
-            "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector",
+            MODULE,
             _apply,
             seams=(
                 "KVConnectorRole.SCHEDULER",
-                "MultiConnector._connectors",
-                "MultiConnector._vllm_config",
-                "MultiConnector.role",
-                "MultiConnector.update_state_after_alloc(request, blocks, num_external_tokens)",
-                "MultiConnector.request_finished(request, ...)",
-                "MultiConnector.build_connector_meta(scheduler_output)",
-                "MultiConnector.update_connector_output(connector_output)",
-                "MultiConnector.bind_connector_metadata(connector_metadata)",
-                "MultiConnector.get_finished(finished_req_ids)",
+                *members(
+                    "MultiConnector",
+                    "_connectors",
+                    "_vllm_config",
+                    "role",
+                    "update_state_after_alloc(request, blocks, num_external_tokens)",
+                    "request_finished(request, ...)",
+                    "build_connector_meta(scheduler_output)",
+                    "update_connector_output(connector_output)",
+                    "bind_connector_metadata(connector_metadata)",
+                    "get_finished(finished_req_ids)",
+                ),
                 "MultiKVConnectorMetadata.extra_async_saves",
+                f"{BASE}:SupportsHMA.request_finished_all_groups(request, ...)",
+                "vllm.v1.request:RequestStatus.WAITING_FOR_REMOTE_KVS",
             ),
         ),
+        _later_method("get_transfer_results", "finished_req_ids", BY_REQUEST),
+        _later_method(
+            "register_finished_partial_tail",
+            "request, ...",
+            defines(f"{BASE}:KVConnectorBase_V1.register_finished_partial_tail"),
+        ),
     ),
+    connector="MultiConnector",
 )

@@ -37,8 +37,8 @@ class Graph:
             raise NotApplicable("Ray's executor uses no compiled graph")
         self.runners = [stages.V1Runner(last=stage == pp - 1) for stage in range(pp) for _ in range(tp)]
         """In the order of the ranks."""
-        actors = [self._actor(runner, connector) for runner in self.runners]
-        self._columns = [actors[column::tp] for column in range(tp)]
+        self.actors = [self._actor(runner, connector) for runner in self.runners]
+        self._columns = [self.actors[column::tp] for column in range(tp)]
 
     @staticmethod
     def _actor(runner: Any, connector: bool) -> Any:

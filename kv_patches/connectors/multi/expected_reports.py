@@ -1,19 +1,20 @@
 """Which child of a `MultiConnector` may end which transfer, as one rank sees it.
 
-The scheduler sends the ranks news of each request. The news of a finish reaches them only with the
-next step, so a child can report before its rank knows how many children save.
+With each step the scheduler tells the ranks which requests it has admitted or finished. A finish
+reaches them only with the next step, so a child can report before its rank knows how many children save.
 
-1. A save report waits for the news of its request's finish. If that does not come within the steps
-   that can be in flight, the report was not about the save.
-2. After that news each saving child's report passes once, and no other child's does.
-3. A load report passes only from a child that was asked to load the request asynchronously.
+1. A save report waits until the rank knows of its request's finish. If that does not come within the
+   steps that can be in flight, the report was not about the save.
+2. From then on each saving child's report passes once, and no other child's does.
+3. A load report passes only from a child that was asked to load the request asynchronously. A request
+   that is admitted again before its load has ended still awaits that report.
 4. A request is forgotten when it has finished and no child owes a report, or when the scheduler
    no longer waits for it. Reports about a forgotten request pass, for the scheduler to judge.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Admitted(NamedTuple):
@@ -27,47 +28,57 @@ class Finished(NamedTuple):
     savers: frozenset[int]
 
 
-class Roll(NamedTuple):
+class StillAwaited(NamedTuple):
     """Every request that the scheduler still waits for. Some ranks take no part in a transfer."""
 
     request_ids: frozenset[str]
 
 
-News = Admitted | Finished | Roll
+Update = Admitted | Finished | StillAwaited
+_KINDS = {kind.__name__: kind for kind in (Admitted, Finished, StillAwaited)}
+
+
+def to_plain(update: Update) -> tuple[Any, ...]:
+    """Of builtin types alone, since a worker that lacks the package must be able to read the step."""
+    return type(update).__name__, *update
+
+
+def from_plain(plain: tuple[Any, ...]) -> Update:
+    return _KINDS[plain[0]](*plain[1:])
 
 
 @dataclass
-class _Duty:
+class _Expected:
     loaders: frozenset[int] = frozenset()
     loading: bool = False
     savers: set[int] | None = None
     """The children that still owe a report. None until the request has finished."""
 
 
-class Duties:
+class ExpectedReports:
     def __init__(self, depth: int) -> None:
         """`depth` is how many steps can be in flight."""
         self._depth = depth
         self._step = 0
-        self._by_request: dict[str, _Duty] = {}
+        self._by_request: dict[str, _Expected] = {}
         self._early: dict[int, dict[str, int]] = {}
         """By child and request: the step of a save report that waits."""
 
     def __len__(self) -> int:
         return len(self._by_request)
 
-    def roll(self) -> Roll:
-        return Roll(frozenset(self._by_request))
+    def still_awaited(self) -> StillAwaited:
+        return StillAwaited(frozenset(self._by_request))
 
-    def begin_step(self, news: Iterable[News]) -> None:
+    def begin_step(self, updates: Iterable[Update]) -> None:
         self._step += 1
-        for each in news:
+        for each in updates:
             if isinstance(each, Admitted):
-                before = self._by_request.get(each.request_id, _Duty())
+                before = self._by_request.get(each.request_id, _Expected())
                 loaders = each.loaders | before.loaders if before.loading else each.loaders
-                self._by_request[each.request_id] = _Duty(loaders, loading=bool(loaders))
+                self._by_request[each.request_id] = _Expected(loaders, loading=bool(loaders))
             elif isinstance(each, Finished):
-                self._by_request.setdefault(each.request_id, _Duty()).savers = set(each.savers)
+                self._by_request.setdefault(each.request_id, _Expected()).savers = set(each.savers)
                 self._forget_if_done(each.request_id)
             else:
                 for request_id in self._by_request.keys() - each.request_ids:
@@ -87,15 +98,15 @@ class Duties:
         """The save reports of `child` that pass now."""
         passing, waiting = set(), {}
         for request_id, step in (self._early.get(child, {}) | dict.fromkeys(reported, self._step)).items():
-            duty = self._by_request.get(request_id)
-            if duty is not None and duty.savers is not None:
-                if child in duty.savers:
-                    duty.savers.remove(child)
+            expected = self._by_request.get(request_id)
+            if expected is not None and expected.savers is not None:
+                if child in expected.savers:
+                    expected.savers.remove(child)
                     passing.add(request_id)
                     self._forget_if_done(request_id)
             elif self._step - step < self._depth:
                 waiting[request_id] = step
-            elif duty is None:
+            elif expected is None:
                 passing.add(request_id)
         self._early[child] = waiting
         return passing
@@ -104,16 +115,16 @@ class Duties:
         """The load reports of `child` that pass."""
         passing = set()
         for request_id in reported:
-            duty = self._by_request.get(request_id)
-            if duty is None:
+            expected = self._by_request.get(request_id)
+            if expected is None:
                 passing.add(request_id)
-            elif child in duty.loaders:
-                duty.loading = False
+            elif child in expected.loaders:
+                expected.loading = False
                 passing.add(request_id)
                 self._forget_if_done(request_id)
         return passing
 
     def _forget_if_done(self, request_id: str) -> None:
-        duty = self._by_request[request_id]
-        if duty.savers == set() and not duty.loading:
+        expected = self._by_request[request_id]
+        if expected.savers == set() and not expected.loading:
             del self._by_request[request_id]
