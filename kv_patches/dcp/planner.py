@@ -48,7 +48,7 @@ class Plan(NamedTuple):
 def plan(
     pair: Pair, transfer: Transfer, first_port: int = 0, holders: Holders | None = None, spread: int = 0
 ) -> Plan:
-    """The plan of all decode ranks. In a server, each rank works out its own share with the same pieces."""
+    """The plan of all decode ranks. In a server, each rank works out its own reads with the same pieces."""
     pair.check()
     check_tables(needs(pair), transfer)
     result = Plan([], [], {})
@@ -68,14 +68,15 @@ def plan(
     return result
 
 
-def lanes(pair: Pair, rank: int, part: Part) -> list[blocks.Lane]:
+def lanes(pair: Pair, rank: int, part: Part) -> list[blocks.BlockSeries]:
+    """The series of kernel blocks that make up `part` on decode rank `rank`."""
     group = pair.groups[part.group]
     if group.kind is Kind.STATE:
         return []
-    return blocks.lanes(pair, group, rank % group.shards(pair.decode))[part.shard]
+    return blocks.series_by_source(pair, group, rank % group.shards(pair.decode))[part.shard]
 
 
-def rows(transfer: Transfer, table: int, lanes: list[blocks.Lane]) -> tuple[list[int], list[int]]:
+def rows(transfer: Transfer, table: int, lanes: list[blocks.BlockSeries]) -> tuple[list[int], list[int]]:
     """The source and destination rows of a part, given its group's table and its `lanes`. State has none."""
     start, end, prefill_tables, decode_tables = transfer
     if start >= end:

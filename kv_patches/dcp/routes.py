@@ -13,7 +13,7 @@ from collections import Counter
 from itertools import chain
 from typing import NamedTuple
 
-from kv_patches.dcp.blocks import lanes
+from kv_patches.dcp.blocks import series_by_source
 from kv_patches.dcp.layout import Group, Kind, Pair, Unservable
 
 Holders = tuple[tuple[int, ...], ...]
@@ -102,7 +102,8 @@ def _group_demand(pair: Pair, index: int, group: Group) -> _Demand:
     wants = []
     turns: Counter[int] = Counter()
     for reader in range(decode.tp):
-        for shard in [0] if group.kind is Kind.STATE else lanes(pair, group, reader % group.shards(decode)):
+        own_shard = reader % group.shards(decode)
+        for shard in [0] if group.kind is Kind.STATE else series_by_source(pair, group, own_shard):
             for offset in range(wanted // sent):
                 content = (reader * heads // decode.tp + offset * sent) * shards + shard
                 wants.append((reader, content, turns[content], Part(index, shard, offset, wanted // sent)))

@@ -4,17 +4,29 @@ The prefill side's code and the messages between the two sides stay stock.
 """
 
 import functools
+import threading
+import weakref
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-import wrapt
-
-from kv_patches.connectors.ascend_mooncake import params, tasks
+from kv_patches.connectors import load_failures
+from kv_patches.connectors.ascend_mooncake import params, releases, tasks
+from kv_patches.connectors.ascend_mooncake.protocols import (
+    BlockIds,
+    ConnectorWorker,
+    QueuedTask,
+    ReceivingThread,
+    ReqMeta,
+    StepMetadata,
+    TransferGroups,
+)
 from kv_patches.connectors.ascend_mooncake.puller import Puller, Scope
 from kv_patches.connectors.refusals import REFUSED
 from kv_patches.dcp.layout import Unservable
-from kv_patches.runtime import Hook, members, own_class, with_arguments
+from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+
+CONNECTOR = "MooncakeConnectorV1"
 
 _SEAMS = (
     *members(
@@ -56,6 +68,7 @@ _SEAMS = (
         "_send_done_signal_to_free_remote_port(request_id, remote_host, remote_port_send_num)",
         "_get_remote_metadata(remote_host, remote_handshake_port)",
         "_get_remote_socket(remote_host, remote_handshake_port)",
+        "tp_rank",
         "task_tracker",
         "is_hma_required",
         "block_size",
@@ -66,171 +79,206 @@ _SEAMS = (
         "remote_block_size_scale",
         "remote_block_stride_per_addr",
     ),
-    "KVCacheRecvingThread._clear_failed_recv_request(request_id)"
-    " | MooncakeConnectorWorker.get_transfer_results()",
+    *releases.SEAMS,
+    "vllm.v1.kv_cache_interface:KVCacheConfig.needs_kv_cache_zeroing",
+    "vllm.v1.request:Request.kv_transfer_params",
+    "MooncakeConnectorMetadata.requests",
+    "MooncakeConnectorMetadata.reqs_in_batch",
+    "MooncakeConnectorMetadata.requests_to_send",
     "KVCacheTaskTracker.reqs_to_process",
     "KVCacheTaskTracker.update_done_task_count(request_id)",
     "MooncakeConnectorScheduler.update_state_after_alloc(request, blocks, num_external_tokens)",
     "MooncakeConnectorMetadata.add_new_req(request_id, local_block_ids, num_external_tokens, "
     "kv_transfer_params, ...)",
-    "ReqMeta.local_full_block_ids",
-    "ReqMeta.remote_dcp_size",
+    *members("ReqMeta", *ReqMeta.__annotations__, "remote_dcp_size"),
     "GroupPull.is_group_transfer_end",
     "transfer_groups_need_independent_block_ids(kv_group2layeridx, block_size_scale)",
 )
 
 _PLANNING_ERRORS = (AssertionError, ArithmeticError, LookupError, NotImplementedError, TypeError, ValueError)
 
+_LINGER_MS = 60_000
+
 _scopes: set[Scope] = set()
 
+Metadata = TypeVar("Metadata")
 
-def hook(scope: Scope) -> Hook:
-    module = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_connector"
-    return Hook(module, functools.partial(_apply, scope), _SEAMS)
+
+class _RequestWithParams(Protocol):
+    kv_transfer_params: dict[str, Any] | None
+
+
+class _ZmqContext(Protocol):
+    def term(self) -> None: ...
+
+
+class _ZmqSocket(Protocol):
+    linger: int
+    context: _ZmqContext
+
+
+def hooks(scope: Scope) -> tuple[Hook, ...]:
+    return (
+        Hook(releases.MODULE, functools.partial(_apply, scope), _SEAMS),
+        *load_failures.hooks(releases.MODULE, "MooncakeConnector"),
+        *releases.HOOKS,
+    )
 
 
 def _apply(scope: Scope, module: ModuleType) -> None:
     if not _scopes:
-        worker, thread = (
-            own_class(module, "MooncakeConnectorWorker"),
-            own_class(module, "KVCacheRecvingThread"),
-        )
-        scheduler = own_class(module, "MooncakeConnectorScheduler")
-        for owner, method, wrapper in (
-            (worker, "_build_kv_group2layeridx", _name_state_groups),
-            (worker, "register_kv_caches", functools.partial(_start_up, module)),
-            (worker, "start_load_kv", _start_load_kv),
-            (thread, "_transfer_kv_cache_all_groups", _check_rows),
-            (thread, "_mark_failed_recv_request", _fail_the_requests_blocks),
-            (thread, "_send_done_signal_to_free_remote_port", _release_unread_ports),
-            (thread, "_get_remote_socket", _never_linger),
-            (scheduler, "update_state_after_alloc", _pass_incomplete_params_on),
-            (own_class(module, "MooncakeConnectorMetadata"), "add_new_req", _allow_missing_params),
-        ):
-            wrapt.wrap_function_wrapper(owner, method, wrapper)
+        worker = own_class(module, "MooncakeConnectorWorker")
+        thread = own_class(module, "KVCacheRecvingThread")
+        wrap(worker, "_build_kv_group2layeridx", _name_state_groups)
+        wrap(worker, "register_kv_caches", _start_up)
+        wrap(worker, "start_load_kv", _start_load_kv)
+        wrap(thread, "_transfer_kv_cache_all_groups", _check_rows)
+        wrap(thread, "_mark_failed_recv_request", _fail_the_requests_blocks)
+        wrap(thread, "_send_done_signal_to_free_remote_port", _release_unread_ports)
+        wrap(thread, "_get_remote_socket", _linger_in_the_background)
+        wrap(own_class(module, "MooncakeConnectorScheduler"), "update_state_after_alloc", _pass_params_on)
+        wrap(own_class(module, "MooncakeConnectorMetadata"), "add_new_req", _allow_missing_params)
     _scopes.add(scope)
 
 
-def _is_another_connector(instance: Any) -> bool:
+def _is_another_connector(instance: object) -> bool:
     """vllm-ascend derives connectors that stage KV elsewhere, and the planner does not know their memory."""
-    return (
-        len({cls.__module__ for cls in type(instance).__mro__ if cls.__module__.startswith("vllm_ascend.")})
-        > 1
-    )
+    modules = {cls.__module__ for cls in type(instance).__mro__}
+    return sum(module.startswith("vllm_ascend.") for module in modules) > 1
 
 
-def _name_state_groups(wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> Any:
+def _name_state_groups(describe: Callable[[], TransferGroups], worker: ConnectorWorker) -> TransferGroups:
     """0.35 hands its connector a subclass of MambaSpec, which the connector then looks for by name."""
-    groups = wrapped(*args, **kwargs)
+    groups = describe()
     for described, _ in () if _is_another_connector(worker) else groups.values():
         if described["kv_cache_spec_type"] == "LegacyMambaSpec":
             described["kv_cache_spec_type"] = "MambaSpec"
     return groups
 
 
-def _start_up(module: ModuleType, wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> None:
-    wrapped(*args, **kwargs)
-    if worker.kv_recv_thread is not None and not _is_another_connector(worker):
-        worker.kv_patches_puller = Puller(module, worker, _scopes)
-        worker.kv_patches_puller.start_up()
+def _make_puller(worker: ConnectorWorker) -> Puller | None:
+    if worker.kv_recv_thread is None or _is_another_connector(worker):
+        return None
+    return Puller(worker, _scopes)
 
 
-@with_arguments
-def _start_load_kv(wrapped: Callable[..., Any], worker: Any, metadata: Any) -> None:
-    if not metadata.requests or not hasattr(worker, "kv_patches_puller"):
-        wrapped(metadata)
+def _start_up(register: Callable[[], None], worker: ConnectorWorker) -> None:
+    register()
+    if puller := state_of(worker, _make_puller):
+        puller.start_up()
+
+
+def _start_load_kv(
+    start: Callable[[StepMetadata], None], worker: ConnectorWorker, metadata: StepMetadata
+) -> None:
+    if not metadata.requests or (puller := state_of(worker, _make_puller)) is None:
+        start(metadata)
         return
 
-    puller = worker.kv_patches_puller
-    wrapped(_replace(metadata, requests={}))
+    start(_replace(metadata, requests={}))
     for request_id, meta in metadata.requests.items():
-        # From 0.27, a virtual request has no prefill server.
-        if getattr(meta, "do_virtual", False) or not puller.start(request_id, meta):
+        if releases.is_virtual(meta) or not puller.start(request_id, meta):
+            alone = _replace(metadata, requests={request_id: meta}, reqs_in_batch=set(), requests_to_send={})
             try:
-                wrapped(
-                    _replace(metadata, requests={request_id: meta}, reqs_in_batch=set(), requests_to_send={})
-                )
+                _queue_all_or_none(worker.kv_recv_thread, functools.partial(start, alone))
             except _PLANNING_ERRORS as error:
                 puller.refuse(request_id, meta, f"the stock planner cannot serve its layout: {error!r}")
 
 
-def _replace(metadata: Any, **changes: Any) -> Any:
+def _queue_all_or_none(thread: ReceivingThread, plan: Callable[[], None]) -> None:
+    """A refused request's blocks are freed at once, so no task of a plan that fails halfway may run."""
+    planned: list[Callable[[], None]] = []
+
+    def hold(add: Callable[..., None], *args: object, **kwargs: object) -> None:
+        planned.append(functools.partial(add, *args, **kwargs))
+
+    with wrap(thread, "add_request", hold):
+        plan()
+    for add in planned:
+        add()
+
+
+def _replace(metadata: Metadata, **changes: object) -> Metadata:
     """`copy.copy` would take a third as long as planning a short prompt."""
     other = object.__new__(type(metadata))
     other.__dict__ = metadata.__dict__ | changes
     return other
 
 
-@with_arguments
-def _check_rows(wrapped: Callable[..., Any], thread: Any, req_meta: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(req_meta["local_block_ids"], tasks.Rows) and any(req_meta["local_block_ids"]):
+def _check_rows(read: Callable[[QueuedTask], None], thread: ReceivingThread, req_meta: QueuedTask) -> None:
+    rows = req_meta["local_block_ids"]
+    if isinstance(rows, tasks.DestinationRows) and any(rows):
         try:
-            tasks.check_prefill_rows(thread, req_meta)
+            tasks.check_prefill_rows(thread, req_meta, rows.pair)
         except Unservable as reason:
             if thread.tp_rank == 0 and req_meta["shard_idx"] == 0:
                 REFUSED.record("%s", reason)
             raise
-    return wrapped(req_meta, *args, **kwargs)
+    read(req_meta)
 
 
-@with_arguments
 def _fail_the_requests_blocks(
-    wrapped: Callable[..., Any], thread: Any, request_id: str, local_block_ids: Any
+    fail: Callable[[str, BlockIds], None], thread: ReceivingThread, request_id: str, local_block_ids: BlockIds
 ) -> None:
     """Stock reports the task's first list of rows, which can be empty or name another request's blocks."""
-    if isinstance(local_block_ids, tasks.Rows):
-        local_block_ids = ([block for table in local_block_ids.new_blocks for block in table],)
-    wrapped(request_id, local_block_ids)
+    if isinstance(local_block_ids, tasks.DestinationRows):
+        blocks = {block for table in local_block_ids.new_blocks for block in table}
+        local_block_ids = (sorted(blocks - {load_failures.NULL_BLOCK}),)
+    fail(request_id, local_block_ids)
 
 
-@with_arguments
 def _release_unread_ports(
-    wrapped: Callable[..., Any],
-    thread: Any,
+    release: Callable[[str, str, object], None],
+    thread: ReceivingThread,
     request_id: str,
     remote_host: str,
-    remote_port_send_num: dict[int, Any],
+    remote_port_send_num: dict[int, object] | None,
 ) -> None:
     """A plan leaves no port unvisited, and stock would keep a note of the request for ever."""
     ports = (remote_port_send_num or {}).values()
     if not all(isinstance(port, dict) and port["num"] for port in ports):
-        wrapped(request_id, remote_host, remote_port_send_num)
+        release(request_id, remote_host, remote_port_send_num)
 
 
-def _never_linger(wrapped: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> Any:
-    """Closing a socket whose message nobody took would block one of the thread's 32 workers for ever."""
-    socket = wrapped(*args, **kwargs)
-    socket.linger = 0
+def _linger_in_the_background(get_socket: Callable[[], _ZmqSocket], thread: ReceivingThread) -> _ZmqSocket:
+    """The end of a socket's context waits until its last message is taken, in one of the thread's 32 workers.
+
+    That is for ever if nobody listens. A prefill server that is merely slow must still get its done signal.
+    """
+    socket = get_socket()
+    if socket.linger != _LINGER_MS:
+        socket.linger = _LINGER_MS
+        end_context = threading.Thread(target=socket.context.term, daemon=True)
+        weakref.finalize(socket, end_context.start).atexit = False
     return socket
 
 
-@with_arguments
-def _pass_incomplete_params_on(
-    wrapped: Callable[..., Any], scheduler: Any, request: Any, blocks: Any, num_external_tokens: int
-) -> None:
-    """Stock asserts on them, or leaves the request waiting. Only a worker can report a load error."""
-    given = request.kv_transfer_params
-    pulls = given and given.get("do_remote_prefill") and not given.get("do_virtual")
-    # With no tokens to load and no address, the parameters may be another connector's.
-    ours = pulls and (num_external_tokens > 0 or all(name in given for name in params.ADDRESS))
-    if ours and not _is_another_connector(scheduler):
-        for name in params.REQUIRED:
-            given.setdefault(name, None)
-        given["remote_block_ids"] = given["remote_block_ids"] or [[]]
-    wrapped(request, blocks, num_external_tokens)
-
-
-@with_arguments
-def _allow_missing_params(
-    wrapped: Callable[..., Any],
-    metadata: Any,
-    request_id: str,
-    local_block_ids: Any,
+def _pass_params_on(
+    admit: Callable[[_RequestWithParams, object, int], None],
+    scheduler: object,
+    request: _RequestWithParams,
+    blocks: object,
     num_external_tokens: int,
-    kv_transfer_params: Any,
-    *rest: Any,
-    **named: Any,
+) -> None:
+    """Stock asserts on incomplete ones, or leaves the request waiting. Only a worker can fail a load."""
+    given = request.kv_transfer_params
+    if given and given.get("do_remote_prefill") and not given.get("do_virtual"):
+        # With no tokens to load and no address, the parameters may be another connector's.
+        ours = num_external_tokens > 0 or all(name in given for name in params.ADDRESS)
+        if ours and not _is_another_connector(scheduler):
+            for name in params.REQUIRED:
+                given.setdefault(name, None)
+            given["remote_block_ids"] = given["remote_block_ids"] or [[]]
+    admit(request, blocks, num_external_tokens)
+
+
+def _allow_missing_params(
+    add: Callable[[str, BlockIds, int, dict[str, Any]], None],
+    metadata: StepMetadata,
+    request_id: str,
+    local_block_ids: BlockIds,
+    num_external_tokens: int,
+    kv_transfer_params: dict[str, Any],
 ) -> None:
     """A request that is rejected before allocation comes here with its parameters unchecked."""
-    complete = dict.fromkeys(params.REQUIRED) | kv_transfer_params
-    wrapped(request_id, local_block_ids, num_external_tokens, complete, *rest, **named)
+    add(request_id, local_block_ids, num_external_tokens, dict.fromkeys(params.REQUIRED) | kv_transfer_params)

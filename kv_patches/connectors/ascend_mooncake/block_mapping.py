@@ -7,6 +7,7 @@ Rule: the decode side plans each transfer from where the data lives (see `layout
 cannot be served ends as a load error, and its prefill server is released.
 """
 
+from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_mooncake import adapter
 from kv_patches.connectors.ascend_mooncake.puller import Scope
 from kv_patches.runtime import ASCEND, Patch
@@ -22,7 +23,9 @@ PATCH = Patch(
     offered=">=0.26",
     tested=ASCEND.tested(),
     not_needed={},
-    hooks=(adapter.hook(Scope.DCP),),
+    hooks=adapter.hooks(Scope.DCP),
+    needs=load_failures.NEEDS,
+    connector=adapter.CONNECTOR,
     messages=(
         "AssertionError: SFA replicate-K expects remote cp size",
         "AssertionError: D node DCP not support P node block_size",

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from kv_patches.connectors.ascend_mooncake import releases
+from kv_patches.connectors.ascend_mooncake.protocols import ConnectorWorker
 from kv_patches.dcp.layout import Group, Kind
 
 _KINDS = {
@@ -13,35 +15,29 @@ _KINDS = {
     "AscendSFAIndexerCacheSpec": Kind.INDEXER,
     "MambaSpec": Kind.STATE,
 }
-# Fields that some releases have, with the values at which the rules in `layout` hold.
-_PLAIN_ROWS = {"compress_ratio": 1, "tokens_per_state": 1, "indexer_cp_size": 1}
-_PLAIN_STATE = {"tp_replicated": False}
 
 
 class UnknownCache(Exception):
     """The planner has no rule for where this cache lives."""
 
 
-def describe(worker: Any) -> tuple[Group, ...]:
+def describe(worker: ConnectorWorker) -> tuple[Group, ...]:
     """In the order of the connector's transfer groups, which it numbers from 0."""
     return tuple(_group(worker, *entry) for entry in worker.kv_group2layeridx.values())
 
 
-def _group(worker: Any, described: dict[str, Any], layers: list[int]) -> Group:
+def _group(worker: ConnectorWorker, described: dict[str, Any], layers: list[int]) -> Group:
     name, table = described["kv_cache_spec_type"], described.get("kv_cache_group_id")
     if name not in _KINDS or table is None:
         raise UnknownCache(name)
     kind, spec = _KINDS[name], worker._get_layer_spec(described["layer_names"][0])
-    for field, plain in (_PLAIN_STATE if kind is Kind.STATE else _PLAIN_ROWS).items():
-        if getattr(spec, field, plain) != plain:
-            raise UnknownCache(f"{name} with {field}={getattr(spec, field)}")
+    if field := releases.unusual_field(spec, is_state=kind is Kind.STATE):
+        raise UnknownCache(f"{name} with {field}")
     if kind is Kind.STATE:
         return Group(kind, table=table)
 
-    # From vLLM 0.35, it is the group's manager that makes attention a sliding window.
-    manager = getattr(worker.kv_cache_config.kv_cache_groups[table], "manager_cls", None)
-    if manager is not None and manager.__name__ != "FullAttentionManager":
-        raise UnknownCache(f"{name} under {manager.__name__}")
+    if manager := releases.unusual_manager(worker.kv_cache_config.kv_cache_groups[table]):
+        raise UnknownCache(f"{name} under {manager}")
     if spec.block_size != worker.block_size:
         raise UnknownCache(f"{name} with a block size of its own")
 

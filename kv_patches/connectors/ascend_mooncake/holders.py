@@ -1,21 +1,21 @@
 """Which ranks of a prefill server a request's tasks go to.
 
 With DCP, every rank keeps the request. Without, the server keeps attention KV only on replicas that it
-draws from the request's id, and frees the others by itself. The decode side makes the same draw.
+chooses by the request's id, and frees the others by itself. The decode side makes the same choice.
 """
 
 import zlib
 from collections.abc import Callable
-from typing import Any
 
-from kv_patches.connectors.ascend_mooncake.tasks import Task, Tasks
+from kv_patches.connectors.ascend_mooncake.protocols import ConnectorWorker
+from kv_patches.connectors.ascend_mooncake.tasks import Task, TaskMaker
 from kv_patches.dcp.layout import Kind, Pair, Unservable
 
 Router = Callable[[str], list[Task]]
 """From the request's id on the prefill side to this rank's tasks."""
 
 
-def router(worker: Any, tasks: Tasks, pair: Pair) -> Router:
+def router(worker: ConnectorWorker, tasks: TaskMaker, pair: Pair) -> Router:
     """Raises `Unservable` for a pair that cannot work."""
     prefill, decode, groups = pair
     if prefill.dcp == 1 and prefill.tp < decode.tp:
@@ -32,50 +32,50 @@ def router(worker: Any, tasks: Tasks, pair: Pair) -> Router:
     if prefill.dcp > 1 or (has_state and prefill.size == prefill.tp):
         return lambda request_id: tasks.of(pair, None, zlib.crc32(request_id.encode()) % replicas)
     if has_state or len(heads) > 1:
-        return lambda request_id: _for_several_draws(worker, tasks, pair, request_id)
-    return _for_one_draw(worker, tasks, pair)
+        return lambda request_id: _route_each_group(worker, tasks, pair, request_id)
+    return _route_once(worker, tasks, pair)
 
 
-def _first_rank(worker: Any, pair: Pair, request_id: str) -> int:
+def _first_rank(worker: ConnectorWorker, pair: Pair, request_id: str) -> int:
     """Of the PCP replica that keeps the request."""
     prefill = pair.prefill
     return worker._get_selected_pcp_rank(request_id, prefill.pcp) * prefill.tp if prefill.pcp > 1 else 0
 
 
-def _draw(worker: Any, pair: Pair, heads: int, request_id: str) -> list[int]:
+def _chosen_ranks(worker: ConnectorWorker, pair: Pair, heads: int, request_id: str) -> list[int]:
     """The ranks of a stage that keep the request's KV of this many heads, in the order of their heads."""
     tp, first = pair.prefill.tp, _first_rank(worker, pair, request_id)
     # Any number of pulls names the same ranks, in the same order.
-    shape = (heads, tp, False) if worker._is_hma_required else ()
+    hybrid = (heads, tp, False) if worker._is_hma_required else ()
     try:
-        lists = worker._get_remote_ranks_for_req(request_id, tp, *shape)
+        lists = worker._get_remote_ranks_for_req(request_id, tp, *hybrid)
     except ValueError as error:
         raise Unservable(f"the engine cannot pick ranks of {pair.prefill}: {error}") from error
     return [first + rank for ranks in lists for rank in ranks if rank < tp]
 
 
-def _for_several_draws(worker: Any, tasks: Tasks, pair: Pair, request_id: str) -> list[Task]:
+def _route_each_group(worker: ConnectorWorker, tasks: TaskMaker, pair: Pair, request_id: str) -> list[Task]:
     first = _first_rank(worker, pair, request_id)
     holders = (
         range(first, first + pair.prefill.tp)
         if group.kind is Kind.STATE
-        else _draw(worker, pair, group.heads, request_id)
+        else _chosen_ranks(worker, pair, group.heads, request_id)
         for group in pair.groups
     )
     return tasks.of(pair, tuple(map(tuple, holders)), 0)
 
 
-def _for_one_draw(worker: Any, tasks: Tasks, pair: Pair) -> Router:
-    """Two draws differ only in which replica stands at each place, so one is routed and the rest renamed."""
+def _route_once(worker: ConnectorWorker, tasks: TaskMaker, pair: Pair) -> Router:
+    """Two requests differ only in which replica has each head, so one is routed and its ranks replaced."""
     heads, size = pair.groups[0].heads, pair.prefill.stage_size
-    sample = _draw(worker, pair, heads, "")
-    places = [
-        (rank - rank % size, sample.index(rank % size), signals, shape)
-        for rank, signals, shape in tasks.of(pair, (tuple(sample),) * len(pair.groups), 0)
+    sample = _chosen_ranks(worker, pair, heads, "")
+    routed = [
+        (rank - rank % size, sample.index(rank % size), signals, contents)
+        for rank, signals, contents in tasks.of(pair, (tuple(sample),) * len(pair.groups), 0)
     ]
 
     def route(request_id: str) -> list[Task]:
-        drawn = _draw(worker, pair, heads, request_id)
-        return [(stage + drawn[place], signals, shape) for stage, place, signals, shape in places]
+        chosen = _chosen_ranks(worker, pair, heads, request_id)
+        return [(stage + chosen[index], signals, contents) for stage, index, signals, contents in routed]
 
     return route

@@ -1,7 +1,4 @@
-"""Reads what a request says about its prefill server. A client can put anything there.
-
-`meta` is the connector's `ReqMeta`, which holds the `kv_transfer_params` as they came.
-"""
+"""Reads what a request says about its prefill server. A client can put anything there."""
 
 import contextlib
 import operator
@@ -9,6 +6,7 @@ import reprlib
 from array import array
 from typing import Any
 
+from kv_patches.connectors.ascend_mooncake.protocols import ReqMeta
 from kv_patches.dcp.layout import MAX_STAGE_RANKS, Layout, Unservable
 
 ADDRESS = ("remote_host", "remote_port", "remote_request_id")
@@ -54,7 +52,7 @@ def prefill_layout(configured: Layout, *server: Any) -> Layout:
     return Layout(tp, dcp, configured.pp, pcp, block_size)
 
 
-def check_block_ids(tables: Any) -> None:
+def check_block_ids(tables: object) -> None:
     try:
         if not isinstance(tables, _LISTS) or not any(tables):
             raise TypeError
@@ -67,7 +65,7 @@ def check_block_ids(tables: Any) -> None:
         raise malformed("remote_block_ids", tables, "a list of block ids for each cache group") from None
 
 
-def nodes(meta: Any) -> Nodes:
+def nodes(meta: ReqMeta) -> Nodes:
     """Where the ranks of a prefill server on several nodes are, as far as it names their ports."""
     mapping = meta.remote_multi_nodes_meta_mapping
     if not mapping:
@@ -87,7 +85,7 @@ def nodes(meta: Any) -> Nodes:
     return found
 
 
-def ports_to_release(meta: Any, configured: Layout) -> dict[int, str]:
+def ports_to_release(meta: ReqMeta, configured: Layout) -> dict[int, str]:
     """The host of every port that may hold a refused request. Empty if its address is of no use.
 
     The refused sizes cannot be trusted, so this errs towards more: a rank ignores a request that it lacks.

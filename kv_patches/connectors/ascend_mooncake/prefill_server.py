@@ -3,17 +3,18 @@
 What follows from its layout and addresses is worked out once, which leaves little to do for each request.
 """
 
-from typing import Any
+from collections.abc import Mapping
 
 from kv_patches.connectors.ascend_mooncake import holders, params
-from kv_patches.connectors.ascend_mooncake.tasks import REPLICATE_K, Rows, Tasks
+from kv_patches.connectors.ascend_mooncake.protocols import ConnectorWorker, ReqMeta
+from kv_patches.connectors.ascend_mooncake.tasks import REPLICATE_K, DestinationRows, TaskMaker
 from kv_patches.dcp import planner
 from kv_patches.dcp.layout import Kind, Pair, Unservable
 from kv_patches.dcp.planner import Transfer
 
 
-class Source:
-    def __init__(self, worker: Any, tasks: Tasks, pair: Pair) -> None:
+class PrefillServer:
+    def __init__(self, worker: ConnectorWorker, tasks: TaskMaker, pair: Pair) -> None:
         """Raises `Unservable` for a pair that cannot work."""
         self.pair = pair
         self._worker, self._tasks = worker, tasks
@@ -26,35 +27,37 @@ class Source:
         }
         # A proxy may add the first output token to the prompt. Without state, its KV is computed here anyway.
         self._spare_tokens = 0 if any(group.kind is Kind.STATE for group in pair.groups) else 1
-        self._mapping: Any = None
+        self._fills_blocks = worker.kv_cache_config.needs_kv_cache_zeroing
+        self._mapping: object = None
         self._nodes: list[tuple[str, str]] = []
 
-    def has_block_sizes(self, sizes: Any) -> bool:
-        """From 0.35, a prefill server names each cache group's block size, which may be its own."""
+    def has_block_sizes(self, sizes: object) -> bool:
+        """Whether the block sizes that a request names for its cache groups are this server's."""
         size = [self.pair.prefill.block_size]
         return not isinstance(sizes, list) or all(sizes[table : table + 1] == size for table in self._spans)
 
-    def pull(self, request_id: str, meta: Any, **options: Any) -> None:
+    def pull(self, request_id: str, meta: ReqMeta, options: Mapping[str, bool]) -> None:
         """Queues all of the request's tasks, or raises `Unservable` and queues none."""
         if not self._nodes or meta.remote_multi_nodes_meta_mapping != self._mapping:
             self._locate(meta)
         transfer, tasks = self._transfer(meta), self._route(meta.remote_request_id)
+        whole = self._whole_blocks(transfer, meta) if self._fills_blocks else {}
         # Stages and head slices read the same rows.
         found: dict[tuple[int, int], tuple[list[int], list[int]]] = {}
         for index, (rank, signals, (copies, group_pulls)) in enumerate(tasks):
             remote: list[list[int]] = [[]] * self._tasks.slots
             local = remote.copy()
             remote_k = local_k = None
-            for slot, key, table, lanes in copies:
+            for slot, key, table, series in copies:
                 if (rows := found.get(key)) is None:
-                    rows = found[key] = planner.rows(transfer, table, lanes)
+                    rows = found[key] = planner.rows(whole.get(table, transfer), table, series)
                 if slot != REPLICATE_K:
                     remote[slot], local[slot] = rows
                 else:
                     # The thread merges ascending rows of these lists even if there is padding between them.
                     step = -1 if self._tasks.padded_indexer else 1
                     remote_k, local_k = (rows[0][::step],), (rows[1][::step],)
-            destination = Rows(local)
+            destination = DestinationRows(local)
             destination.pair, destination.new_blocks = self.pair, meta.local_block_ids
             port, (host, engine_id) = meta.remote_port + rank, self._nodes[rank]
             self._worker.kv_recv_thread.add_request(
@@ -77,7 +80,7 @@ class Source:
                 **options,
             )
 
-    def _locate(self, meta: Any) -> None:
+    def _locate(self, meta: ReqMeta) -> None:
         """The engine's own lookup assumes one kv_port on both sides, so it comes second."""
         named, mapping = params.nodes(meta), meta.remote_multi_nodes_meta_mapping
         default = meta.remote_host, meta.remote_engine_id
@@ -88,7 +91,7 @@ class Source:
         ]
         self._mapping = mapping
 
-    def _transfer(self, meta: Any) -> Transfer:
+    def _transfer(self, meta: ReqMeta) -> Transfer:
         if meta.num_external_tokens <= 0:
             return Transfer(0, 0, (), ())
         params.check_block_ids(meta.remote_block_ids)
@@ -110,3 +113,27 @@ class Source:
         transfer = Transfer(start, end, meta.remote_block_ids, tables)
         planner.check_tables(self._needs, transfer)
         return transfer
+
+    def _whole_blocks(self, transfer: Transfer, meta: ReqMeta) -> dict[int, Transfer]:
+        """For each attention table, `transfer` widened to every row of the request's new blocks.
+
+        The scheduler zeroes a hybrid model's new blocks, in which old Mamba state can read as NaN, but not
+        those of a load. Rows past the prompt get those of the prefill side, which has zeroed them. Where it
+        has no such rows, they get its last block again: attention masks them, and they need only be finite.
+        """
+        if meta.num_external_tokens <= 0:
+            return {}
+        widened = {}
+        for group in self.pair.groups:
+            if group.kind is Kind.STATE or group.table in widened:
+                continue
+            table, span = group.table, self._spans[group.table]
+            entries = -(-(meta.num_computed_tokens + meta.num_external_tokens) // span)
+            end = min(entries, len(transfer.decode_tables[table])) * span
+            start = (len(transfer.decode_tables[table]) - len(meta.local_block_ids[table])) * span
+            sources = list(transfer.prefill_tables)
+            missing = -(-end // group.tokens_per_entry(self.pair.prefill)) - len(sources[table])
+            if missing > 0:
+                sources[table] = [*sources[table], *sources[table][-1:] * missing]
+            widened[table] = Transfer(start, end, sources, transfer.decode_tables)
+        return widened

@@ -12,11 +12,9 @@ import ast
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-import wrapt
-
-from kv_patches.runtime import ASCEND, Hook, Patch, Sign, defines, mentions, own_class
+from kv_patches.runtime import ASCEND, Hook, Patch, Sign, defines, mentions, own_class, wrap
 from kv_patches.runtime.build import Build
 
 _QUESTION = "is_pd_decode_recompute_scheduler_enabled"
@@ -25,35 +23,55 @@ _ATTENTION = "vllm_ascend.attention.context_parallel.attention_cp"
 _MLA = "vllm_ascend.attention.mla_v1"
 _SFA = "vllm_ascend.attention.context_parallel.sfa_cp"
 
-_builder_config: ContextVar[Any] = ContextVar("builder_config", default=None)
+Result = TypeVar("Result")
 
 
-def _lend_config(wrapped: Callable[..., Any], builder: Any, args: Any, kwargs: Any) -> Any:
+class _ParallelConfig(Protocol):
+    decode_context_parallel_size: int
+
+
+class _BuilderConfig(Protocol):
+    parallel_config: _ParallelConfig
+
+
+class _MetadataBuilder(Protocol):
+    vllm_config: _BuilderConfig
+
+
+_builder_config: ContextVar[_BuilderConfig | None] = ContextVar("builder_config", default=None)
+
+
+def _split_with_config(
+    split: Callable[..., Result], builder: _MetadataBuilder | None, *args: Any, **kwargs: Any
+) -> Result:
     # Called through the class on another kind of object, a wrapper finds `self` among the arguments.
     config = (args[0] if builder is None else builder).vllm_config
     if config.parallel_config.decode_context_parallel_size == 1:
-        return wrapped(*args, **kwargs)
+        return split(*args, **kwargs)
     token = _builder_config.set(config)
     try:
-        return wrapped(*args, **kwargs)
+        return split(*args, **kwargs)
     finally:
         _builder_config.reset(token)
 
 
-def _ask_with_config(wrapped: Callable[..., bool], _: None, args: Any, kwargs: Any) -> bool:
-    config = _builder_config.get()
-    return wrapped(*args, **kwargs) if args or kwargs or config is None else wrapped(config)
+def _ask_with_config(ask: Callable[[object], bool], vllm_config: object = None) -> bool:
+    return ask(_builder_config.get() if vllm_config is None else vllm_config)
 
 
 def _patch_split(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(module, _QUESTION, _ask_with_config)
+    wrap(module, _QUESTION, _ask_with_config)
 
 
 def _builder(module: str, name: str, method: str, parameters: str) -> Hook:
     def apply(imported: ModuleType) -> None:
-        wrapt.wrap_function_wrapper(own_class(imported, name), method, _lend_config)
+        wrap(own_class(imported, name), method, _split_with_config)
 
-    seams = (f"{name}.{method}({parameters})", f"{name}.vllm_config")
+    seams = (
+        f"{name}.{method}({parameters})",
+        f"{name}.vllm_config",
+        "vllm.config.parallel:ParallelConfig.decode_context_parallel_size",
+    )
     return Hook(module, apply, seams, when=~mentions(module, _QUESTION))
 
 

@@ -1,12 +1,18 @@
 """Puts a decode rank's visits in the terms of the connector's receiving thread: one task for each."""
 
 import functools
-from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from kv_patches.connectors.ascend_mooncake.protocols import (
+    BlockIds,
+    ConnectorWorker,
+    GroupPull,
+    QueuedTask,
+    ReceivingThread,
+)
 from kv_patches.dcp import planner, routes
-from kv_patches.dcp.blocks import Lane
+from kv_patches.dcp.blocks import BlockSeries
 from kv_patches.dcp.layout import Group, Kind, Pair, Unservable
 from kv_patches.dcp.routes import Holders, Part
 
@@ -14,38 +20,38 @@ REPLICATE_K = -1
 """In place of a slot: the rows go in the task's `*_replicate_k` lists."""
 
 
-class Copy(NamedTuple):
+class RowCopy(NamedTuple):
     slot: int
     """Which of the task's lists of rows it fills."""
     key: tuple[int, int]
     """Its group and prefill shard, which decide its rows."""
     table: int
-    lanes: list[Lane]
+    series: list[BlockSeries]
 
 
-class Shape(NamedTuple):
+class TaskContents(NamedTuple):
     """What a task has in common with every task for the same parts on the same stage."""
 
-    copies: list[Copy]
-    group_pulls: list[Any]
+    copies: list[RowCopy]
+    group_pulls: list[GroupPull]
 
 
-Task = tuple[int, int, Shape]
+Task = tuple[int, int, TaskContents]
 """The prefill rank, the number of done signals that it waits for, and what is read from it."""
 
 
-class Rows(tuple[list[int], ...]):
+class DestinationRows(tuple[list[int], ...]):
     """A task's destination rows. The receiving thread hands them back when it reads and when it fails."""
 
     pair: Pair
-    new_blocks: Sequence[Sequence[int]]
+    new_blocks: BlockIds
     """The request's own block ids, which are what the scheduler knows."""
 
 
-class Tasks:
+class TaskMaker:
     """Makes the tasks of one decode rank, and remembers those of recent layouts."""
 
-    def __init__(self, module: ModuleType, worker: Any, groups: tuple[Group, ...]) -> None:
+    def __init__(self, module: ModuleType, worker: ConnectorWorker, groups: tuple[Group, ...]) -> None:
         self._group_pull = module.GroupPull
         self._rank = worker.tp_rank
         self._slot_for_each_group = module.transfer_groups_need_independent_block_ids(
@@ -58,16 +64,16 @@ class Tasks:
             if group.kind is Kind.INDEXER
         )
         self.of = functools.lru_cache(maxsize=512)(self._tasks)
-        self._shape = functools.lru_cache(maxsize=512)(self._make_shape)
+        self._contents = functools.lru_cache(maxsize=512)(self._make_contents)
 
     def _tasks(self, pair: Pair, holders: Holders | None, spread: int) -> list[Task]:
         return [
-            (rank, signals, self._shape(pair, stage, parts))
+            (rank, signals, self._contents(pair, stage, parts))
             for rank, stage, parts, signals in routes.visits(pair, self._rank, holders, spread)
         ]
 
-    def _make_shape(self, pair: Pair, stage: int, parts: tuple[Part, ...]) -> Shape:
-        copies: dict[int, Copy] = {}
+    def _make_contents(self, pair: Pair, stage: int, parts: tuple[Part, ...]) -> TaskContents:
+        copies: dict[int, RowCopy] = {}
         for part in parts:
             group = pair.groups[part.group]
             if self._slot_for_each_group:
@@ -78,19 +84,19 @@ class Tasks:
             else:
                 slot = group.table
             copies.setdefault(
-                slot, Copy(slot, (part.group, part.shard), group.table, planner.lanes(pair, self._rank, part))
+                slot,
+                RowCopy(slot, (part.group, part.shard), group.table, planner.lanes(pair, self._rank, part)),
             )
         # The thread puts a block's heads in order once, for the pull that is marked as the last.
         pulls = [
             self._group_pull(group, offset, count, stage, offset == count - 1)
             for group, _, offset, count in parts
         ]
-        return Shape(list(copies.values()), pulls)
+        return TaskContents(list(copies.values()), pulls)
 
 
-def check_prefill_rows(thread: Any, task: dict[str, Any]) -> None:
+def check_prefill_rows(thread: ReceivingThread, task: QueuedTask, pair: Pair) -> None:
     """Raises `Unservable` if the handshake shows rows of another size than the plan counts on."""
-    pair = task["local_block_ids"].pair
     engine_id, port = task["remote_engine_id"], task["remote_handshake_port"]
     with thread.remote_metadata_lock:
         known = port in thread.kv_caches_base_addr.get(engine_id, ())

@@ -8,6 +8,7 @@ Rule: the planner of `dcp.block-mapping` plans these transfers too. They are mos
 only kind, so this is a patch of its own, which can be turned off alone.
 """
 
+from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_mooncake import adapter
 from kv_patches.connectors.ascend_mooncake.puller import Scope
 from kv_patches.runtime import ASCEND, Patch
@@ -20,6 +21,8 @@ PATCH = Patch(
     offered=">=0.26",
     tested=ASCEND.tested(),
     not_needed={},
-    hooks=(adapter.hook(Scope.NO_DCP),),
+    hooks=adapter.hooks(Scope.NO_DCP),
+    needs=load_failures.NEEDS,
+    connector=adapter.CONNECTOR,
     messages=("Got invalid KVTransferParams. params=", "assert num_external_tokens == 0"),
 )

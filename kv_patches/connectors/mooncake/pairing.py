@@ -8,28 +8,20 @@ side reports that as a load error.
 """
 
 import functools
-from collections.abc import Callable
-from queue import SimpleQueue
+from collections.abc import Awaitable, Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import wrapt
-
+from kv_patches.connectors import load_failures
+from kv_patches.connectors.mooncake.failures import PullMetas, PullResponse, block_groups
 from kv_patches.connectors.refusals import REFUSED
-from kv_patches.runtime import (
-    VLLM,
-    Hook,
-    Patch,
-    defines,
-    logger,
-    mentions,
-    own_class,
-    release,
-    with_arguments,
-)
+from kv_patches.runtime import VLLM, Hook, Patch, defines, logger, mentions, own_class, release, wrap
 
 _MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
+_FIELD = "kv_patches_sharding"
 _REFUSAL = "kv-patches: MooncakeConnector cannot transfer KV"
+# Such a build would leave the request waiting.
+_ONLY_LOGS_FAILED_PULLS = ~defines(f"{_MODULE}:MooncakeConnectorWorker._handle_failed_recv")
 
 
 class Sharding(NamedTuple):
@@ -54,38 +46,65 @@ def objection(prefill: Sharding, decode: Sharding) -> str | None:
     return None
 
 
-def _sharding(worker: Any) -> Sharding:
+class _Encoder(Protocol):
+    def encode(self, message: object) -> bytes: ...
+
+
+class _ResponseDecoder(Protocol):
+    def decode(self, message: bytes) -> PullResponse: ...
+
+
+class _RouterSocket(Protocol):
+    async def send_multipart(self, frames: tuple[bytes, bytes]) -> None: ...
+
+
+class _PairedWorker(Protocol):
+    vllm_config: Any
+    tp_rank: int
+    tp_size: int
+    _encoder: _Encoder
+    _xfer_meta_decoder: object
+    _xfer_resp_decoder: _ResponseDecoder
+
+
+class _ShardedPull(Protocol):
+    remote_tp_rank: int
+    req_blocks: dict[str, tuple[str, list[int] | list[list[int]]]]
+    """On 0.18 a request has one list of blocks, and later one for each cache group."""
+
+
+def _sharding(worker: _PairedWorker) -> Sharding:
     parallel = worker.vllm_config.parallel_config
     return Sharding(
         worker.tp_size, parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size
     )
 
 
-class _Encoder:
-    """The worker's encoder, which adds its sharding to each pull."""
+class _ShardingEncoder:
+    """The worker's encoder, which adds its sharding to each pull. The engine may settle that late."""
 
-    def __init__(self, worker: Any, pull: Any) -> None:
+    def __init__(self, worker: _PairedWorker, pull_class: type) -> None:
         import msgspec
 
-        self._fields, self._stock = msgspec.structs.asdict, worker._encoder
-        self._pull, self._sharding = pull, _sharding(worker)
+        self._fields: Callable[..., dict[str, object]] = msgspec.structs.asdict
+        self._worker, self._stock, self._pull_class = worker, worker._encoder, pull_class
 
-    def encode(self, message: Any) -> bytes:
-        if type(message) is self._pull.__base__:
-            message = self._pull(**self._fields(message), kv_patches_sharding=self._sharding)
+    def encode(self, message: object) -> bytes:
+        if type(message) is self._pull_class.__base__:
+            message = self._pull_class(**self._fields(message), **{_FIELD: _sharding(self._worker)})
         return self._stock.encode(message)
 
 
 class _RefusingSocket:
     """Turns the stock code's "sent" into the refusal, for requests that it was given no blocks for."""
 
-    def __init__(self, worker: Any, socket: Any, refused: set[str], message: str) -> None:
+    def __init__(self, worker: _PairedWorker, socket: _RouterSocket, refused: set[str], message: str) -> None:
         self._worker, self._socket, self._refused, self._message = worker, socket, refused, message
 
     async def send_multipart(self, frames: tuple[bytes, bytes]) -> None:
         identity, response = frames[0], self._worker._xfer_resp_decoder.decode(frames[1])
         if refused := [request for request in response.ok_reqs or () if request in self._refused]:
-            response.ok_reqs = [request for request in response.ok_reqs if request not in self._refused]
+            response.ok_reqs = [request for request in response.ok_reqs or () if request not in refused]
             response.err_reqs, response.err_msg = [*(response.err_reqs or ()), *refused], self._message
         await self._socket.send_multipart((identity, self._worker._encoder.encode(response)))
 
@@ -98,18 +117,22 @@ def _warn_of_stock_peer() -> None:
     )
 
 
-def _start_up(pull: Any, wrapped: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> None:
+def _start_up(pull_class: type, build: Callable[[], None], worker: _PairedWorker) -> None:
     import msgspec
 
-    wrapped(*args, **kwargs)
-    worker._encoder = _Encoder(worker, pull)
-    worker._xfer_meta_decoder = msgspec.msgpack.Decoder(pull)
-    worker.kv_patches_refused_blocks = SimpleQueue()
+    build()
+    worker._encoder = _ShardingEncoder(worker, pull_class)
+    worker._xfer_meta_decoder = msgspec.msgpack.Decoder(pull_class)
 
 
-@with_arguments
-def _send(wrapped: Callable[..., Any], worker: Any, identity: bytes, sock: Any, meta: Any) -> Any:
-    prefill, decode = _sharding(worker), getattr(meta, "kv_patches_sharding", None)
+def _send(
+    send: Callable[[bytes, _RouterSocket, _ShardedPull], Awaitable[None]],
+    worker: _PairedWorker,
+    identity: bytes,
+    sock: _RouterSocket,
+    meta: _ShardedPull,
+) -> Awaitable[None]:
+    prefill, decode = _sharding(worker), getattr(meta, _FIELD, None)
     if decode is None:
         if prefill.dcp > 1:
             _warn_of_stock_peer()
@@ -117,7 +140,9 @@ def _send(wrapped: Callable[..., Any], worker: Any, identity: bytes, sock: Any, 
         message = (
             f"{_REFUSAL} from TP{prefill.tp}/DCP{prefill.dcp} to TP{decode.tp}/DCP{decode.dcp}: {reason}"
         )
-        refused = {request for request, (_, blocks) in meta.req_blocks.items() if _flat(blocks)}
+        refused = {
+            request for request, (_, blocks) in meta.req_blocks.items() if any(each != [] for each in blocks)
+        }
         for request in refused:
             logger.error("%s (request %r)", message, request)
             if worker.tp_rank == 0 and meta.remote_tp_rank == 0:
@@ -125,48 +150,35 @@ def _send(wrapped: Callable[..., Any], worker: Any, identity: bytes, sock: Any, 
             # A pull of no blocks is how the stock code is told to free a request.
             meta.req_blocks[request] = meta.req_blocks[request][0], []
         sock = _RefusingSocket(worker, sock, refused, message)
-    return wrapped(identity, sock, meta)
+    return send(identity, sock, meta)
 
 
-def _flat(blocks: list[Any]) -> list[int]:
-    """On 0.18 a pull has one list of blocks, and later one for each cache group."""
-    return [block for each in blocks for block in (each if isinstance(each, list) else [each])]
-
-
-@with_arguments
 def _finish_refused(
-    wrapped: Callable[..., Any], worker: Any, response: Any, pull_metas: dict[str, Any]
-) -> Any:
+    read: Callable[[PullResponse, PullMetas], None],
+    worker: _PairedWorker,
+    response: PullResponse,
+    pull_metas: PullMetas,
+) -> None:
     if response.err_reqs and (response.err_msg or "").startswith(_REFUSAL):
         logger.error("%s (requests %r)", response.err_msg, response.err_reqs)
         for request in response.err_reqs:
-            worker.kv_patches_refused_blocks.put(_flat(pull_metas[request].local_block_ids))
+            load_failures.report(worker, request, block_groups(pull_metas[request]))
         response.ok_reqs, response.err_reqs = [*(response.ok_reqs or ()), *response.err_reqs], None
-    return wrapped(response, pull_metas)
-
-
-def _report_refused(wrapped: Callable[..., Any], connector: Any, args: Any, kwargs: Any) -> set[int]:
-    blocks, refused = wrapped(*args, **kwargs), connector.connector_worker.kv_patches_refused_blocks
-    while not refused.empty():
-        blocks = {*blocks, *refused.get()}
-    return blocks
+    read(response, pull_metas)
 
 
 def _patch_pulls(module: ModuleType) -> None:
     import msgspec
 
-    field = ("kv_patches_sharding", Sharding | None, None)
-    pull = msgspec.defstruct("ShardedPull", [field], bases=(module.MooncakeXferMetadata,))
+    fields = [(_FIELD, Sharding | None, None)]
+    pull_class = msgspec.defstruct("ShardedPull", fields, bases=(module.MooncakeXferMetadata,))
     worker = own_class(module, "MooncakeConnectorWorker")
-    wrapt.wrap_function_wrapper(worker, "__init__", functools.partial(_start_up, pull))
-    wrapt.wrap_function_wrapper(worker, "send_kv_to_decode", _send)
+    wrap(worker, "__init__", functools.partial(_start_up, pull_class))
+    wrap(worker, "send_kv_to_decode", _send)
 
 
 def _patch_reports(module: ModuleType) -> None:
-    """For builds that only log a failed pull, and would leave the request waiting."""
-    worker, connector = own_class(module, "MooncakeConnectorWorker"), own_class(module, "MooncakeConnector")
-    wrapt.wrap_function_wrapper(worker, "process_pulling_result", _finish_refused)
-    wrapt.wrap_function_wrapper(connector, "get_block_ids_with_load_errors", _report_refused)
+    wrap(own_class(module, "MooncakeConnectorWorker"), "process_pulling_result", _finish_refused)
 
 
 PATCH = Patch(
@@ -192,6 +204,8 @@ PATCH = Patch(
                 "MooncakeConnectorWorker._encoder",
                 "MooncakeConnectorWorker._xfer_meta_decoder",
                 "MooncakeConnectorWorker._xfer_resp_decoder",
+                "MooncakeConnectorWorker.vllm_config",
+                "MooncakeConnectorWorker.tp_rank",
                 "MooncakeConnectorWorker.tp_size",
                 "MooncakeXferMetadata.req_blocks",
                 "MooncakeXferMetadata.remote_tp_rank",
@@ -207,10 +221,12 @@ PATCH = Patch(
             _patch_reports,
             (
                 "MooncakeConnectorWorker.process_pulling_result(response, pull_metas)",
-                "MooncakeConnector.get_block_ids_with_load_errors()",
                 "PullReqMeta.local_block_ids",
             ),
-            when=~defines(f"{_MODULE}:MooncakeConnectorWorker._handle_failed_recv"),
+            when=_ONLY_LOGS_FAILED_PULLS,
         ),
+        *load_failures.hooks(_MODULE, "MooncakeConnector", when=_ONLY_LOGS_FAILED_PULLS),
     ),
+    needs=load_failures.NEEDS,
+    connector="MooncakeConnector",
 )

@@ -1,7 +1,7 @@
 """Tells the workers which blocks a step has been given, and what each save's request really holds."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import ModuleType
 from typing import Protocol
 
@@ -16,38 +16,15 @@ from kv_patches.connectors.mooncake_store.engine import (
     stores,
 )
 from kv_patches.runtime import Hook, members, own_class, wrap
+from kv_patches.scheduler.protocols import Block, Request, Scheduler, SchedulerOutput
 
 
-class _Block(Protocol):
-    block_id: int
-
-
-class _Request(Protocol):
-    request_id: str
-    num_computed_tokens: int
-    num_tokens: int
-
-
-class _Step(Protocol):
-    num_scheduled_tokens: dict[str, int]
-    preempted_req_ids: set[str] | None
-
-
-class _CacheManager(Protocol):
-    block_pool: object
-
-    def get_block_ids(self, request_id: str) -> tuple[list[int], ...]: ...
-
-
-class _Scheduler(Protocol):
-    connector: object
+class _SchedulerWithBlockSize(Scheduler, Protocol):
     block_size: int
-    requests: Mapping[str, _Request]
-    kv_cache_manager: _CacheManager
 
 
 class StoreSteps:
-    def __init__(self, scheduler: _Scheduler, store_scheduler: object) -> None:
+    def __init__(self, scheduler: _SchedulerWithBlockSize, store_scheduler: object) -> None:
         self._scheduler = scheduler
         self._allocated: list[int] = []
         self._admitted: set[str] = set()
@@ -55,17 +32,19 @@ class StoreSteps:
         wrap(scheduler.kv_cache_manager.block_pool, "get_new_blocks", self._allocate)
         wrap(store_scheduler, "build_connector_meta", self._build)
 
-    def _allocate(self, allocate: Callable[[int], list[_Block]], num_blocks: int) -> list[_Block]:
+    def _allocate(self, allocate: Callable[[int], list[Block]], num_blocks: int) -> list[Block]:
         blocks = allocate(num_blocks)
         if blocks:
             self._allocated += [block.block_id for block in blocks]
         return blocks
 
-    def _admit(self, admit: Callable[[_Request], None], request: _Request) -> None:
+    def _admit(self, admit: Callable[[Request], None], request: Request) -> None:
         self._admitted.add(request.request_id)
         admit(request)
 
-    def _build(self, build: Callable[[_Step], StoreMetadata], scheduler_output: _Step) -> StoreMetadata:
+    def _build(
+        self, build: Callable[[SchedulerOutput], StoreMetadata], scheduler_output: SchedulerOutput
+    ) -> StoreMetadata:
         step, preempted = scheduler_output, scheduler_output.preempted_req_ids or set()
         if not preempted.isdisjoint(self._admitted):
             # Preempted between two steps and admitted again. The connector would forget that, and crash.
@@ -80,7 +59,7 @@ class StoreSteps:
                 self._correct(job, step)
         return metadata
 
-    def _correct(self, save: StoreJob, step: _Step) -> None:
+    def _correct(self, save: StoreJob, step: SchedulerOutput) -> None:
         """The connector keeps its own copy of a block table, which only grows, and its own count of tokens.
 
         So a save can name blocks that have left a window, tokens that are drafts or are still being
@@ -94,12 +73,14 @@ class StoreSteps:
         if tokens > computed:
             tokens = computed - computed % scheduler.block_size
         tables = scheduler.kv_cache_manager.get_block_ids(save.req_id)
-        block_ids: BlockIds = tables if isinstance(save.block_ids, tuple) else tables[0]
+        block_ids: BlockIds = tuple(tables) if isinstance(save.block_ids, tuple) else tables[0]
         if (tokens, block_ids) != (save.token_len_chunk, save.block_ids):
             setattr(save, CORRECTION, (tokens, block_ids))
 
 
-def _start_up(build: Callable[..., None], scheduler: _Scheduler, *args: object, **kwargs: object) -> None:
+def _start_up(
+    build: Callable[..., None], scheduler: _SchedulerWithBlockSize, *args: object, **kwargs: object
+) -> None:
     build(*args, **kwargs)
     for store, _ in stores(scheduler.connector):
         if store.kv_role != "kv_consumer":

@@ -27,7 +27,7 @@ WAITS = Intervention("save_waits", "Steps that waited for a put to a store, whic
 _WARN_EVERY = 10.0
 
 
-class _Store(Protocol):
+class _MooncakeStore(Protocol):
     def batch_is_exist(self, keys: list[str]) -> list[int]: ...
 
     def batch_put_from_multi_buffers(
@@ -43,13 +43,13 @@ class _Addresses(Protocol):
 
 
 class _SendingThread(Protocol):
-    store: _Store
+    store: _MooncakeStore
     request_queue: "queue.Queue[StoreJob]"
 
     def delete_finished_stored_request(self, req_id: str) -> None: ...
 
 
-class _Worker(Protocol):
+class _StoreWorker(Protocol):
     kv_send_thread: _SendingThread | None
 
 
@@ -103,7 +103,7 @@ def _saves(thread: _SendingThread) -> PendingSaves:
     return state_of(thread, GuardedStore).saves
 
 
-def _before_writes(worker: _Worker, metadata: StoreMetadata) -> None:
+def _before_writes(worker: _StoreWorker, metadata: StoreMetadata) -> None:
     """It may run several times in a step, until the step's own saves are queued."""
     if (thread := worker.kv_send_thread) is None:
         return
@@ -125,13 +125,13 @@ def _before_writes(worker: _Worker, metadata: StoreMetadata) -> None:
 def _handle_preemptions(
     handle: Callable[[StoreMetadata], None], connector: StoreConnector, kv_connector_metadata: StoreMetadata
 ) -> None:
-    _before_writes(cast(_Worker, connector.connector_worker), kv_connector_metadata)
+    _before_writes(cast(_StoreWorker, connector.connector_worker), kv_connector_metadata)
     handle(kv_connector_metadata)
 
 
 def _get_finished(
     get_finished: Callable[[set[str], StoreMetadata], object],
-    worker: _Worker,
+    worker: _StoreWorker,
     finished_req_ids: set[str],
     meta: StoreMetadata,
 ) -> object:
@@ -188,25 +188,29 @@ def _patch_progress(module: ModuleType) -> None:
     wrap(own_class(module, "KVCacheStoreSendingThread"), "_record_saved", _unless_cancelled)
 
 
-class _Step(Protocol):
+class _StepWithMetadata(Protocol):
     kv_connector_metadata: Any
 
 
-class _V2Runner(Protocol):
+class _RunnerWithConnector(Protocol):
     kv_connector: object
 
 
-def _stores_of(runner: _V2Runner) -> list[tuple[StoreConnector, tuple[int, ...]]]:
+def _stores_of(runner: _RunnerWithConnector) -> list[tuple[StoreConnector, tuple[int, ...]]]:
     return list(stores(vars(runner.kv_connector).get("kv_connector")))
 
 
-def _update_requests(update: Callable[[_Step], None], runner: _V2Runner, scheduler_output: _Step) -> None:
+def _update_requests(
+    update: Callable[[_StepWithMetadata], None],
+    runner: _RunnerWithConnector,
+    scheduler_output: _StepWithMetadata,
+) -> None:
     """The V2 runner zeroes and copies blocks here, before it calls `handle_preemptions`."""
     if scheduler_output.kv_connector_metadata is not None:
         for store, path in state_of(runner, _stores_of):
             step = scheduler_output.kv_connector_metadata
             metadata = functools.reduce(lambda parent, index: parent.metadata[index], path, step)
-            _before_writes(cast(_Worker, store.connector_worker), metadata)
+            _before_writes(cast(_StoreWorker, store.connector_worker), metadata)
     update(scheduler_output)
 
 

@@ -132,6 +132,17 @@ class StoreServer:
                 self.cache[table[position // size], position % size] = kv_of(tokens, position, group)
         return [1] if end >= request.num_tokens else []
 
+    def overtake(self, stall: "Stall", until: Callable[[], bool]) -> None:
+        """Steps ahead of a stalled save, which goes on once a step waits for it or `until` holds."""
+        while not until():
+            waited_for = stall.end_soon()
+            self.step()
+            waited_for.cancel()
+        stall.end()
+        # Before a later step can put the right KV back.
+        [(store, _)] = stores(self.connector)
+        vars(store.connector_worker)["kv_send_thread"].request_queue.join()
+
     def drain(self, seconds: float = 10) -> bool:
         """Steps until every request has ended and every block is free. False if that does not come."""
         deadline = time.monotonic() + seconds
@@ -171,9 +182,11 @@ class Stall:
         self.reached.set()
         self._over.wait(20)
 
-    def end_soon(self, *_: object) -> None:
+    def end_soon(self) -> threading.Timer:
         """For a step that may wait for the thread. One that does not wait has run by then."""
-        threading.Timer(0.3, self.end).start()
+        timer = threading.Timer(0.3, self.end)
+        timer.start()
+        return timer
 
 
 @contextlib.contextmanager

@@ -13,9 +13,9 @@ def reproduce() -> str:
     with store_server(Setup(pool=4, async_scheduling=False)) as server:
         first, second = server.add(range(10, 13), 12), server.add(range(20, 28), 4)
         stall = server.client.before_put = Stall()
-        server.before_step = lambda step: step.preempted_req_ids and stall.end_soon()
         server.step()
         stall.reached.wait(10)
+        server.overtake(stall, until=first.is_finished)
         drained = server.drain()
         if not second.num_preemptions or first.num_preemptions:
             raise RuntimeError("the request that is being saved was not the one preempted")

@@ -7,10 +7,10 @@ import json
 from contextlib import closing
 
 from kv_patches.verify.harness import host
-from kv_patches.verify.harness.dcp.wire import Wire
+from kv_patches.verify.harness.dcp.copy_engine import CopyEngine
 
 
-class TcpWire(Wire):
+class TcpEngine(CopyEngine):
     """Each side has a transfer engine, which knows only that side's memory."""
 
     def __init__(self, engines):
@@ -60,7 +60,10 @@ def main():
         (GQA, side(2, pp=2), side(1)),
         (GQA_MAMBA, side(4, 2), side(1)),
     ]:
-        with closing(TcpWire(engines)) as wire, deploy(model, prefill, decode, wire=wire) as deployment:
+        with (
+            closing(TcpEngine(engines)) as transport,
+            deploy(model, prefill, decode, transport=transport) as deployment,
+        ):
             found = deployment.transfer(75).faults or deployment.transfer(75, cached=32).faults
         faults[f"{model}, {prefill} to {decode}"] = found
     print(json.dumps(faults))

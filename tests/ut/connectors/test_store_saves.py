@@ -48,9 +48,8 @@ def assert_sound(server):
 @pytest.mark.parametrize("async_scheduling", [False, True], ids=["sync", "async"])
 def test_a_preempted_request_stores_only_its_own_kv(stage, transfer, async_scheduling):
     with store_server(Setup(pool=4, async_scheduling=async_scheduling, transfer=transfer)) as server:
-        _, victim = server.add(range(10, 13), 12), server.add(range(20, 28), 4)
-        stall = stall_first_save(server, stage)
-        server.before_step = lambda step: step.preempted_req_ids and stall.end_soon()
+        first, victim = server.add(range(10, 13), 12), server.add(range(20, 28), 4)
+        server.overtake(stall_first_save(server, stage), until=first.is_finished)
         assert_sound(server)
         assert victim.num_preemptions
 

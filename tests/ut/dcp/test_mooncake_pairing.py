@@ -8,7 +8,7 @@ import msgspec
 
 from kv_patches.connectors.mooncake.pairing import Sharding
 from kv_patches.connectors.refusals import REFUSED
-from kv_patches.verify.harness.dcp.vllm_pair import Outcome, VllmPair, engine
+from kv_patches.verify.harness.dcp.vllm_pair import RanksAfterPull, VllmPair, engine
 
 UNEQUAL_TP = pytest.mark.skipif(not hasattr(engine, "_get_tp_ratio"), reason="this release needs equal TP")
 
@@ -38,7 +38,9 @@ def transfer(prefill, decode, stock=()):
 )
 def test_ranks_that_hold_different_tokens_end_in_a_load_error(prefill, decode, reason, log):
     before, ranks = REFUSED.count, {*range(decode[0])}
-    assert transfer(prefill, decode) == Outcome(finished=ranks, failed=ranks, released={*range(prefill[0])})
+    assert transfer(prefill, decode) == RanksAfterPull(
+        finished=ranks, failed=ranks, released={*range(prefill[0])}
+    )
     assert reason in log.messages[0]
     assert REFUSED.count == before + 1
 
@@ -56,4 +58,6 @@ def test_ranks_that_hold_different_tokens_end_in_a_load_error(prefill, decode, r
 )
 def test_what_stock_serves_is_still_served_also_with_a_stock_peer(prefill, decode, stock):
     ranks = {*range(decode[0])}
-    assert transfer(prefill, decode, stock) == Outcome(ranks, written=ranks, released={*range(prefill[0])})
+    assert transfer(prefill, decode, stock) == RanksAfterPull(
+        ranks, written=ranks, released={*range(prefill[0])}
+    )

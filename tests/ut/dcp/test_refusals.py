@@ -1,10 +1,13 @@
 """Requests and layouts that vllm-ascend's connector cannot serve."""
 
 import re
+import socket
 
 import pytest
 
 pytest.importorskip("vllm_ascend")
+
+import zmq
 
 from kv_patches.connectors.ascend_mooncake import adapter
 from kv_patches.connectors.ascend_mooncake.puller import Scope
@@ -12,7 +15,8 @@ from kv_patches.connectors.refusals import REFUSED
 from kv_patches.dcp.layout import Unservable
 from kv_patches.verify.harness.dcp.caches import Model
 from kv_patches.verify.harness.dcp.deployment import deploy
-from kv_patches.verify.harness.dcp.servers import Server
+from kv_patches.verify.harness.dcp.servers import AscendServer
+from kv_patches.verify.harness.host import free_port
 from tests.ut.dcp.layouts import MLA, MLA_MAMBA, name, side
 
 MISSING = object()
@@ -104,6 +108,19 @@ def test_what_the_stock_planner_cannot_serve_fails_the_request_alone(monkeypatch
     assert "the stock planner cannot serve" in log.messages[-1]
 
 
+def test_a_stock_plan_that_fails_halfway_writes_to_no_block(monkeypatch):
+    monkeypatch.setattr(adapter, "_scopes", {Scope.NO_DCP})
+    with deploy(MLA, side(2, 2), side(1)) as deployment:
+        worker = deployment.decode.ranks[0].worker
+        plan_pulls = worker._get_group_pulls_metadata
+        monkeypatch.setattr(worker, "_get_group_pulls_metadata", lambda *args: plan_pulls(*args)[:1])
+        queued = []
+        monkeypatch.setattr(worker.kv_recv_thread, "_transfer_kv_cache_all_groups", queued.append)
+        audit = deployment.transfer(40)
+    assert (audit.problems, audit.refused, audit.held) == ([], True, 0)
+    assert not any(any(task["local_block_ids"]) for task in queued)
+
+
 def test_missing_block_ids_never_reach_the_stock_planner(monkeypatch):
     monkeypatch.setattr(adapter, "_scopes", {Scope.DCP})
     with deploy(MLA, side(2), side(2)) as deployment:
@@ -114,7 +131,9 @@ def test_missing_block_ids_never_reach_the_stock_planner(monkeypatch):
 def test_a_prefill_server_with_larger_kernel_blocks_is_refused():
     with deploy(MLA, side(1, block_size=16), side(1, block_size=16)) as deployment:
         sizes = deployment.prefill.ranks[0].worker.vllm_config.kv_transfer_config.kv_connector_extra_config
-        other = Server("kv_producer", Model(kernel_size=16), side(block_size=16), sizes, 24, deployment.wire)
+        other = AscendServer(
+            "kv_producer", Model(kernel_size=16), side(block_size=16), sizes, 24, deployment.transport
+        )
         deployment.prefill = other
         audit = deployment.transfer(40)
         other.close()
@@ -125,7 +144,7 @@ def test_a_prefill_server_with_larger_kernel_blocks_is_refused():
 @pytest.mark.parametrize("broken", range(2))
 def test_a_failed_read_names_the_requests_own_blocks(model, broken):
     with deploy(model, side(2, 2, block_size=16), side(1, block_size=16)) as deployment:
-        deployment.wire.broken = lambda rank: rank is deployment.prefill.ranks[broken]
+        deployment.transport.broken = lambda rank: rank is deployment.prefill.ranks[broken]
         audit = deployment.transfer(70)
     assert (audit.problems, audit.refused, audit.held) == ([], True, 0)
 
@@ -135,6 +154,19 @@ def test_a_signal_to_a_port_where_nobody_listens_gives_up():
         deployment.decode.ranks[0].worker.kv_recv_thread.timeout = 0.05
         audit = deployment.transfer(40, edit_params=setting("remote_dcp_size", 0))
     assert (audit.problems, audit.refused, audit.held) == ([], True, 0)
+
+
+def test_a_prefill_rank_that_answers_late_still_gets_its_done_signal():
+    with deploy(MLA, side(1), side(1)) as deployment, socket.socket() as unanswered:
+        thread = deployment.decode.ranks[0].worker.kv_recv_thread
+        thread.timeout = 0.01
+        unanswered.bind(address := ("127.0.0.1", free_port()))
+        thread._send_done_recv_signal("late", *address, {})
+        unanswered.close()
+        with zmq.Context() as context, context.socket(zmq.ROUTER) as rank:
+            rank.bind("tcp://{}:{}".format(*address))
+            assert rank.poll(10_000)
+            assert b"late" in rank.recv_multipart()[-1]
 
 
 @pytest.mark.parametrize(

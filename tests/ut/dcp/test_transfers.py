@@ -1,12 +1,15 @@
 """Real bytes through vllm-ascend's connector, in layouts that can be served."""
 
+import inspect
+
 import pytest
 
 pytest.importorskip("vllm_ascend")
 
-from kv_patches.connectors.ascend_mooncake import adapter
+from kv_patches.connectors.ascend_mooncake import adapter, groups
 from kv_patches.connectors.ascend_mooncake.puller import Scope
-from kv_patches.verify.harness.dcp.caches import Model
+from kv_patches.dcp.layout import Group, Kind
+from kv_patches.verify.harness.dcp.caches import EMPTY, Model
 from kv_patches.verify.harness.dcp.deployment import deploy
 from kv_patches.verify.harness.dcp.servers import DCP_SPANS_PCP, engine
 from tests.ut.dcp.layouts import GQA, GQA_MAMBA, MLA, MLA_MAMBA, SPARSE, grid, name, side
@@ -53,6 +56,44 @@ def test_kv_arrives_whole(model, prefill, decode):
 )
 def test_kv_arrives_whole_with_odd_sizes_and_smaller_kernel_blocks(model, prefill, decode):
     check(model, prefill, decode)
+
+
+@pytest.mark.parametrize(
+    ("model", "prefill", "decode"),
+    [
+        (GQA_MAMBA, side(2, block_size=32), side(2, block_size=32)),
+        (GQA_MAMBA, side(4, 2, block_size=16), side(1, block_size=32)),
+        (MLA_MAMBA, side(2, 2, block_size=16), side(2, 2, block_size=16)),
+        (MLA_MAMBA, side(4), side(4, 4, block_size=16)),
+        (Model(indexer=True, state=True), side(2, pp=2), side(2, 2, block_size=24)),
+    ],
+    ids=name,
+)
+def test_a_hybrid_models_new_blocks_are_overwritten_whole_and_no_others(model, prefill, decode):
+    """The scheduler zeroes none of them. The prefill side has zeroed the blocks of its request alone."""
+    span = decode.block_size * decode.dcp
+
+    def blocks_of(rank):
+        caches = rank.caches
+        layers = (tensors for layer, tensors in caches.tensors.items() if not layer.endswith("state"))
+        return [tensor.unflatten(0, (caches.blocks, -1)) for tensors in layers for tensor in tensors]
+
+    with deploy(model, prefill, decode, blocks=40) as deployment:
+        for tokens, cached in (4, 0), (2 * span + 3, span), (span + 1, 0), (2 * span, 0):
+
+            def zero_the_prefill_side(params):
+                for rank in deployment.prefill.ranks:
+                    for blocks in blocks_of(rank):
+                        for block in params["remote_block_ids"][0]:
+                            blocks[block][blocks[block] == EMPTY] = 0
+
+            assert deployment.transfer(tokens, cached, edit_params=zero_the_prefill_side).faults == []
+            new = deployment.tables(deployment.decode, tokens - 1, "random")[0][cached // span :]
+            for rank in deployment.decode.ranks:
+                for blocks in blocks_of(rank):
+                    written = (blocks != EMPTY).flatten(1)
+                    assert written[new].all()
+                    assert written.any(dim=1).sum() == len(new)
 
 
 def test_a_prefill_rank_with_one_reader_of_its_state_and_another_of_its_heads_waits_for_both():
@@ -135,7 +176,7 @@ def test_attention_that_dcp_leaves_whole_arrives_whole():
     check(Model(heads=2, spec_fields={"dcp_sharded": False}), side(4, 2), side(2, 2), blocks=32)
 
 
-def tasks(deployment, params, tokens):
+def tasks(deployment, params, tokens, start_load_kv):
     """What each decode rank gives its receiving thread."""
     found = []
     metadata = deployment.admit(
@@ -144,17 +185,15 @@ def tasks(deployment, params, tokens):
     for rank in deployment.decode.ranks:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(rank.worker.kv_recv_thread, "add_request", lambda **task: found.append(task))
-            rank.start(metadata)
+            start_load_kv(rank.worker, metadata)
     return found
 
 
 def is_stock(deployment, tokens=64):
     params = deployment.hand_off(tokens, "descending", fill=False)
-    patched = tasks(deployment, params, tokens)
-    with pytest.MonkeyPatch.context() as patch:
-        for rank in deployment.decode.ranks:
-            patch.delattr(rank.worker, "kv_patches_puller")
-        stock = tasks(deployment, params, tokens)
+    start_load_kv = engine.MooncakeConnectorWorker.start_load_kv
+    patched = tasks(deployment, params, tokens, start_load_kv)
+    stock = tasks(deployment, params, tokens, inspect.unwrap(start_load_kv))
     assert stock
     return patched == stock
 
@@ -186,3 +225,12 @@ def test_a_cache_kind_that_the_planner_does_not_know_goes_to_the_stock_code(monk
         assert deployment.transfer(40).faults == []
         assert is_stock(deployment)
     assert len([line for line in log.messages if "no rule for NovelSpec" in line]) == 1
+
+
+def test_a_pair_in_which_only_a_draft_models_heads_do_not_fit_goes_to_the_stock_code(monkeypatch, log):
+    describe, draft = groups.describe, Group(Kind.ATTENTION, heads=8, kernel_size=8)
+    monkeypatch.setattr(groups, "describe", lambda worker: (*describe(worker), draft))
+    with deploy(MLA, side(2, 2), side(2, 2)) as deployment:
+        assert deployment.transfer(40).faults == []
+        assert is_stock(deployment)
+    assert "the stock code plans transfers from TP2/DCP2" in log.text

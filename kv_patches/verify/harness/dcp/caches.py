@@ -116,11 +116,19 @@ class Caches:
                 tensor.copy_(torch.from_numpy(array))
 
     def wrong_layers(self, tokens: range, tables: Sequence[Sequence[int]]) -> list[str]:
-        """The layers that do not hold exactly this."""
+        """The layers that do not hold exactly this. A hybrid model's last blocks may have any tail."""
+        span = self.side.block_size * self.model.shards(self.side)
+        tail = range(tokens.stop, -(-tokens.stop // span) * span) if tokens and self.model.state else range(0)
+        tails = self.holding(tail, tables)
+
+        def is_right(name: str, index: int, array: Any) -> bool:
+            is_tail = (tails[name][index] != EMPTY) & (self._layers[name][0] != "state")
+            return ((array == self.tensors[name][index].numpy()) | is_tail).all()
+
         return [
             name.removeprefix("model.")
             for name, arrays in self.holding(tokens, tables).items()
-            if not all(map(np.array_equal, arrays, self.tensors[name]))
+            if not all(is_right(name, index, array) for index, array in enumerate(arrays))
         ]
 
     def config(self) -> Any:

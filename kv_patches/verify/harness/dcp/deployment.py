@@ -15,8 +15,8 @@ from vllm.v1.request import RequestStatus
 from kv_patches.dcp.layout import Layout
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.dcp.caches import Model
-from kv_patches.verify.harness.dcp.servers import Rank, Server, scripted_host
-from kv_patches.verify.harness.dcp.wire import Wire
+from kv_patches.verify.harness.dcp.copy_engine import CopyEngine
+from kv_patches.verify.harness.dcp.servers import AscendRank, AscendServer, scripted_host
 
 Params = dict[str, Any]
 
@@ -41,13 +41,13 @@ class Audit:
 @dataclass
 class Deployment:
     model: Model
-    prefill: Server
-    decode: Server
-    wire: Wire
+    prefill: AscendServer
+    decode: AscendServer
+    transport: CopyEngine
     blocks: int
     requests: int = 0
 
-    def tables(self, server: Server, tokens: int, order: str) -> list[list[int]]:
+    def tables(self, server: AscendServer, tokens: int, order: str) -> list[list[int]]:
         side = server.ranks[0].caches.side
         ids = list(range(1, self.blocks))
         if order == "random":
@@ -108,13 +108,13 @@ class Deployment:
         edit_params(params)
         tables = self.tables(self.decode, tokens, order)
         wanted = range(0) if rejected else range(cached, tokens - self.model.state)
-        releases: Counter[Rank] = Counter()
+        releases: Counter[AscendRank] = Counter()
 
-        def on_read(rank: Rank) -> None:
+        def on_read(rank: AscendRank) -> None:
             if remote_id not in rank.worker.kv_send_thread.task_tracker.reqs_to_process:
                 audit.problems.append("a prefill rank is read after it has freed the request")
 
-        self.wire.writes, self.wire.on_read = [], on_read
+        self.transport.writes, self.transport.on_read = [], on_read
         try:
             metadata = self.admit(params, tokens, cached, None if rejected else tables)
             edit_metadata(metadata)
@@ -129,12 +129,12 @@ class Deployment:
             return Audit([f"the decode server crashes with {type(error).__name__} in {place}"])
 
         self._audit_decode(audit, wanted, tables, cached)
-        if self.wire.wrote_twice():
+        if self.transport.wrote_twice():
             audit.problems.append("some bytes are written twice")
         if any(count > 1 for count in releases.values()):
             audit.problems.append("a prefill rank is released twice")
         audit.problems = list(dict.fromkeys(audit.problems))
-        audit.held, audit.descriptors = len(self.prefill.ranks) - len(releases), len(self.wire.writes)
+        audit.held, audit.descriptors = len(self.prefill.ranks) - len(releases), len(self.transport.writes)
         return audit
 
     def _audit_decode(self, audit: Audit, wanted: range, tables: list[list[int]], cached: int) -> None:
@@ -172,13 +172,13 @@ def deploy(
     prefill: Layout,
     decode: Layout,
     blocks: int = 24,
-    wire: Wire | None = None,
+    transport: CopyEngine | None = None,
     dp_rank: int = 0,
     nodes: int = 1,
     configured_tp: int | None = None,
 ) -> Iterator[Deployment]:
     """`configured_tp` is the prefill TP in the decode server's configuration, if not the true one."""
-    wire = wire or Wire()
+    transport = transport or CopyEngine()
 
     def sizes(prefill_tp: int) -> dict[str, Any]:
         return {
@@ -186,16 +186,18 @@ def deploy(
             "decode": {"tp_size": decode.tp, "dp_size": 1},
         }
 
-    with scripted_host(wire), contextlib.ExitStack() as stack:
-        producer = Server("kv_producer", model, prefill, sizes(prefill.tp), blocks, wire, dp_rank, nodes)
+    with scripted_host(transport), contextlib.ExitStack() as stack:
+        producer = AscendServer(
+            "kv_producer", model, prefill, sizes(prefill.tp), blocks, transport, dp_rank, nodes
+        )
         stack.callback(producer.close)
         # A decode server listens on no port. Its kv_port still enters the engine's lookup of hosts.
         port = producer.kv_port + 1
-        consumer = Server(
-            "kv_consumer", model, decode, sizes(configured_tp or prefill.tp), blocks, wire, kv_port=port
+        consumer = AscendServer(
+            "kv_consumer", model, decode, sizes(configured_tp or prefill.tp), blocks, transport, kv_port=port
         )
         stack.callback(consumer.close)
-        yield Deployment(model, producer, consumer, wire, blocks)
+        yield Deployment(model, producer, consumer, transport, blocks)
 
 
 def require_right(*cases: tuple[Model, Layout, Layout]) -> None:

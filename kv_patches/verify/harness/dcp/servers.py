@@ -22,10 +22,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from kv_patches.dcp.layout import Layout
 from kv_patches.verify.harness.dcp.caches import LAYERS, Caches, Model
-from kv_patches.verify.harness.dcp.wire import Wire, free_ports
+from kv_patches.verify.harness.dcp.copy_engine import CopyEngine, free_ports
 
 if importlib.util.find_spec("mooncake") is None:
-    sys.modules["mooncake.engine"] = SimpleNamespace(TransferEngine=Wire)  # type: ignore[assignment]
+    sys.modules["mooncake.engine"] = SimpleNamespace(TransferEngine=CopyEngine)  # type: ignore[assignment]
 
 from vllm_ascend.distributed.kv_transfer.kv_p2p import mooncake_connector as engine
 
@@ -33,7 +33,7 @@ DCP_SPANS_PCP = hasattr(engine.MooncakeConnectorWorker, "_get_selected_pcp_rank"
 
 
 @contextlib.contextmanager
-def scripted_host(wire: Wire) -> Iterator[None]:
+def scripted_host(transport: CopyEngine) -> Iterator[None]:
     settings = SimpleNamespace(enable_kv_nz=False, enable_transpose_kv_cache_by_block=False)
     with (
         mock.patch.multiple(
@@ -42,7 +42,7 @@ def scripted_host(wire: Wire) -> Iterator[None]:
             get_ascend_config=lambda: settings,
             enable_custom_op=lambda: False,
             global_te=SimpleNamespace(
-                get_transfer_engine=lambda *_, **__: wire, register_buffer=lambda *_: None
+                get_transfer_engine=lambda *_, **__: transport, register_buffer=lambda *_: None
             ),
             # A rank sleeps for 3 s if its thread is not ready at once.
             time=SimpleNamespace(**vars(time) | {"sleep": lambda seconds: time.sleep(0.0005)}),
@@ -64,7 +64,7 @@ def _scatter(
         cache[slot_mapping.long() // cache.shape[1], slot_mapping.long() % cache.shape[1]] = buffer
 
 
-class Rank:
+class AscendRank:
     def __init__(self, config: Any, caches: Caches, host: str) -> None:
         self.caches = caches
         side = caches.side
@@ -133,7 +133,7 @@ class Rank:
         thread.join(5)
 
 
-class Server:
+class AscendServer:
     """One DP replica. With several `nodes`, its ranks listen on as many loopback addresses."""
 
     def __init__(
@@ -143,7 +143,7 @@ class Server:
         side: Layout,
         sizes: dict[str, Any],
         blocks: int,
-        wire: Wire,
+        transport: CopyEngine,
         dp_rank: int = 0,
         nodes: int = 1,
         kv_port: int | None = None,
@@ -159,10 +159,10 @@ class Server:
         self.ranks = []
         for rank in range(side.size):
             caches = Caches(model, side, rank, blocks)
-            self.ranks.append(Rank(config, caches, f"127.0.0.{1 + rank * nodes // side.size}"))
+            self.ranks.append(AscendRank(config, caches, f"127.0.0.{1 + rank * nodes // side.size}"))
             for tensors in caches.tensors.values():
                 for tensor in tensors:
-                    wire.add(tensor, self.ranks[-1])
+                    transport.add(tensor, self.ranks[-1])
         self.scheduler = engine.MooncakeConnector(
             config, KVConnectorRole.SCHEDULER, self.ranks[0].caches.config()
         )

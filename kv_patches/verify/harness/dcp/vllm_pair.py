@@ -68,7 +68,7 @@ def _cache_config() -> Any:
     return specs.KVCacheConfig(num_blocks=BLOCKS, kv_cache_tensors=[], kv_cache_groups=[group])
 
 
-class Rank:
+class VllmRank:
     def __init__(self, role: str, sharding: Sharding, rank: int) -> None:
         self.sharding, self.rank = sharding, rank
         transfer = {"kv_connector": "MooncakeConnector", "kv_role": role, "engine_id": role}
@@ -125,7 +125,7 @@ class Rank:
 
 
 @dataclass
-class Outcome:
+class RanksAfterPull:
     """Each is a set of TP ranks."""
 
     finished: set[int] = field(default_factory=set)
@@ -139,8 +139,8 @@ class Outcome:
 
 class VllmPair:
     def __init__(self, prefill: Sharding, decode: Sharding) -> None:
-        self.prefill = [Rank("kv_producer", prefill, rank) for rank in range(prefill.tp)]
-        self.decode = [Rank("kv_consumer", decode, rank) for rank in range(decode.tp)]
+        self.prefill = [VllmRank("kv_producer", prefill, rank) for rank in range(prefill.tp)]
+        self.decode = [VllmRank("kv_consumer", decode, rank) for rank in range(decode.tp)]
         addresses = {
             rank.rank: {0: f"tcp://127.0.0.1:{rank.worker.side_channel_port}"} for rank in self.prefill
         }
@@ -148,7 +148,7 @@ class VllmPair:
             rank.worker._remote_agents["kv_producer"] = addresses
             rank.worker._tp_size["kv_producer"] = prefill.tp
 
-    def transfer(self, tokens: int, seconds: float = 10) -> Outcome:
+    def transfer(self, tokens: int, seconds: float = 10) -> RanksAfterPull:
         for rank in self.prefill:
             rank.cache.copy_(rank.holding(tokens))
             # The scheduler names a request once when it allocates, and again when its KV is ready.
@@ -157,7 +157,7 @@ class VllmPair:
         for rank in self.decode:
             rank.start("decode", tokens, pull=True)
 
-        outcome, deadline = Outcome(), time.monotonic() + seconds
+        outcome, deadline = RanksAfterPull(), time.monotonic() + seconds
         ranks = len(self.prefill) + len(self.decode)
         while len(outcome.finished) + len(outcome.released) < ranks and time.monotonic() < deadline:
             time.sleep(0.002)

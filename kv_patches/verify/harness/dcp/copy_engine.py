@@ -11,7 +11,7 @@ from typing import Any
 
 
 @dataclass
-class Wire:
+class CopyEngine:
     """Stands where the connector expects Mooncake's `TransferEngine`, and copies within the process."""
 
     regions: list[tuple[int, int, Any]] = field(default_factory=list)
