@@ -62,7 +62,7 @@ def rows(
     start: int,
     end: int,
 ) -> tuple[list[int], list[int]]:
-    """The source and destination rows of those kernel blocks of `series` that have a token in [start, end)."""
+    """The source and destination rows of the series' kernel blocks with a token in [start, end)."""
     sources: list[int] = []
     destinations: list[int] = []
     for token, kernel_size, period, source, destination in series:

@@ -44,12 +44,12 @@ STORES_SEAMS = (
 )
 
 
-def stores(connector: object, path: tuple[int, ...] = ()) -> Iterator[tuple[StoreConnector, tuple[int, ...]]]:
-    """Each store connector at or below `connector`, and its index in each `MultiConnector` on the way."""
+def stores(connector: object) -> Iterator[StoreConnector]:
+    """`connector` if it is a store connector, or those below it if it is a `MultiConnector`."""
     # By name, so that a server with another connector does not import this one.
     modules = {cls.__module__ for cls in type(connector).__mro__}
     if f"{STORE}.connector" in modules:
-        yield cast(StoreConnector, connector), path
+        yield cast(StoreConnector, connector)
     elif f"{CONNECTORS}.multi_connector" in modules:
-        for index, child in enumerate(vars(connector)["_connectors"]):
-            yield from stores(child, (*path, index))
+        for child in vars(connector)["_connectors"]:
+            yield from stores(child)

@@ -15,6 +15,7 @@ from kv_patches.connectors.mooncake_store import scheduler_side, worker_side
 from kv_patches.connectors.mooncake_store.engine import STORE
 from kv_patches.runtime import VLLM, Patch, Sign, mentions
 from kv_patches.runtime.build import Build
+from kv_patches.worker import preemption_order
 
 _RENAMED = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store"
 _HOLDS_BLOCKS = "bind_gpu_block_pool"
@@ -42,6 +43,6 @@ PATCH = Patch(
         "its MooncakeStoreConnector holds a save's blocks": mentions(f"{STORE}.connector", _HOLDS_BLOCKS)
         | mentions(f"{_RENAMED}.connector", _HOLDS_BLOCKS),
     },
-    hooks=(scheduler_side.HOOK, *worker_side.HOOKS),
+    hooks=(scheduler_side.HOOK, *worker_side.HOOKS, preemption_order.HOOK),
     connector="MooncakeStoreConnector",
 )

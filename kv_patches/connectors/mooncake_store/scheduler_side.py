@@ -82,7 +82,7 @@ def _start_up(
     build: Callable[..., None], scheduler: _SchedulerWithBlockSize, *args: object, **kwargs: object
 ) -> None:
     build(*args, **kwargs)
-    for store, _ in stores(scheduler.connector):
+    for store in stores(scheduler.connector):
         if store.kv_role != "kv_consumer":
             StoreSteps(scheduler, store.connector_scheduler)
 

@@ -1,22 +1,18 @@
 """Puts `PendingSaves` between a worker's sending thread and the store, and ahead of each step's writes."""
 
 import copy
-import functools
 import queue
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 from kv_patches.connectors.mooncake_store.engine import (
     ALLOCATED,
-    CONNECTORS,
     CORRECTION,
     STORE,
-    STORES_SEAMS,
     StoreConnector,
     StoreJob,
     StoreMetadata,
-    stores,
 )
 from kv_patches.connectors.mooncake_store.pending import PendingSaves
 from kv_patches.runtime import Hook, Intervention, defines, logger, members, own_class, state_of, wrap
@@ -188,36 +184,6 @@ def _patch_progress(module: ModuleType) -> None:
     wrap(own_class(module, "KVCacheStoreSendingThread"), "_record_saved", _unless_cancelled)
 
 
-class _StepWithMetadata(Protocol):
-    kv_connector_metadata: Any
-
-
-class _RunnerWithConnector(Protocol):
-    kv_connector: object
-
-
-def _stores_of(runner: _RunnerWithConnector) -> list[tuple[StoreConnector, tuple[int, ...]]]:
-    return list(stores(vars(runner.kv_connector).get("kv_connector")))
-
-
-def _update_requests(
-    update: Callable[[_StepWithMetadata], None],
-    runner: _RunnerWithConnector,
-    scheduler_output: _StepWithMetadata,
-) -> None:
-    """The V2 runner zeroes and copies blocks here, before it calls `handle_preemptions`."""
-    if scheduler_output.kv_connector_metadata is not None:
-        for store, path in state_of(runner, _stores_of):
-            step = scheduler_output.kv_connector_metadata
-            metadata = functools.reduce(lambda parent, index: parent.metadata[index], path, step)
-            _before_writes(cast(_StoreWorker, store.connector_worker), metadata)
-    update(scheduler_output)
-
-
-def _patch_v2_runner(module: ModuleType) -> None:
-    wrap(own_class(module, "GPUModelRunner"), "update_requests", _update_requests)
-
-
 _THREAD = "KVCacheStoreSendingThread"
 
 HOOKS = (
@@ -250,16 +216,5 @@ HOOKS = (
         _patch_progress,
         (f"{_THREAD}._record_saved(req_id, token_len)",),
         when=defines(f"{STORE}.worker:{_THREAD}._saved_offset"),
-    ),
-    Hook(
-        "vllm.v1.worker.gpu.model_runner",
-        _patch_v2_runner,
-        (
-            *STORES_SEAMS,
-            *members("GPUModelRunner", "update_requests(scheduler_output)", "kv_connector"),
-            "vllm.v1.worker.gpu.kv_connector:ActiveKVConnector.kv_connector",
-            "vllm.v1.core.sched.output:SchedulerOutput.kv_connector_metadata",
-            f"{CONNECTORS}.multi_connector:MultiKVConnectorMetadata.metadata",
-        ),
     ),
 )

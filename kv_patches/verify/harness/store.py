@@ -140,7 +140,7 @@ class StoreServer:
             waited_for.cancel()
         stall.end()
         # Before a later step can put the right KV back.
-        [(store, _)] = stores(self.connector)
+        [store] = stores(self.connector)
         vars(store.connector_worker)["kv_send_thread"].request_queue.join()
 
     def drain(self, seconds: float = 10) -> bool:
@@ -212,7 +212,7 @@ def store_server(setup: engine.Setup) -> Iterator[StoreServer]:
             yield server
         finally:
             # The garbage collector would wait for ever on a socket that is left open.
-            for store, _ in stores(server.scheduler.connector):
+            for store in stores(server.scheduler.connector):
                 vars(store.connector_scheduler)["client"].close()
 
 

@@ -1,5 +1,6 @@
 """MooncakeStoreConnector's saves, on the real scheduler and both real halves of the connector."""
 
+import collections
 import pickle
 import pickletools
 import random
@@ -10,6 +11,7 @@ import pytest
 
 pytest.importorskip("vllm.distributed.kv_transfer.kv_connector.v1.mooncake.store.connector")
 
+import numpy
 from vllm.distributed.kv_transfer.kv_connector.v1.base import SupportsHMA
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.store.connector import MooncakeStoreConnector
 from vllm.v1.request import RequestStatus
@@ -102,30 +104,49 @@ def test_a_load_into_freed_blocks_waits_for_the_put_that_reads_them():
         assert_sound(server)
 
 
-@pytest.mark.parametrize("transfer", [STORE, MULTI], ids=["alone", "multi"])
-def test_the_v2_runner_zeroes_no_block_under_a_put(transfer):
+def v2_runner(server):
+    """As far as `update_requests` goes, in which it zeroes a step's new blocks."""
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+    runner = object.__new__(GPUModelRunner)
+    runner.kv_connector, runner.block_tables = server.runner_connector, mock.Mock()
+    runner.kv_block_zeroer = mock.Mock(zero_block_ids=lambda blocks: server.cache[blocks[0]].zero_())
+    counts = numpy.zeros(1, int)
+    runner.req_states = mock.Mock(
+        req_id_to_index=collections.defaultdict(int),
+        num_computed_tokens_np=counts,
+        num_computed_prefill_tokens=counts,
+        prefill_len=mock.Mock(np=counts),
+    )
+    return runner
+
+
+@pytest.mark.parametrize("transfer", [STORE, MULTI], ids=["alone", "multi"])
+def test_the_v2_runner_zeroes_no_block_under_a_put(transfer):
     with store_server(Setup(pool=4, async_scheduling=False, transfer=transfer)) as server:
-        runner = object.__new__(GPUModelRunner)
-        runner.kv_connector, runner.req_states = server.runner_connector, mock.MagicMock()
-        runner.kv_block_zeroer = mock.Mock()
+        runner = v2_runner(server)
 
         def zero_new_blocks(step):
-            if step.preempted_req_ids:
-                stall.end_soon()
-                [[step.new_block_ids_to_zero]] = step.scheduled_cached_reqs.new_block_ids
-                step.scheduled_cached_reqs, cached = mock.MagicMock(), step.scheduled_cached_reqs
-                with mock.patch("numpy.minimum"):
-                    runner.update_requests(step)
-                step.scheduled_cached_reqs = cached
-                server.cache[step.new_block_ids_to_zero] = 0
+            for [blocks] in filter(None, step.scheduled_cached_reqs.new_block_ids):
+                step.new_block_ids_to_zero = blocks
+            runner.update_requests(step)
 
-        _, victim = server.add(range(10, 13), 12), server.add(range(20, 28), 4)
-        stall = stall_first_save(server, "before_put")
+        first, victim = server.add(range(10, 13), 12), server.add(range(20, 28), 4)
         server.before_step = zero_new_blocks
+        server.overtake(stall_first_save(server, "before_put"), until=first.is_finished)
         assert_sound(server)
         assert victim.num_preemptions
+
+
+def test_the_v2_runner_tells_a_connector_of_each_step_once():
+    with store_server(Setup(pool=8, async_scheduling=False)) as server:
+        told, steps = [], []
+        server.connector.handle_preemptions = told.append
+        runner = v2_runner(server)
+        server.before_step = lambda step: (steps.append(step), runner.update_requests(step))
+        server.add(range(20, 28), 3)
+        assert_sound(server)
+    assert told == [step.kv_connector_metadata for step in steps]
 
 
 def test_no_step_waits_for_a_store_whose_master_has_gone():
