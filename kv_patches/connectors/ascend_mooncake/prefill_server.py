@@ -134,6 +134,6 @@ class PrefillServer:
             sources = list(transfer.prefill_tables)
             missing = -(-end // group.tokens_per_entry(self.pair.prefill)) - len(sources[table])
             if missing > 0:
-                sources[table] = [*sources[table], *sources[table][-1:] * missing]
+                sources[table] = [*sources[table], *[sources[table][-1]] * missing]
             widened[table] = Transfer(start, end, sources, transfer.decode_tables)
         return widened

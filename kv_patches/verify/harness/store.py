@@ -202,7 +202,7 @@ def store_server(setup: engine.Setup) -> Iterator[StoreServer]:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, MOONCAKE_CONFIG_PATH=f"{folder}/store.json", VLLM_RPC_BASE_PATH=folder),
-        mock.patch.multiple(store_worker, **ranks),
+        mock.patch.dict(vars(store_worker), ranks),
         mock.patch.object(torch.cuda, "Event"),
         _module("mooncake.store", mooncake),
     ):
