@@ -14,7 +14,7 @@ from types import ModuleType
 
 from kv_patches.runtime import VLLM, Hook, Patch, defines, mentions, own_class, wrap
 from kv_patches.worker import runners
-from kv_patches.worker.runners import V1_RUNNER, V2_RUNNER, RankOutput, RankWorker, StageRunner
+from kv_patches.worker.runners import V1_RUNNER, V2_RUNNER, RankOutput, RankRunner, RankWorker
 
 WORKER = "vllm.v1.worker.gpu_worker"
 EXECUTE = f"{WORKER}:Worker.execute_model"
@@ -27,7 +27,7 @@ def _execute_model(inner: Callable[[], RankOutput | None], worker: RankWorker) -
     return output
 
 
-def _sample_tokens(inner: Callable[[], RankOutput | None], runner: StageRunner) -> RankOutput | None:
+def _sample_tokens(inner: Callable[[], RankOutput | None], runner: RankRunner) -> RankOutput | None:
     state = runner.execute_model_state
     output = inner()
     if output is None and state is not None and state.kv_connector_output is not None:

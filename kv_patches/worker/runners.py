@@ -27,7 +27,7 @@ class RankOutput(Protocol):
     kv_connector_output: RankReport | None
 
 
-class StageRunner(Protocol):
+class RankRunner(Protocol):
     is_pooling_model: bool
     kv_connector_output: RankReport | None
     """V1 alone. The rest is V2's."""
@@ -38,7 +38,7 @@ class StageRunner(Protocol):
 
 
 class RankWorker(Protocol):
-    model_runner: StageRunner
+    model_runner: RankRunner
     vllm_config: Any
 
 
@@ -68,7 +68,7 @@ def output_with(report: RankReport | None) -> RankOutput:
     return output
 
 
-def take_stage_report(runner: StageRunner) -> RankReport | None:
+def take_stage_report(runner: RankRunner) -> RankReport | None:
     """The report of a non-last PP stage that has run its layers, and will not be asked to sample."""
     if hasattr(runner, "kv_connector_output"):
         # The V1 runner keeps it for `sample_tokens`.

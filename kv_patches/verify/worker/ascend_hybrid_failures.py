@@ -2,7 +2,7 @@ import threading
 
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.reports import ascend_hybrid
-from kv_patches.verify.harness.reports.decoder import TWO_GROUPS, Decoder, Fate
+from kv_patches.verify.harness.reports.decoder import TWO_GROUPS, Decoder, Ending
 
 
 def reproduce() -> str:
@@ -16,6 +16,6 @@ def reproduce() -> str:
     ascend_hybrid.start_load(connector, ascend_hybrid.metadata_of("a", decoder.admit("a")))
     started.set()
     decoder.follow(connector)
-    if decoder.fates["a"] is not Fate.ERROR or not decoder.is_idle:
-        raise Fault(f"a read failed, and the request {decoder.fates['a'].value}")
+    if decoder.endings["a"] is not Ending.ERROR or not decoder.is_idle:
+        raise Fault(f"a read failed, and the request {decoder.endings['a'].value}")
     return "a failed read ended the request with an error, and its blocks were freed"

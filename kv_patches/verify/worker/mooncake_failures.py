@@ -1,6 +1,6 @@
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.reports import mooncake
-from kv_patches.verify.harness.reports.decoder import Fate
+from kv_patches.verify.harness.reports.decoder import Ending
 
 
 def reproduce() -> str:
@@ -15,7 +15,7 @@ def reproduce() -> str:
     def expect_end(request_id: str) -> None:
         if (
             not server.run(until=lambda: server.is_idle, limit_s=4)
-            or server.fates[request_id] is not Fate.ERROR
+            or server.endings[request_id] is not Ending.ERROR
         ):
             raise Fault(f"the prefill server {request_id}, and the request still waits or keeps its blocks")
 
@@ -25,7 +25,7 @@ def reproduce() -> str:
 
     with mooncake.shortest_timeout():
         blocks = ask("answered late")
-        server.run(until=lambda: server.fates["answered late"] is Fate.ERROR, limit_s=4)
+        server.run(until=lambda: server.endings["answered late"] is Ending.ERROR, limit_s=4)
     if server.run(until=lambda: 0 in server.references(blocks), limit_s=0.2):
         raise Fault(
             "a pull timed out, and its blocks were freed while the prefill server could still write them"

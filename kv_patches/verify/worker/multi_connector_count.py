@@ -4,12 +4,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiCo
 
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import engine
-from kv_patches.verify.harness.reports import decoder
+from kv_patches.verify.harness.peer import PeerConnector
 from kv_patches.verify.harness.reports.stages import output
 
 
+class CountingConnector(PeerConnector):
+    def get_finished_count(self) -> int | None:
+        return self._kv_transfer_config.get_from_extra_config("finished_count", None)
+
+
 def multi_connector(*counts: int | None) -> MultiConnector:
-    children = [decoder.transfer(kv_connector_extra_config={"finished_count": count}) for count in counts]
+    child = {"kv_connector": "CountingConnector", "kv_connector_module_path": __name__, "kv_role": "kv_both"}
+    children = [{**child, "kv_connector_extra_config": {"finished_count": count}} for count in counts]
     transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
     setup = engine.Setup(transfer={**transfer, "kv_connector_extra_config": {"connectors": children}})
     return MultiConnector(

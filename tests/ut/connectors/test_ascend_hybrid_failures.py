@@ -5,11 +5,11 @@ import pytest
 pytest.importorskip("vllm_ascend")
 
 from kv_patches.verify.harness.reports import ascend_hybrid
-from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Decoder, Fate
+from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Decoder, Ending
 
 
 @pytest.mark.parametrize("windows", [ONE_GROUP, TWO_GROUPS])
-@pytest.mark.parametrize(("policy", "failed"), [("fail", Fate.ERROR), ("recompute", Fate.RECOMPUTED)])
+@pytest.mark.parametrize(("policy", "failed"), [("fail", Ending.ERROR), ("recompute", Ending.RECOMPUTED)])
 def test_a_failed_read_ends_as_the_policy_says_and_spares_the_next(windows, policy, failed, mocker):
     mocker.patch.object(ascend_hybrid.module, "get_ascend_config").return_value.enable_kv_nz = False
     decoder, codes, started = Decoder(windows, policy), [-1, 0], threading.Semaphore(0)
@@ -18,7 +18,7 @@ def test_a_failed_read_ends_as_the_policy_says_and_spares_the_next(windows, poli
         ascend_hybrid.start_load(connector, ascend_hybrid.metadata_of(request_id, decoder.admit(request_id)))
         started.release()
         decoder.follow(connector)
-    assert decoder.fates == {"a": failed, "b": Fate.RESUMED}
+    assert decoder.endings == {"a": failed, "b": Ending.RESUMED}
     assert decoder.is_idle
 
 
@@ -31,5 +31,5 @@ def test_a_read_that_fails_before_its_start_is_noted_is_still_reported():
     thread.task_tracker.add_req_to_process = lambda request_id: (ended.wait(0.3), note(request_id))
     ascend_hybrid.start_load(connector, ascend_hybrid.metadata_of("a", decoder.admit("a")))
     decoder.follow(connector)
-    assert decoder.fates == {"a": Fate.ERROR}
+    assert decoder.endings == {"a": Ending.ERROR}
     assert decoder.is_idle

@@ -14,12 +14,12 @@ import zmq
 from vllm.v1.request import RequestStatus
 
 from kv_patches.verify.harness.reports import mooncake
-from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Fate
+from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Ending
 
 pytestmark = pytest.mark.patch("worker.mooncake-failures")
 not_flat = pytest.mark.skipif(mooncake.FLAT_BLOCKS, reason="0.18 has one group, and one worker for each rank")
 any_policy = pytest.mark.parametrize(
-    ("policy", "fate"), [("fail", Fate.ERROR), ("recompute", Fate.RECOMPUTED)]
+    ("policy", "ending"), [("fail", Ending.ERROR), ("recompute", Ending.RECOMPUTED)]
 )
 any_model = pytest.mark.parametrize("windows", [ONE_GROUP, pytest.param(TWO_GROUPS, marks=not_flat)])
 MULTI = {
@@ -45,9 +45,9 @@ class Pair(mooncake.DecodeServer):
         assert self.run(until=worker.has_message)
         return worker.await_pull()
 
-    def fate(self, request_id):
-        assert self.run(until=lambda: self.fates[request_id] is not Fate.WAITS)
-        return self.fates[request_id]
+    def ending(self, request_id):
+        assert self.run(until=lambda: self.endings[request_id] is not Ending.WAITS)
+        return self.endings[request_id]
 
     def keeps(self, blocks, for_s=0.1):
         """They stay out of the pool, and no second request has them."""
@@ -55,7 +55,7 @@ class Pair(mooncake.DecodeServer):
 
     def drained(self):
         assert self.run(until=lambda: self.is_idle and not self.scheduler.has_requests())
-        return self.fates
+        return self.endings
 
 
 class Link:
@@ -123,11 +123,11 @@ FAILURES = {
 @pytest.mark.parametrize("failure", FAILURES)
 @any_policy
 @any_model
-def test_a_failed_pull_ends_as_the_policy_says(servers, failure, policy, fate, windows):
+def test_a_failed_pull_ends_as_the_policy_says(servers, failure, policy, ending, windows):
     pair = servers(windows, policy)
     pair.ask("a")
     FAILURES[failure](pair)
-    assert pair.drained() == {"a": fate}
+    assert pair.drained() == {"a": ending}
 
 
 @pytest.mark.parametrize("failure", FAILURES)
@@ -135,26 +135,26 @@ def test_a_failure_spares_the_requests_of_its_batch_that_have_arrived(servers, f
     pair = servers()
     pair.ask("a", "b", max_tokens=40)
     pair.worker.answer("CONTINUE", ok_reqs=["b"])
-    pair.fate("b")
+    pair.ending("b")
     FAILURES[failure](pair)
-    assert pair.drained() == {"a": Fate.ERROR, "b": Fate.RESUMED}
+    assert pair.drained() == {"a": Ending.ERROR, "b": Ending.RESUMED}
 
 
 @any_policy
 @any_model
-def test_a_request_fails_on_time_and_its_blocks_wait_for_the_late_write(servers, policy, fate, windows):
+def test_a_request_fails_on_time_and_its_blocks_wait_for_the_late_write(servers, policy, ending, windows):
     pair = servers(windows, policy)
     pair.ask("shares a prefix")
     pair.worker.answer(ok_reqs=["shares a prefix"])
     pair.drained()
     with mooncake.shortest_timeout():
         blocks = pair.ask("a", max_tokens=500)
-        assert pair.fate("a") is fate
+        assert pair.ending("a") is ending
     assert pair.keeps(blocks)
     pair.scheduler.finish_requests("a", RequestStatus.FINISHED_ABORTED)
     assert pair.keeps(blocks)
     pair.worker.answer(ok_reqs=["a"])
-    assert pair.drained()["a"] is fate
+    assert pair.drained()["a"] is ending
 
 
 @pytest.mark.parametrize("connector", [mooncake.CONSUMER, MULTI], ids=["alone", "as a child"])
@@ -163,7 +163,7 @@ def test_a_recomputed_request_outlives_the_load_that_one_of_its_ranks_still_awai
     blocks = pair.ask("a", max_tokens=1500)
     pair.worker.answer(err_reqs=["a"])
     pair.pull_at(pair.worker)
-    assert pair.fate("a") is Fate.RECOMPUTED
+    assert pair.ending("a") is Ending.RECOMPUTED
     assert pair.keeps(blocks)
     pair.worker.answer(ok_reqs=["a"])
     assert pair.run(until=lambda: pair.references(blocks) == {0})
@@ -183,16 +183,16 @@ def test_a_new_request_under_the_id_of_an_abandoned_load_waits_for_its_end(serve
     for _ in pair.ranks:
         pair.pull_at(pair.worker)
         pair.worker.answer(ok_reqs=["a"])
-    assert pair.drained() == {"a": Fate.RESUMED}
+    assert pair.drained() == {"a": Ending.RESUMED}
 
 
 @any_policy
-def test_a_broken_connection_keeps_the_blocks_until_the_answer_comes_over_a_new_one(servers, policy, fate):
+def test_a_broken_connection_keeps_the_blocks_until_the_answer_comes_over_a_new_one(servers, policy, ending):
     pair = servers(policy=policy, linked=True)
     pair.link.open.set()
     blocks = pair.ask("a")
     pair.link.cut()
-    assert pair.fate("a") is fate
+    assert pair.ending("a") is ending
     assert pair.run(until=lambda: pair.references(blocks) == {1})
     assert pair.keeps(blocks, for_s=0.8)
     # A router forgets the old connection only while it is listening, as a real worker's always is.
@@ -202,7 +202,7 @@ def test_a_broken_connection_keeps_the_blocks_until_the_answer_comes_over_a_new_
     assert pair.run(
         until=lambda: pair.worker.has_message() or pair.worker.answer(ok_reqs=["a"]) or pair.is_idle
     )
-    assert pair.drained() == {"a": fate}
+    assert pair.drained() == {"a": ending}
 
 
 def test_a_lost_answer_keeps_the_blocks_until_the_worker_has_served_its_queue_for_a_timeout(servers):
@@ -221,25 +221,25 @@ def test_a_lost_answer_keeps_the_blocks_until_the_worker_has_served_its_queue_fo
         return pair.is_idle
 
     assert pair.run(until=serve_queue)
-    assert pair.fates == {"a": Fate.ERROR}
+    assert pair.endings == {"a": Ending.ERROR}
 
 
 def test_a_worker_that_is_frozen_for_longer_than_a_handshake_may_take_is_waited_for(servers):
     pair = servers(linked=True)
     pair.ranks[0].connector_worker.async_zmq_ctx.setsockopt(zmq.HANDSHAKE_IVL, 50)
     pair.add("a", pair.prefill)
-    assert not pair.run(until=lambda: pair.fates["a"] is not Fate.WAITS, limit_s=1)
+    assert not pair.run(until=lambda: pair.endings["a"] is not Ending.WAITS, limit_s=1)
     pair.link.open.set()
     pair.pull_at(pair.worker)
     pair.worker.answer(ok_reqs=["a"])
-    assert pair.drained() == {"a": Fate.RESUMED}
+    assert pair.drained() == {"a": Ending.RESUMED}
 
 
 def test_a_pull_that_times_out_before_it_is_sent_is_never_sent(servers):
     pair = servers(linked=True)
     with mooncake.shortest_timeout():
         pair.add("a", pair.prefill)
-        assert pair.drained() == {"a": Fate.ERROR}
+        assert pair.drained() == {"a": Ending.ERROR}
     pair.link.open.set()
     assert not pair.run(until=pair.worker.has_message, limit_s=0.3)
 
@@ -252,7 +252,7 @@ def test_a_prefill_server_that_cannot_be_looked_up_fails_each_request(servers, p
     pair = servers()
     for request_id in "ab":
         pair.add(request_id, pair.prefill, **parameters)
-        assert pair.drained()[request_id] is Fate.ERROR
+        assert pair.drained()[request_id] is Ending.ERROR
 
 
 @pytest.mark.parametrize("address", ["refuses", "is silent", "is no text"])
@@ -266,7 +266,7 @@ def test_a_wrong_bootstrap_address_fails_no_other_request_of_its_step(servers, a
         pair.add("a", pair.prefill, remote_bootstrap_addr=url)
         pair.ask("b")
         pair.worker.answer(err_reqs=["a"], ok_reqs=["b"])
-        assert pair.drained() == {"a": Fate.ERROR, "b": Fate.RESUMED}
+        assert pair.drained() == {"a": Ending.ERROR, "b": Ending.RESUMED}
 
 
 def test_a_refused_request_does_not_make_the_next_one_depend_on_the_bootstrap_server(servers):
@@ -276,14 +276,14 @@ def test_a_refused_request_does_not_make_the_next_one_depend_on_the_bootstrap_se
     pair.drained()
     pair.ask("b", remote_bootstrap_addr="")
     pair.worker.answer(ok_reqs=["b"])
-    assert pair.drained()["b"] is Fate.RESUMED
+    assert pair.drained()["b"] is Ending.RESUMED
 
 
 def test_a_prefill_server_that_was_dead_before_its_first_pull_fails_the_request(servers):
     pair = servers()
     pair.prefill.die()
     pair.add("a", pair.prefill)
-    assert pair.drained() == {"a": Fate.ERROR}
+    assert pair.drained() == {"a": Ending.ERROR}
 
 
 def test_a_prefill_server_that_comes_back_on_other_ports_is_found(servers):
@@ -297,28 +297,28 @@ def test_a_prefill_server_that_comes_back_on_other_ports_is_found(servers):
     pair.drained()
     pair.ask("c")
     pair.prefill.workers[0].answer(ok_reqs=["c"])
-    assert pair.drained() == {"a": Fate.RESUMED, "b": Fate.ERROR, "c": Fate.RESUMED}
+    assert pair.drained() == {"a": Ending.RESUMED, "b": Ending.ERROR, "c": Ending.RESUMED}
 
 
 def test_layouts_that_do_not_pair_fail_the_request(servers):
     pair = servers()
     pair.prefill.workers.clear()
     pair.add("a", pair.prefill)
-    assert pair.drained() == {"a": Fate.ERROR}
+    assert pair.drained() == {"a": Ending.ERROR}
     pair.worker.die()
 
 
 @not_flat
 @any_policy
 @pytest.mark.parametrize("last_answer", [{"ok_reqs": ["a"]}, {"err_reqs": ["a"]}])
-def test_blocks_are_kept_until_every_prefill_worker_has_answered(servers, last_answer, policy, fate):
+def test_blocks_are_kept_until_every_prefill_worker_has_answered(servers, last_answer, policy, ending):
     pair = servers(policy=policy, tp=2)
     blocks = pair.ask("a")
     pair.worker.answer(err_reqs=["a"])
-    assert pair.fate("a") is fate
+    assert pair.ending("a") is ending
     assert pair.keeps(blocks)
     pair.prefill.workers[1].answer(**last_answer)
-    assert pair.drained() == {"a": fate}
+    assert pair.drained() == {"a": ending}
 
 
 def test_a_failed_clean_up_pull_is_not_reported(servers):
@@ -354,7 +354,7 @@ def test_a_request_that_the_real_prefill_worker_refuses_takes_no_other_of_its_ba
     real_prefill_worker(pair, a=[1], b=[2, 3, 4])
     pair.add("a", pair.prefill)
     pair.add("b", pair.prefill)
-    assert pair.drained() == {"a": Fate.ERROR, "b": Fate.RESUMED}
+    assert pair.drained() == {"a": Ending.ERROR, "b": Ending.RESUMED}
 
 
 def test_the_real_prefill_worker_answers_a_probe_and_serves_on(servers):
@@ -370,4 +370,4 @@ def test_the_real_prefill_worker_answers_a_probe_and_serves_on(servers):
             msgspec.msgpack.decode(probe.recv())["status"] == mooncake.module.MooncakeXferResponseStatus.ERROR
         )
     pair.add("a", pair.prefill)
-    assert pair.drained() == {"a": Fate.RESUMED}
+    assert pair.drained() == {"a": Ending.RESUMED}

@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_conne
 from vllm.v1.request import RequestStatus
 
 from kv_patches.verify.harness.reports import stages
-from kv_patches.verify.harness.reports.decoder import Fate
+from kv_patches.verify.harness.reports.decoder import Ending
 from kv_patches.verify.worker.mooncake_parameters import server_with_request
 
 pytestmark = pytest.mark.patch("worker.mooncake-parameters")
@@ -54,7 +54,7 @@ def life(parameters, role, aborted_at, stock=False):
             if stock and hasattr(method, "__wrapped__"):
                 patch.setattr(mooncake_connector.MooncakeConnectorScheduler, name, method.__wrapped__)
         server, transfers = server_with_request(copy.deepcopy(parameters), role), []
-        server.fates["a"] = Fate.WAITS
+        server.endings["a"] = Ending.WAITS
         for number in range(4):
             if number == aborted_at:
                 server.scheduler.finish_requests("a", RequestStatus.FINISHED_ABORTED)
@@ -69,7 +69,7 @@ def life(parameters, role, aborted_at, stock=False):
                 finished_sending={"a" for _, blocks in sends if blocks},
             )
             server.end_step(step, report)
-    return server.is_idle, server.fates["a"], transfers
+    return server.is_idle, server.endings["a"], transfers
 
 
 @settings(max_examples=300)
@@ -84,15 +84,15 @@ def life(parameters, role, aborted_at, stock=False):
 @example({**PULL, "do_remote_decode": True}, "kv_both", None)
 @example({"do_remote_decode": True, "transfer_id": "t"}, "kv_producer", None)
 def test_any_parameters_end_well_and_transfer_whatever_stock_transfers(parameters, role, aborted_at):
-    is_idle, fate, transfers = life(parameters, role, aborted_at)
+    is_idle, ending, transfers = life(parameters, role, aborted_at)
     assert is_idle
-    assert fate is not Fate.WAITS or aborted_at is not None
+    assert ending is not Ending.WAITS or aborted_at is not None
     try:
-        stock_is_idle, stock_fate, stock_transfers = life(parameters, role, aborted_at, stock=True)
+        stock_is_idle, stock_ending, stock_transfers = life(parameters, role, aborted_at, stock=True)
     except (AssertionError, AttributeError, KeyError, TypeError):
         return
     # A peer can make only a transfer that is named by text.
     possible = [each for each in stock_transfers if each[1] and all(isinstance(name, str) for name in each)]
     assert set(possible) <= set(transfers)
     if stock_is_idle and possible and possible == stock_transfers:
-        assert (fate, transfers) == (stock_fate, stock_transfers)
+        assert (ending, transfers) == (stock_ending, stock_transfers)

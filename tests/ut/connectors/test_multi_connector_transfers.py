@@ -10,7 +10,7 @@ from vllm.v1.request import RequestStatus
 
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.reports import mooncake, stages
-from kv_patches.verify.harness.reports.decoder import Decoder, Fate
+from kv_patches.verify.harness.reports.decoder import Decoder, Ending
 
 pytestmark = pytest.mark.patch("worker.multi-connector-transfers")
 
@@ -35,7 +35,7 @@ def test_no_step_names_the_package(prefill):
     prefill.workers[0].await_pull()
     prefill.workers[0].answer(ok_reqs=["a"])
     assert server.run(until=lambda: not server.scheduler.has_requests())
-    assert server.fates == {"a": Fate.RESUMED}
+    assert server.endings == {"a": Ending.RESUMED}
     updates = {update[0] for step, _ in sent for update in step.kv_connector_metadata.kv_patches_updates}
     assert updates == {"Admitted", "Finished", "StillAwaited"}
     assert b"kv_patches." not in pickle.dumps(sent)
@@ -53,7 +53,7 @@ def test_a_rank_passes_every_report_under_a_scheduler_that_tells_it_nothing(pref
     prefill.workers[0].await_pull()
     prefill.workers[0].answer(ok_reqs=["a"])
     assert server.run(until=lambda: server.is_idle)
-    assert server.fates == {"a": Fate.RESUMED}
+    assert server.endings == {"a": Ending.RESUMED}
 
 
 def test_it_stands_aside_for_a_child_that_judges_its_own_reports(log):

@@ -6,7 +6,7 @@ import pytest
 pytest.importorskip("vllm.utils.hashing")
 
 from kv_patches.verify.harness.reports import nixl
-from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Decoder, Fate, poll
+from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Decoder, Ending, poll
 
 pytestmark = pytest.mark.patch("worker.nixl-failures")
 any_model = pytest.mark.parametrize("windows", [ONE_GROUP, TWO_GROUPS])
@@ -14,7 +14,7 @@ any_model = pytest.mark.parametrize("windows", [ONE_GROUP, TWO_GROUPS])
 
 @any_model
 @pytest.mark.parametrize("states", list(itertools.product(("DONE", "ERR"), repeat=2)))
-@pytest.mark.parametrize(("policy", "failed"), [("fail", Fate.ERROR), ("recompute", Fate.RECOMPUTED)])
+@pytest.mark.parametrize(("policy", "failed"), [("fail", Ending.ERROR), ("recompute", Ending.RECOMPUTED)])
 def test_a_load_ends_once_after_its_last_read(windows, states, policy, failed):
     decoder = Decoder(windows, policy)
     connector = nixl.make_connector(decoder)
@@ -26,7 +26,7 @@ def test_a_load_ends_once_after_its_last_read(windows, states, policy, failed):
         assert report.finished_recving == ({"a"} if read is reads[-1] else set())
     bystander.state = "DONE"
     decoder.hear(poll(connector))
-    assert decoder.fates == {"a": failed if "ERR" in states else Fate.RESUMED, "b": Fate.RESUMED}
+    assert decoder.endings == {"a": failed if "ERR" in states else Ending.RESUMED, "b": Ending.RESUMED}
     assert decoder.is_idle
     assert [read.releases for read in reads] == [1, 1]
     assert not connector.connector_worker._recving_metadata
@@ -40,7 +40,7 @@ def test_a_failed_handshake_fails_the_request(windows):
     connector.bind_connector_metadata(nixl.metadata_of("a", decoder.admit("a")))
     connector.start_load_kv(None)
     decoder.follow(connector)
-    assert decoder.fates == {"a": Fate.ERROR}
+    assert decoder.endings == {"a": Ending.ERROR}
     assert decoder.is_idle
 
 
@@ -50,7 +50,7 @@ def test_a_failed_read_that_cannot_be_stopped_keeps_its_blocks():
     [read] = nixl.start_reads(connector, "a", decoder.admit("a"))
     read.state, read.releasable = "ERR", False
     decoder.hear(poll(connector))
-    assert decoder.fates == {"a": Fate.ERROR}
+    assert decoder.endings == {"a": Ending.ERROR}
     assert not decoder.is_idle
     read.releasable = True
     decoder.hear(poll(connector))

@@ -8,7 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT as EMPTY
 from vllm.v1.request import RequestStatus
 
-from kv_patches.verify.harness.reports.decoder import Decoder, Fate
+from kv_patches.verify.harness.reports.decoder import Decoder, Ending
 from kv_patches.verify.harness.reports.stages import output
 from tests.ut.heap import strings_reachable_from
 
@@ -104,9 +104,9 @@ def test_one_ranks_failure_reaches_the_scheduler_before_the_load_finishes():
     decoder, aggregator = Decoder(policy="recompute"), KVOutputAggregator(2)
     [blocks] = decoder.admit("a")
     decoder.hear(merge(aggregator, output(), output(finished_recving={"a"}, invalid_block_ids=set(blocks))))
-    assert decoder.fates["a"] is Fate.WAITS
+    assert decoder.endings["a"] is Ending.WAITS
     decoder.hear(merge(aggregator, output(finished_recving={"a"}), output()))
-    assert decoder.fates["a"] is Fate.RECOMPUTED
+    assert decoder.endings["a"] is Ending.RECOMPUTED
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -121,7 +121,7 @@ def test_a_late_repeat_does_not_count_towards_the_next_load():
     decoder.hear(merge(aggregator, output(**loaded), output()))
     decoder.admit("a")
     decoder.hear(merge(aggregator, output(), output(**loaded)))
-    assert decoder.fates["a"] is Fate.WAITS
+    assert decoder.endings["a"] is Ending.WAITS
 
 
 def test_the_count_of_an_aborted_load_lasts_until_the_load_ends():

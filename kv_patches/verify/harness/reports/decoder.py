@@ -10,9 +10,8 @@ from unittest import mock
 
 from vllm.config import set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector import factory
-from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from kv_patches.verify.harness import engine
+from kv_patches.verify.harness import engine, peer
 from kv_patches.verify.harness.engine import model_output
 from kv_patches.verify.harness.reports import stages
 
@@ -21,45 +20,11 @@ LOADED = 2 * BLOCK_SIZE
 ONE_GROUP, TWO_GROUPS = (None,), (None, 4 * BLOCK_SIZE)
 
 
-class Fate(Enum):
+class Ending(Enum):
     WAITS = "waits for its load"
     ERROR = "ends with an error"
     RECOMPUTED = "is computed again"
     RESUMED = "runs on the loaded blocks"
-
-
-class LoadsEverything(base.KVConnectorBase_V1, base.SupportsHMA):
-    """The scheduler's side of a connector. Each request has one async load."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.blocks: dict[str, list[list[int]]] = {}
-
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
-        return (0, False) if request.request_id in self.blocks else (LOADED, True)
-
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        if num_external_tokens:
-            self.blocks[request.request_id] = [list(group) for group in blocks.get_block_ids()]
-
-    def get_finished_count(self) -> int | None:
-        return self._kv_transfer_config.get_from_extra_config("finished_count", None)
-
-    def build_connector_meta(self, scheduler_output: Any) -> Any:
-        return base.KVConnectorMetadata()
-
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        return False, None
-
-    def start_load_kv(self, *args: Any, **kwargs: Any) -> None: ...
-    def wait_for_layer_load(self, layer_name: str) -> None: ...
-    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None: ...
-    def wait_for_save(self) -> None: ...
-
-
-def transfer(**settings: Any) -> dict[str, Any]:
-    own = {"kv_connector": "LoadsEverything", "kv_connector_module_path": __name__}
-    return {**own, "kv_role": "kv_consumer", **settings}
 
 
 class Decoder:
@@ -74,19 +39,21 @@ class Decoder:
             async_scheduling=False,
             prefix_caching=connector is not None,
             windows=windows,
-            transfer={**(connector or transfer()), "kv_load_failure_policy": policy},
+            transfer={**(connector or peer.transfer("kv_consumer")), "kv_load_failure_policy": policy},
         )
         # On 0.18 a server turns the hybrid cache manager off for some connectors. One group does not need it.
         with mock.patch.object(factory, "supports_hma", return_value=True):
             self.scheduler = engine.make_scheduler(self.setup)
-        self.fates: dict[str, Fate] = {}
+        self.endings: dict[str, Ending] = {}
 
     def admit(self, request_id: str) -> list[list[int]]:
-        """Returns the blocks to load, by cache group."""
+        """The scripted connector asks for a load that no rank runs. Returns its blocks, by cache group."""
+        scripted = self.scheduler.connector.peer
+        scripted.scripts[request_id] = peer.Transfers(peer.Load(LOADED))
         self.scheduler.add_request(engine.make_request(self.setup, request_id, [7] * (LOADED + 1), 1))
-        self.fates[request_id] = Fate.WAITS
+        self.endings[request_id] = Ending.WAITS
         self.hear(None)
-        return self.scheduler.connector.blocks[request_id]
+        return [list(table) for table in scripted.open.pop().tables]
 
     def hear(self, report: Any) -> None:
         """One step that ends with this report, and one more to act on it."""
@@ -96,13 +63,13 @@ class Decoder:
     def end_step(self, step: Any, report: Any) -> None:
         names = list(step.num_scheduled_tokens)
         for name, tokens in step.num_scheduled_tokens.items():
-            if self.fates[name] is Fate.WAITS:
-                self.fates[name] = Fate.RESUMED if tokens == 1 else Fate.RECOMPUTED
+            if self.endings[name] is Ending.WAITS:
+                self.endings[name] = Ending.RESUMED if tokens == 1 else Ending.RECOMPUTED
         output = model_output(names, sampled_token_ids=[[9] for _ in names], kv_connector_output=report)
         for outputs in self.scheduler.update_from_output(step, output).values():
             for each in outputs.outputs:
                 if str(each.finish_reason) == "error":
-                    self.fates[each.request_id] = Fate.ERROR
+                    self.endings[each.request_id] = Ending.ERROR
 
     @property
     def is_idle(self) -> bool:

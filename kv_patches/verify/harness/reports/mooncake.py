@@ -20,7 +20,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_conne
 
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.reports import stages
-from kv_patches.verify.harness.reports.decoder import BLOCK_SIZE, ONE_GROUP, Decoder, Fate, only_rank, poll
+from kv_patches.verify.harness.reports.decoder import BLOCK_SIZE, ONE_GROUP, Decoder, Ending, only_rank, poll
 
 ENGINE_ID = "prefill"
 CONSUMER = {"kv_connector": "MooncakeConnector", "kv_role": "kv_consumer"}
@@ -131,9 +131,9 @@ class DecodeServer(Decoder):
             "remote_bootstrap_addr": prefill.url,
         }
         sampling = {"extra_args": {"kv_transfer_params": {"do_remote_prefill": True, **usual, **parameters}}}
-        prompt = [7] * BLOCK_SIZE + [10 + len(self.fates)] * (BLOCK_SIZE + 1)
+        prompt = [7] * BLOCK_SIZE + [10 + len(self.endings)] * (BLOCK_SIZE + 1)
         self.scheduler.add_request(engine.make_request(self.setup, request_id, prompt, max_tokens, sampling))
-        self.fates[request_id] = Fate.WAITS
+        self.endings[request_id] = Ending.WAITS
 
     def step(self) -> None:
         step, outputs = self.scheduler.schedule(), []

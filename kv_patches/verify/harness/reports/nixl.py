@@ -22,7 +22,7 @@ _worker_module = sys.modules[_worker_class.__mro__[-2].__module__]
 
 
 @dataclasses.dataclass(eq=False)
-class Read:
+class NixlRead:
     """A transfer handle."""
 
     state: str = "PROC"
@@ -37,13 +37,13 @@ class Agent:
     def get_new_notifs(self) -> dict[str, list[bytes]]:
         return {}
 
-    def check_xfer_state(self, read: Read) -> str:
+    def check_xfer_state(self, read: NixlRead) -> str:
         return read.state
 
-    def get_xfer_telemetry(self, read: Read) -> Any:
+    def get_xfer_telemetry(self, read: NixlRead) -> Any:
         return SimpleNamespace(xferDuration=1, postDuration=1, totalBytes=1, descCount=1)
 
-    def release_xfer_handle(self, read: Read) -> None:
+    def release_xfer_handle(self, read: NixlRead) -> None:
         if not read.releasable:
             raise RuntimeError("NIXL_ERR_REPOST_ACTIVE")
         read.releases += 1
@@ -83,9 +83,9 @@ def metadata_of(request_id: str, groups: list[list[int]]) -> Any:
     return metadata
 
 
-def start_reads(connector: Any, request_id: str, groups: list[list[int]], count: int = 1) -> list[Read]:
+def start_reads(connector: Any, request_id: str, groups: list[list[int]], count: int = 1) -> list[NixlRead]:
     """Leaves the worker as it is once it has posted a load's reads, one for each prefill rank."""
-    worker, reads = connector.connector_worker, [Read() for _ in range(count)]
+    worker, reads = connector.connector_worker, [NixlRead() for _ in range(count)]
     worker._recving_metadata.update(metadata_of(request_id, groups).reqs_to_recv)
     worker._recving_transfers[request_id].extend(reads)
     return reads
