@@ -23,8 +23,8 @@ from kv_patches.omni.standalone.counters import DISCARDED_PAYLOADS
 from kv_patches.omni.standalone.engine_types import (
     OmniClient,
     OmniEngine,
-    OmniOutput,
-    OmniOutputs,
+    OmniRequestOutput,
+    OmniRequestOutputs,
     StageRequestOutput,
     StageSamplingParams,
 )
@@ -150,7 +150,9 @@ class Standalone:
         )
         return path, [create_config(stage.config)]
 
-    def _generate(self, inner: Callable[..., OmniOutputs], prompt: object) -> AsyncIterator[OmniOutput]:
+    def _generate(
+        self, inner: Callable[..., OmniRequestOutputs], prompt: object
+    ) -> AsyncIterator[OmniRequestOutput]:
         if self.stage.id == 0 and self.stage.following is None:
             return inner(prompt)
         run = _current.get()
@@ -194,7 +196,7 @@ class Standalone:
             raise ValueError(f"invalid sampling parameters: {error}") from error
         return params
 
-    async def _follow(self, run: Run, outputs: OmniOutputs) -> AsyncIterator[OmniOutput]:
+    async def _follow(self, run: Run, outputs: OmniRequestOutputs) -> AsyncIterator[OmniRequestOutput]:
         try:
             async with contextlib.aclosing(outputs):
                 async for output in outputs:

@@ -122,7 +122,7 @@ class StageRequestOutput(Protocol):
     kv_transfer_params: Metadata | None
 
 
-class OmniOutput(Protocol):
+class OmniRequestOutput(Protocol):
     finished: bool
     outputs: Sequence[StageCompletion]
     request_output: StageRequestOutput
@@ -130,7 +130,7 @@ class OmniOutput(Protocol):
     kv_transfer_params: Metadata
 
 
-OmniOutputs = AsyncGenerator[OmniOutput, None]
+OmniRequestOutputs = AsyncGenerator[OmniRequestOutput, None]
 
 
 class AudioPool(Protocol):
@@ -148,7 +148,7 @@ class OmniClient(Protocol):
     model_config: StageModelConfig
     default_sampling_params_list: Sequence[StageSamplingParams]
 
-    def generate(self, prompt: OmniPrompt, **options: object) -> OmniOutputs: ...
+    def generate(self, prompt: OmniPrompt, **options: object) -> OmniRequestOutputs: ...
 
 
 class EncodedAudio(Protocol):
@@ -164,4 +164,4 @@ class SpeechHandler(Protocol):
     async def _check_model(self, request: object) -> Any: ...
     async def _prepare_speech_generation(
         self, request: object, request_id: str
-    ) -> tuple[str, OmniOutputs, object]: ...
+    ) -> tuple[str, OmniRequestOutputs, object]: ...

@@ -9,7 +9,12 @@ _OMNI_TALKERS = {
     ("Qwen3OmniMoeForConditionalGeneration", "talker"),
     ("Qwen2_5OmniForConditionalGeneration", "talker"),
 }
-_NEED_HIDDEN_STATES = {*_OMNI_TALKERS, ("IndexTTS2S2MelDecoder", "indextts2_s2mel_decoder")}
+_NEED_MORE_THAN_CODES = {
+    *_OMNI_TALKERS,
+    ("IndexTTS2S2MelDecoder", "indextts2_s2mel_decoder"),
+    ("MiniCPMO45OmniForConditionalGeneration", "tts"),
+    ("Qwen3TTSTalkerForConditionalGeneration", "qwen3_tts"),
+}
 _CODEBOOK_SIZES = {
     ("Qwen3OmniMoeForConditionalGeneration", "code2wav"): 2048,
     ("Qwen3TTSCode2Wav", "code2wav"): 2048,
@@ -26,8 +31,8 @@ def needs_chat(config: Config) -> bool:
     return _model(config) in _OMNI_TALKERS
 
 
-def needs_hidden_states(config: Config) -> bool:
-    return _model(config) in _NEED_HIDDEN_STATES
+def needs_more_than_codes(config: Config) -> bool:
+    return _model(config) in _NEED_MORE_THAN_CODES
 
 
 def codebooks(config: Config) -> int:

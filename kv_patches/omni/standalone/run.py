@@ -30,9 +30,9 @@ from kv_patches.omni.standalone.engine import Run, Standalone
 from kv_patches.omni.standalone.engine_types import (
     EncodedAudio,
     OmniClient,
-    OmniOutput,
-    OmniOutputs,
     OmniPrompt,
+    OmniRequestOutput,
+    OmniRequestOutputs,
     SpeechHandler,
 )
 from kv_patches.runtime import logger
@@ -112,8 +112,8 @@ class StageRunner:
             raise StageError(400, f'{self.stage} is the last, so it has no "intermediate" output')
 
     def _inline(self, codes: list[int], limit: int) -> OmniPrompt:
-        if models.needs_hidden_states(self.stage.config):
-            raise StageError(400, f"{self.stage} needs hidden states, which only a handle can bring")
+        if models.needs_more_than_codes(self.stage.config):
+            raise StageError(400, f"{self.stage} needs hidden states or text, which only a handle can bring")
         size = models.codebook_size(self.stage.config)
         if not self._decodes:
             # They index its embeddings, whether or not it has a tokenizer.
@@ -159,7 +159,9 @@ class StageRunner:
         if largest >= (size := codebook_size or self._vocabulary):
             raise StageError(400, f"a code is out of the model's range, which is 0 to {size - 1}")
 
-    async def _reply(self, run: Run, output: OmniOutput, options: AudioOptions, request_id: str) -> Response:
+    async def _reply(
+        self, run: Run, output: OmniRequestOutput, options: AudioOptions, request_id: str
+    ) -> Response:
         if self.stage.makes_audio:
             audio = await asyncio.to_thread(self._audio, output.multimodal_output, options)
             return Response(audio.audio_data, media_type=audio.media_type)
@@ -177,7 +179,7 @@ class StageRunner:
                 output.kv_transfer_params["options"] = passed_on
         return JSONResponse(reply)
 
-    def _frames(self, run: Run, output: OmniOutput) -> list[list[int]]:
+    def _frames(self, run: Run, output: OmniRequestOutput) -> list[list[int]]:
         try:
             return handoff.frames(self.stage, output.request_output)
         except Exception as error:
@@ -229,11 +231,11 @@ def _merged(earlier: AudioOptions, later: AudioOptions) -> AudioOptions:
     )
 
 
-async def _last(outputs: OmniOutputs) -> OmniOutput:
+async def _last(outputs: OmniRequestOutputs) -> OmniRequestOutput:
     return [output async for output in outputs][-1]
 
 
-def _failure(output: OmniOutput, handle: Handle | None, limit: int | None) -> StageError | None:
+def _failure(output: OmniRequestOutput, handle: Handle | None, limit: int | None) -> StageError | None:
     """Why the engine ended a request early, if it did."""
     completion = output.outputs[0]
     if handle and completion.stop_reason == wire.NO_PAYLOAD:

@@ -1,4 +1,3 @@
-import inspect
 import subprocess
 import sys
 import threading
@@ -93,7 +92,7 @@ def test_an_ordinary_request_costs_the_workers_no_call(rig, stage):
     stage.core.add_request(request_for(rig.tag))
     assert stage.core.scheduler.add_request.called
     assert stage.worker_calls == []
-    assert stage.core.add_request.__func__ is inspect.unwrap(stage.core.add_request.__func__)
+    assert "add_request" not in vars(stage.core)
 
 
 def test_a_pipeline_of_one_stage_is_told_nothing(rig, stage):

@@ -97,6 +97,18 @@ def test_the_qwen3_omni_talker_refuses_inline_codes(standalone):
         runner_of(standalone("qwen3_omni_moe", 1))._inline([1, 2], 100)
 
 
+@pytest.mark.parametrize(("pipeline", "stage_id"), [("aura_omni", 2), ("minicpmo_4_5", 1)])
+def test_the_other_talkers_that_follow_a_stage_take_no_inline_codes(supported, pipeline, stage_id):
+    from vllm_omni.config.pipeline_registry import OMNI_PIPELINES
+
+    from kv_patches.omni.standalone import models
+
+    whole = OMNI_PIPELINES[pipeline]
+    stage = whole.stages[stage_id]
+    arguments = {"model_arch": stage.model_arch or whole.model_arch, "model_stage": stage.model_stage}
+    assert models.needs_more_than_codes({"engine_args": arguments})
+
+
 def test_a_qwen3_vocoder_refuses_a_code_outside_its_codebook(standalone):
     from kv_patches.omni.standalone.bodies import StageError
 
