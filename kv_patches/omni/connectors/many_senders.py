@@ -33,7 +33,10 @@ REFUSED = Intervention("omni_malformed_metadata", "Transfer-engine gets refused 
 
 _AskSize = Callable[[TransferEngineConnector, str, str, int], Metadata | None]
 
-_KNOWS_RANKS = defines(f"{TRANSFER_ENGINE}:{TE}._query_metadata_at")
+# Either is enough, so that a build which has renamed the other is refused, and not taken for 0.18.
+_KNOWS_RANKS = defines(f"{TRANSFER_ENGINE}:{TE}._query_metadata_at") | defines(
+    f"{TRANSFER_ENGINE}:{TE}._sender_endpoints"
+)
 _SEAMS = members(
     TE, "get(from_stage, to_stage, get_key, metadata)", "_make_key(key, from_stage, to_stage)", "_closed"
 )

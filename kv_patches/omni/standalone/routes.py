@@ -26,7 +26,7 @@ from kv_patches.omni.standalone.bodies import (
     StageError,
 )
 from kv_patches.omni.standalone.engine import standalone_of
-from kv_patches.omni.standalone.run import StageRunner
+from kv_patches.omni.standalone.run import RunHandler
 from kv_patches.omni.standalone.stage import Stage
 from kv_patches.runtime import logger, wrap
 
@@ -67,8 +67,8 @@ def _add_routes(inner: Callable[[FastAPI], None], app: FastAPI) -> None:
         return
     stage = standalone.stage
     standalone.follow_requests(client)
-    runner = StageRunner(standalone, client, app.state.openai_serving_speech)
-    _add_run(app, runner, RUN)
+    handler = RunHandler(standalone, client, app.state.openai_serving_speech)
+    _add_run(app, handler, RUN)
     if stage.id == 0 and stage.following is None:
         return
     chats = stage.id == 0 and stage.output_type == "text"
@@ -76,7 +76,7 @@ def _add_routes(inner: Callable[[FastAPI], None], app: FastAPI) -> None:
         chat.give_handles(app.state.openai_serving_chat, stage)
     _refuse(app, stage, _MEDIA_ROUTES if chats else (*_MEDIA_ROUTES, *_TEXT_ROUTES))
     if stage.id == 0 and stage.sends:
-        _add_run(app, runner, SPEECH)
+        _add_run(app, handler, SPEECH)
 
 
 def _replace(app: FastAPI, path: str, routes: list[BaseRoute]) -> None:
@@ -103,7 +103,7 @@ def _refuse(app: FastAPI, stage: Stage, paths: tuple[str, ...]) -> None:
     ]
 
 
-def _add_run(app: FastAPI, runner: StageRunner, path: str) -> None:
+def _add_run(app: FastAPI, handler: RunHandler, path: str) -> None:
     @api_server.with_cancellation
     @api_server.load_aware_call
     async def until_disconnect(work: Callable[[], Awaitable[Response]], raw_request: Request) -> Response:
@@ -115,7 +115,7 @@ def _add_run(app: FastAPI, runner: StageRunner, path: str) -> None:
         try:
             data = await _read(raw_request)
             request_id = _valid_id(data.get("request_id")) or request_id
-            work = _checked(runner, data, request_id)
+            work = _checked(handler, data, request_id)
             response = await until_disconnect(work, raw_request) or Response(status_code=499)
         except Exception as error:
             status, message = _explain(error, request_id)
@@ -173,14 +173,16 @@ async def _read(request: Request) -> dict[str, Any]:
     return data
 
 
-def _checked(runner: StageRunner, data: dict[str, Any], request_id: str) -> Callable[[], Awaitable[Response]]:
-    if runner.stage.id > 0:
+def _checked(handler: RunHandler, data: dict[str, Any], request_id: str) -> Callable[[], Awaitable[Response]]:
+    if handler.stage.id > 0:
         downstream = DownstreamRequest.model_validate(data)
-        return lambda: runner.downstream(downstream, request_id)
+        return lambda: handler.downstream(downstream, request_id)
     if any(data.get(name) is not None for name in ("stage_output", "kv_transfer_params")):
-        raise StageError(400, f"{runner.stage} is the first: it takes a speech request, not a stage's output")
+        raise StageError(
+            400, f"{handler.stage} is the first: it takes a speech request, not a stage's output"
+        )
     entry = EntryRequest.model_validate(data)
-    return lambda: runner.entry(entry, request_id)
+    return lambda: handler.entry(entry, request_id)
 
 
 def _explain(error: Exception, request_id: str) -> tuple[int, str]:
@@ -188,8 +190,8 @@ def _explain(error: Exception, request_id: str) -> tuple[int, str]:
         return error.status, str(error)
     if isinstance(error, ValidationError):
         first = error.errors(include_input=False)[0]
-        place, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
-        return 400, f"{place}: {problem}" if place else problem
+        field, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        return 400, f"{field}: {problem}" if field else problem
     if isinstance(error, ValueError | ClientDisconnect):
         return 400, str(error)
     logger.exception("kv-patches: request %r failed", request_id)

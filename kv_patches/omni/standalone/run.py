@@ -41,7 +41,7 @@ _ALTERED = "the handle is damaged: its prompt or additional_information was chan
 _PAYLOAD_GROUPS = ("hidden_states", "embed", "ids", "codes", "meta")
 
 
-class StageRunner:
+class RunHandler:
     def __init__(self, standalone: Standalone, client: OmniClient, speech: SpeechHandler) -> None:
         self.stage, self._senders = standalone.stage, standalone.senders
         self._client, self._speech = client, speech

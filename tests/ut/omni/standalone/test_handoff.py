@@ -46,13 +46,13 @@ def finished(prompt, generated, produced=None):
     return RequestOutput("chat-1", None, prompt, None, [completion], True, kv_transfer_params=dict(ADDRESS))
 
 
-def runner_of(standalone, worker_type="generation"):
-    from kv_patches.omni.standalone.run import StageRunner
+def handler_of(standalone, worker_type="generation"):
+    from kv_patches.omni.standalone.run import RunHandler
 
     model = SimpleNamespace(
         worker_type=worker_type, max_model_len=32768, skip_tokenizer_init=True, get_vocab_size=lambda: 3072
     )
-    return StageRunner(standalone, SimpleNamespace(model_config=model), None)
+    return RunHandler(standalone, SimpleNamespace(model_config=model), None)
 
 
 def received(standalone, handle):
@@ -61,7 +61,7 @@ def received(standalone, handle):
 
     sent = json.dumps(handle.as_sent())
     assert len(sent) < 300
-    return asyncio.run(runner_of(standalone)._by_handle(Handle.model_validate_json(sent), 32767))
+    return asyncio.run(handler_of(standalone)._by_handle(Handle.model_validate_json(sent), 32767))
 
 
 @pytest.mark.parametrize("voice", [{}, {"speaker": ["ethan"], "language": ["Français"]}])
@@ -94,7 +94,7 @@ def test_the_qwen3_omni_talker_refuses_inline_codes(standalone):
     from kv_patches.omni.standalone.bodies import StageError
 
     with pytest.raises(StageError, match="hidden states"):
-        runner_of(standalone("qwen3_omni_moe", 1))._inline([1, 2], 100)
+        handler_of(standalone("qwen3_omni_moe", 1))._inline([1, 2], 100)
 
 
 @pytest.mark.parametrize(("pipeline", "stage_id"), [("aura_omni", 2), ("minicpmo_4_5", 1)])
@@ -112,27 +112,27 @@ def test_the_other_talkers_that_follow_a_stage_take_no_inline_codes(supported, p
 def test_a_qwen3_vocoder_refuses_a_code_outside_its_codebook(standalone):
     from kv_patches.omni.standalone.bodies import StageError
 
-    runner = runner_of(standalone("qwen3_tts", 1))
-    assert runner._inline([2047], 100)["prompt_token_ids"] == [2047]
+    handler = handler_of(standalone("qwen3_tts", 1))
+    assert handler._inline([2047], 100)["prompt_token_ids"] == [2047]
     with pytest.raises(StageError, match="0 to 2047"):
-        runner._inline([2048], 100)
+        handler._inline([2048], 100)
 
 
 def test_the_qwen3_omni_vocoder_refuses_a_partial_frame(standalone):
     """Two of them in one batch make its forward pass raise."""
     from kv_patches.omni.standalone.bodies import StageError
 
-    runner = runner_of(standalone("qwen3_omni_moe", 2))
-    assert runner._inline([1] * 32, 100)["prompt_token_ids"] == [1] * 32
+    handler = handler_of(standalone("qwen3_omni_moe", 2))
+    assert handler._inline([1] * 32, 100)["prompt_token_ids"] == [1] * 32
     with pytest.raises(StageError, match="frames of 16"):
-        runner._inline([1] * 24, 100)
+        handler._inline([1] * 24, 100)
 
 
 def test_an_autoregressive_stage_with_no_tokenizer_refuses_a_code_beyond_its_embeddings(standalone):
     from kv_patches.omni.standalone.bodies import StageError
 
     with pytest.raises(StageError, match="0 to 3071"):
-        runner_of(standalone("qwen3_tts", 1), "ar")._inline([3072], 100)
+        handler_of(standalone("qwen3_tts", 1), "ar")._inline([3072], 100)
 
 
 @pytest.mark.parametrize(
