@@ -36,6 +36,7 @@ from kv_patches.runtime import (
     logger,
     members,
     own_class,
+    state_of,
     wrap,
 )
 from kv_patches.scheduler.protocols import KVConnectorOutput, Request
@@ -211,8 +212,8 @@ def _apply(module: ModuleType) -> None:
     def on_init(inner: Callable[[], None], connector: MultiConnector) -> None:
         inner()
         if _can_act(connector):
-            side = ChildTracker if connector.role == module.KVConnectorRole.SCHEDULER else ReportFilter
-            side(connector)
+            is_scheduler = connector.role == module.KVConnectorRole.SCHEDULER
+            state_of(connector, ChildTracker if is_scheduler else ReportFilter)
 
     wrap(own_class(module, "MultiConnector"), "__init__", on_init)
 
