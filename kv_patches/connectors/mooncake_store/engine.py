@@ -3,10 +3,10 @@
 The additions are attributes that hold lists and numbers, so a worker without the package ignores them.
 """
 
-from collections.abc import Iterator
 from typing import Protocol, cast
 
-CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
+from kv_patches.scheduler.releases import CONNECTORS, MULTI_CONNECTOR, leaf_connectors
+
 STORE = f"{CONNECTORS}.mooncake.store"
 
 ALLOCATED = "kv_patches_allocated_blocks"
@@ -40,16 +40,15 @@ class StoreConnector(Protocol):
 
 STORES_SEAMS = (
     f"{STORE}.connector:MooncakeStoreConnector",
-    f"{CONNECTORS}.multi_connector:MultiConnector._connectors",
+    f"{MULTI_CONNECTOR}._connectors",
 )
 
 
-def stores(connector: object) -> Iterator[StoreConnector]:
-    """`connector` if it is a store connector, or those below it if it is a `MultiConnector`."""
+def stores(connector: object) -> list[StoreConnector]:
+    """`connector` if it is a store connector, or those among its children."""
     # By name, so that a server with another connector does not import this one.
-    modules = {cls.__module__ for cls in type(connector).__mro__}
-    if f"{STORE}.connector" in modules:
-        yield cast(StoreConnector, connector)
-    elif f"{CONNECTORS}.multi_connector" in modules:
-        for child in vars(connector)["_connectors"]:
-            yield from stores(child)
+    return [
+        cast(StoreConnector, leaf)
+        for leaf in leaf_connectors(connector)
+        if any(cls.__module__ == f"{STORE}.connector" for cls in type(leaf).__mro__)
+    ]

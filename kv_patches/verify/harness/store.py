@@ -134,7 +134,10 @@ class StoreServer:
 
     def overtake(self, stall: "Stall", until: Callable[[], bool]) -> None:
         """Steps ahead of a stalled save, which goes on once a step waits for it or `until` holds."""
-        while not until():
+        # A scheduler that holds the save's blocks may get no further.
+        for _ in range(50):
+            if until():
+                break
             waited_for = stall.end_soon()
             self.step()
             waited_for.cancel()

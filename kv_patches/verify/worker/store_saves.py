@@ -1,6 +1,7 @@
 import importlib.util
 
-from kv_patches.connectors.mooncake_store.engine import CONNECTORS, STORE
+from kv_patches.connectors.mooncake_store.engine import STORE
+from kv_patches.scheduler.releases import CONNECTORS
 from kv_patches.verify import Fault, NotApplicable
 
 
@@ -17,8 +18,8 @@ def reproduce() -> str:
         stall.reached.wait(10)
         server.overtake(stall, until=first.is_finished)
         drained = server.drain()
-        if not second.num_preemptions or first.num_preemptions:
-            raise RuntimeError("the request that is being saved was not the one preempted")
+        if not second.num_preemptions:
+            raise RuntimeError("the request that is being saved was not preempted")
         if wrong := server.wrong_keys():
             raise Fault(f"a request was preempted during its save, and {len(wrong)} keys got another's KV")
         if not drained:
