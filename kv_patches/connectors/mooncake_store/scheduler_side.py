@@ -25,12 +25,13 @@ class _SchedulerWithBlockSize(Scheduler, Protocol):
 
 class StoreSteps:
     def __init__(self, scheduler: _SchedulerWithBlockSize, store_scheduler: object) -> None:
-        self._scheduler = scheduler
+        self._scheduler, self._store_scheduler = scheduler, store_scheduler
         self._allocated: list[int] = []
         self._admitted: set[str] = set()
         wrap(store_scheduler, "update_state_after_alloc", self._admit)
         wrap(scheduler.kv_cache_manager.block_pool, "get_new_blocks", self._allocate)
         wrap(store_scheduler, "build_connector_meta", self._build)
+        wrap(store_scheduler, "request_finished", self._finish)
 
     def _allocate(self, allocate: Callable[[int], list[Block]], num_blocks: int) -> list[Block]:
         blocks = allocate(num_blocks)
@@ -41,6 +42,11 @@ class StoreSteps:
     def _admit(self, admit: Callable[[Request], None], request: Request) -> None:
         self._admitted.add(request.request_id)
         admit(request)
+
+    def _finish(self, finish: Callable[[Request], object], request: Request) -> object:
+        """A request that is queued or preempted has no save to wait for. 0.21 asserts that none such ends."""
+        is_tracked = request.request_id in vars(self._store_scheduler)["_request_trackers"]
+        return finish(request) if is_tracked else (False, None)
 
     def _build(
         self, build: Callable[[SchedulerOutput], StoreMetadata], scheduler_output: SchedulerOutput
@@ -106,6 +112,8 @@ HOOK = Hook(
             f"{STORE}.scheduler:MooncakeStoreScheduler",
             "update_state_after_alloc(request, ...)",
             "build_connector_meta(scheduler_output)",
+            "request_finished(request, ...)",
+            "_request_trackers",
         ),
         *members(f"{STORE}.data:MooncakeStoreConnectorMetadata", "requests", "preempted_req_ids"),
         *members(f"{STORE}.data:ReqMeta", "req_id", "can_save", "token_len_chunk", "block_ids"),

@@ -30,6 +30,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu import kv_connector as runner_connector
 
 from kv_patches.connectors.mooncake_store.engine import stores
+from kv_patches.runtime import wrap
 from kv_patches.verify.harness import engine
 
 STORE = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
@@ -192,6 +193,13 @@ class Stall:
         return timer
 
 
+def _with_hybrid_manager_if_needed(make_config: Callable[[engine.Setup], Any], setup: engine.Setup) -> Any:
+    """0.21's connector refuses it."""
+    config = make_config(setup)
+    config.scheduler_config.disable_hybrid_kv_cache_manager = len(setup.windows) == 1
+    return config
+
+
 @contextlib.contextmanager
 def store_server(setup: engine.Setup) -> Iterator[StoreServer]:
     client, alone = StoreClient(), SimpleNamespace(world_size=1, rank_in_group=0)
@@ -208,6 +216,7 @@ def store_server(setup: engine.Setup) -> Iterator[StoreServer]:
         mock.patch.dict(vars(store_worker), ranks),
         mock.patch.object(torch.cuda, "Event"),
         _module("mooncake.store", mooncake),
+        wrap(engine, "make_config", _with_hybrid_manager_if_needed),
     ):
         Path(folder, "store.json").write_text(json.dumps({"protocol": "tcp"}))
         server = StoreServer(replace(setup, transfer=setup.transfer or STORE), client)
