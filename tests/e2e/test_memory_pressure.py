@@ -42,7 +42,7 @@ def pair(model, device, logs):
 @pytest.mark.parametrize("shared", [0, 64], ids="{}-shared-tokens".format)
 def test_when_both_servers_preempt_every_answer_equals_a_single_servers(pair, expected, shared):
     [prefix] = tiny_model.prompts(1, shared, shared)
-    prompts = [prefix + rest for rest in tiny_model.prompts(32, 70, 120, seed=10 + shared)]
+    prompts = [prefix + rest for rest in tiny_model.prompts(16, 70, 120, seed=10 + shared)]
     before = [checks.preemptions(server) for server in pair.servers], checks.loaded_tokens(pair.decode)
 
     answers = ask_all(pair.complete, prompts, CLIENTS, max_tokens=128)

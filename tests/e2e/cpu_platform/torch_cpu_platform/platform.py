@@ -1,9 +1,10 @@
 import importlib.metadata
 import os
 
+from packaging.version import Version
 from vllm.platforms.cpu import CpuPlatform
 
-IS_0_18 = importlib.metadata.version("vllm").startswith("0.18.")
+RELEASE = Version(importlib.metadata.version("vllm")).release[:2]
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -20,7 +21,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args, **kwargs):
-        if IS_0_18:
+        if RELEASE in ((0, 18), (0, 23)):
             return "torch_cpu_platform.flash_layout.FlashLayoutBackend"
         return super().get_attn_backend_cls(*args, **kwargs)
 

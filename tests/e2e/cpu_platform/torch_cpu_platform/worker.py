@@ -8,7 +8,7 @@ import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from torch_cpu_platform import attention, bookkeeping
-from torch_cpu_platform.platform import IS_0_18
+from torch_cpu_platform.platform import RELEASE
 
 
 def _nothing(*_, **__):
@@ -44,7 +44,7 @@ class _Immediate:
 
 def _install_streams():
     """Async scheduling and PP use them. Later releases have some of these stand-ins themselves."""
-    if IS_0_18:
+    if RELEASE == (0, 18):
         torch.Event = torch.cuda.Event = torch.cuda.Stream = _Immediate
         torch.cuda.current_stream = torch.cuda.stream = _Immediate
         torch.accelerator.synchronize = torch.accelerator.empty_cache = _nothing
