@@ -1,0 +1,226 @@
+"""The rules that hold for all of the package's source. Each check is also shown code that breaks it."""
+
+import ast
+import graphlib
+import importlib.util
+import re
+import sys
+from collections import defaultdict
+
+import pytest
+
+from kv_patches.catalogue import CATALOGUE
+from kv_patches.runtime.build import Build
+from kv_patches.runtime.engines import ENGINES
+from kv_patches.runtime.source import Source
+from tools.environments import ROOT
+
+LAYERS = ["cli", "verify", "catalogue", "connectors omni", "scheduler worker dcp", "runtime"]
+DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
+TREES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_bytes())
+    for file in sorted(ROOT.glob("kv_patches/**/*.py"))
+    if file != ROOT / "kv_patches/__init__.py"
+}
+NOT_THE_ENGINES = {
+    "add_argument_group",  # argparse's
+    "openapi",  # FastAPI's
+    "with_soft_pin",  # Mooncake's
+}
+
+
+def part_of(module):
+    return module.split(".")[1]
+
+
+def modules_outside(*parts):
+    return {module: tree for module, tree in TREES.items() if part_of(module) not in parts}
+
+
+def imported_parts(module, tree):
+    """Imports inside functions and for type checking count too."""
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            origin = "." * node.level + (node.module or "")
+            origin = importlib.util.resolve_name(origin, module.rpartition(".")[0])
+            names += [f"{origin}.{alias.name}" for alias in node.names]
+    return {part_of(name) for name in names if name.startswith("kv_patches.")} & DEPTH.keys()
+
+
+def imports_upwards(module, tree):
+    return [part for part in imported_parts(module, tree) if DEPTH[part] < DEPTH[part_of(module)]]
+
+
+def own_ways_to_wrap(module, tree):
+    banned = (
+        r"_kv_patches\w*|with_arguments|wrap_(function_wrapper|object\w*)|\w*function_wrapper|apply_patch"
+    )
+    found = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and re.fullmatch(
+            r"(wrapt\.)?FunctionWrapper|wrapt\.decorator", ast.unparse(node.func)
+        ):
+            found.append(ast.unparse(node.func))
+        elif isinstance(node, ast.Attribute | ast.alias | ast.Constant):
+            word = getattr(
+                node, {ast.Attribute: "attr", ast.alias: "name", ast.Constant: "value"}[type(node)]
+            )
+            if re.fullmatch(banned, str(word)) or ast.unparse(node) == "wrapt.decorator":
+                found.append(word)
+    return found
+
+
+class EmptySource(Source):
+    """It notes what it is asked for, which is the only way to learn what a sign of a patch's own reads."""
+
+    def __init__(self):
+        super().__init__({})
+        self.asked = []
+
+    def find(self, address):
+        self.asked.append(address)
+
+
+def declared_names():
+    build, texts = Build({engine: engine.releases[-1] for engine in ENGINES}, EmptySource()), []
+    for patch in CATALOGUE.patches:
+        hooks = (*patch.hooks, *patch.fallback)
+        texts += [seam for hook in hooks for seam in hook.seams]
+        for sign in (*patch.not_needed.values(), *patch.unsupported.values(), *(hook.when for hook in hooks)):
+            texts += sign.about
+            sign.holds(build)
+    # A seam's module and parameters are not what it declares.
+    return set(re.findall(r"\w+", re.sub(r"[\w.]+:|\(.*?\)", "", " ".join(texts + build.source.asked))))
+
+
+def is_dict_of_attributes(node):
+    return re.fullmatch(r"vars\(.+\)|.+\.__dict__", ast.unparse(node)) is not None
+
+
+def probes(tree):
+    """Each expression that names an attribute."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Name("hasattr" | "getattr" | "wrap"), [_, name, *_]):
+                yield name
+            case ast.Call(ast.Attribute(owner, "get" | "pop"), [name, *_]) if is_dict_of_attributes(owner):
+                yield name
+            case ast.Compare(name, [ast.In() | ast.NotIn()], [owner]) if is_dict_of_attributes(owner):
+                yield name
+
+
+def strings(node, module, tree, depth=4):
+    """What the expression may be: followed through constants, loops, and the calls in its own file."""
+
+    def among(*nodes):
+        return {text for each in nodes for text in strings(each, module, tree, depth - 1)}
+
+    match node if depth else None:
+        case ast.Constant(str(text)):
+            return {text}
+        case ast.Tuple(items) | ast.List(items) | ast.Set(items) | ast.Dict(items):
+            return among(*items)
+        case ast.IfExp(_, one, other):
+            return among(one, other)
+        case ast.Attribute(ast.Name(owner), name) if name.isupper():
+            return constant(getattr(sys.modules.get(module), owner, None), name)
+        case ast.Name(name):
+            return constant(sys.modules.get(module), name) or among(*bindings(name, node.lineno, tree))
+    return set()
+
+
+def constant(owner, name):
+    value = getattr(owner, name, None)
+    values = value if isinstance(value, tuple | list | set | frozenset | dict) else [value]
+    return {each for each in values if isinstance(each, str)}
+
+
+def bindings(name, line, tree):
+    """The expressions that give `name` its value, at the top of the file or in a function around `line`."""
+    functions = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.lineno <= line <= node.end_lineno
+    ]
+    for node in [*tree.body, *(node for function in functions for node in ast.walk(function))]:
+        match node:
+            case ast.Assign([ast.Name(target)], value) if target == name:
+                yield value
+            case ast.For(target, values) | ast.comprehension(target, values):
+                yield from looped_over(name, target, values)
+    for function in functions:
+        parameters = [each.arg for each in function.args.args if each.arg != "self"]
+        for call in ast.walk(tree) if name in parameters else ():
+            if isinstance(call, ast.Call) and ast.unparse(call.func).removeprefix("self.") == function.name:
+                yield from call.args[parameters.index(name) :][:1]
+
+
+def looped_over(name, target, values):
+    match target, values:
+        case ast.Name(first), _ if first == name:
+            yield values
+        case ast.Tuple([ast.Name(first), *_]), ast.Call(ast.Attribute(mapping, "items")) if first == name:
+            yield mapping
+        case ast.Tuple([ast.Name(first), *_]), ast.Tuple(rows) | ast.List(rows) if first == name:
+            yield from (row.elts[0] for row in rows if isinstance(row, ast.Tuple))
+
+
+def undeclared_probes(module, tree):
+    names = {name for node in probes(tree) for name in strings(node, module, tree)}
+    # What the package itself puts on a message bears its name.
+    return [name for name in names - KNOWN if "kv_patches" not in name and not name.startswith("__")]
+
+
+KNOWN = declared_names() | NOT_THE_ENGINES
+
+
+def findings(check, trees):
+    return {module: sorted(set(found)) for module, tree in trees.items() if (found := check(module, tree))}
+
+
+def test_imports_run_one_way():
+    assert findings(imports_upwards, TREES) == {}
+
+
+def test_no_two_parts_import_each_other():
+    graph = defaultdict(set)
+    for module, tree in TREES.items():
+        graph[part_of(module)] |= imported_parts(module, tree) - {part_of(module)}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == DEPTH.keys()
+
+
+def test_only_the_runtime_wraps_through_wrapt_or_keeps_attributes_of_its_own():
+    assert findings(own_ways_to_wrap, modules_outside("runtime")) == {}
+
+
+def test_every_name_that_a_patch_probes_is_in_a_seam_or_a_sign():
+    assert findings(undeclared_probes, modules_outside("runtime", "verify", "cli")) == {}
+
+
+@pytest.mark.parametrize(
+    ("check", "code"),
+    [
+        (imports_upwards, "from kv_patches.connectors.nixl import failures"),
+        (imports_upwards, "def late():\n from kv_patches import verify"),
+        (imports_upwards, "from ..omni import standalone"),
+        (imports_upwards, "import kv_patches.catalogue"),
+        (own_ways_to_wrap, "wrapt.wrap_function_wrapper(cls, 'step', wrapper)"),
+        (own_ways_to_wrap, "from wrapt import patch_function_wrapper"),
+        (own_ways_to_wrap, "cls.step = wrapt.FunctionWrapper(cls.step, wrapper)"),
+        (own_ways_to_wrap, "@wrapt.decorator\ndef wrapper(): pass"),
+        (own_ways_to_wrap, "worker._kv_patches_seen = set()"),
+        (own_ways_to_wrap, "vars(worker).setdefault('_kv_patches_seen', set())"),
+        (undeclared_probes, "hasattr(worker, 'renamed')"),
+        (undeclared_probes, "NAME = 'renamed'\ngetattr(worker, NAME, None)"),
+        (undeclared_probes, "vars(worker).get('renamed')"),
+        (undeclared_probes, "'renamed' in vars(worker)"),
+        (undeclared_probes, "def f():\n for name in ('schedule', 'renamed'): wrap(core, name, g)"),
+        (undeclared_probes, "def f():\n for name, g in {'renamed': h}.items(): wrap(core, name, g)"),
+        (undeclared_probes, "def f(core, name): wrap(core, name, g)\nf(core, 'renamed')"),
+    ],
+)
+def test_each_check_catches_what_it_is_for(check, code):
+    assert len(check("kv_patches.scheduler.example", ast.parse(code))) == 1
