@@ -1,7 +1,7 @@
 """Weightless pipelines for vllm-omni 0.26.0, and a platform that runs them on CPU.
 
 It does nothing unless TOY_OMNI_PIPELINE names a device. With "cpu" it brings the platform too.
-TOY_OMNI_FORK=1 forks the engines where vllm-omni would spawn them, which saves each its imports.
+TOY_OMNI_FORK=1 forks engines and workers where vllm-omni would spawn them, which saves each its imports.
 """
 
 import multiprocessing
@@ -38,6 +38,8 @@ def register():
     # Its own finds an address by connecting to a public resolver.
     StageEngineCoreClientBase._detect_local_ip = staticmethod(lambda: "127.0.0.1")
     if os.environ.get("TOY_OMNI_FORK"):
+        from vllm.v1.executor import multiproc_executor
         from vllm_omni.engine import stage_engine_core_proc_manager
 
-        stage_engine_core_proc_manager.get_mp_context = lambda: multiprocessing.get_context("fork")
+        for module in (stage_engine_core_proc_manager, multiproc_executor):
+            module.get_mp_context = lambda: multiprocessing.get_context("fork")
