@@ -53,6 +53,8 @@ def test_late_writes_leave_the_decode_servers_other_requests_alone(pair, expecte
             await asyncio.sleep(0.1)
         failures = await asyncio.gather(*decodes)
         assert all(answer.failed for answer in failures)
+        # Some pulls have not had their turn, so the prefill worker may still write to their blocks.
+        assert pair.decode.metric("vllm:kv_cache_usage_perc") > 0
         checks.assert_right(await gather(alone, UNRELATED, 1), right)
 
         tell(pair.prefill, "/resume")
