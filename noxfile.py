@@ -24,16 +24,17 @@ ASCEND_SERVERS = ["tests/e2e/dcp"]
 PRESSURE = "tests/e2e/test_memory_pressure.py"
 # It waits for minutes, so only `make matrix` runs it.
 BACKLOG = "tests/e2e/test_prefill_backlog.py"
+SCHEDULER = ["tests/ut/scheduler", "tests/ut/simulation"]
 # The unit tests that run engine classes, by the kind of environment.
 UNIT = {
     "vllm": [
-        "tests/ut/scheduler",
+        *SCHEDULER,
         "tests/ut/worker",
         "tests/ut/connectors",
         "tests/ut/dcp/test_mooncake_pairing.py",
     ],
-    "ascend": ["tests/ut/scheduler", "tests/ut/worker", "tests/ut/connectors", "tests/ut/dcp"],
-    "omni": ["tests/ut/scheduler", "tests/ut/omni"],
+    "ascend": [*SCHEDULER, "tests/ut/worker", "tests/ut/connectors", "tests/ut/dcp"],
+    "omni": [*SCHEDULER, "tests/ut/omni"],
 }
 UNIT_SUITES = [
     ("lint", ["tests/install", "tests/tools"]),
@@ -116,7 +117,7 @@ def matrix(session: nox.Session) -> None:
         folder = set_up(name)
         report = support.verify(folder)
         found = problems(name, report)
-        found += pytest(folder, ["-m", "not slow", *UNIT[name.partition("-")[0]]])
+        found += pytest(folder, ["-m", "not slow", "--all-selections", *UNIT[name.partition("-")[0]]])
         if name in MATRIX_SERVERS:
             found += pytest(folder, MATRIX_SERVERS[name])
         if not found:

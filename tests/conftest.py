@@ -17,6 +17,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device", default="cpu", choices=("cpu", "cuda", "npu"), help="where the end-to-end servers run"
     )
+    parser.addoption(
+        "--all-selections",
+        action="store_true",
+        help="run each simulated seed with each patch alone and left out, and not with one of them in turn",
+    )
 
 
 @functools.cache

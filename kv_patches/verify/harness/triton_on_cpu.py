@@ -18,7 +18,7 @@ import torch
 import wrapt
 
 
-class Block(np.ndarray[Any, Any]):
+class Values(np.ndarray[Any, Any]):
     """A scalar or a block of values. As in Triton, `a += b` makes a new one."""
 
     def to(self, dtype: Any, bitcast: bool = False) -> Any:
@@ -26,11 +26,11 @@ class Block(np.ndarray[Any, Any]):
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift"):
-    setattr(Block, f"__i{_name}__", getattr(np.ndarray, f"__{_name}__"))
+    setattr(Values, f"__i{_name}__", getattr(np.ndarray, f"__{_name}__"))
 
 
-def _block(value: Any, dtype: Any = None) -> Block:
-    return np.asarray(value, dtype).view(Block)
+def _block(value: Any, dtype: Any = None) -> Values:
+    return np.asarray(value, dtype).view(Values)
 
 
 class PointerType(NamedTuple):
@@ -84,13 +84,13 @@ def _alike(*values: Any) -> list[Any]:
     return arrays if len({each.shape for each in arrays}) == 1 else list(np.broadcast_arrays(*arrays))
 
 
-def _load(pointer: Pointer, mask: Any = None, other: Any = 0, **hints: object) -> Block:
+def _load(pointer: Pointer, mask: Any = None, other: Any = 0, **hints: object) -> Values:
     if mask is None:
         return _block(pointer.memory[pointer.offset])
     offset, mask = _alike(pointer.offset, mask)
     values = np.full(offset.shape, other).astype(pointer.memory.dtype)
     values[mask] = pointer.memory[offset[mask]]
-    return values.view(Block)
+    return values.view(Values)
 
 
 def _store(pointer: Pointer, value: Any, mask: Any = True, **hints: object) -> None:
@@ -103,7 +103,7 @@ def _max(values: Any, axis: int | None = None, return_indices: bool = False, **h
     return (most, _block(np.asarray(values).argmax(axis))) if return_indices else most
 
 
-def _on_arrays(function: Callable[..., Any]) -> Callable[..., Block]:
+def _on_arrays(function: Callable[..., Any]) -> Callable[..., Values]:
     return lambda *args, propagate_nan=None, **kwargs: _block(function(*args, **kwargs))
 
 

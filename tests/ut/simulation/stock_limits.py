@@ -1,21 +1,54 @@
+"""Keeps the schedules clear of what the stock runners get wrong, and no patch mends.
+
+None of it needs a KV transfer, and most of it shows with one request alone. docs/scheduler.md lists
+it for operators. Nothing here asks whether a patch is needed.
+"""
+
 from dataclasses import replace
 
-import vllm
+from kv_patches.runtime import VLLM, release
+from kv_patches.runtime.build import Build
 
-V = vllm.__version_tuple__[:2]
+_BUILD = Build.installed()
+WHOLE_PROMPTS = {"token_budget": 160, "long_prefill_threshold": 0}
+
+
+def before(version):
+    return release(VLLM, f"<{version}").holds(_BUILD)
 
 
 def within(setup):
-    if setup.pooling or (setup.pp > 1 and V < (0, 30) and not setup.npu):
+    v2, is_async = setup.uses_v2_runner, setup.async_scheduling
+    if setup.npu and v2:
+        setup = replace(setup, pooling=False, recurrent=False)
+        if setup.pp > 1:
+            setup, v2 = replace(setup, v2_runner=False), False
+    if setup.pooling or (setup.pp > 1 and (setup.npu or not (v2 and is_async) or before("0.30"))):
         setup = replace(setup, draft_tokens=0)
-    if V < (0, 26) and setup.async_scheduling and any(setup.windows):
+    if v2 and not is_async and not before("0.30"):
+        setup = replace(setup, pp=min(setup.pp, 2))
+    if is_async and any(setup.windows) and before("0.26"):
         setup = replace(setup, draft_tokens=0)
-    if V < (0, 20) and setup.v2_runner:
+    if v2 and (before("0.21") or (setup.pp > 1 and before("0.28"))):
         setup = replace(setup, recurrent=False)
+    if v2 and before("0.25"):  # A cache reset does not free a request's place in the runner.
+        setup = replace(setup, max_running=8)
+    if setup.pp > 1 and is_async and not v2 and (setup.npu or before("0.23")):
+        setup = replace(setup, **WHOLE_PROMPTS)
+    if setup.recurrent and setup.draft_tokens:  # A step whose budget leaves a request no draft.
+        setup = replace(setup, token_budget=160)
     return setup
 
 
 def job_within(job, setup):
-    if V < (0, 26) and setup.async_scheduling and any(setup.windows):
+    v2, is_async = setup.uses_v2_runner, setup.async_scheduling
+    if v2 and setup.max_running == 2:
         job = replace(job, later_chunks=())
+    if v2 and before("0.21"):
+        job = replace(job, prompt_logprobs=False)
+    if setup.pp > 2 and is_async and (not v2 or before("0.23")):
+        job = replace(job, grammar=False, reasons=False)
+    is_producer = setup.transfer and setup.transfer["kv_role"] == "kv_producer"
+    if setup.npu and setup.pp > 1 and is_async and is_producer:
+        job = replace(job, later_chunks=(), max_tokens=job.max_tokens and 1)
     return job

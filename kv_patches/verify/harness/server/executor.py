@@ -16,7 +16,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.engine import Setup
-from kv_patches.verify.harness.server.ranks import Stage, make_ranks
+from kv_patches.verify.harness.server.ranks import RunnerRank, make_ranks
 
 
 class _Call(Future[Any]):
@@ -35,7 +35,7 @@ class _Call(Future[Any]):
 class Executor(MultiprocExecutor):
     def __init__(self, vllm_config: Any, setup: Setup) -> None:
         self.ranks = make_ranks(vllm_config, setup)
-        self.stages = [rank for rank in self.ranks if isinstance(rank, Stage)]
+        self.stages = [rank for rank in self.ranks if isinstance(rank, RunnerRank)]
         self.output_rank = self.ranks.index(self.stages[-1])
         self.around_step: Callable[[Callable[[], Any], Any], Any] = lambda run, batch: run()
         self._calls: deque[_Call] = deque()
@@ -85,7 +85,7 @@ class Executor(MultiprocExecutor):
 
     def _ask(self, method: str, message: bytes) -> list[Any]:
         # A stage's forward pass follows the loads of all its ranks, and the last stage samples first.
-        order = sorted(self.ranks, key=lambda rank: (rank.stage.rank, isinstance(rank, Stage)))
+        order = sorted(self.ranks, key=lambda rank: (rank.stage.rank, isinstance(rank, RunnerRank)))
         answers = {}
         for rank in reversed(order) if method == "sample_tokens" else order:
             args, kwargs = pickle.loads(message)

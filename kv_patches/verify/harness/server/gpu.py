@@ -10,10 +10,10 @@ from vllm.distributed import get_pp_group
 from vllm.v1.worker import gpu_worker
 
 from kv_patches.verify.harness.server import device, drafter
-from kv_patches.verify.harness.server.model import Model
+from kv_patches.verify.harness.server.model import ScriptedModel
 
 
-def make_worker(config: Any, model: Model, v2: bool) -> Any:
+def make_worker(config: Any, model: ScriptedModel, v2: bool) -> Any:
     module = importlib.import_module(
         "vllm.v1.worker.gpu.model_runner" if v2 else "vllm.v1.worker.gpu_model_runner"
     )

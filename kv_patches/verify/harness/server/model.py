@@ -225,7 +225,7 @@ _LOGITS = torch.tensor(
 )
 
 
-class Model(torch.nn.Module):
+class ScriptedModel(torch.nn.Module):
     """One PP stage, with one layer of each of the setup's kinds."""
 
     def __init__(self, vllm_config: Any, setup: engine.Setup) -> None:
@@ -246,7 +246,8 @@ class Model(torch.nn.Module):
         hidden[:, POSITION] = positions
         values = hidden.int().tolist()
         for layer in self.stack:
-            for row in get_forward_context().attn_metadata[layer.name]:
+            # A request may read a prefix that another writes in the same step.
+            for row in sorted(get_forward_context().attn_metadata[layer.name], key=lambda row: row.context):
                 layer.run(row, values)
         for each in values:
             each[LIKELIEST], each[ONE] = each[STATE] % VOCABULARY, 1

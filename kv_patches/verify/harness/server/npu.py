@@ -13,7 +13,7 @@ from vllm_ascend.ops.triton import triton_utils
 from vllm_ascend.worker import worker
 
 from kv_patches.verify.harness.server import device, drafter
-from kv_patches.verify.harness.server.model import Model, Recurrent
+from kv_patches.verify.harness.server.model import Recurrent, ScriptedModel
 
 vars(triton_utils).update(_NUM_AICORE=1, _NUM_VECTORCORE=1)
 
@@ -27,7 +27,7 @@ def _plain_caches(config: Any, *args: object, **kwargs: object) -> dict[str, tor
     return {name: layer.kv_cache for name, layer in layers.items()}
 
 
-def make_worker(config: Any, model: Model, v2: bool) -> Any:
+def make_worker(config: Any, model: ScriptedModel, v2: bool) -> Any:
     module = importlib.import_module(f"vllm_ascend.worker.{'v2.model_runner' if v2 else 'model_runner_v1'}")
     device.install(module)
     ascend_config.init_ascend_config(config)

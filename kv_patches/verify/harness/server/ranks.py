@@ -17,17 +17,17 @@ from vllm.v1.worker.gpu.kv_connector import get_kv_connector
 
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import engine
-from kv_patches.verify.harness.server.model import Layer, Model
+from kv_patches.verify.harness.server.model import Layer, ScriptedModel
 
 _NOTHING_TO_DO = ("notify_kv_cache_ready", "get_kv_connector_handshake_metadata")
 
 
-class Group:
+class ProcessGroup:
     """One rank's view of a process group."""
 
     device = torch.device("cpu")
 
-    def __init__(self, rank: int, size: int, peers: "list[Group]") -> None:
+    def __init__(self, rank: int, size: int, peers: "list[ProcessGroup]") -> None:
         self.rank = self.rank_in_group = rank
         self.world_size, self.last_rank, self.ranks = size, size - 1, list(range(size))
         self.is_first_rank, self.is_last_rank = rank == 0, rank == size - 1
@@ -36,7 +36,7 @@ class Group:
         self._tensors: deque[dict[str, Any]] = deque()
         self._peers = peers
 
-    def make_sibling_device_group(self, *args: object, **kwargs: object) -> "Group":
+    def make_sibling_device_group(self, *args: object, **kwargs: object) -> "ProcessGroup":
         return self
 
     def isend_tensor_dict(self, tensors: dict[str, Any], **options: object) -> list[Any]:
@@ -59,14 +59,14 @@ class Group:
             )
 
 
-def _broadcast(tensor: torch.Tensor, src: int, group: Group, **options: object) -> None:
+def _broadcast(tensor: torch.Tensor, src: int, group: ProcessGroup, **options: object) -> None:
     group.broadcast(tensor)
 
 
 class Rank:
     """A TP rank beside a stage's first. It has a connector of its own, and shares that one's forward pass."""
 
-    def __init__(self, config: Any, stage: Group, worker: Any = None) -> None:
+    def __init__(self, config: Any, stage: ProcessGroup, worker: Any = None) -> None:
         self.config, self.stage, self.worker = config, stage, worker
         self.connector: Any = None
         self._report: Any = None
@@ -114,18 +114,18 @@ class Rank:
         return self._report
 
 
-_ALONE = Group(0, 1, [])
+_ALONE = ProcessGroup(0, 1, [])
 
 
-class Stage(Rank):
+class RunnerRank(Rank):
     """The first TP rank of a PP stage, with the engine's worker and model runner."""
 
-    def __init__(self, config: Any, stage: Group, setup: engine.Setup) -> None:
+    def __init__(self, config: Any, stage: ProcessGroup, setup: engine.Setup) -> None:
         compilation = copy.copy(config.compilation_config)
         compilation.static_forward_context = {}
         super().__init__(engine.changed(config, compilation_config=compilation), stage)
         with self.turn(), set_current_vllm_config(self.config):
-            self.model = Model(self.config, setup)
+            self.model = ScriptedModel(self.config, setup)
             hardware = importlib.import_module(f"{__package__}.{'npu' if setup.npu else 'gpu'}")
             self.worker = hardware.make_worker(self.config, self.model, setup.uses_v2_runner)
         self.runner = self.worker.model_runner
@@ -157,9 +157,9 @@ class Stage(Rank):
 
 def make_ranks(config: Any, setup: engine.Setup) -> list[Rank]:
     ranks: list[Rank] = []
-    stages: list[Group] = []
+    stages: list[ProcessGroup] = []
     for index in range(setup.pp):
-        stages.append(stage := Group(index, setup.pp, stages))
-        first = Stage(config, stage, setup)
+        stages.append(stage := ProcessGroup(index, setup.pp, stages))
+        first = RunnerRank(config, stage, setup)
         ranks += [first, *(Rank(first.config, stage, first.worker) for _ in range(setup.tp - 1))]
     return ranks
