@@ -84,7 +84,8 @@ def assess_all(catalogue: Catalogue, build: Build, selection: Selection) -> list
             drifts = tuple(drift for each in drifted for drift in each.drifts)
             found[name] = Assessment(catalogue[name], State.INCOMPATIBLE, reason, drifts=drifts)
             continue
-        for each in needs:
+        brought = [each for each in map(if_selected, catalogue[name].brings) if each not in needs]
+        for each in (*needs, *brought):
             needed_by.setdefault(each.patch.name, []).append(name)
     for name, others in needed_by.items():
         found[name] = replace(if_selected(name), needed_by=tuple(others))

@@ -52,6 +52,8 @@ class Patch:
 
     Their hooks land even if they are left out, unless the build does not need them or cannot have them.
     """
+    brings: tuple[str, ...] = ()
+    """Those of `needs` whose rule its own hooks turn on, for a build that does not need them otherwise."""
     connector: str | None = None
     """The connector that it concerns, by its name in the engine's config. None for any, or for none."""
 

@@ -13,10 +13,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from kv_patches.runtime import wrap
-from kv_patches.scheduler import releases, sessions
+from kv_patches.scheduler import releases, runner_state, sessions
 from kv_patches.scheduler.attach import ENABLED, Rule
 from kv_patches.scheduler.block_ownership import BlockOwnership
-from kv_patches.scheduler.deferred_frees import DeferredFrees, drops_blocks_as_it_goes
+from kv_patches.scheduler.deferred_frees import DeferredFrees
 from kv_patches.scheduler.failed_loads import FailedLoads
 from kv_patches.scheduler.flight import Fate, Flight
 from kv_patches.scheduler.load_deadlock import LoadOrder
@@ -31,7 +31,7 @@ from kv_patches.scheduler.protocols import (
 )
 from kv_patches.scheduler.stale_output import Cause, StaleOutputs
 from kv_patches.scheduler.unwritten_blocks import evict_unwritten_blocks
-from kv_patches.scheduler.waiting import Parking, Progress, Unloading
+from kv_patches.scheduler.waiting import Parking, Progress, Restarts, Unloading, skipping
 
 Result = TypeVar("Result")
 
@@ -39,6 +39,18 @@ Result = TypeVar("Result")
 def steps_overlap(scheduler: Scheduler) -> bool:
     config = scheduler.vllm_config
     return bool(config.scheduler_config.async_scheduling) or config.parallel_config.pipeline_parallel_size > 1
+
+
+def is_async_pipeline(scheduler: Scheduler) -> bool:
+    config = scheduler.vllm_config
+    is_pipeline = config.parallel_config.pipeline_parallel_size > 1
+    return is_pipeline and config.scheduler_config.async_scheduling and releases.uses_v1_runner(scheduler)
+
+
+def has_drafts_in_one_stage(scheduler: Scheduler) -> bool:
+    """With PP every request sits out steps, so a runner that has drafts there is made for that."""
+    config = scheduler.vllm_config
+    return config.speculative_config is not None and config.parallel_config.pipeline_parallel_size == 1
 
 
 def rules_for(scheduler: Scheduler) -> set[Rule]:
@@ -58,10 +70,11 @@ def rules_for(scheduler: Scheduler) -> set[Rule]:
         Rule.STREAMING_INPUT: lambda: overlap or config.speculative_config is not None,
         Rule.QUEUED_SESSION: lambda: sessions.can_unload(connector),
         Rule.UNWRITTEN_BLOCKS: lambda: scheduler.policy.name == "PRIORITY",
+        Rule.RUNNER_STATE: lambda: is_async_pipeline(scheduler) or has_drafts_in_one_stage(scheduler),
         Rule.BLOCK_OWNERSHIP: lambda: transfers,
         Rule.POLLING: lambda: transfers,
         Rule.DEFERRED_FREE: lambda: loads_race_steps,
-        Rule.WINDOW_DEFERRED_FREE: lambda: loads_race_steps and drops_blocks_as_it_goes(scheduler),
+        Rule.WINDOW_DEFERRED_FREE: lambda: loads_race_steps and releases.drops_blocks_as_it_goes(scheduler),
         Rule.PREEMPTION_STORM: lambda: loads_race_steps,
         Rule.FAILED_LOADS: lambda: transfers,
         Rule.LOAD_DEADLOCK: lambda: transfers,
@@ -77,6 +90,7 @@ class Adapter:
         self.flight = flight = Flight()
         self.stale = stale = StaleOutputs(scheduler, flight, rules)
         self.unloading = unloading = Unloading(scheduler)
+        self.restarts = restarts = Restarts(scheduler, lambda request: stale.decide(request, Cause.RESTART))
 
         def on(rule: Rule, make: Callable[..., Result], *args: object) -> Result | None:
             return make(scheduler, *args) if rule in rules else None
@@ -84,26 +98,30 @@ class Adapter:
         self.logprobs = on(Rule.PROMPT_LOGPROBS, PromptLogprobs)
         self.progress = on(Rule.PROGRESS, Progress, flight)
         self.parking = on(Rule.PARKING, Parking, flight)
+        self.turn_ends = on(Rule.STREAMING_INPUT, sessions.TurnEnds, stale, unloading)
         self.sessions = on(Rule.QUEUED_SESSION, sessions.QueuedSessions, flight, unloading)
         self.ownership = on(Rule.BLOCK_OWNERSHIP, BlockOwnership)
-        self.failed_loads = on(Rule.FAILED_LOADS, FailedLoads, flight, stale, unloading)
+        self.failed_loads = on(Rule.FAILED_LOADS, FailedLoads, flight, stale, unloading, restarts)
         self.load_order = on(Rule.LOAD_DEADLOCK, LoadOrder, flight, unloading)
-        defers_frees = bool(rules & {Rule.DEFERRED_FREE, Rule.WINDOW_DEFERRED_FREE})
+        defers_frees = rules & {Rule.DEFERRED_FREE, Rule.WINDOW_DEFERRED_FREE, Rule.PREEMPTION_STORM}
         self.frees = DeferredFrees(scheduler, flight) if defers_frees else None
-        defers_frees = defers_frees or releases.defers_frees(scheduler)
-        self.shortage = on(Rule.PREEMPTION_STORM, Shortage, flight) if defers_frees else None
+        self.shortage = on(Rule.PREEMPTION_STORM, Shortage, self.frees)
+        self.resumes_as_new = Rule.RUNNER_STATE in rules and is_async_pipeline(scheduler)
+        self.sat_out = on(Rule.RUNNER_STATE, runner_state.SatOut, restarts)
         self._wrap_methods()
 
     def _wrap_methods(self) -> None:
         scheduler, rules, stale = self.scheduler, self.rules, self.stale
         manager = scheduler.kv_cache_manager
         follows_steps = self.overlap and bool(rules - {Rule.UNWRITTEN_BLOCKS})
-        if follows_steps or self.sessions or self.failed_loads or self.load_order:
+        if follows_steps or self.sessions or self.failed_loads or self.load_order or self.sat_out:
             wrap(scheduler, "schedule", self._schedule)
         if follows_steps or self.ownership or self.failed_loads:
             wrap(scheduler, "update_from_output", self._update_from_output)
         if self.progress or self.parking or Rule.UNWRITTEN_BLOCKS in rules:
             wrap(scheduler, "_preempt_request", self._preempt_request)
+        if self.turn_ends or self.sessions:
+            wrap(scheduler, "_update_request_as_session", self._update_request_as_session)
 
         # The other methods concern one rule each.
         if Rule.STALE_OUTPUT in rules:
@@ -113,10 +131,8 @@ class Adapter:
             wrap(scheduler, "update_draft_token_ids", stale.take_fresh_drafts)
         if Rule.REUSED_ID in rules:
             wrap(scheduler, "add_request", stale.add_request)
-        if Rule.STREAMING_INPUT in rules:
-            wrap(scheduler, "_handle_stopped_request", sessions.TurnEnds(stale).handle_stop)
-        if self.sessions:
-            wrap(scheduler, "_update_request_as_session", self.sessions.start_turn)
+        if self.turn_ends:
+            wrap(scheduler, "_handle_stopped_request", self.turn_ends.handle_stop)
         if self.ownership:
             wrap(scheduler, "_free_request", self.ownership.finish)
             wrap(scheduler, "_connector_finished", self.ownership.ask_connector)
@@ -138,20 +154,40 @@ class Adapter:
     def _schedule(
         self, schedule: Callable[..., SchedulerOutput], *args: Any, **kwargs: Any
     ) -> SchedulerOutput:
-        restarts = self.failed_loads if self.failed_loads and self.failed_loads.to_restart else None
+        progress, restarts = self.progress, self.restarts
         loads = self.load_order if self.load_order and self.load_order.has_work() else None
-        if restarts or loads or self.unloading.without_load:
+        shortage = self.shortage if self.shortage and self.shortage.is_possible() else None
+        skipped = shortage.finishing() if shortage else []
+        if self.sat_out and self.sat_out.awaiting_tokens:
+            skipped += self.sat_out.still_awaiting_tokens()
+        is_empty = bool(progress and progress.needs_empty_step())
+
+        if is_empty or loads or shortage or skipped or restarts.pending or self.unloading.without_load:
             with ExitStack() as for_this_pass:
-                if restarts:
-                    for_this_pass.enter_context(restarts.restarting())
+                if restarts.pending:
+                    for_this_pass.enter_context(restarts.around_pass())
                 if self.unloading.without_load:
                     for_this_pass.enter_context(self.unloading.declining_loads())
                 if loads:
                     for_this_pass.enter_context(loads.serving_loaded_first())
-                batch, is_empty = self._run_pass(schedule, args, kwargs)
+                if shortage:
+                    manager = self.scheduler.kv_cache_manager
+                    for_this_pass.enter_context(wrap(manager, "allocate_slots", shortage.allocate_slots))
+                if skipped:
+                    for_this_pass.enter_context(skipping(skipped))
+                if is_empty:
+                    for_this_pass.enter_context(self._empty_step())
+                batch = self._run_pass(schedule, args, kwargs)
+                restarts.announce(batch)
         else:
-            batch, is_empty = self._run_pass(schedule, args, kwargs)
+            batch = self._run_pass(schedule, args, kwargs)
 
+        if self.resumes_as_new and batch.scheduled_cached_reqs.resumed_req_ids:
+            runner_state.resume_as_new(self.scheduler, batch)
+        if self.sat_out:
+            self.sat_out.after_pass(batch)
+        if self.frees:
+            self.frees.hide_common_prefix(batch)
         if self.overlap:
             self.flight.launch(batch)
         if self.parking and self.parking.preempted:
@@ -164,22 +200,14 @@ class Adapter:
 
     def _run_pass(
         self, schedule: Callable[..., SchedulerOutput], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[SchedulerOutput, bool]:
-        """The engine's own `schedule`, and whether a rule made it an empty step."""
-        if (
-            (self.failed_loads and self.failed_loads.needs_empty_step())
-            or (self.progress and self.progress.needs_empty_step())
-            or (self.shortage and self.shortage.needs_empty_step())
-        ):
-            with self._empty_step():
-                return schedule(*args, **kwargs), True
+    ) -> SchedulerOutput:
         if self.progress:
             # A cache reset or a restart can preempt everything too, but outside a pass, and only once.
             self.progress.emptied = False
         batch = schedule(*args, **kwargs)
         if self.progress and self.progress.emptied:
             self.progress.stop_overlapping()
-        return batch, False
+        return batch
 
     @contextmanager
     def _empty_step(self) -> Iterator[None]:
@@ -204,6 +232,14 @@ class Adapter:
             self.parking.preempted.add(request)
         if self.progress:
             self.progress.note_preemption(request, dropped=fate is Fate.DROP or bool(engine_drops))
+        return result
+
+    def _update_request_as_session(self, update: Callable[[Request], Result], session: Request) -> Result:
+        result = update(session)
+        if self.turn_ends:
+            self.turn_ends.start_turn(session)
+        if self.sessions:
+            self.sessions.start_turn()
         return result
 
     def _update_from_output(

@@ -21,6 +21,7 @@ class Rule(Enum):
     STREAMING_INPUT = auto()
     QUEUED_SESSION = auto()
     UNWRITTEN_BLOCKS = auto()
+    RUNNER_STATE = auto()
     BLOCK_OWNERSHIP = auto()
     POLLING = auto()
     DEFERRED_FREE = auto()

@@ -16,7 +16,7 @@ from typing import TypeVar
 from kv_patches.runtime import VLLM, Intervention, Patch, logger, wrap
 from kv_patches.scheduler import releases, stores
 from kv_patches.scheduler.attach import Rule, enables
-from kv_patches.scheduler.holds import Holds, Report, Transfer
+from kv_patches.scheduler.holds import Hold, Holds, Report
 from kv_patches.scheduler.protocols import (
     KVConnectorOutput,
     ModelRunnerOutput,
@@ -25,7 +25,7 @@ from kv_patches.scheduler.protocols import (
     Scheduler,
 )
 
-LATE_REPORTS = Intervention("late_reports", "Transfer reports that no request was waiting for")
+LATE_REPORTS = Intervention("late_reports", "Hold reports that no request was waiting for")
 HELD_FREES = Intervention("held_frees", "Frees that waited for another transfer of the same request")
 
 Result = TypeVar("Result")
@@ -60,13 +60,13 @@ class BlockOwnership:
     ) -> Result:
         request_id = request.request_id
         if delay_free_blocks:
-            self.holds.add(request_id, Transfer.LOAD)
+            self.holds.add(request_id, Hold.LOAD)
             self._loaders[request_id] = releases.loader_of(self._scheduler.connector, request_id)
         result = finish(request, delay_free_blocks)
         if request_id in self.holds.by_request and request_id in releases.awaited_extractions(
             self._scheduler
         ):
-            self.holds.add(request_id, Transfer.EXTRACTION)
+            self.holds.add(request_id, Hold.EXTRACTION)
         return result
 
     def ask_connector(self, ask: Callable[[Request], SaveAnswer], request: Request) -> SaveAnswer:
@@ -77,7 +77,7 @@ class BlockOwnership:
         else:
             answer = ask(request)
         if answer[0]:
-            self.holds.add(request.request_id, Transfer.SAVE)
+            self.holds.add(request.request_id, Hold.SAVE)
         return answer
 
     def free(self, free: Callable[[Request], None], request: Request) -> None:
@@ -109,18 +109,18 @@ class BlockOwnership:
             dict.fromkeys(output.finished_sending or ()),
         )
         output.finished_recving = [name for name in loaded if self._acts_on_load(name)]
-        output.finished_sending = [name for name in saved if self._frees(name, Transfer.SAVE)]
+        output.finished_sending = [name for name in saved if self._frees(name, Hold.SAVE)]
 
     def _acts_on_load(self, request_id: str) -> bool:
         request = self._scheduler.requests.get(request_id)
         if request is not None and request.status.name == "WAITING_FOR_REMOTE_KVS":
             if request_id not in self._scheduler.finished_recving_kv_req_ids:
                 return True
-            return self._is_late(request_id, Transfer.LOAD)
+            return self._is_late(request_id, Hold.LOAD)
         releases.end_aborted_load(self._scheduler, request_id)
-        return self._frees(request_id, Transfer.LOAD)
+        return self._frees(request_id, Hold.LOAD)
 
-    def _frees(self, request_id: str, transfer: Transfer) -> bool:
+    def _frees(self, request_id: str, transfer: Hold) -> bool:
         request = self._scheduler.requests.get(request_id)
         if request is None or not request.is_finished():
             self.holds.forget(request_id)
@@ -135,7 +135,7 @@ class BlockOwnership:
             return self._is_late(request_id, transfer)
         if report is Report.NOT_LAST:
             HELD_FREES.record("request %r keeps its blocks after its %s", request_id, transfer.name.lower())
-            other = Transfer.SAVE if transfer is Transfer.LOAD else Transfer.LOAD
+            other = Hold.SAVE if transfer is Hold.LOAD else Hold.LOAD
             if other in self.holds.by_request[request_id]:
                 seconds = stores.patience(self._loaders.pop(request_id), other)
                 self.holds.deadlines[request_id] = (time.monotonic() + seconds, other)
@@ -152,7 +152,7 @@ class BlockOwnership:
             if self._frees(request_id, transfer):
                 self._scheduler._free_blocks(self._scheduler.requests[request_id])
 
-    def _is_late(self, request_id: str, transfer: Transfer) -> bool:
+    def _is_late(self, request_id: str, transfer: Hold) -> bool:
         LATE_REPORTS.record(
             "ignored a %s report that request %r did not wait for", transfer.name.lower(), request_id
         )
@@ -163,7 +163,7 @@ class BlockOwnership:
         for request_id in releases.finished_extractions(output):
             if request_id not in self.holds.by_request:
                 continue
-            report = self.holds.end(request_id, Transfer.EXTRACTION)
+            report = self.holds.end(request_id, Hold.EXTRACTION)
             if report is Report.LAST:
                 self.holds.forget(request_id)
                 self._loaders.pop(request_id, None)

@@ -13,7 +13,8 @@ no step that comes back, so no deferred block ever returns. Each gets the count 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Protocol, TypeVar
 
@@ -30,10 +31,9 @@ from kv_patches.runtime import (
     release,
     wrap,
 )
-from kv_patches.scheduler import releases
+from kv_patches.scheduler import releases, waiting
 from kv_patches.scheduler.attach import Rule, enables
 from kv_patches.scheduler.flight import Flight
-from kv_patches.scheduler.preemption_storm import Shortage
 from kv_patches.scheduler.protocols import Block, Request, Scheduler, SchedulerOutput
 from kv_patches.scheduler.releases import MANAGER, POOL, SCHEDULER
 
@@ -44,23 +44,26 @@ PROFILING_CHUNK_MODULE = "vllm_ascend.core.scheduler_profiling_chunk"
 Result = TypeVar("Result")
 
 
-def drops_blocks_as_it_goes(scheduler: Scheduler) -> bool:
-    groups = scheduler.kv_cache_manager.coordinator.single_type_managers
-    return any(group.get_num_skipped_tokens(scheduler.max_model_len) for group in groups)
-
-
 class DeferredFrees:
     """Takes one extra reference on each block, so the engine's own free runs as it always does."""
 
     SEAMS = (
-        *Shortage.SEAMS,
+        *waiting.FLIGHT_SEAMS,
+        *waiting.SKIPPING_SEAMS,
+        *releases.BLOCK_SIZE_SEAMS,
+        "Scheduler.max_num_scheduled_tokens",
+        "Scheduler.num_lookahead_tokens",
+        "vllm.config.kv_transfer:KVTransferConfig.is_kv_consumer",
+        f"{releases.OUTPUT}:SchedulerOutput.num_common_prefix_blocks",
+        f"{MANAGER}.allocate_slots(request, ...)",
+        f"{POOL}.get_num_free_blocks()",
         f"{MANAGER}.reset_prefix_cache()",
         f"{POOL}.touch(blocks)",
         f"{POOL}.free_blocks(ordered_blocks)",
     )
 
     def __init__(self, scheduler: Scheduler, flight: Flight) -> None:
-        self._manager, self._flight = scheduler.kv_cache_manager, flight
+        self._scheduler, self._manager, self._flight = scheduler, scheduler.kv_cache_manager, flight
         self._take, self._release = self._manager.block_pool.touch, self._manager.block_pool.free_blocks
         self._deferred: deque[tuple[SchedulerOutput, list[Block]]] = deque()
         """The last batch that may use some blocks, and the blocks in the order in which to free them."""
@@ -87,15 +90,31 @@ class DeferredFrees:
         while self._deferred and self._flight.find(self._deferred[0][0]) is None:
             self._release(self._deferred.popleft()[1])
 
-    def reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
-        """The pool refuses a reset while any block is taken, and a deferred free is no reason to."""
-        for _, blocks in self._deferred:
+    def deferred(self) -> list[Sequence[Block]]:
+        """The blocks of each free that is deferred, here or by the engine."""
+        return [*releases.deferred_by_engine(self._scheduler), *(blocks for _, blocks in self._deferred)]
+
+    @contextmanager
+    def in_the_pool(self) -> Iterator[None]:
+        """Afterwards they are deferred again, also those that a request has taken in the meantime."""
+        deferred = [[block for block in blocks if not block.is_null] for blocks in self.deferred()]
+        for blocks in deferred:
             self._release(blocks)
         try:
-            return reset()
+            yield
         finally:
-            for _, blocks in self._deferred:
+            for blocks in deferred:
                 self._take(blocks)
+
+    def reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
+        """The pool refuses a reset while any block is taken, and a deferred free is no reason to."""
+        with self.in_the_pool():
+            return reset()
+
+    def hide_common_prefix(self, batch: SchedulerOutput) -> None:
+        """Cascade attention goes by a block's count of references, which a deferred free adds to."""
+        if any(batch.num_common_prefix_blocks) and self.deferred():
+            batch.num_common_prefix_blocks = [0] * len(batch.num_common_prefix_blocks)
 
 
 class _StepCounts(Protocol):
@@ -139,7 +158,8 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.24"),
     not_needed={"this build defers such frees itself": releases.DEFERS_FREES},
-    needs=("worker.preemption-storm",),
+    needs=("worker.preemption-storm", "worker.store-saves"),
+    brings=("worker.preemption-storm",),
     hooks=(
         enables(
             Rule.DEFERRED_FREE,
@@ -159,14 +179,15 @@ WINDOW_PATCH = Patch(
     not_needed={
         "this build moves a window only past finished steps": mentions(MANAGER, "num_in_flight_tokens")
     },
-    needs=("worker.preemption-storm",),
+    needs=("worker.preemption-storm", "worker.store-saves"),
+    brings=("worker.preemption-storm",),
     hooks=(
         enables(
             Rule.WINDOW_DEFERRED_FREE,
             Rule.PREEMPTION_STORM,
             seams=(
                 *DeferredFrees.SEAMS,
-                f"{releases.GROUP_MANAGER}.get_num_skipped_tokens(num_computed_tokens)",
+                *releases.WINDOW_SEAMS,
             ),
         ),
     ),

@@ -11,18 +11,16 @@ Rules:
    again. It is not loaded a second time, since a load that keeps failing would never end.
 """
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from weakref import WeakSet
 
-from kv_patches.runtime import VLLM, Intervention, Patch, logger, wrap
+from kv_patches.runtime import VLLM, Intervention, Patch, logger
 from kv_patches.scheduler import damage, prompt_logprobs, releases, stale_output
 from kv_patches.scheduler.attach import Rule, enables
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
 from kv_patches.scheduler.stale_output import Cause, StaleOutputs
-from kv_patches.scheduler.waiting import Unloading
+from kv_patches.scheduler.waiting import Restarts, Unloading
 
 FAILED_LOADS = Intervention(
     "failed_loads", "Requests that failed or were computed again after a failed KV load"
@@ -35,29 +33,40 @@ class FailedLoads:
         *prompt_logprobs.SEAMS,
         *damage.SEAMS,
         *Unloading.SEAMS,
+        *Restarts.SEAMS,
         *releases.BLOCK_SIZE_SEAMS,
         "Scheduler._handle_invalid_blocks(invalid_block_ids, ...)",
-        "Scheduler._preempt_request(request, timestamp)",
         "Scheduler.failed_recving_kv_req_ids",
         "Scheduler.recompute_kv_load_failures",
-        "Scheduler.max_num_scheduled_tokens",
-        f"{releases.CONNECTOR}.build_connector_meta(scheduler_output)",
+        "vllm.config.model:ModelConfig.runner_type",
         f"{releases.MANAGER}.evict_blocks(block_ids)",
         f"{releases.POOL}.null_block",
         f"{releases.REQUEST}.is_prefill_chunk",
         f"{releases.STATUS}.WAITING_FOR_REMOTE_KVS",
-        f"{releases.OUTPUT}:SchedulerOutput.preempted_req_ids",
     )
 
     def __init__(
-        self, scheduler: Scheduler, flight: Flight, stale: StaleOutputs, unloading: Unloading
+        self,
+        scheduler: Scheduler,
+        flight: Flight,
+        stale: StaleOutputs,
+        unloading: Unloading,
+        restarts: Restarts,
     ) -> None:
         self.landing: SchedulerOutput
         """The batch whose output the scheduler is taking in."""
-        self.to_restart: set[Request] = set()
         self._scheduler, self._flight, self._stale, self._unloading = scheduler, flight, stale, unloading
         self._counted: WeakSet[Request] = WeakSet()
-        self._just_rewound = False
+        self._restarts = restarts
+        config = scheduler.vllm_config
+        # The V2 runner keeps its own count of computed tokens, and with async scheduling the V1 runner
+        # would feed a rewound request its last sample.
+        self._can_rewind = releases.uses_v1_runner(scheduler) and not config.scheduler_config.async_scheduling
+        if config.model_config.runner_type == "pooling" and not scheduler.recompute_kv_load_failures:
+            logger.info(
+                "kv-patches: failed loads are recomputed, since an embedding's error stops the API server"
+            )
+            scheduler.recompute_kv_load_failures = True
 
     def on_failed_requests(
         self, handle: Callable[[set[str]], set[str]], failed_req_ids: set[str]
@@ -123,45 +132,11 @@ class FailedLoads:
             scheduler.failed_recving_kv_req_ids.add(request.request_id)
         elif request.status.name == "RUNNING":
             request.is_prefill_chunk = True
-            in_flight = self._flight.carries(request.request_id)
-            # The V2 runner keeps its own count of computed tokens, so it cannot be rewound.
-            rewound = releases.uses_v1_runner(scheduler) and request.num_computed_tokens <= valid_tokens
-            if in_flight or not (rewound and self._has_every_block(request)):
-                self.to_restart.add(request)
-            self._just_rewound |= not in_flight
+            rewound = self._can_rewind and request.num_computed_tokens <= valid_tokens
+            if self._flight.carries(request.request_id) or not (rewound and self._has_every_block(request)):
+                self._restarts.pending.add(request)
         elif request.num_computed_tokens:
             self._unloading.take_blocks(request)
-
-    def needs_empty_step(self) -> bool:
-        """Once after a failure. Otherwise a runner can feed a rewound request its last sample."""
-        needed, self._just_rewound = self._just_rewound, False
-        return needed
-
-    @contextmanager
-    def restarting(self) -> Iterator[None]:
-        """Preempts the damaged requests that cannot be rewound, and keeps them out of this pass.
-
-        Connectors expect to hear of a preemption in a step before the one that resumes the request.
-        """
-        scheduler = self._scheduler
-        restarted = [request for request in scheduler.running if request in self.to_restart]
-        self.to_restart.clear()
-        for request in restarted:
-            scheduler.running.remove(request)
-            scheduler._preempt_request(request, time.monotonic())
-            self._stale.decide(request, Cause.FAILED_LOAD)
-            scheduler.waiting.remove_request(request)
-
-        def announce(build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:
-            # Up to 0.24 a batch names only those that were preempted to make room for it.
-            named = scheduler_output.preempted_req_ids or set()
-            scheduler_output.preempted_req_ids = named | {request.request_id for request in restarted}
-            return build(scheduler_output)
-
-        with wrap(scheduler.connector, "build_connector_meta", announce):
-            yield
-        for request in reversed(restarted):
-            scheduler.waiting.prepend_request(request)
 
 
 PATCH = Patch(
@@ -174,7 +149,8 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
-    needs=("scheduler.prompt-logprobs", "scheduler.negative-counter"),
+    needs=("scheduler.prompt-logprobs", "scheduler.negative-counter", "scheduler.runner-state"),
+    brings=("scheduler.prompt-logprobs",),
     hooks=(
         enables(Rule.FAILED_LOADS, Rule.PROMPT_LOGPROBS, seams=FailedLoads.SEAMS),
         *releases.COUNTER_HOOKS,

@@ -14,7 +14,7 @@ Steps in flight are not holds. The free itself waits for them, as it does after 
 from enum import Enum, auto
 
 
-class Transfer(Enum):
+class Hold(Enum):
     LOAD = auto()
     SAVE = auto()
     EXTRACTION = auto()
@@ -29,23 +29,23 @@ class Report(Enum):
 
 class Holds:
     def __init__(self) -> None:
-        self.by_request: dict[str, set[Transfer]] = {}
-        self.deadlines: dict[str, tuple[float, Transfer]] = {}
+        self.by_request: dict[str, set[Hold]] = {}
+        self.deadlines: dict[str, tuple[float, Hold]] = {}
 
-    def add(self, request_id: str, transfer: Transfer) -> None:
+    def add(self, request_id: str, transfer: Hold) -> None:
         self.by_request.setdefault(request_id, set()).add(transfer)
 
-    def end(self, request_id: str, transfer: Transfer) -> Report:
+    def end(self, request_id: str, transfer: Hold) -> Report:
         # With no hold, the engine keeps the request for a reason of its own, and any report ends that.
         held = self.by_request.setdefault(request_id, {transfer})
         if transfer not in held:
             return Report.LATE
         held.remove(transfer)
-        if transfer is not Transfer.EXTRACTION:
+        if transfer is not Hold.EXTRACTION:
             self.deadlines.pop(request_id, None)
         return Report.NOT_LAST if held else Report.LAST
 
-    def overdue(self, now: float) -> list[tuple[str, Transfer]]:
+    def overdue(self, now: float) -> list[tuple[str, Hold]]:
         return [(name, transfer) for name, (deadline, transfer) in self.deadlines.items() if deadline <= now]
 
     def forget(self, request_id: str) -> None:

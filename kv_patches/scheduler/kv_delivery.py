@@ -79,6 +79,7 @@ PATCH = Patch(
     tested=VLLM.tested(">=0.18,<0.27"),
     not_needed={"this build's scheduler honours requires_kv_delivery": releases.HONOURS_KV_DELIVERY},
     needs=(*stale_output.DROPPING_NEEDS, "scheduler.negative-counter"),
+    brings=stale_output.DROPPING_BRINGS,
     hooks=(
         enables(Rule.KV_DELIVERY, *stale_output.DROPPING_RULES, seams=stale_output.DROPPING_SEAMS),
         *releases.NEXT_STAGE_HOOKS,

@@ -3,68 +3,59 @@
 Cause: a consumer defers the free of blocks that a step in flight writes to. So a preemption returns
 no block, the allocation fails again, and the scheduler goes on to the next victim.
 
-Rule: a step that may run out of blocks waits until no step is in flight. Then every free is
-immediate, and the scheduler preempts only what it must, whichever way it picks its victims.
+Rule: a running request may take blocks whose free is deferred. Its step comes after those in flight,
+on every rank, and only a load does not. So the scheduler preempts what it would without a connector,
+and leaves no running request out of a step.
 """
 
-import math
+from collections.abc import Callable
 
 from kv_patches.runtime import VLLM, Intervention, Patch
-from kv_patches.scheduler import releases, waiting
+from kv_patches.scheduler import releases
 from kv_patches.scheduler.attach import Rule, enables
-from kv_patches.scheduler.flight import Flight
-from kv_patches.scheduler.protocols import Scheduler
+from kv_patches.scheduler.deferred_frees import DeferredFrees
+from kv_patches.scheduler.protocols import KVCacheBlocks, Request, Scheduler
+from kv_patches.worker import preemption_order
 
-WAITS = Intervention(
-    "shortage_waits", "Steps that waited for those in flight, in place of preempting in vain"
+REUSED = Intervention(
+    "shortage_waits", "Allocations that took blocks whose free was deferred, in place of preempting in vain"
 )
 
 
 class Shortage:
-    SEAMS = (
-        *waiting.FLIGHT_SEAMS,
-        *releases.BLOCK_COUNT_SEAMS,
-        *releases.BLOCK_SIZE_SEAMS,
-        "Scheduler.max_num_scheduled_tokens",
-        "Scheduler.num_lookahead_tokens",
-        "vllm.config.kv_transfer:KVTransferConfig.is_kv_consumer",
-        f"{releases.REQUEST}.num_tokens_with_spec",
-        f"{releases.REQUEST}.num_output_placeholders",
-    )
-
-    def __init__(self, scheduler: Scheduler, flight: Flight) -> None:
-        self._scheduler, self._steps = scheduler, flight.steps
+    def __init__(self, scheduler: Scheduler, frees: DeferredFrees) -> None:
+        self._scheduler, self._frees = scheduler, frees
         self._pool = scheduler.kv_cache_manager.block_pool
         sizes = releases.block_sizes(scheduler)
-        self._stride = math.gcd(*sizes)
         self._most_per_step = sum(scheduler.max_num_scheduled_tokens // size for size in sizes)
         self._most_per_request = sum(2 + scheduler.num_lookahead_tokens // size for size in sizes)
 
-    def needs_empty_step(self) -> bool:
-        if not (self._steps and self._runs_short()):
-            return False
-        WAITS.record("blocks ran short, so a step waits for those in flight before it preempts")
-        return True
+    def is_possible(self) -> bool:
+        """Whether the running requests could ask for more blocks than are free."""
+        most = self._most_per_step + self._most_per_request * len(self._scheduler.running)
+        return self._pool.get_num_free_blocks() < most
 
-    def _runs_short(self) -> bool:
-        """Whether the running requests ask for more blocks than are free. In doubt, it says that they do."""
-        scheduler, stride = self._scheduler, self._stride
-        free = self._pool.get_num_free_blocks()
-        if free >= self._most_per_step + self._most_per_request * len(scheduler.running):
-            return False
-        lookahead, budget = scheduler.num_lookahead_tokens, scheduler.max_num_scheduled_tokens
-        chunk = min(scheduler.vllm_config.scheduler_config.long_prefill_token_threshold or budget, budget)
-        for request in scheduler.running:
-            computed, pending = request.num_computed_tokens, request.num_output_placeholders
-            tokens = min(request.num_tokens_with_spec + pending, computed + chunk)
-            if (tokens + lookahead - 1) // stride == (computed + lookahead - 1) // stride:
-                continue
-            if pending and computed + 2 - pending >= request.num_prompt_tokens + request.max_tokens:
-                continue  # Its last token is in flight.
-            free -= releases.blocks_needed(scheduler, request, computed, tokens, lookahead)
-            if free < 0:
-                return True
-        return False
+    def finishing(self) -> list[Request]:
+        """With more than two PP stages, the engine plans steps past a last token that is in flight."""
+        if self._scheduler.vllm_config.parallel_config.pipeline_parallel_size <= 2:
+            return []
+        return [
+            request
+            for request in self._scheduler.running
+            if not request.spec_token_ids
+            and 0 < request.max_tokens - request.num_output_tokens <= request.num_output_placeholders
+        ]
+
+    def allocate_slots(
+        self, allocate: Callable[[Request], KVCacheBlocks | None], request: Request
+    ) -> KVCacheBlocks | None:
+        blocks = allocate(request)
+        if blocks is None and request.status.name == "RUNNING" and self._frees.deferred():
+            with self._frees.in_the_pool():
+                blocks = allocate(request)
+            if blocks is not None:
+                REUSED.record("request %r took blocks whose free was deferred", request.request_id)
+        return blocks
 
 
 PATCH = Patch(
@@ -82,5 +73,13 @@ PATCH = Patch(
         "only worker.deferred-free defers frees here, and it brings this rule": releases.FREES_AT_ONCE,
         "this build preempts no request whose blocks are in flight": releases.SPARES_BLOCKS_IN_FLIGHT,
     },
-    hooks=(enables(Rule.PREEMPTION_STORM, seams=(*Shortage.SEAMS, "Scheduler.defer_block_free")),),
+    needs=("worker.store-saves",),
+    hooks=(
+        enables(
+            Rule.PREEMPTION_STORM,
+            seams=(*DeferredFrees.SEAMS, "Scheduler.defer_block_free", "Scheduler.deferred_frees"),
+        ),
+        # A step can now write to the blocks of a request that it preempts, which a connector may be saving.
+        preemption_order.HOOK,
+    ),
 )

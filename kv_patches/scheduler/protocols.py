@@ -11,6 +11,7 @@ class Request(Protocol):
     status: Enum
     resumable: bool
     is_prefill_chunk: bool
+    use_structured_output: bool
     spec_token_ids: list[int]
     max_tokens: int
     num_tokens: int
@@ -82,6 +83,9 @@ class CachedRequestData(Protocol):
     req_ids: list[str]
     new_block_ids: list[Sequence[list[int]] | None]
     num_computed_tokens: list[int]
+    num_output_tokens: list[int]
+    resumed_req_ids: set[str]
+    all_token_ids: dict[str, list[int]]
 
 
 class SchedulerOutput(Protocol):
@@ -90,6 +94,7 @@ class SchedulerOutput(Protocol):
     scheduled_new_reqs: list[NewRequestData]
     scheduled_cached_reqs: CachedRequestData
     scheduled_spec_decode_tokens: dict[str, list[int]]
+    num_common_prefix_blocks: list[int]
     preempted_req_ids: set[str] | None
 
 

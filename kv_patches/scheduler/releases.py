@@ -6,10 +6,11 @@ alternatives (`a | b`), or a hook from `expects`.
 
 import functools
 import inspect
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from kv_patches.runtime import VLLM, Hook, Sign, defines, mentions, release
 from kv_patches.scheduler.protocols import (
+    Block,
     CachedRequestData,
     KVCacheBlocks,
     ModelRunnerOutput,
@@ -54,7 +55,7 @@ FREES_AT_ONCE = mentions(f"{SCHEDULER}._preempt_request", "kv_cache_manager") & 
 SLEEPS_ON_HOLDS = ~mentions(f"{SCHEDULER}.has_finished_requests", "connector")
 
 _HAS_OMNI = defines(OMNI_MODULE)
-_HAS_V1_RUNNER = defines("vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_states")
+HAS_V1_RUNNER = defines("vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_states")
 
 # Output in flight.
 
@@ -150,9 +151,26 @@ def _counts_local_tokens() -> bool:
     return "num_local_computed_tokens" in inspect.signature(count).parameters
 
 
-def defers_frees(scheduler: Scheduler) -> bool:
+WINDOW_SEAMS = (
+    *BLOCK_SIZE_SEAMS,
+    "Scheduler.max_model_len",
+    f"{GROUP_MANAGER}.get_num_skipped_tokens(num_computed_tokens)",
+)
+
+
+def drops_blocks_as_it_goes(scheduler: Scheduler) -> bool:
+    groups = scheduler.kv_cache_manager.coordinator.single_type_managers
+    return any(group.get_num_skipped_tokens(scheduler.max_model_len) for group in groups)
+
+
+def windows_run_ahead(scheduler: Scheduler, request: Request) -> bool:
+    """Up to 0.25 a window moves on with the tokens in flight."""
+    return "num_in_flight_tokens" not in vars(request) and drops_blocks_as_it_goes(scheduler)
+
+
+def deferred_by_engine(scheduler: Scheduler) -> list[Sequence[Block]]:
     """From 0.24. `worker.preemption-storm` declares the seam."""
-    return vars(scheduler).get("defer_block_free", False)
+    return [blocks for _, blocks in vars(scheduler).get("deferred_frees", ())]
 
 
 # Waiting requests.
@@ -210,13 +228,16 @@ def free_blocks_and_reservation(scheduler: Scheduler, request: Request) -> None:
 
 # Failed and aborted loads.
 
+RUNNER_HOOKS = (
+    expects(f"{SCHEDULER}.use_v2_model_runner", where=HAS_V1_RUNNER),
+    expects(f"{OUTPUT}:CachedRequestData.resumed_req_ids", where=HAS_V1_RUNNER),
+)
 FAILED_LOAD_HOOKS = (
     expects(
         f"{SCHEDULER}._handle_failed_recving",
         where=defines("vllm.v1.outputs:KVConnectorOutput.failed_recving"),
     ),
-    expects(f"{SCHEDULER}.use_v2_model_runner", where=_HAS_V1_RUNNER),
-    expects(f"{OUTPUT}:CachedRequestData.resumed_req_ids", where=_HAS_V1_RUNNER),
+    *RUNNER_HOOKS,
     expects(
         f"{REQUEST}.num_cached_tokens", where=defines("vllm.v1.engine:EngineCoreOutput.num_cached_tokens")
     ),

@@ -1,7 +1,7 @@
 """Rules for streaming-input sessions. Each class opens with its fault."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from weakref import WeakSet
 
 from kv_patches.runtime import VLLM, Intervention, Patch, logger, mentions
 from kv_patches.scheduler import releases, stale_output, waiting
@@ -14,8 +14,6 @@ UNLOADED = Intervention(
     "sessions_unloaded", "Queued sessions that gave up their blocks so that something could run"
 )
 
-Result = TypeVar("Result")
-
 
 class TurnEnds:
     """Symptom: a streaming-input session hangs, loses its context, or gets a token from its last turn.
@@ -24,18 +22,37 @@ class TurnEnds:
     token that ends the turn wipes the context. And a turn that ends on a stop token leaves a step in
     flight, which that count includes and whose token arrives in the next turn.
 
-    Rule: a session's output in flight is dropped when it is preempted, and when its turn ends.
+    Rule: a session's output in flight is dropped when it is preempted, and when its turn ends. If the
+    cache cannot go back to the end of the turn, the next turn computes its context again.
     """
 
-    def __init__(self, stale: stale_output.StaleOutputs) -> None:
-        self._stale = stale
+    def __init__(
+        self, scheduler: Scheduler, stale: stale_output.StaleOutputs, unloading: waiting.Unloading
+    ) -> None:
+        self._scheduler, self._stale, self._unloading = scheduler, stale, unloading
+        self._past_their_turn: WeakSet[Request] = WeakSet()
 
     def handle_stop(self, handle: Callable[[Request], bool], request: Request) -> bool:
         if request.resumable and request.num_output_tokens:
+            if self._cache_is_past_the_turn(request):
+                self._past_their_turn.add(request)
             # Every token of the turn has been computed, but for the one that ended it.
             request.num_computed_tokens = min(request.num_computed_tokens, request.num_tokens - 1)
             self._stale.decide(request, stale_output.Cause.END_OF_TURN)
         return handle(request)
+
+    def _cache_is_past_the_turn(self, request: Request) -> bool:
+        """A recurrent state cannot be rewound, and after drafts it is not where a prefill looks for it."""
+        scheduler, config = self._scheduler, self._scheduler.vllm_config
+        ran_ahead = request.num_computed_tokens >= request.num_tokens
+        if config.model_config.is_hybrid:
+            return ran_ahead or config.speculative_config is not None
+        return ran_ahead and releases.windows_run_ahead(scheduler, request)
+
+    def start_turn(self, session: Request) -> None:
+        if session in self._past_their_turn and _can_compute_again(self._scheduler):
+            self._past_their_turn.remove(session)
+            self._unloading.take_blocks(session)
 
 
 class QueuedSessions:
@@ -52,10 +69,8 @@ class QueuedSessions:
         self._scheduler, self._flight, self._unloading = scheduler, flight, unloading
         self._has_sessions = False
 
-    def start_turn(self, update: Callable[[Request], Result], session: Request) -> Result:
-        # A vllm-omni stage that is fed in chunks idles between them, and cannot compute them again.
-        self._has_sessions = not releases.is_fed_in_chunks(self._scheduler)
-        return update(session)
+    def start_turn(self) -> None:
+        self._has_sessions = _can_compute_again(self._scheduler)
 
     def unload_queued(self) -> None:
         if not self._has_sessions:
@@ -67,10 +82,21 @@ class QueuedSessions:
                 self._unloading.take_blocks(session)
 
 
+def _remembers_blocks(connector: object | None) -> bool:
+    return any(
+        releases.is_kind(leaf, "LMCacheMP", "Offloading") for leaf in releases.leaf_connectors(connector)
+    )
+
+
+def _can_compute_again(scheduler: Scheduler) -> bool:
+    """A vllm-omni stage that is fed in chunks idles between them, and no longer has the earlier ones."""
+    return not (releases.is_fed_in_chunks(scheduler) or _remembers_blocks(scheduler.connector))
+
+
 def can_unload(connector: object | None) -> bool:
-    if any(releases.is_kind(leaf, "LMCacheMP") for leaf in releases.leaf_connectors(connector)):
+    if _remembers_blocks(connector):
         logger.warning(
-            "kv-patches: scheduler.queued-session stands aside: LMCacheMPConnector would go on saving a "
+            "kv-patches: scheduler.queued-session stands aside: this connector would go on saving a "
             "session from the blocks that it gave up"
         )
         return False
@@ -91,16 +117,23 @@ STREAMING_INPUT_PATCH = Patch(
         )
     },
     needs=stale_output.DROPPING_NEEDS,
+    brings=stale_output.DROPPING_BRINGS,
     hooks=(
         enables(
             Rule.STREAMING_INPUT,
             *stale_output.DROPPING_RULES,
             seams=(
                 *stale_output.DROPPING_SEAMS,
+                *waiting.Unloading.SEAMS,
+                *releases.WINDOW_SEAMS,
                 "Scheduler._handle_stopped_request(request)",
+                "Scheduler._update_request_as_session(session, ...)",
+                "vllm.config.model:ModelConfig.is_hybrid",
                 f"{REQUEST}.num_computed_tokens",
             ),
         ),
+        *releases.WAITING_HOOKS,
+        *releases.CHUNK_HOOKS,
         *releases.COUNTER_HOOKS,
     ),
 )

@@ -38,8 +38,9 @@ SEAMS = (
     f"{releases.REQUEST}.spec_token_ids",
     f"{releases.REQUEST}.resumable",
 )
-# A patch that drops output at a preemption can starve requests and lose prompt logprobs.
-DROPPING_NEEDS = ("scheduler.kv-both-livelock", "scheduler.prompt-logprobs")
+# A patch that drops output at a preemption can starve requests, lose prompt logprobs and hang PP.
+DROPPING_BRINGS = ("scheduler.kv-both-livelock", "scheduler.prompt-logprobs")
+DROPPING_NEEDS = (*DROPPING_BRINGS, "scheduler.runner-state")
 DROPPING_RULES = (Rule.PROGRESS, Rule.PROMPT_LOGPROBS)
 DROPPING_SEAMS = (*SEAMS, *waiting.Progress.SEAMS, *prompt_logprobs.SEAMS)
 
@@ -51,6 +52,7 @@ class Cause(Enum):
     CACHE_RESET = auto()
     END_OF_TURN = auto()
     FAILED_LOAD = auto()
+    RESTART = auto()
     REUSED_ID = auto()
 
 
@@ -71,7 +73,7 @@ class StaleOutputs:
         scheduler, rules = self._scheduler, self._rules
         if cause is Cause.REUSED_ID:
             return Fate.ORPHAN
-        if cause in (Cause.FAILED_LOAD, Cause.CACHE_RESET, Cause.END_OF_TURN):
+        if cause in (Cause.FAILED_LOAD, Cause.RESTART, Cause.CACHE_RESET, Cause.END_OF_TURN):
             return Fate.DROP
         if request.resumable and rules & {Rule.STREAMING_INPUT, Rule.STALE_OUTPUT}:
             return Fate.DROP
@@ -197,6 +199,7 @@ PATCH = Patch(
     tested=VLLM.tested(">=0.18,<0.27"),
     not_needed={"this build tracks stale output itself": releases.TRACKS_STALE_OUTPUT},
     needs=(*DROPPING_NEEDS, "scheduler.parked-request"),
+    brings=(*DROPPING_BRINGS, "scheduler.parked-request"),
     hooks=(
         enables(
             Rule.STALE_OUTPUT,
@@ -258,6 +261,7 @@ ASCEND_PATCH = Patch(
         "no copy of the scheduler in this build preempts without vLLM's fix": ~(_BALANCE | _PROFILING_CHUNK),
     },
     needs=DROPPING_NEEDS,
+    brings=DROPPING_BRINGS,
     hooks=(
         enables(
             Rule.SILENT_PREEMPTIONS,

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from kv_patches.runtime import Hook, defines, members, own_class, state_of, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.holds import Transfer
+from kv_patches.scheduler.holds import Hold
 from kv_patches.scheduler.protocols import KVConnectorOutput, Request, SaveAnswer, SchedulerOutput
 
 PATIENCE_SECONDS = 60
@@ -21,12 +21,12 @@ _REPORT_EVERY_LOAD = ("Nixl", "Mooncake", "Offloading", "SimpleCPUOffload", "Asc
 _ASCEND_STORE = "vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.pool_scheduler"
 
 
-def patience(loader: object, awaited: Transfer) -> float:
+def patience(loader: object, awaited: Hold) -> float:
     """The seconds to wait for the request's second report, once its first has come."""
-    if awaited is Transfer.LOAD and releases.is_kind(loader, *_REPORT_EVERY_LOAD):
+    if awaited is Hold.LOAD and releases.is_kind(loader, *_REPORT_EVERY_LOAD):
         return math.inf
     # It loads a request only at its first admission, when no connector has anything to save.
-    if awaited is Transfer.SAVE and releases.is_kind(loader, "LMCacheMP"):
+    if awaited is Hold.SAVE and releases.is_kind(loader, "LMCacheMP"):
         return 0
     return PATIENCE_SECONDS
 

@@ -1,7 +1,8 @@
 """Rules that keep waiting requests from waiting for ever. Each class opens with its fault."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from kv_patches.runtime import ASCEND, VLLM, Hook, Intervention, Patch, defines,
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.attach import Rule, enables
 from kv_patches.scheduler.flight import Flight
-from kv_patches.scheduler.protocols import OutputsByClient, Request, Scheduler
+from kv_patches.scheduler.protocols import OutputsByClient, Request, Scheduler, SchedulerOutput
 
 STALLS = Intervention(
     "overlap_pauses", "Times that steps stopped overlapping so that a request could progress"
@@ -69,6 +70,68 @@ class Unloading:
     def _decline(self, match: Callable[[Request], Offer], request: Request) -> Offer:
         offer = match(request)
         return (0, False) if offer[0] and request in self.without_load else offer
+
+
+SKIPPING_SEAMS = (f"{releases.REQUEST}.max_tokens", f"{releases.REQUEST}.num_output_placeholders")
+
+
+@contextmanager
+def skipping(requests: Iterable[Request]) -> Iterator[None]:
+    """For running requests with output in flight. The scheduler skips one whose last token that is."""
+    limits = {request: request.max_tokens for request in requests}
+    for request in limits:
+        request.max_tokens = 0
+    yield
+    for request, limit in limits.items():
+        request.max_tokens = limit
+
+
+class Restarts:
+    """Preempts the running requests that cannot go on, and keeps them out of the next pass.
+
+    Connectors expect to hear of a preemption in a step before the one that resumes the request.
+    """
+
+    SEAMS = (
+        *FLIGHT_SEAMS,
+        *_QUEUE_SEAMS,
+        "Scheduler._preempt_request(request, timestamp)",
+        "Scheduler.waiting",
+        f"{releases.CONNECTOR}.build_connector_meta(scheduler_output)",
+        f"{releases.OUTPUT}:SchedulerOutput.preempted_req_ids",
+    )
+
+    def __init__(self, scheduler: Scheduler, drop_output: Callable[[Request], object]) -> None:
+        self.pending: set[Request] = set()
+        self._scheduler, self._drop_output = scheduler, drop_output
+        self._restarted: list[Request] = []
+
+    @contextmanager
+    def around_pass(self) -> Iterator[None]:
+        scheduler = self._scheduler
+        self._restarted = [request for request in scheduler.running if request in self.pending]
+        self.pending.clear()
+        for request in self._restarted:
+            scheduler.running.remove(request)
+            scheduler._preempt_request(request, time.monotonic())
+            self._drop_output(request)
+            scheduler.waiting.remove_request(request)
+        connector = scheduler.connector
+        with wrap(connector, "build_connector_meta", self._build_metadata) if connector else nullcontext():
+            yield
+        while self._restarted:
+            scheduler.waiting.prepend_request(self._restarted.pop())
+
+    def announce(self, batch: SchedulerOutput) -> None:
+        """Up to 0.24 a batch names only those that were preempted to make room for it."""
+        if restarted := {request.request_id for request in self._restarted}:
+            batch.preempted_req_ids = restarted.union(batch.preempted_req_ids or ())
+
+    def _build_metadata(
+        self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput
+    ) -> object:
+        self.announce(scheduler_output)
+        return build(scheduler_output)
 
 
 class Progress:
@@ -176,6 +239,7 @@ LIVELOCK_PATCH = Patch(
         "scheduler.kv-delivery brings the same rule to this build": ~releases.HONOURS_KV_DELIVERY,
         "this build's consumers preempt no request that is in flight": releases.SPARES_BLOCKS_IN_FLIGHT,
     },
+    needs=("scheduler.runner-state",),
     hooks=(
         enables(
             Rule.PROGRESS,

@@ -8,7 +8,7 @@ import pytest
 
 from tests.ut.builds import edited_vllm, python
 
-PATCHES = ("scheduler.kv-delivery", "worker.block-ownership", "worker.failed-loads")
+PATCHES = ("scheduler.stale-output", "scheduler.kv-delivery", "worker.block-ownership", "worker.failed-loads")
 CLASSES = {
     "v1/core/sched/scheduler.py": "Scheduler",
     "v1/core/sched/async_scheduler.py": "AsyncScheduler",

@@ -15,7 +15,9 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import RequestStatus
 
+from kv_patches.catalogue import CATALOGUE
 from kv_patches.runtime import state_of, wrap
+from kv_patches.runtime.assessment import State, assess_all
 from kv_patches.runtime.build import Build
 from kv_patches.scheduler import attach, releases, stores
 from kv_patches.scheduler.adapter import Adapter
@@ -235,3 +237,11 @@ def test_polling_rests_between_steps_without_the_engines_loop_and_stops_for_a_pa
     assert (sleep.call_count, engine.scheduler.has_requests()) == (3, True)
     engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
     assert not engine.scheduler.has_requests()
+
+
+def test_a_left_out_rule_that_still_runs_is_said_to_and_for_whom():
+    selection = CATALOGUE.select("all,-scheduler.prompt-logprobs")
+    found = {each.patch.name: each for each in assess_all(CATALOGUE, Build.installed(), selection)}
+    left_out = found["scheduler.prompt-logprobs"]
+    assert left_out.state is State.DISABLED
+    assert "worker.failed-loads" in left_out.reason

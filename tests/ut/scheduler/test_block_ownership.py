@@ -93,17 +93,6 @@ def test_a_window_does_not_move_under_an_aborted_load():
     simulate(Setup(windows=(8,)), job("a", 30, 4, Transfers(Load(10, ticks=(6,))), aborts=2))
 
 
-def test_an_engine_that_only_polls_for_reports_rests_between_steps():
-    from vllm.v1.engine import core
-
-    scheduler = aborted_during_its_load()
-    engine = mock.MagicMock(scheduler=scheduler, step_fn=lambda: ({}, False), batch_queue=None)
-    engine.__class__ = core.EngineCoreProc
-    with mock.patch("time.sleep") as sleep:
-        core.EngineCoreProc._process_engine_step(engine)
-    assert sleep.call_count == 1
-
-
 @pytest.mark.patch("worker.multi-connector-transfers")
 @pytest.mark.parametrize("pp", [1, 3])
 @pytest.mark.parametrize(

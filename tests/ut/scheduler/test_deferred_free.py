@@ -2,7 +2,7 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
-from kv_patches.scheduler.preemption_storm import WAITS
+from kv_patches.scheduler.preemption_storm import REUSED
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup, free_blocks
 from kv_patches.verify.harness.jobs import job
@@ -27,9 +27,9 @@ def test_one_missing_block_costs_one_preemption(policy, pp):
 
 
 def test_steps_overlap_in_a_pool_that_is_just_large_enough():
-    before = WAITS.count
+    before = REUSED.count
     simulation = simulate(Setup(pool=8, transfer=peer.transfer()), job("a", 5, 12), job("b", 7, 10))
-    assert (simulation.most_in_flight, WAITS.count) == (2, before)
+    assert (simulation.most_in_flight, REUSED.count) == (2, before)
 
 
 @pytest.mark.patch("worker.deferred-free")

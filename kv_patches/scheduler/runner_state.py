@@ -1,0 +1,118 @@
+"""Symptom: a server with PP hangs after a preemption. With draft tokens, a request that sat out a
+step gets wrong tokens or "grammar rejected tokens", or a token id of -1 kills the engine.
+
+Cause: the model runners keep state of their own for each request, and count on its being in every
+step. The V1 runner's early PP stages never forget the tokens of a dropped output, so they take the
+request for unfinished and skip the last stage's broadcast. Drafts, and the count of those accepted
+that picks a hybrid model's state, last from one step to the next alone.
+
+Rules:
+1. With PP, a request that resumes with no output reaches the V1 runner as a new one.
+2. A request that sits out a step goes on without drafts. If a hybrid model's state depends on how many
+   it last accepted, it starts again.
+3. With more than two PP stages, it goes on only when its last token has reached the scheduler, since
+   the V1 runner has forgotten that token.
+"""
+
+from kv_patches.runtime import VLLM, Intervention, Patch, defines
+from kv_patches.scheduler import releases, waiting
+from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
+
+SAT_OUT = Intervention("drafts_withdrawn", "Requests that sat out a step, and so lost their draft tokens")
+
+_LISTS = ("req_ids", "new_token_ids", "new_block_ids", "num_computed_tokens", "num_output_tokens")
+SEAMS = (
+    *waiting.Restarts.SEAMS,
+    *waiting.SKIPPING_SEAMS,
+    "vllm.config.model:ModelConfig.is_hybrid",
+    f"{releases.OUTPUT}:SchedulerOutput.scheduled_spec_decode_tokens",
+    f"{releases.OUTPUT}:NewRequestData.from_request(request, block_ids, ...)",
+    f"{releases.OUTPUT}:CachedRequestData.req_ids",
+    *(f"{releases.REQUEST}.{name}" for name in ("spec_token_ids", "use_structured_output")),
+)
+HOOKS = (
+    *releases.RUNNER_HOOKS,
+    *(
+        releases.expects(seam, where=releases.HAS_V1_RUNNER)
+        for seam in (
+            "vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_streaming_request",
+            *(f"{releases.OUTPUT}:CachedRequestData.{name}" for name in (*_LISTS, "all_token_ids")),
+        )
+    ),
+)
+
+
+def resume_as_new(scheduler: Scheduler, batch: SchedulerOutput) -> None:
+    """Rule 1. The connector has already seen them as resumed."""
+    from vllm.v1.core.sched.output import NewRequestData
+
+    cached = batch.scheduled_cached_reqs
+    for request_id in sorted(cached.resumed_req_ids):
+        index = cached.req_ids.index(request_id)
+        if not cached.num_output_tokens[index]:
+            new = NewRequestData.from_request(scheduler.requests[request_id], cached.new_block_ids[index])
+            new.num_computed_tokens = cached.num_computed_tokens[index]
+            batch.scheduled_new_reqs.append(new)
+            cached.resumed_req_ids.remove(request_id)
+            cached.all_token_ids.pop(request_id, None)
+            for name in _LISTS:
+                del vars(cached)[name][index : index + 1]
+
+
+class SatOut:
+    """Rules 2 and 3."""
+
+    def __init__(self, scheduler: Scheduler, restarts: waiting.Restarts) -> None:
+        self.awaiting_tokens: set[Request] = set()
+        self._scheduler, self._restarts, config = scheduler, restarts, scheduler.vllm_config
+        self._is_v1 = releases.uses_v1_runner(scheduler)
+        self._is_async = config.scheduler_config.async_scheduling
+        self._is_hybrid = config.model_config.is_hybrid
+        self._stages = config.parallel_config.pipeline_parallel_size
+        self._previous: SchedulerOutput | None = None
+
+    def after_pass(self, batch: SchedulerOutput) -> None:
+        scheduler, previous = self._scheduler, self._previous
+        self._previous = batch if scheduler.running else None
+        if previous is None or len(batch.num_scheduled_tokens) >= len(scheduler.running):
+            return
+        for request_id in previous.num_scheduled_tokens.keys() - batch.num_scheduled_tokens.keys():
+            request = scheduler.requests.get(request_id)
+            if request is None or request.status.name != "RUNNING" or not self._runner_forgets(request):
+                continue
+            if self._stages > 1:
+                if self._stages > 2 and not request.spec_token_ids:
+                    self.awaiting_tokens.add(request)
+            elif self._is_hybrid and request_id in previous.scheduled_spec_decode_tokens:
+                SAT_OUT.record("request %r sat out a step, and starts again", request_id)
+                self._restarts.pending.add(request)
+            elif self._is_async and request.spec_token_ids:
+                SAT_OUT.record("request %r sat out a step", request_id)
+                request.spec_token_ids = []
+
+    def _runner_forgets(self, request: Request) -> bool:
+        """The V2 runner keeps a request's drafts, but then does not show them to its grammar."""
+        goes_on = request.num_output_tokens + bool(request.num_output_placeholders) < request.max_tokens
+        return goes_on and (self._is_v1 or (self._is_async and request.use_structured_output))
+
+    def still_awaiting_tokens(self) -> set[Request]:
+        waiting_for = (r for r in self.awaiting_tokens if r.status.name == "RUNNING")
+        self.awaiting_tokens = {request for request in waiting_for if request.num_output_placeholders}
+        return self.awaiting_tokens
+
+
+PATCH = Patch(
+    name="scheduler.runner-state",
+    symptom="With PP or draft tokens, a request that is preempted or sits out a step hangs or goes wrong",
+    upstream=(releases.STALE_OUTPUT_FIX, releases.KV_DELIVERY_FIX),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.18,<0.35"),
+    not_needed={
+        "this build has only the V2 runner, and fetches its drafts for every grammar": ~releases.HAS_V1_RUNNER
+        & defines(f"{releases.OUTPUT}:SchedulerOutput.has_structured_output_spec_decode")
+    },
+    hooks=(enables(Rule.RUNNER_STATE, seams=SEAMS), *HOOKS),
+    messages=("Unexpected: grammar rejected tokens",),
+)
