@@ -30,7 +30,7 @@ def expected(model, device, logs):
 
     def tokens(prompts, max_tokens=8, **fields):
         answers = ask_all(Single(server).complete, prompts, max_tokens=max_tokens, **fields)
-        assert {len(answer.tokens) for answer in answers} == {max_tokens}
+        assert {answer.error or len(answer.tokens) for answer in answers} == {max_tokens}
         return [answer.tokens for answer in answers]
 
     plain = ("--no-enable-prefix-caching", "--no-async-scheduling")

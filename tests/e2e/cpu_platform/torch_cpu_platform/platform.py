@@ -21,7 +21,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args, **kwargs):
-        if RELEASE in ((0, 18), (0, 23)):
+        if RELEASE in ((0, 18), (0, 23), (0, 24)):
             return "torch_cpu_platform.flash_layout.FlashLayoutBackend"
         return super().get_attn_backend_cls(*args, **kwargs)
 
