@@ -4,8 +4,9 @@ Step: a stock and a patched scheduler run the same decoding requests in one proc
 connector with async scheduling. They take turns, step by step, and each `schedule` plus
 `update_from_output` is timed in CPU time. The figure is the median of the pairwise ratios.
 
-Memory: requests go through a starved patched scheduler, with preemptions, aborts and hand-offs.
-The figure is Python's count of allocated blocks after 100,000, over that after the first 10,000.
+Memory: requests go through a starved patched server in the simulation, with preemptions, aborts, loads and
+hand-offs. The figure is the growth of Python's count of allocated blocks for each request, from the
+1,000th request to the 5,000th. A leak of one object for each request would give 1.
 
 Off: the time to import the entry module and call it with KV_PATCHES unset, in a fresh process.
 """
@@ -81,7 +82,7 @@ def memory_ratio():
 
     simulation = Simulation(Scenario(Setup(pool=6, transfer=peer.transfer("kv_both")), ()))
     blocks, preemptions = {}, 0
-    for done in range(10, 100_001, 10):
+    for done in range(10, 5001, 10):
         jobs = (
             job(
                 f"r{n}",
@@ -94,11 +95,11 @@ def memory_ratio():
         )
         simulation.serve(jobs)
         preemptions += simulation.preemptions
-        if done in (10_000, 100_000):
+        if done in (1000, 5000):
             gc.collect()
             blocks[done] = sys.getallocatedblocks()
     print(f"memory: {blocks} allocated blocks, over {preemptions} preemptions")
-    return blocks[100_000] / blocks[10_000]
+    return (blocks[5000] - blocks[1000]) / 4000
 
 
 def off_cost_ms():
@@ -121,7 +122,7 @@ def main():
         print(f"{running} running: stock {stock_us:.0f} us a step, patched {ratio:.3f} times that")
         results.append({"name": f"Scheduler step, {running:,} running", "ratio": ratio, "target": 1.01})
     gc.enable()
-    results.append({"name": "Memory, 100,000 requests over 10,000", "ratio": memory_ratio(), "target": 1.01})
+    results.append({"name": "Objects kept for each request", "ratio": memory_ratio(), "target": 0.3})
     print(f"off: {off_cost_ms():.2f} ms")
     print(json.dumps([{**result, "better": "lower"} for result in results]))
 
