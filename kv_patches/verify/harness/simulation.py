@@ -34,9 +34,6 @@ class Scenario:
     """The ticks before which the prefix cache is reset, with the running requests."""
     seed: int = 0
 
-    def on(self, variant: Variant) -> "Scenario":
-        return replace(self, setup=variant(self.setup))
-
 
 class Simulation:
     def __init__(self, scenario: Scenario) -> None:
@@ -219,7 +216,10 @@ def simulate_on(schedulers: dict[str, Variant], cases: dict[str, Scenario]) -> N
     """`cases` are by their cause."""
     for scheduler, variant in schedulers.items():
         for cause, case in cases.items():
+            setup = variant(case.setup)
+            if setup.pp > 1 and setup.draft_tokens:
+                continue  # This scheduler needs PP, where stock cannot run drafts even for one request.
             try:
-                simulate_after(cause, variant(case.setup), *case.jobs, resets=case.resets)
+                simulate_after(cause, setup, *case.jobs, resets=case.resets)
             except Fault as fault:
                 raise Fault(f"on the {scheduler} scheduler, {fault}") from fault
