@@ -23,6 +23,8 @@ def within(setup):
         setup = replace(setup, pooling=False, recurrent=False)
         if setup.pp > 1:
             setup, v2 = replace(setup, v2_runner=False), False
+    if "batch_job" in (setup.scheduler or ""):  # It admits nothing to a hybrid model's small pool.
+        setup = replace(setup, recurrent=False)
     if setup.pooling or (setup.pp > 1 and (setup.npu or not (v2 and is_async) or before("0.30"))):
         setup = replace(setup, draft_tokens=0)
     if v2 and not is_async and not before("0.30"):
