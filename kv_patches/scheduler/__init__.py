@@ -4,11 +4,8 @@ from kv_patches.scheduler import (
     block_ownership,
     deferred_frees,
     failed_loads,
-    kv_delivery,
     load_deadlock,
     negative_counter,
-    preemption_storm,
-    prompt_logprobs,
     runner_state,
     sessions,
     stale_output,
@@ -18,10 +15,10 @@ from kv_patches.scheduler import (
 
 PATCHES = (
     stale_output.PATCH,
-    kv_delivery.PATCH,
+    stale_output.KV_DELIVERY_PATCH,
     waiting.LIVELOCK_PATCH,
     waiting.PARKED_REQUEST_PATCH,
-    prompt_logprobs.PATCH,
+    stale_output.PROMPT_LOGPROBS_PATCH,
     sessions.STREAMING_INPUT_PATCH,
     sessions.QUEUED_SESSION_PATCH,
     stale_output.REUSED_ID_PATCH,
@@ -35,7 +32,7 @@ PATCHES = (
     deferred_frees.PATCH,
     deferred_frees.WINDOW_PATCH,
     deferred_frees.ASCEND_PATCH,
-    preemption_storm.PATCH,
+    deferred_frees.STORM_PATCH,
     failed_loads.PATCH,
     load_deadlock.PATCH,
 )

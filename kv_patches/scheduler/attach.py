@@ -1,60 +1,53 @@
-"""How a patch's declaration turns its rule on, for every scheduler that is built afterwards."""
+"""How a patch declares its rule, and turns it on for every scheduler that is built afterwards."""
 
 import functools
 from collections.abc import Callable
-from enum import Enum, auto
 from types import ModuleType
+from typing import Any
 
-from kv_patches.runtime import Hook, own_class, state_of, wrap
+from kv_patches.runtime import VLLM, Hook, Patch, Sign, members, own_class, state_of, wrap
+from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler.protocols import Scheduler
-from kv_patches.scheduler.releases import MODULE
+from kv_patches.scheduler.releases import MODULE, OUTPUT
 
-
-class Rule(Enum):
-    STALE_OUTPUT = auto()
-    KV_DELIVERY = auto()
-    SILENT_PREEMPTIONS = auto()
-    REUSED_ID = auto()
-    PROMPT_LOGPROBS = auto()
-    PROGRESS = auto()
-    PARKING = auto()
-    STREAMING_INPUT = auto()
-    QUEUED_SESSION = auto()
-    UNWRITTEN_BLOCKS = auto()
-    RUNNER_STATE = auto()
-    BLOCK_OWNERSHIP = auto()
-    POLLING = auto()
-    DEFERRED_FREE = auto()
-    WINDOW_DEFERRED_FREE = auto()
-    PREEMPTION_STORM = auto()
-    FAILED_LOADS = auto()
-    LOAD_DEADLOCK = auto()
-
-
-ENABLED: set[Rule] = set()
+ENABLED: set[str] = set()
+"""A rule has the name of its patch."""
 
 _ADAPTER_SEAMS = (
+    *members("Scheduler", "connector", "kv_cache_manager", "requests", "running", "vllm_config"),
     "Scheduler.__init__(...)",
-    "Scheduler.connector",
-    "Scheduler.kv_cache_manager",
-    "Scheduler.vllm_config",
+    "Scheduler.schedule(...)",
+    "Scheduler.update_from_output(scheduler_output, model_runner_output)",
+    f"{OUTPUT}:SchedulerOutput.num_scheduled_tokens",
     "vllm.config.scheduler:SchedulerConfig.async_scheduling",
     "vllm.config.parallel:ParallelConfig.pipeline_parallel_size",
 )
 
 
-def enables(*rules: Rule, seams: tuple[str, ...]) -> Hook:
-    """The patch's own rule comes first. Any others belong to patches that it `needs`.
+def rule(
+    name: str,
+    seams: tuple[str, ...],
+    hooks: tuple[Hook, ...] = (),
+    needs: tuple[str, ...] = (),
+    brings: tuple[str, ...] = (),
+    **fields: Any,
+) -> Patch:
+    """A patch that the adapter calls. Unless `fields` say otherwise, every vLLM needs it.
 
-    Those patches are "not needed" where stock cannot have their fault, so their own hooks do not land
-    there. This patch opens the way to the fault, and so brings the rule.
+    The patches that it `brings` are "not needed" where stock cannot have their fault, so their own hooks
+    do not land there. This patch opens the way to the fault, and so turns their rules on with its own.
     """
+    fields = {"engine": VLLM, "offered": ">=0.18", "not_needed": {}, **fields}
+    hooks = (enables(name, *brings, seams=seams), *hooks)
+    return Patch(name, hooks=hooks, needs=(*brings, *needs), brings=brings, **fields)
 
+
+def enables(*rules: str, seams: tuple[str, ...], when: Sign = ALWAYS) -> Hook:
     def apply(module: ModuleType) -> None:
         ENABLED.update(rules)
         _attach_to_each(own_class(module, "Scheduler"))
 
-    return Hook(MODULE, apply, tuple(dict.fromkeys((*_ADAPTER_SEAMS, *seams))))
+    return Hook(MODULE, apply, tuple(dict.fromkeys((*_ADAPTER_SEAMS, *seams))), when)
 
 
 def attach(scheduler: Scheduler) -> None:

@@ -8,52 +8,125 @@ Rule: a finished request's blocks are freed once, when the last of its transfers
 judges each report, and the scheduler sees only those that it should act on. The connector sees all.
 """
 
+import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
-from typing import TypeVar
+from enum import Enum, auto
+from types import ModuleType
+from typing import Protocol
 
-from kv_patches.runtime import VLLM, Intervention, Patch, logger, wrap
-from kv_patches.scheduler import releases, stores
-from kv_patches.scheduler.attach import Rule, enables
-from kv_patches.scheduler.holds import Hold, Holds, Report
+from kv_patches.runtime import VLLM, Hook, Intervention, defines, logger, members, own_class, state_of, wrap
+from kv_patches.scheduler import releases
+from kv_patches.scheduler.attach import enables, rule
 from kv_patches.scheduler.protocols import (
     KVConnectorOutput,
     ModelRunnerOutput,
     Request,
+    Result,
     SaveAnswer,
     Scheduler,
+    SchedulerOutput,
 )
 
-LATE_REPORTS = Intervention("late_reports", "Hold reports that no request was waiting for")
+LATE_REPORTS = Intervention("late_reports", "Transfer reports that no request was waiting for")
 HELD_FREES = Intervention("held_frees", "Frees that waited for another transfer of the same request")
 
-Result = TypeVar("Result")
+
+POLLING = "polling"
+"""The part of the rule that only older releases need."""
+
+PATIENCE_SECONDS = 60
+_REPORT_EVERY_LOAD = ("Nixl", "Mooncake", "Offloading", "SimpleCPUOffload", "AscendStore")
+_ASCEND_STORE = "vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.pool_scheduler"
+
+
+class Hold(Enum):
+    LOAD = auto()
+    SAVE = auto()
+    EXTRACTION = auto()
+    """vllm-omni's copy of the KV for the next stage."""
+
+
+class Report(Enum):
+    LAST = auto()
+    NOT_LAST = auto()
+    LATE = auto()
+
+
+class Holds:
+    """Who still uses the blocks of a finished request.
+
+    1. A finished request is held by its load, if that was under way, and by its save, if a connector
+       asked for one.
+    2. A report ends its own hold and no other.
+    3. The report that ends the last hold frees the blocks.
+    4. Any other report about the request is late, and changes nothing.
+    5. Stock frees at the first report, so some connectors send only one for a request that is aborted
+       during its load. After that one, the other is awaited for as long as `_patience` says.
+
+    Steps in flight are not holds. The free itself waits for them, as it does after a preemption.
+    """
+
+    def __init__(self) -> None:
+        self.by_request: dict[str, set[Hold]] = {}
+        self.deadlines: dict[str, tuple[float, Hold]] = {}
+        self.loaders: dict[str, object] = {}
+        """For each request that finished during its load, the connector that loads it."""
+
+    def add(self, request_id: str, transfer: Hold) -> None:
+        self.by_request.setdefault(request_id, set()).add(transfer)
+
+    def end(self, request_id: str, transfer: Hold) -> Report:
+        # With no hold, the engine keeps the request for a reason of its own, and any report ends that.
+        held = self.by_request.setdefault(request_id, {transfer})
+        if transfer not in held:
+            return Report.LATE
+        held.remove(transfer)
+        if transfer is not Hold.EXTRACTION:
+            self.deadlines.pop(request_id, None)
+        return Report.NOT_LAST if held else Report.LAST
+
+    def overdue(self, now: float) -> list[tuple[str, Hold]]:
+        return [(name, transfer) for name, (deadline, transfer) in self.deadlines.items() if deadline <= now]
+
+    def forget(self, request_id: str) -> None:
+        self.by_request.pop(request_id, None)
+        self.loaders.pop(request_id, None)
+        self.deadlines.pop(request_id, None)
+
+
+def _patience(loader: object, awaited: Hold) -> float:
+    """The seconds to wait for the request's second report, once its first has come.
+
+    NIXL, Mooncake and the offloading connectors report the load, and ask for no save that they do not make.
+    LMCache's MP connector asks to save every request, and reports only the load when its server is down.
+    vllm-ascend's store is mended below.
+    """
+    if awaited is Hold.LOAD and releases.is_kind(loader, *_REPORT_EVERY_LOAD):
+        return math.inf
+    # It loads a request only at its first admission, when no connector has anything to save.
+    if awaited is Hold.SAVE and releases.is_kind(loader, "LMCacheMP"):
+        return 0
+    return PATIENCE_SECONDS
 
 
 class BlockOwnership:
     SEAMS = (
-        "Scheduler.update_from_output(scheduler_output, model_runner_output)",
-        "Scheduler.schedule(...)",
         "Scheduler._free_request(request, delay_free_blocks)",
         "Scheduler._connector_finished(request)",
         "Scheduler._free_blocks(request)",
         "Scheduler._update_from_kv_xfer_finished(kv_connector_output)",
         "Scheduler.finished_recving_kv_req_ids",
-        "Scheduler.requests",
         *releases.CHILDREN_SEAMS,
         f"{releases.MANAGER}.remove_skipped_blocks(...)",
         f"{releases.CONNECTOR}.update_connector_output(connector_output)",
-        "vllm.v1.outputs:KVConnectorOutput.finished_recving",
-        "vllm.v1.outputs:KVConnectorOutput.finished_sending",
+        *members("vllm.v1.outputs:KVConnectorOutput", "finished_recving", "finished_sending"),
         f"{releases.STATUS}.WAITING_FOR_REMOTE_KVS",
     )
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.holds = Holds()
         self._scheduler = scheduler
-        self._loaders: dict[str, object] = {}
-        """For each request that finished during its load, the connector that loads it."""
 
     def finish(
         self, finish: Callable[[Request, bool], Result], request: Request, delay_free_blocks: bool = False
@@ -61,11 +134,9 @@ class BlockOwnership:
         request_id = request.request_id
         if delay_free_blocks:
             self.holds.add(request_id, Hold.LOAD)
-            self._loaders[request_id] = releases.loader_of(self._scheduler.connector, request_id)
+            self.holds.loaders[request_id] = releases.loader_of(self._scheduler.connector, request_id)
         result = finish(request, delay_free_blocks)
-        if request_id in self.holds.by_request and request_id in releases.awaited_extractions(
-            self._scheduler
-        ):
+        if request_id in self.holds.by_request and releases.awaits_extraction(self._scheduler, request_id):
             self.holds.add(request_id, Hold.EXTRACTION)
         return result
 
@@ -82,7 +153,6 @@ class BlockOwnership:
 
     def free(self, free: Callable[[Request], None], request: Request) -> None:
         self.holds.forget(request.request_id)
-        self._loaders.pop(request.request_id, None)
         return free(request)
 
     def take_reports(
@@ -104,10 +174,8 @@ class BlockOwnership:
     ) -> None:
         output = connector_output
         update(output)
-        loaded, saved = (
-            dict.fromkeys(output.finished_recving or ()),
-            dict.fromkeys(output.finished_sending or ()),
-        )
+        loaded = dict.fromkeys(output.finished_recving or ())
+        saved = dict.fromkeys(output.finished_sending or ())
         output.finished_recving = [name for name in loaded if self._acts_on_load(name)]
         output.finished_sending = [name for name in saved if self._frees(name, Hold.SAVE)]
 
@@ -125,10 +193,8 @@ class BlockOwnership:
         if request is None or not request.is_finished():
             self.holds.forget(request_id)
             return self._is_late(request_id, transfer)
-        if (
-            request_id in releases.awaited_extractions(self._scheduler)
-            and request_id not in self.holds.by_request
-        ):
+        is_held = request_id in self.holds.by_request
+        if not is_held and releases.awaits_extraction(self._scheduler, request_id):
             return self._is_late(request_id, transfer)
         report = self.holds.end(request_id, transfer)
         if report is Report.LATE:
@@ -137,7 +203,7 @@ class BlockOwnership:
             HELD_FREES.record("request %r keeps its blocks after its %s", request_id, transfer.name.lower())
             other = Hold.SAVE if transfer is Hold.LOAD else Hold.LOAD
             if other in self.holds.by_request[request_id]:
-                seconds = stores.patience(self._loaders.pop(request_id), other)
+                seconds = _patience(self.holds.loaders.pop(request_id), other)
                 self.holds.deadlines[request_id] = (time.monotonic() + seconds, other)
         return report is Report.LAST
 
@@ -166,7 +232,6 @@ class BlockOwnership:
             report = self.holds.end(request_id, Hold.EXTRACTION)
             if report is Report.LAST:
                 self.holds.forget(request_id)
-                self._loaders.pop(request_id, None)
             elif report is Report.NOT_LAST:
                 HELD_FREES.record("request %r keeps its blocks after its extraction", request_id)
                 releases.stop_awaiting_extraction(self._scheduler, request_id)
@@ -189,33 +254,115 @@ class BlockOwnership:
             time.sleep(0.001)
 
 
-PATCH = Patch(
+class _StoreScheduler(Protocol):
+    _loading_req_ids: set[str]
+    _delayed_free_req_ids: set[str]
+    _request_trackers: dict[str, object]
+
+
+class _StoreMetadata(Protocol):
+    loading_req_ids: set[str]
+    """The loads that the ranks may report."""
+
+
+class _StoreLoads:
+    """vllm-ascend's store never reports an aborted load, and asks for a save that it may never make."""
+
+    def __init__(self, store: _StoreScheduler) -> None:
+        self.unreported: set[str] = set()
+        self.not_yet_run: set[str] = set()
+
+
+def _note_load(
+    update: Callable[[Request, object, int], None],
+    store: _StoreScheduler,
+    request: Request,
+    blocks: object,
+    num_external_tokens: int,
+) -> None:
+    update(request, blocks, num_external_tokens)
+    loads = state_of(store, _StoreLoads)
+    if num_external_tokens and request.request_id in store._loading_req_ids:
+        loads.unreported.add(request.request_id)
+        loads.not_yet_run.add(request.request_id)
+    else:
+        loads.not_yet_run.discard(request.request_id)
+
+
+def _await_every_load(
+    build: Callable[[SchedulerOutput], _StoreMetadata],
+    store: _StoreScheduler,
+    scheduler_output: SchedulerOutput,
+) -> _StoreMetadata:
+    metadata = build(scheduler_output)
+    metadata.loading_req_ids |= state_of(store, _StoreLoads).unreported
+    return metadata
+
+
+def _note_reports(
+    update: Callable[[KVConnectorOutput], None], store: _StoreScheduler, connector_output: KVConnectorOutput
+) -> None:
+    state_of(store, _StoreLoads).unreported.difference_update(connector_output.finished_recving or ())
+    update(connector_output)
+
+
+def _save_only_what_ran(
+    finish: Callable[[Request], SaveAnswer], store: _StoreScheduler, request: Request
+) -> SaveAnswer:
+    request_id, not_yet_run = request.request_id, state_of(store, _StoreLoads).not_yet_run
+    has_run = request_id in store._request_trackers and request_id not in not_yet_run
+    not_yet_run.discard(request_id)
+    saves, params = finish(request)
+    if not has_run:
+        store._delayed_free_req_ids.discard(request_id)
+    return saves and has_run, params
+
+
+def _mend_ascend_store(module: ModuleType) -> None:
+    store = own_class(module, "KVPoolScheduler")
+    wrap(store, "update_state_after_alloc", _note_load)
+    wrap(store, "build_connector_meta", _await_every_load)
+    wrap(store, "update_connector_output", _note_reports)
+    wrap(store, "request_finished", _save_only_what_ran)
+    wrap(store, "request_finished_all_groups", _save_only_what_ran)
+
+
+ASCEND_STORE_HOOK = Hook(
+    _ASCEND_STORE,
+    _mend_ascend_store,
+    (
+        *members(
+            "KVPoolScheduler",
+            "update_state_after_alloc(request, blocks, num_external_tokens)",
+            "build_connector_meta(scheduler_output)",
+            "update_connector_output(connector_output)",
+            "request_finished(request, ...)",
+            "request_finished_all_groups(request, ...)",
+            "_loading_req_ids",
+            "_delayed_free_req_ids",
+            "_request_trackers",
+        ),
+        "AscendConnectorMetadata.loading_req_ids",
+    ),
+    # Later releases report every load, and ask for no save.
+    when=defines(f"{_ASCEND_STORE}:KVPoolScheduler._loading_req_ids"),
+)
+_POLLING_SEAMS = (
+    *members("Scheduler", "has_finished_requests()", "has_unfinished_requests()", "pause_state"),
+    "vllm.v1.core.sched.interface:PauseState.UNPAUSED",
+)
+
+PATCH = rule(
     name="worker.block-ownership",
     symptom="An abort during a transfer, or a late report, kills the engine or frees blocks that are in use",
-    upstream=tuple(
-        f"https://github.com/vllm-project/vllm/issues/{number}" for number in (46240, 43226, 49089, 50565)
-    ),
-    engine=VLLM,
-    offered=">=0.18",
+    upstream=releases.links("issues", 46240, 43226, 49089, 50565),
     tested=VLLM.tested(">=0.18"),
-    not_needed={},
+    seams=BlockOwnership.SEAMS,
     hooks=(
-        enables(Rule.BLOCK_OWNERSHIP, seams=BlockOwnership.SEAMS),
-        stores.ASCEND_STORE_HOOK,
+        ASCEND_STORE_HOOK,
         *releases.ABORTED_LOAD_HOOKS,
         *releases.EXTRACTION_HOOKS,
-        replace(
-            enables(
-                Rule.POLLING,
-                seams=(
-                    "Scheduler.has_finished_requests()",
-                    "Scheduler.pause_state",
-                    "Scheduler.has_unfinished_requests()",
-                    "vllm.v1.core.sched.interface:PauseState.UNPAUSED",
-                ),
-            ),
-            when=releases.SLEEPS_ON_HOLDS,
-        ),
+        enables(POLLING, seams=_POLLING_SEAMS, when=releases.SLEEPS_ON_HOLDS),
     ),
     messages=(
         "assert req_id in self.requests",

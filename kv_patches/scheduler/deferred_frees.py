@@ -5,7 +5,7 @@ step in flight still writes to its blocks, and blocks leave a sliding window as 
 is planned. They are freed at once, and a load, which is not ordered with that step, lands in them.
 
 Rule: on a consumer, a block returns to the pool only when the steps that were in flight at its free
-have come back.
+have come back. `Shortage` opens with the fault that this causes in turn.
 
 From 0.24 vLLM has that rule for a request's blocks, and counts steps for it. vllm-ascend's
 profiling-chunk scheduler counts no step that it plans, so every free is immediate. vllm-omni's counts
@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from kv_patches.runtime import (
     ASCEND,
@@ -26,40 +26,38 @@ from kv_patches.runtime import (
     Intervention,
     Patch,
     defines,
+    members,
     mentions,
     own_class,
     release,
     wrap,
 )
 from kv_patches.scheduler import releases, waiting
-from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
-from kv_patches.scheduler.protocols import Block, Request, Scheduler, SchedulerOutput
+from kv_patches.scheduler.protocols import Block, KVCacheBlocks, Request, Result, Scheduler, SchedulerOutput
 from kv_patches.scheduler.releases import MANAGER, POOL, SCHEDULER
+from kv_patches.worker import preemption_order
 
 DEFERRED_FREES = Intervention("deferred_frees", "Frees that waited for a step in flight")
+REUSED = Intervention(
+    "shortage_waits", "Allocations that took blocks whose free was deferred, in place of preempting in vain"
+)
 
 PROFILING_CHUNK_MODULE = "vllm_ascend.core.scheduler_profiling_chunk"
-
-Result = TypeVar("Result")
 
 
 class DeferredFrees:
     """Takes one extra reference on each block, so the engine's own free runs as it always does."""
 
     SEAMS = (
-        *waiting.FLIGHT_SEAMS,
         *waiting.SKIPPING_SEAMS,
         *releases.BLOCK_SIZE_SEAMS,
-        "Scheduler.max_num_scheduled_tokens",
-        "Scheduler.num_lookahead_tokens",
+        *members("Scheduler", "max_num_scheduled_tokens", "num_lookahead_tokens"),
         "vllm.config.kv_transfer:KVTransferConfig.is_kv_consumer",
         f"{releases.OUTPUT}:SchedulerOutput.num_common_prefix_blocks",
-        f"{MANAGER}.allocate_slots(request, ...)",
-        f"{POOL}.get_num_free_blocks()",
-        f"{MANAGER}.reset_prefix_cache()",
-        f"{POOL}.touch(blocks)",
-        f"{POOL}.free_blocks(ordered_blocks)",
+        *members(MANAGER, "allocate_slots(request, ...)", "reset_prefix_cache()"),
+        *members(POOL, "get_num_free_blocks()", "touch(blocks)", "free_blocks(ordered_blocks)"),
     )
 
     def __init__(self, scheduler: Scheduler, flight: Flight) -> None:
@@ -117,6 +115,52 @@ class DeferredFrees:
             batch.num_common_prefix_blocks = [0] * len(batch.num_common_prefix_blocks)
 
 
+class Shortage:
+    """Symptom: when a decode server runs out of blocks, it preempts all of its running requests at once.
+
+    Cause: a consumer defers the free of blocks that a step in flight writes to. So a preemption returns
+    no block, the allocation fails again, and the scheduler goes on to the next victim.
+
+    Rule: a running request may take blocks whose free is deferred. Its step comes after those in flight,
+    on every rank, and only a load does not. So the scheduler preempts what it would without a connector,
+    and leaves no running request out of a step.
+    """
+
+    def __init__(self, scheduler: Scheduler, frees: DeferredFrees) -> None:
+        self._scheduler, self._frees = scheduler, frees
+        self._pool = scheduler.kv_cache_manager.block_pool
+        sizes = releases.block_sizes(scheduler)
+        self._most_per_step = sum(scheduler.max_num_scheduled_tokens // size for size in sizes)
+        self._most_per_request = sum(2 + scheduler.num_lookahead_tokens // size for size in sizes)
+
+    def is_possible(self) -> bool:
+        """Whether the running requests could ask for more blocks than are free."""
+        most = self._most_per_step + self._most_per_request * len(self._scheduler.running)
+        return self._pool.get_num_free_blocks() < most
+
+    def finishing(self) -> list[Request]:
+        """With more than two PP stages, the engine plans steps past a last token that is in flight."""
+        if self._scheduler.vllm_config.parallel_config.pipeline_parallel_size <= 2:
+            return []
+        return [
+            request
+            for request in self._scheduler.running
+            if not request.spec_token_ids
+            and 0 < request.max_tokens - request.num_output_tokens <= request.num_output_placeholders
+        ]
+
+    def allocate_slots(
+        self, allocate: Callable[[Request], KVCacheBlocks | None], request: Request
+    ) -> KVCacheBlocks | None:
+        blocks = allocate(request)
+        if blocks is None and request.status.name == "RUNNING" and self._frees.deferred():
+            with self._frees.in_the_pool():
+                blocks = allocate(request)
+            if blocks is not None:
+                REUSED.record("request %r took blocks whose free was deferred", request.request_id)
+        return blocks
+
+
 class _StepCounts(Protocol):
     defer_block_free: bool
     sched_step_seq: int
@@ -150,47 +194,56 @@ def _patch_omni(module: ModuleType) -> None:
     wrap(own_class(module, "OmniARScheduler"), "update_from_output", _count_landed_step)
 
 
-PATCH = Patch(
+_ASCEND_SEAMS = (
+    "ProfilingChunkScheduler._update_after_schedule(scheduler_output)",
+    *members(SCHEDULER, "defer_block_free", "sched_step_seq"),
+)
+_OMNI_SEAMS = (
+    "OmniARScheduler.update_from_output(scheduler_output, ...)",
+    *members(SCHEDULER, "defer_block_free", "processed_step_seq", "_drain_deferred_frees()"),
+)
+
+PATCH = rule(
     name="worker.deferred-free",
     symptom="A decode server answers from wrong KV: a load landed in blocks that a step still wrote to",
     upstream=(releases.DEFERRED_FREE_FIX,),
-    engine=VLLM,
-    offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.24"),
     not_needed={"this build defers such frees itself": releases.DEFERS_FREES},
-    needs=("worker.preemption-storm", "worker.store-saves"),
+    needs=("worker.store-saves",),
     brings=("worker.preemption-storm",),
-    hooks=(
-        enables(
-            Rule.DEFERRED_FREE,
-            Rule.PREEMPTION_STORM,
-            seams=(*DeferredFrees.SEAMS, f"{MANAGER}.free(request)", f"{MANAGER}.get_blocks(request_id)"),
-        ),
-    ),
+    seams=(*DeferredFrees.SEAMS, f"{MANAGER}.free(request)", f"{MANAGER}.get_blocks(request_id)"),
 )
 
-WINDOW_PATCH = Patch(
+WINDOW_PATCH = rule(
     name="worker.window-deferred-free",
     symptom="With a sliding-window model, a load lands in blocks that a step in flight still uses",
     upstream=(releases.DEFERRED_FREE_FIX,),
-    engine=VLLM,
-    offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.26"),
     not_needed={
         "this build moves a window only past finished steps": mentions(MANAGER, "num_in_flight_tokens")
     },
-    needs=("worker.preemption-storm", "worker.store-saves"),
+    needs=("worker.store-saves",),
     brings=("worker.preemption-storm",),
-    hooks=(
-        enables(
-            Rule.WINDOW_DEFERRED_FREE,
-            Rule.PREEMPTION_STORM,
-            seams=(
-                *DeferredFrees.SEAMS,
-                *releases.WINDOW_SEAMS,
-            ),
-        ),
+    seams=(*DeferredFrees.SEAMS, *releases.WINDOW_SEAMS),
+)
+
+STORM_PATCH = rule(
+    name="worker.preemption-storm",
+    symptom="A decode server that runs out of blocks preempts all of its running requests at once",
+    upstream=(
+        "https://github.com/vllm-project/vllm/issues/49675",
+        "https://github.com/vllm-project/vllm-ascend/issues/14055",
+        "https://github.com/vllm-project/vllm-ascend/issues/16315",
     ),
+    tested=VLLM.tested(">=0.24,<0.30"),
+    not_needed={
+        "only worker.deferred-free defers frees here, and it brings this rule": releases.FREES_AT_ONCE,
+        "this build preempts no request whose blocks are in flight": releases.SPARES_BLOCKS_IN_FLIGHT,
+    },
+    needs=("worker.store-saves",),
+    seams=(*DeferredFrees.SEAMS, "Scheduler.defer_block_free", "Scheduler.deferred_frees"),
+    # A step can now write to the blocks of a request that it preempts, which a connector may be saving.
+    hooks=(preemption_order.HOOK,),
 )
 
 ASCEND_PATCH = Patch(
@@ -209,17 +262,7 @@ ASCEND_PATCH = Patch(
         "worker.deferred-free covers every scheduler of this vllm": releases.FREES_AT_ONCE,
     },
     needs=("worker.preemption-storm",),
-    hooks=(
-        Hook(
-            PROFILING_CHUNK_MODULE,
-            _patch_ascend,
-            (
-                "ProfilingChunkScheduler._update_after_schedule(scheduler_output)",
-                f"{SCHEDULER}.defer_block_free",
-                f"{SCHEDULER}.sched_step_seq",
-            ),
-        ),
-    ),
+    hooks=(Hook(PROFILING_CHUNK_MODULE, _patch_ascend, _ASCEND_SEAMS),),
 )
 
 OMNI_PATCH = Patch(
@@ -235,16 +278,5 @@ OMNI_PATCH = Patch(
             f"{releases.OMNI_SCHEDULER}.update_from_output", "_drain_deferred_frees"
         ),
     },
-    hooks=(
-        Hook(
-            releases.OMNI_MODULE,
-            _patch_omni,
-            (
-                "OmniARScheduler.update_from_output(scheduler_output, ...)",
-                f"{SCHEDULER}.defer_block_free",
-                f"{SCHEDULER}.processed_step_seq",
-                f"{SCHEDULER}._drain_deferred_frees()",
-            ),
-        ),
-    ),
+    hooks=(Hook(releases.OMNI_MODULE, _patch_omni, _OMNI_SEAMS),),
 )

@@ -49,12 +49,12 @@ class Flight:
 
     def land(self, batch: SchedulerOutput) -> dict[str, Fate]:
         """Forgets the batch and any before it. Gives the fates of its stale outputs."""
-        step = self.find(batch)
-        if step is None:
+        steps = self.steps
+        if not (steps and (steps[0].batch is batch or self.find(batch))):
             return {}
-        while self.steps.popleft() is not step:
+        while (step := steps.popleft()).batch is not batch:
             pass
-        self.has_stale = self.has_stale and any(other.fates for other in self.steps)
+        self.has_stale = self.has_stale and any(other.fates for other in steps)
         return step.fates
 
     def mark(self, request_id: str, fate: Fate) -> None:

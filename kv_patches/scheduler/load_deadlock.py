@@ -17,9 +17,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
-from kv_patches.runtime import VLLM, Intervention, Patch, wrap
+from kv_patches.runtime import VLLM, Intervention, members, wrap
 from kv_patches.scheduler import releases, waiting
-from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import KVCacheBlocks, Request, RequestQueue, Scheduler, SchedulerOutput
 
@@ -48,16 +48,14 @@ class _LoadedFirst:
 
 class LoadOrder:
     SEAMS = (
-        *waiting.FLIGHT_SEAMS,
         *waiting.Unloading.SEAMS,
         *releases.BLOCK_COUNT_SEAMS,
         f"Scheduler.{releases.SELECT_QUEUE}() | Scheduler.kv_holding_waiting",
         "Scheduler._update_waiting_for_remote_kv(request)",
-        "Scheduler.failed_recving_kv_req_ids",
-        "Scheduler.finished_recving_kv_req_ids",
+        *members("Scheduler", "failed_recving_kv_req_ids", "finished_recving_kv_req_ids"),
         f"{releases.MANAGER}.allocate_slots(request, num_new_tokens, num_new_computed_tokens, "
         "new_computed_blocks, num_lookahead_tokens, num_external_computed_tokens, delay_cache_blocks, ...)",
-        *(f"{releases.STATUS}.{name}" for name in (_LOADING, "WAITING", "PREEMPTED")),
+        *members(releases.STATUS, _LOADING, "WAITING", "PREEMPTED"),
     )
 
     def __init__(self, scheduler: Scheduler, flight: Flight, unloading: waiting.Unloading) -> None:
@@ -163,14 +161,12 @@ class LoadOrder:
         self._left_waiting.discard(last.request_id)
 
 
-PATCH = Patch(
+PATCH = rule(
     name="worker.load-deadlock",
     symptom="A decode server stops for good, with nothing running and its pool full of finished loads",
-    upstream=tuple(f"https://github.com/vllm-project/vllm/pull/{number}" for number in (45406, 57104, 57841)),
-    engine=VLLM,
-    offered=">=0.18",
+    upstream=releases.links("pull", 45406, 57104, 57841),
     tested=VLLM.tested(">=0.18"),
-    not_needed={},
     needs=("scheduler.negative-counter",),
-    hooks=(enables(Rule.LOAD_DEADLOCK, seams=LoadOrder.SEAMS), *releases.WAITING_HOOKS),
+    seams=LoadOrder.SEAMS,
+    hooks=releases.WAITING_HOOKS,
 )

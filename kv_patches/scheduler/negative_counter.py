@@ -12,8 +12,10 @@ from collections.abc import Callable
 from types import ModuleType
 
 from kv_patches.runtime import VLLM, Hook, Patch, defines, own_class, wrap
+from kv_patches.scheduler import releases
 
 _STATS = "vllm.v1.metrics.stats"
+_SEAM = "PromptTokenStats.update_from_output(num_cached_tokens, num_external_computed_tokens, prompt_len)"
 
 
 def _count_prompt(
@@ -36,22 +38,13 @@ def _apply(module: ModuleType) -> None:
 PATCH = Patch(
     name="scheduler.negative-counter",
     symptom="The API server exits after a failed KV load, or after a load that follows a preemption",
-    upstream=tuple(f"https://github.com/vllm-project/vllm/issues/{number}" for number in (36533, 37354)),
+    upstream=releases.links("issues", 36533, 37354),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.20"),
     not_needed={
         "this build counts a prompt's tokens once, in the scheduler": defines(f"{_STATS}:PrefillStats")
     },
-    hooks=(
-        Hook(
-            _STATS,
-            _apply,
-            (
-                "PromptTokenStats.update_from_output"
-                "(num_cached_tokens, num_external_computed_tokens, prompt_len)",
-            ),
-        ),
-    ),
+    hooks=(Hook(_STATS, _apply, (_SEAM,)),),
     messages=("ValueError: Counters can only be incremented by non-negative amounts.",),
 )

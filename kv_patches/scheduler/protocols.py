@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+
+Result = TypeVar("Result")
 
 
 class Request(Protocol):
@@ -15,7 +17,6 @@ class Request(Protocol):
     spec_token_ids: list[int]
     max_tokens: int
     num_tokens: int
-    num_tokens_with_spec: int
     num_prompt_tokens: int
     num_output_tokens: int
     num_computed_tokens: int

@@ -24,6 +24,7 @@ SCHEDULER = f"{MODULE}:Scheduler"
 REQUEST = "vllm.v1.request:Request"
 STATUS = "vllm.v1.request:RequestStatus"
 OUTPUT = "vllm.v1.core.sched.output"
+RUNNER_OUTPUT = "vllm.v1.outputs:ModelRunnerOutput"
 QUEUE = "vllm.v1.core.sched.request_queue:RequestQueue"
 MANAGER = "vllm.v1.core.kv_cache_manager:KVCacheManager"
 COORDINATOR = "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator"
@@ -39,6 +40,10 @@ OMNI_SCHEDULER = f"{OMNI_MODULE}:OmniARScheduler"
 def expects(seam: str, where: Sign) -> Hook:
     """For a name that only some builds have. It is needed, and so fails, only if one of those lacks it."""
     return Hook(MODULE, lambda module: None, (seam,), when=where & ~defines(seam))
+
+
+def links(kind: str, *numbers: int) -> tuple[str, ...]:
+    return tuple(f"https://github.com/vllm-project/vllm/{kind}/{number}" for number in numbers)
 
 
 # Upstream's own fixes.
@@ -89,7 +94,7 @@ def count_as_landed(request: Request, tokens: int) -> None:
 
 PROMPT_LOGPROBS_HOOKS = (
     expects(
-        "vllm.v1.outputs:ModelRunnerOutput.prompt_token_id_logprobs_dict",
+        f"{RUNNER_OUTPUT}.prompt_token_id_logprobs_dict",
         where=defines("vllm.v1.engine:EngineCoreOutput.prompt_token_id_logprobs"),
     ),
 )
@@ -325,9 +330,9 @@ def is_fed_in_chunks(scheduler: Scheduler) -> bool:
     return bool(vars(scheduler).get("chunk_transfer_adapter"))
 
 
-def awaited_extractions(scheduler: Scheduler) -> Collection[str]:
-    """The finished requests that the stage frees when its own copy of their KV ends."""
-    return vars(scheduler).get("waiting_for_transfer_free", ())
+def awaits_extraction(scheduler: Scheduler, request_id: str) -> bool:
+    """Whether the stage frees the finished request when its own copy of the KV ends."""
+    return request_id in vars(scheduler).get("waiting_for_transfer_free", ())
 
 
 def finished_extractions(output: ModelRunnerOutput) -> Iterable[str]:

@@ -14,32 +14,27 @@ Rules:
    the V1 runner has forgotten that token.
 """
 
-from kv_patches.runtime import VLLM, Intervention, Patch, defines
+from kv_patches.runtime import VLLM, Intervention, defines, members
 from kv_patches.scheduler import releases, waiting
-from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
 
 SAT_OUT = Intervention("drafts_withdrawn", "Requests that sat out a step, and so lost their draft tokens")
 
 _LISTS = ("req_ids", "new_token_ids", "new_block_ids", "num_computed_tokens", "num_output_tokens")
-SEAMS = (
+_SEAMS = (
     *waiting.Restarts.SEAMS,
     *waiting.SKIPPING_SEAMS,
+    *releases.COUNTER_SEAMS,
     "vllm.config.model:ModelConfig.is_hybrid",
     f"{releases.OUTPUT}:SchedulerOutput.scheduled_spec_decode_tokens",
     f"{releases.OUTPUT}:NewRequestData.from_request(request, block_ids, ...)",
     f"{releases.OUTPUT}:CachedRequestData.req_ids",
-    *(f"{releases.REQUEST}.{name}" for name in ("spec_token_ids", "use_structured_output")),
+    *members(releases.REQUEST, "spec_token_ids", "use_structured_output"),
 )
-HOOKS = (
-    *releases.RUNNER_HOOKS,
-    *(
-        releases.expects(seam, where=releases.HAS_V1_RUNNER)
-        for seam in (
-            "vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_streaming_request",
-            *(f"{releases.OUTPUT}:CachedRequestData.{name}" for name in (*_LISTS, "all_token_ids")),
-        )
-    ),
+_V1_SEAMS = (
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_streaming_request",
+    *members(f"{releases.OUTPUT}:CachedRequestData", *_LISTS, "all_token_ids"),
 )
 
 
@@ -102,17 +97,20 @@ class SatOut:
         return self.awaiting_tokens
 
 
-PATCH = Patch(
+PATCH = rule(
     name="scheduler.runner-state",
     symptom="With PP or draft tokens, a request that is preempted or sits out a step hangs or goes wrong",
     upstream=(releases.STALE_OUTPUT_FIX, releases.KV_DELIVERY_FIX),
-    engine=VLLM,
-    offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.35"),
     not_needed={
         "this build has only the V2 runner, and fetches its drafts for every grammar": ~releases.HAS_V1_RUNNER
         & defines(f"{releases.OUTPUT}:SchedulerOutput.has_structured_output_spec_decode")
     },
-    hooks=(enables(Rule.RUNNER_STATE, seams=SEAMS), *HOOKS),
+    seams=_SEAMS,
+    hooks=(
+        *releases.RUNNER_HOOKS,
+        *releases.COUNTER_HOOKS,
+        *(releases.expects(seam, releases.HAS_V1_RUNNER) for seam in _V1_SEAMS),
+    ),
     messages=("Unexpected: grammar rejected tokens",),
 )

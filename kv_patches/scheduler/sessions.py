@@ -3,15 +3,21 @@
 from collections.abc import Callable
 from weakref import WeakSet
 
-from kv_patches.runtime import VLLM, Intervention, Patch, logger, mentions
+from kv_patches.runtime import VLLM, Intervention, logger, members, mentions
 from kv_patches.scheduler import releases, stale_output, waiting
-from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import Request, Scheduler
 from kv_patches.scheduler.releases import REQUEST, SCHEDULER
 
 UNLOADED = Intervention(
     "sessions_unloaded", "Queued sessions that gave up their blocks so that something could run"
+)
+
+_SEAMS = (
+    *waiting.Unloading.SEAMS,
+    "Scheduler._update_request_as_session(session, ...)",
+    *members(REQUEST, "num_computed_tokens", "resumable"),
 )
 
 
@@ -103,12 +109,10 @@ def can_unload(connector: object | None) -> bool:
     return True
 
 
-STREAMING_INPUT_PATCH = Patch(
+STREAMING_INPUT_PATCH = rule(
     name="scheduler.streaming-input",
     symptom="A streaming-input session hangs or loses its context after a preemption or a stop token",
     upstream=(releases.STALE_OUTPUT_FIX,),
-    engine=VLLM,
-    offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.35"),
     not_needed={
         "this build drops a finished turn's output, and keeps a preempted session's context": (
@@ -116,50 +120,23 @@ STREAMING_INPUT_PATCH = Patch(
             & mentions(f"{SCHEDULER}._update_request_as_session", "keep_end")
         )
     },
-    needs=stale_output.DROPPING_NEEDS,
-    brings=stale_output.DROPPING_BRINGS,
-    hooks=(
-        enables(
-            Rule.STREAMING_INPUT,
-            *stale_output.DROPPING_RULES,
-            seams=(
-                *stale_output.DROPPING_SEAMS,
-                *waiting.Unloading.SEAMS,
-                *releases.WINDOW_SEAMS,
-                "Scheduler._handle_stopped_request(request)",
-                "Scheduler._update_request_as_session(session, ...)",
-                "vllm.config.model:ModelConfig.is_hybrid",
-                f"{REQUEST}.num_computed_tokens",
-            ),
-        ),
-        *releases.WAITING_HOOKS,
-        *releases.CHUNK_HOOKS,
-        *releases.COUNTER_HOOKS,
+    needs=("scheduler.runner-state",),
+    brings=stale_output.DROPPING_RULES,
+    seams=(
+        *stale_output.DROPPING_SEAMS,
+        *_SEAMS,
+        *releases.WINDOW_SEAMS,
+        "Scheduler._handle_stopped_request(request)",
+        "vllm.config.model:ModelConfig.is_hybrid",
     ),
+    hooks=(*releases.WAITING_HOOKS, *releases.CHUNK_HOOKS, *releases.COUNTER_HOOKS),
 )
 
-QUEUED_SESSION_PATCH = Patch(
+QUEUED_SESSION_PATCH = rule(
     name="scheduler.queued-session",
     symptom="A server with streaming-input sessions stops for good, with nothing running",
     upstream=("https://github.com/vllm-project/vllm/pull/28973",),
-    engine=VLLM,
-    offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
-    not_needed={},
-    hooks=(
-        enables(
-            Rule.QUEUED_SESSION,
-            seams=(
-                *waiting.FLIGHT_SEAMS,
-                *waiting.Unloading.SEAMS,
-                *releases.CHILDREN_SEAMS,
-                "Scheduler._update_request_as_session(session, ...)",
-                f"{REQUEST}.num_computed_tokens",
-                f"{REQUEST}.resumable",
-                f"{releases.STATUS}.WAITING",
-            ),
-        ),
-        *releases.WAITING_HOOKS,
-        *releases.CHUNK_HOOKS,
-    ),
+    seams=(*_SEAMS, *releases.CHILDREN_SEAMS, f"{releases.STATUS}.WAITING"),
+    hooks=(*releases.WAITING_HOOKS, *releases.CHUNK_HOOKS),
 )

@@ -10,39 +10,33 @@ Rules:
 2. A kept output's tokens reach the client once and in order. It leaves the counters at zero, and the
    request does not resume until all of it is in.
 3. A dropped output is hidden from the scheduler.
+
+`PromptLogprobs` and `_requires_delivery` each open with a fault of their own.
 """
 
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+from types import ModuleType
 
-from kv_patches.runtime import ASCEND, VLLM, Intervention, Patch, mentions
-from kv_patches.scheduler import prompt_logprobs, releases, waiting
-from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.runtime import ASCEND, VLLM, Hook, Intervention, defines, members, mentions, own_class
+from kv_patches.runtime.signs import ALWAYS
+from kv_patches.scheduler import releases, waiting
+from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Fate, Flight
 from kv_patches.scheduler.protocols import (
     DraftTokenIds,
     ModelRunnerOutput,
+    OutputsByClient,
     Request,
     Scheduler,
     SchedulerOutput,
 )
+from kv_patches.scheduler.releases import CONNECTORS
 
 KEPT = Intervention("stale_outputs_kept", "Stale outputs that were delivered after a preemption")
 DROPPED = Intervention("stale_outputs_dropped", "Stale outputs that were dropped")
-
-SEAMS = (
-    *waiting.FLIGHT_SEAMS,
-    *releases.COUNTER_SEAMS,
-    f"{releases.REQUEST}.spec_token_ids",
-    f"{releases.REQUEST}.resumable",
-)
-# A patch that drops output at a preemption can starve requests, lose prompt logprobs and hang PP.
-DROPPING_BRINGS = ("scheduler.kv-both-livelock", "scheduler.prompt-logprobs")
-DROPPING_NEEDS = (*DROPPING_BRINGS, "scheduler.runner-state")
-DROPPING_RULES = (Rule.PROGRESS, Rule.PROMPT_LOGPROBS)
-DROPPING_SEAMS = (*SEAMS, *waiting.Progress.SEAMS, *prompt_logprobs.SEAMS)
 
 
 class Cause(Enum):
@@ -56,13 +50,10 @@ class Cause(Enum):
     REUSED_ID = auto()
 
 
-def requires_delivery(connector: object) -> bool:
-    """`kv_delivery` gives the engine's connectors this attribute. A third party's may lack it."""
-    return bool(getattr(connector, "requires_kv_delivery", False))
-
-
 class StaleOutputs:
-    def __init__(self, scheduler: Scheduler, flight: Flight, rules: set[Rule]) -> None:
+    SEAMS = (*releases.COUNTER_SEAMS, *members(releases.REQUEST, "spec_token_ids", "resumable"))
+
+    def __init__(self, scheduler: Scheduler, flight: Flight, rules: dict[str, bool]) -> None:
         self.just_landed: dict[str, Fate] = {}
         """The stale outputs of the latest step to come back."""
         self._scheduler, self._flight, self._rules = scheduler, flight, rules
@@ -75,15 +66,15 @@ class StaleOutputs:
             return Fate.ORPHAN
         if cause in (Cause.FAILED_LOAD, Cause.RESTART, Cause.CACHE_RESET, Cause.END_OF_TURN):
             return Fate.DROP
-        if request.resumable and rules & {Rule.STREAMING_INPUT, Rule.STALE_OUTPUT}:
+        if request.resumable and (rules["scheduler.streaming-input"] or rules["scheduler.stale-output"]):
             return Fate.DROP
-        if Rule.KV_DELIVERY in rules and (
-            requires_delivery(scheduler.connector) or releases.feeds_next_stage(scheduler, request)
+        if rules["scheduler.kv-delivery"] and (
+            _requires_delivery(scheduler.connector) or releases.feeds_next_stage(scheduler, request)
         ):
             return Fate.DROP
-        if Rule.SILENT_PREEMPTIONS in rules and engine_drops is None:
+        if rules["scheduler.ascend-stale-output"] and engine_drops is None:
             return Fate.DROP
-        if Rule.STALE_OUTPUT in rules:
+        if rules["scheduler.stale-output"]:
             return Fate.DROP if engine_drops else Fate.KEEP
         return None
 
@@ -190,53 +181,178 @@ class _VisibleTokens(dict[str, int]):
         return self.hidden[request_id]
 
 
-PATCH = Patch(
+class PromptLogprobs:
+    """Symptom: a request that was preempted comes back without its prompt logprobs.
+
+    Cause: the V1 model runner sends them once, with the first token. If that output is dropped as
+    stale, they go with it.
+
+    Rule: prompt logprobs that reached no client travel with the request's next token.
+    """
+
+    SEAMS = members(releases.RUNNER_OUTPUT, "prompt_logprobs_dict", "sampled_token_ids", "req_ids")
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.undelivered: dict[Request, dict[str, object]] = {}
+        """By request and field of the runner's output."""
+        self._scheduler = scheduler
+        self._fields = releases.prompt_logprobs_fields()
+
+    def add_undelivered(self, output: ModelRunnerOutput) -> None:
+        sampled = dict(zip(output.req_ids, output.sampled_token_ids or (), strict=False))
+        for request in list(self.undelivered):
+            if request.is_finished():
+                del self.undelivered[request]
+            elif sampled.get(request.request_id):
+                for name, logprobs in self.undelivered.pop(request).items():
+                    # The V2 runner computes them again, and its own are as good.
+                    setattr(output, name, {request.request_id: logprobs, **getattr(output, name)})
+
+    def hold_back_undelivered(
+        self, output: ModelRunnerOutput, results: OutputsByClient, fates: dict[str, Fate]
+    ) -> None:
+        for name in self._fields:
+            if not (sent := getattr(output, name)):
+                continue
+            answered = {each.request_id for result in results.values() for each in result.outputs}
+            for request_id in sent.keys() - answered:
+                request = self._scheduler.requests.get(request_id)
+                # An orphan's logprobs are those of the request that had the id before.
+                if request and sent[request_id] is not None and fates.get(request_id) is not Fate.ORPHAN:
+                    self.undelivered.setdefault(request, {})[name] = sent[request_id]
+
+
+def _requires_delivery(connector: object) -> bool:
+    """Symptom: a prefill server under memory pressure answers 200, and the decode server waits for ever.
+
+    Cause: the producer preempts a request whose last step is in flight, and frees its blocks. The stale
+    token then finishes the request, which hands off blocks that it no longer has.
+
+    Rules:
+    1. When the connector `requires_kv_delivery`, stale output is dropped and computed again.
+    2. A connector requires it if it has the producer role. Best-effort caches do not. `MultiConnector`
+       does if any child does. A connector's own value wins, and one that cannot say counts as False.
+    """
+    return bool(getattr(connector, "requires_kv_delivery", False))
+
+
+_ASCEND_POOLS = "vllm_ascend.distributed.kv_transfer.kv_pool"
+_ASCEND_BACKPORT = "vllm_ascend.patch.platform.patch_kv_delivery_preemption"
+_BEST_EFFORT = (
+    f"{CONNECTORS}.offloading_connector:OffloadingConnector",
+    f"{CONNECTORS}.simple_cpu_offload_connector:SimpleCPUOffloadConnector",
+    f"{_ASCEND_POOLS}.ascend_store.ascend_store_connector:AscendStoreConnector",
+    f"{_ASCEND_POOLS}.recompute_cpu_offload.recompute_cpu_offload_connector:RecomputeCPUOffloadConnectorV1",
+)
+
+
+class _Default:
+    """Like a property, but a connector may assign its own value over it."""
+
+    def __init__(self, compute: Callable[[object], bool]) -> None:
+        self._compute = compute
+
+    def __get__(self, connector: object, owner: type | None = None) -> "_Default | bool":
+        return self if connector is None else self._compute(connector)
+
+
+def _has_producer_role(connector: object) -> bool:
+    # A third-party connector may never call the base class's __init__.
+    config = getattr(connector, "_kv_transfer_config", None)
+    return config is not None and bool(config.is_kv_producer)
+
+
+def _any_child_requires_delivery(connector: object) -> bool:
+    return any(map(_requires_delivery, vars(connector)["_connectors"]))
+
+
+_DEFAULTS = {
+    "KVConnectorBase_V1": _Default(_has_producer_role),
+    "MultiConnector": _Default(_any_child_requires_delivery),
+}
+_IN_BACKPORT = (*_DEFAULTS, "OffloadingConnector", "SimpleCPUOffloadConnector")
+
+
+def _declare(address: str, *seams: str, optional: bool = False) -> Hook:
+    home, _, name = address.partition(":")
+
+    def apply(module: ModuleType) -> None:
+        own_class(module, name).requires_kv_delivery = _DEFAULTS.get(name, False)
+
+    return Hook(home, apply, (name, *seams), when=defines(home) if optional else ALWAYS)
+
+
+def _declare_over_backport(module: ModuleType) -> None:
+    """vllm-ascend sets read-only properties that fail on a connector without a transfer config."""
+    for name in _IN_BACKPORT:
+        getattr(module, name).requires_kv_delivery = _DEFAULTS.get(name, False)
+
+
+# A patch that drops output at a preemption can starve requests and lose prompt logprobs. It can also
+# hang PP, so each needs scheduler.runner-state.
+DROPPING_RULES = ("scheduler.kv-both-livelock", "scheduler.prompt-logprobs")
+DROPPING_SEAMS = (*StaleOutputs.SEAMS, *waiting.Progress.SEAMS, *PromptLogprobs.SEAMS)
+
+PATCH = rule(
     name="scheduler.stale-output",
     symptom="After a preemption or a cache reset, a stream repeats or skips tokens, or the engine dies",
     upstream=(releases.STALE_OUTPUT_FIX, "https://github.com/vllm-project/vllm-ascend/pull/14723"),
-    engine=VLLM,
-    offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.27"),
     not_needed={"this build tracks stale output itself": releases.TRACKS_STALE_OUTPUT},
-    needs=(*DROPPING_NEEDS, "scheduler.parked-request"),
-    brings=(*DROPPING_BRINGS, "scheduler.parked-request"),
-    hooks=(
-        enables(
-            Rule.STALE_OUTPUT,
-            *DROPPING_RULES,
-            Rule.PARKING,
-            seams=(
-                *DROPPING_SEAMS,
-                *waiting.Parking.SEAMS,
-                "Scheduler._is_blocked_waiting_status(status)",
-                "Scheduler._try_promote_blocked_waiting_request(request)",
-                "Scheduler.reset_prefix_cache(reset_running_requests, ...)",
-                "Scheduler.update_draft_token_ids(draft_token_ids)",
-                "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
-                f"{releases.OUTPUT}:SchedulerOutput.scheduled_spec_decode_tokens",
-                "vllm.v1.outputs:ModelRunnerOutput.req_id_to_index",
-            ),
-        ),
+    needs=("scheduler.runner-state",),
+    brings=(*DROPPING_RULES, "scheduler.parked-request"),
+    seams=(
+        *DROPPING_SEAMS,
+        *waiting.Parking.SEAMS,
+        "Scheduler._is_blocked_waiting_status(status)",
+        "Scheduler._try_promote_blocked_waiting_request(request)",
+        "Scheduler.reset_prefix_cache(reset_running_requests, ...)",
+        "Scheduler.update_draft_token_ids(draft_token_ids)",
+        "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
+        f"{releases.OUTPUT}:SchedulerOutput.scheduled_spec_decode_tokens",
+        f"{releases.RUNNER_OUTPUT}.req_id_to_index",
     ),
     messages=("assert request.num_output_placeholders >= 0",),
 )
 
+KV_DELIVERY_PATCH = rule(
+    name="scheduler.kv-delivery",
+    symptom="A prefill server under memory pressure answers 200, and the decode server waits for ever",
+    upstream=(releases.KV_DELIVERY_FIX,),
+    tested=VLLM.tested(">=0.18,<0.27"),
+    not_needed={"this build's scheduler honours requires_kv_delivery": releases.HONOURS_KV_DELIVERY},
+    needs=("scheduler.runner-state", "scheduler.negative-counter"),
+    brings=DROPPING_RULES,
+    seams=DROPPING_SEAMS,
+    hooks=(
+        *releases.NEXT_STAGE_HOOKS,
+        _declare(releases.CONNECTOR, "KVConnectorBase_V1._kv_transfer_config"),
+        _declare(releases.MULTI_CONNECTOR, "MultiConnector._connectors"),
+        *(_declare(address, optional=True) for address in _BEST_EFFORT),
+        Hook(_ASCEND_BACKPORT, _declare_over_backport, _IN_BACKPORT, when=defines(_ASCEND_BACKPORT)),
+    ),
+)
+
+PROMPT_LOGPROBS_PATCH = rule(
+    name="scheduler.prompt-logprobs",
+    symptom="A request that was preempted on a prefill server comes back without its prompt logprobs",
+    upstream=(releases.KV_DELIVERY_FIX,),
+    tested=VLLM.tested(">=0.27"),
+    not_needed={
+        "the patches that drop stale output on this build carry them over": ~releases.TRACKS_STALE_OUTPUT
+    },
+    seams=PromptLogprobs.SEAMS,
+    hooks=releases.PROMPT_LOGPROBS_HOOKS,
+)
+
 # It takes ids that repeat, as with VLLM_DISABLE_REQUEST_ID_RANDOMIZATION=1.
-REUSED_ID_PATCH = Patch(
+REUSED_ID_PATCH = rule(
     name="scheduler.reused-id",
     symptom="A request that reuses the id of one that just ended gets that one's last token",
     upstream=(releases.STALE_OUTPUT_FIX,),
-    engine=VLLM,
-    offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
-    not_needed={},
-    hooks=(
-        enables(
-            Rule.REUSED_ID,
-            seams=(*SEAMS, "Scheduler.add_request(request)", "Scheduler.finished_req_ids_dict"),
-        ),
-        *releases.NEXT_STAGE_HOOKS,
-    ),
+    seams=(*StaleOutputs.SEAMS, "Scheduler.add_request(request)", "Scheduler.finished_req_ids_dict"),
+    hooks=releases.NEXT_STAGE_HOOKS,
 )
 
 # These are copies of `schedule` from before vLLM's fix. They preempt without saying what becomes of
@@ -249,7 +365,7 @@ _BALANCE, _PROFILING_CHUNK = (
     )
 )
 
-ASCEND_PATCH = Patch(
+ASCEND_PATCH = rule(
     name="scheduler.ascend-stale-output",
     symptom="With the balance or profiling-chunk scheduler, a prefill server hands off freed blocks",
     upstream=(releases.STALE_OUTPUT_FIX, releases.KV_DELIVERY_FIX),
@@ -260,14 +376,8 @@ ASCEND_PATCH = Patch(
         "scheduler.stale-output covers every scheduler of this vllm": ~releases.TRACKS_STALE_OUTPUT,
         "no copy of the scheduler in this build preempts without vLLM's fix": ~(_BALANCE | _PROFILING_CHUNK),
     },
-    needs=DROPPING_NEEDS,
-    brings=DROPPING_BRINGS,
-    hooks=(
-        enables(
-            Rule.SILENT_PREEMPTIONS,
-            *DROPPING_RULES,
-            seams=(*DROPPING_SEAMS, "Scheduler._preempt_request(request, timestamp, drop_stale_output)"),
-        ),
-        *releases.COUNTER_HOOKS,
-    ),
+    needs=("scheduler.runner-state",),
+    brings=DROPPING_RULES,
+    seams=(*DROPPING_SEAMS, "Scheduler._preempt_request(request, timestamp, drop_stale_output)"),
+    hooks=releases.COUNTER_HOOKS,
 )

@@ -7,9 +7,9 @@ step. Its newest blocks stay in the cache with nothing in them, and the next loo
 Rule: a preempted request leaves in the cache only what some step computes.
 """
 
-from kv_patches.runtime import VLLM, Intervention, Patch
+from kv_patches.runtime import VLLM, Intervention
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.protocols import Request, Scheduler
 
 EVICTED = Intervention(
@@ -44,13 +44,10 @@ def evict_unwritten_blocks(scheduler: Scheduler, request: Request) -> None:
         cache.evict_blocks(unwritten)
 
 
-PATCH = Patch(
+PATCH = rule(
     name="scheduler.unwritten-blocks",
     symptom="With priority scheduling and prefix caching, a request gets wrong tokens after a preemption",
     upstream=("https://github.com/vllm-project/vllm/pull/19057",),
-    engine=VLLM,
-    offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
-    not_needed={},
-    hooks=(enables(Rule.UNWRITTEN_BLOCKS, seams=_SEAMS),),
+    seams=_SEAMS,
 )

@@ -6,9 +6,20 @@ from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Protocol
 
-from kv_patches.runtime import ASCEND, VLLM, Hook, Intervention, Patch, defines, mentions, own_class, wrap
+from kv_patches.runtime import (
+    ASCEND,
+    VLLM,
+    Hook,
+    Intervention,
+    Patch,
+    defines,
+    members,
+    mentions,
+    own_class,
+    wrap,
+)
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.attach import Rule, enables
+from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import OutputsByClient, Request, Scheduler, SchedulerOutput
 
@@ -16,13 +27,6 @@ STALLS = Intervention(
     "overlap_pauses", "Times that steps stopped overlapping so that a request could progress"
 )
 
-FLIGHT_SEAMS = (
-    "Scheduler.schedule(...)",
-    "Scheduler.update_from_output(scheduler_output, model_runner_output)",
-    "Scheduler.requests",
-    "Scheduler.running",
-    f"{releases.OUTPUT}:SchedulerOutput.num_scheduled_tokens",
-)
 _QUEUE_SEAMS = (f"{releases.QUEUE}.prepend_request(request)", f"{releases.QUEUE}.remove_request(request)")
 
 Offer = tuple[int | None, bool]
@@ -93,7 +97,6 @@ class Restarts:
     """
 
     SEAMS = (
-        *FLIGHT_SEAMS,
         *_QUEUE_SEAMS,
         "Scheduler._preempt_request(request, timestamp)",
         "Scheduler.waiting",
@@ -145,7 +148,7 @@ class Progress:
     passes through that state, because the request that the policy favours is preempted last.
     """
 
-    SEAMS = (*FLIGHT_SEAMS, "Scheduler._preempt_request(request, ...)", "Scheduler.max_num_scheduled_tokens")
+    SEAMS = ("Scheduler._preempt_request(request, ...)", "Scheduler.max_num_scheduled_tokens")
 
     def __init__(self, scheduler: Scheduler, flight: Flight) -> None:
         self.emptied = False
@@ -159,8 +162,15 @@ class Progress:
         self.one_at_a_time = True
         STALLS.record("every running request was preempted, so steps run one at a time until one progresses")
 
-    def needs_empty_step(self) -> bool:
-        return self.one_at_a_time and bool(self._flight.steps)
+    @contextmanager
+    def empty_step(self) -> Iterator[None]:
+        """A step that runs no request, and still tells the ranks of finishes and transfers."""
+        scheduler = self._scheduler
+        budget, scheduler.max_num_scheduled_tokens = scheduler.max_num_scheduled_tokens, 0
+        try:
+            yield
+        finally:
+            scheduler.max_num_scheduled_tokens = budget
 
     def note_outputs(self, results: OutputsByClient) -> None:
         outputs = (output for result in results.values() for output in result.outputs)
@@ -180,7 +190,6 @@ class Parking:
     """
 
     SEAMS = (
-        *FLIGHT_SEAMS,
         *_QUEUE_SEAMS,
         "Scheduler._preempt_request(request, ...)",
         "Scheduler.waiting",
@@ -217,6 +226,7 @@ class _JobQueue(Protocol):
 
 _JOB_MODULE = "vllm_ascend.core.batch_job_aware_scheduler"
 _JOB_QUEUE = "BatchJobAwareRequestQueue"
+_JOB_SEAMS = members(_JOB_QUEUE, "remove_request(request)", "_peeked")
 
 
 def _forget_removed_head(module: ModuleType) -> None:
@@ -228,38 +238,29 @@ def _forget_removed_head(module: ModuleType) -> None:
     wrap(own_class(module, _JOB_QUEUE), "remove_request", remove_request)
 
 
-LIVELOCK_PATCH = Patch(
+LIVELOCK_PATCH = rule(
     name="scheduler.kv-both-livelock",
     symptom="Under memory pressure, a kv_both server's requests preempt each other for ever",
     upstream=(releases.KV_DELIVERY_FIX, "https://github.com/vllm-project/vllm/issues/49675"),
-    engine=VLLM,
-    offered=">=0.18",
     tested=VLLM.tested(">=0.27,<0.30"),
     not_needed={
         "scheduler.kv-delivery brings the same rule to this build": ~releases.HONOURS_KV_DELIVERY,
         "this build's consumers preempt no request that is in flight": releases.SPARES_BLOCKS_IN_FLIGHT,
     },
     needs=("scheduler.runner-state",),
-    hooks=(
-        enables(
-            Rule.PROGRESS,
-            seams=(*Progress.SEAMS, "Scheduler._preempt_request(request, timestamp, drop_stale_output)"),
-        ),
-    ),
+    seams=(*Progress.SEAMS, "Scheduler._preempt_request(request, timestamp, drop_stale_output)"),
 )
 
-PARKED_REQUEST_PATCH = Patch(
+PARKED_REQUEST_PATCH = rule(
     name="scheduler.parked-request",
     symptom="A decode server hangs: a preempted request waits for blocks that a finished load holds",
     upstream=(releases.STALE_OUTPUT_FIX,),
-    engine=VLLM,
-    offered=">=0.18",
     tested=VLLM.tested(">=0.27,<0.30"),
     not_needed={
         "only this package parks requests here, and it keeps them in order": ~releases.TRACKS_STALE_OUTPUT,
         "this build's consumers preempt no request that is in flight": releases.SPARES_BLOCKS_IN_FLIGHT,
     },
-    hooks=(enables(Rule.PARKING, seams=Parking.SEAMS),),
+    seams=Parking.SEAMS,
 )
 
 ASCEND_JOB_QUEUE_PATCH = Patch(
@@ -278,12 +279,6 @@ ASCEND_JOB_QUEUE_PATCH = Patch(
             f"{_JOB_MODULE}:{_JOB_QUEUE}.remove_request", "_peeked"
         ),
     },
-    hooks=(
-        Hook(
-            _JOB_MODULE,
-            _forget_removed_head,
-            (f"{_JOB_QUEUE}.remove_request(request)", f"{_JOB_QUEUE}._peeked"),
-        ),
-    ),
+    hooks=(Hook(_JOB_MODULE, _forget_removed_head, _JOB_SEAMS),),
     messages=("RuntimeError: Invalid request status: FINISHED_ABORTED",),
 )

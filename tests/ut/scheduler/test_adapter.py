@@ -19,9 +19,9 @@ from kv_patches.catalogue import CATALOGUE
 from kv_patches.runtime import state_of, wrap
 from kv_patches.runtime.assessment import State, assess_all
 from kv_patches.runtime.build import Build
-from kv_patches.scheduler import attach, releases, stores
+from kv_patches.scheduler import attach, releases
 from kv_patches.scheduler.adapter import Adapter
-from kv_patches.scheduler.attach import Rule
+from kv_patches.scheduler.block_ownership import PATIENCE_SECONDS
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup, free_blocks, make_request, make_scheduler, model_output
 
@@ -122,8 +122,13 @@ def test_a_server_with_no_connector_and_no_overlap_runs_only_the_rule_for_sessio
 
 def test_a_server_with_no_connector_runs_no_rule_for_transfers():
     rules = state_of(Engine(role=None, async_scheduling=True).scheduler, Adapter).rules
-    assert Rule.REUSED_ID in rules
-    assert not rules & {Rule.KV_DELIVERY, Rule.BLOCK_OWNERSHIP, Rule.FAILED_LOADS, Rule.LOAD_DEADLOCK}
+    assert rules["scheduler.reused-id"]
+    for_transfers = ["scheduler.kv-delivery", *(name for name in rules if name.startswith("worker."))]
+    assert not any(rules[name] for name in for_transfers)
+
+
+def test_the_adapter_knows_every_rule_that_is_enabled():
+    assert state_of(Engine().scheduler, Adapter).rules.keys() >= attach.ENABLED
 
 
 def test_an_argument_that_a_vendor_adds_reaches_every_wrapped_method(monkeypatch):
@@ -194,7 +199,7 @@ def test_a_request_does_not_get_the_prompt_logprobs_of_the_last_one_with_its_id(
 
 
 def test_a_rule_that_is_left_out_does_not_come_along_with_another(monkeypatch):
-    monkeypatch.setattr("kv_patches.scheduler.adapter.ENABLED", attach.ENABLED & {Rule.REUSED_ID})
+    monkeypatch.setattr("kv_patches.scheduler.adapter.ENABLED", attach.ENABLED & {"scheduler.reused-id"})
     engine = Engine(async_scheduling=True)
     assert engine.wrapped().keys() == {"schedule", "update_from_output", "add_request"}
     assert state_of(engine.scheduler, Adapter).logprobs is None
@@ -204,10 +209,10 @@ def test_a_rule_that_is_left_out_does_not_come_along_with_another(monkeypatch):
 def test_blocks_are_not_held_for_ever_for_a_second_report(only_report, skip_ahead, log):
     engine = aborted_during_its_load("ThirdPartyConnector")
     engine.step(**only_report)
-    skip_ahead(stores.PATIENCE_SECONDS - 10)
+    skip_ahead(PATIENCE_SECONDS - 10)
     engine.step()
     assert free_blocks(engine.scheduler) == 2
-    skip_ahead(stores.PATIENCE_SECONDS)
+    skip_ahead(PATIENCE_SECONDS)
     engine.step()
     assert (free_blocks(engine.scheduler), engine.scheduler.has_requests()) == (4, False)
     assert "no longer waiting" in log.text

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from kv_patches.runtime.build import Build
-from kv_patches.scheduler.stores import ASCEND_STORE_HOOK
+from kv_patches.scheduler.block_ownership import ASCEND_STORE_HOOK
 
 if not ASCEND_STORE_HOOK.when.holds(Build.installed()):
     pytest.skip("needs a vllm-ascend whose store filters its reports", allow_module_level=True)

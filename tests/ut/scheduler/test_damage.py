@@ -1,4 +1,4 @@
-from kv_patches.scheduler.damage import Damage, Table, trace
+from kv_patches.scheduler.failed_loads import Damage, Table, trace
 
 
 def test_damage_spreads_through_blocks_that_a_damaged_request_computed():

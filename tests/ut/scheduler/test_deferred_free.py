@@ -2,7 +2,7 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
-from kv_patches.scheduler.preemption_storm import REUSED
+from kv_patches.scheduler.deferred_frees import REUSED
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup, free_blocks
 from kv_patches.verify.harness.jobs import job

@@ -2,7 +2,7 @@ from itertools import permutations
 
 import pytest
 
-from kv_patches.scheduler.holds import Hold, Holds, Report
+from kv_patches.scheduler.block_ownership import Hold, Holds, Report
 
 
 @pytest.mark.parametrize("order", list(permutations(Hold)))
