@@ -30,23 +30,22 @@ STEPS = {256: 240, 2560: 32}
 class Decoding:
     def __init__(self, running):
         from kv_patches.verify.harness import peer
-        from kv_patches.verify.harness.engine import Setup, make_request, make_scheduler
+        from kv_patches.verify.harness.driver import Driver
+        from kv_patches.verify.harness.engine import Setup
 
         pool, transfer = running * 40, peer.transfer("kv_both")
         setup = Setup(
             pool=pool, block_size=16, max_running=running, token_budget=running * 16, transfer=transfer
         )
-        self.scheduler = make_scheduler(setup)
+        self.driver = Driver(setup)
+        self.scheduler = self.driver.scheduler
         for index in range(running):
-            self.scheduler.add_request(make_request(setup, str(index), [1] * (1 + index % 16), 2000))
+            self.driver.add_request(str(index), [1] * (1 + index % 16), 2000)
         self.in_flight = deque([self.scheduler.schedule()])
 
     def step(self):
-        from kv_patches.verify.harness.engine import model_output
-
         oldest = self.in_flight.popleft()
-        ids = list(oldest.num_scheduled_tokens)
-        output = model_output(ids, sampled_token_ids=[[7] for _ in ids])
+        output = self.driver.runner_output(oldest)
         start = time.thread_time_ns()
         self.in_flight.append(self.scheduler.schedule())
         self.scheduler.update_from_output(oldest, output)

@@ -177,6 +177,24 @@ def undeclared_probes(module, tree):
 KNOWN = declared_names() | NOT_THE_ENGINES
 
 
+def shared_class_names(trees):
+    """A leading underscore does not make another name."""
+    homes = defaultdict(list)
+    for module, tree in trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(module)
+    return {name: modules for name, modules in homes.items() if len(modules) > 1}
+
+
+def ends_of_steps(module, tree):
+    return [
+        node.lineno
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr == "update_from_output"
+    ]
+
+
 def findings(check, trees):
     return {module: sorted(set(found)) for module, tree in trees.items() if (found := check(module, tree))}
 
@@ -198,6 +216,21 @@ def test_only_the_runtime_wraps_through_wrapt_or_keeps_attributes_of_its_own():
 
 def test_every_name_that_a_patch_probes_is_in_a_seam_or_a_sign():
     assert findings(undeclared_probes, modules_outside("runtime", "verify", "cli")) == {}
+
+
+def test_one_driver_ends_a_schedulers_steps_by_hand():
+    harnesses = {module: tree for module, tree in TREES.items() if part_of(module) == "verify"}
+    tests = {str(file): ast.parse(file.read_bytes()) for file in ROOT.glob("tests/ut/**/*.py")}
+    assert list(findings(ends_of_steps, harnesses | tests)) == ["kv_patches.verify.harness.driver"]
+
+
+def test_no_two_classes_share_a_name():
+    assert shared_class_names(TREES) == {}
+
+
+def test_a_private_or_nested_class_does_not_hide_a_shared_name():
+    trees = {"one": ast.parse("class Plan: ..."), "other": ast.parse("def f():\n class _Plan: ...")}
+    assert shared_class_names(trees) == {"Plan": ["one", "other"]}
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ class StoreJob(Protocol):
     block_ids: BlockIds
 
 
-class StoreMetadata(Protocol):
+class MooncakeStoreMetadata(Protocol):
     requests: list[StoreJob]
     preempted_req_ids: set[str]
 

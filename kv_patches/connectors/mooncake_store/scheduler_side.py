@@ -11,8 +11,8 @@ from kv_patches.connectors.mooncake_store.engine import (
     STORE,
     STORES_SEAMS,
     BlockIds,
+    MooncakeStoreMetadata,
     StoreJob,
-    StoreMetadata,
     stores,
 )
 from kv_patches.runtime import Hook, members, own_class, wrap
@@ -49,8 +49,8 @@ class StoreSteps:
         return finish(request) if is_tracked else (False, None)
 
     def _build(
-        self, build: Callable[[SchedulerOutput], StoreMetadata], scheduler_output: SchedulerOutput
-    ) -> StoreMetadata:
+        self, build: Callable[[SchedulerOutput], MooncakeStoreMetadata], scheduler_output: SchedulerOutput
+    ) -> MooncakeStoreMetadata:
         step, preempted = scheduler_output, scheduler_output.preempted_req_ids or set()
         if not preempted.isdisjoint(self._admitted):
             # Preempted between two steps and admitted again. The connector would forget that, and crash.

@@ -10,9 +10,9 @@ from kv_patches.connectors.mooncake_store.engine import (
     ALLOCATED,
     CORRECTION,
     STORE,
+    MooncakeStoreMetadata,
     StoreConnector,
     StoreJob,
-    StoreMetadata,
 )
 from kv_patches.connectors.mooncake_store.pending import PendingSaves
 from kv_patches.runtime import Hook, Intervention, defines, logger, members, own_class, state_of, wrap
@@ -99,7 +99,7 @@ def _saves(thread: _SendingThread) -> PendingSaves:
     return state_of(thread, GuardedStore).saves
 
 
-def _before_writes(worker: _StoreWorker, metadata: StoreMetadata) -> None:
+def _before_writes(worker: _StoreWorker, metadata: MooncakeStoreMetadata) -> None:
     """It may run several times in a step, until the step's own saves are queued."""
     if (thread := worker.kv_send_thread) is None:
         return
@@ -119,17 +119,19 @@ def _before_writes(worker: _StoreWorker, metadata: StoreMetadata) -> None:
 
 
 def _handle_preemptions(
-    handle: Callable[[StoreMetadata], None], connector: StoreConnector, kv_connector_metadata: StoreMetadata
+    handle: Callable[[MooncakeStoreMetadata], None],
+    connector: StoreConnector,
+    kv_connector_metadata: MooncakeStoreMetadata,
 ) -> None:
     _before_writes(cast(_StoreWorker, connector.connector_worker), kv_connector_metadata)
     handle(kv_connector_metadata)
 
 
 def _get_finished(
-    get_finished: Callable[[set[str], StoreMetadata], object],
+    get_finished: Callable[[set[str], MooncakeStoreMetadata], object],
     worker: _StoreWorker,
     finished_req_ids: set[str],
-    meta: StoreMetadata,
+    meta: MooncakeStoreMetadata,
 ) -> object:
     if meta.preempted_req_ids:
         # Stock forgets their saves only after it has queued the step's. That loses the save of a request

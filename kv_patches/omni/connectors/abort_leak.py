@@ -68,18 +68,18 @@ def _watch_puts(name: str, discard: Discard, module: ModuleType) -> None:
 # A stage's engine and workers.
 
 
-class _Request(Protocol):
+class _AdmittedRequest(Protocol):
     request_id: str
 
     def is_finished(self) -> bool: ...
 
 
-class _StageScheduler(Protocol):
-    requests: Mapping[str, _Request]
+class _CoreScheduler(Protocol):
+    requests: Mapping[str, _AdmittedRequest]
 
 
 class _StageCore(Protocol):
-    scheduler: _StageScheduler
+    scheduler: _CoreScheduler
 
     def collective_rpc(self, method: Callable[..., None], *, args: tuple[object, ...]) -> object: ...
 
@@ -103,7 +103,7 @@ class _ReusedIdWatch:
         self._core = core
         wrap(core, "add_request", self._add_request)
 
-    def _add_request(self, inner: Callable[[_Request], None], request: _Request) -> None:
+    def _add_request(self, inner: Callable[[_AdmittedRequest], None], request: _AdmittedRequest) -> None:
         # A stage's core may make plain vLLM requests, which have no second id.
         names = (request.request_id, vars(request).get("external_req_id"))
         if reused := [name for name in names if name and name in ABORTS]:

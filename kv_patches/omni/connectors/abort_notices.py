@@ -20,7 +20,7 @@ DIFFUSION_SENDS = defines("vllm_omni.diffusion.worker.stage_payload")
 _calls: set["asyncio.Future[None]"] = set()
 
 
-class _StageClient(Protocol):
+class _StageRpcClient(Protocol):
     stage_type: str
 
     def call_utility_async(self, method: str, *args: object) -> Awaitable[object]: ...
@@ -29,21 +29,21 @@ class _StageClient(Protocol):
 
 class _StagePool(Protocol):
     stage_type: str
-    clients: Sequence[_StageClient | None]
+    clients: Sequence[_StageRpcClient | None]
 
 
 class _Orchestrator(Protocol):
     request_states: Mapping[str, object]
     stage_pools: Sequence[_StagePool]
     # 0.18 has these in place of the pools.
-    stage_clients: Sequence[_StageClient]
+    stage_clients: Sequence[_StageRpcClient]
     _companion_map: Mapping[str, Mapping[str, str]]
 
 
-async def _tell_stages(clients: list[_StageClient], request_ids: list[str]) -> None:
+async def _tell_stages(clients: list[_StageRpcClient], request_ids: list[str]) -> None:
     """Sends the calls before any later request, and does not wait for a busy stage to answer."""
 
-    async def tell(client: _StageClient) -> None:
+    async def tell(client: _StageRpcClient) -> None:
         try:
             await (
                 client.collective_rpc_async(ABORT_CALL, args=(request_ids,))

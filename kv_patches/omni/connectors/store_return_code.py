@@ -32,11 +32,11 @@ class _CheckedStore(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return code
 
 
-class _StoreConnector(Protocol):
+class _PayloadStore(Protocol):
     store: object
 
 
-def _put(inner: Put, connector: _StoreConnector) -> PutResult:
+def _put(inner: Put, connector: _PayloadStore) -> PutResult:
     if connector.store and not isinstance(connector.store, _CheckedStore):
         connector.store = _CheckedStore(connector.store)
     return inner()

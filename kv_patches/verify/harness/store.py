@@ -26,12 +26,12 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.store import worker as store_worker
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu import kv_connector as runner_connector
 
 from kv_patches.connectors.mooncake_store.engine import stores
 from kv_patches.runtime import wrap
 from kv_patches.verify.harness import engine
+from kv_patches.verify.harness.driver import Driver
 
 STORE = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
 RPC_FAILED = -900
@@ -81,10 +81,10 @@ class StoreClient:
         return [size for [size] in sizes]
 
 
-class StoreServer:
+class StoreServer(Driver):
     def __init__(self, setup: engine.Setup, client: StoreClient) -> None:
-        self.setup, self.client = setup, client
-        self.scheduler = engine.make_scheduler(setup)
+        super().__init__(setup)
+        self.client = client
         self.requests: list[Any] = []
         self.cache = torch.zeros(setup.pool + 1, setup.block_size, dtype=torch.int64)
         self.before_step: Callable[[Any], object] = lambda step: None
@@ -95,33 +95,24 @@ class StoreServer:
         )
         with mock.patch.object(runner_connector, "get_kv_transfer_group", return_value=self.connector):
             self.runner_connector = runner_connector.ActiveKVConnector(config, {"layer": self.cache})
-        self._in_flight: deque[tuple[Any, ModelRunnerOutput]] = deque()
+        self._in_flight: deque[Callable[[], object]] = deque()
 
     def add(self, prompt: Sequence[int], max_tokens: int = 1) -> Any:
-        request = engine.make_request(self.setup, f"r{len(self.requests)}", list(prompt), max_tokens)
-        self.requests.append(request)
-        self.scheduler.add_request(request)
-        return request
+        self.requests.append(self.add_request(f"r{len(self.requests)}", prompt, max_tokens))
+        return self.requests[-1]
 
     def step(self) -> None:
         step = self.scheduler.schedule()
         sent = pickle.loads(pickle.dumps(step))
         self.before_step(sent)
         self.runner_connector.pre_forward(sent)
-        sampled = {name: self._forward(name, count) for name, count in step.num_scheduled_tokens.items()}
+        sampled = [self._forward(name, count) for name, count in step.num_scheduled_tokens.items()]
         # Up to 0.21 it takes the whole step.
         takes_step = "scheduler_output" in self.runner_connector.post_forward.__code__.co_varnames
-        output = ModelRunnerOutput(
-            req_ids=list(sampled),
-            req_id_to_index={name: index for index, name in enumerate(sampled)},
-            sampled_token_ids=list(sampled.values()),
-            kv_connector_output=self.runner_connector.post_forward(
-                sent if takes_step else sent.finished_req_ids
-            ),
-        )
-        self._in_flight.append((step, output))
+        report = self.runner_connector.post_forward(sent if takes_step else sent.finished_req_ids)
+        self._in_flight.append(lambda: self.end_step(step, report, sampled_token_ids=sampled))
         if len(self._in_flight) > self.setup.async_scheduling:
-            self.scheduler.update_from_output(*self._in_flight.popleft())
+            self._in_flight.popleft()()
 
     def _forward(self, request_id: str, count: int) -> list[int]:
         """Every request's answer is a row of ones, so a step needs no output of those before it."""
@@ -150,7 +141,7 @@ class StoreServer:
     def drain(self, seconds: float = 10) -> bool:
         """Steps until every request has ended and every block is free. False if that does not come."""
         deadline = time.monotonic() + seconds
-        while self.scheduler.requests or engine.free_blocks(self.scheduler) < self.setup.pool:
+        while not self.is_idle:
             if time.monotonic() > deadline:
                 return False
             self.step()

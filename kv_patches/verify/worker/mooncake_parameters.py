@@ -1,12 +1,11 @@
 from kv_patches.verify import Fault
-from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.reports.decoder import Decoder
 
 
 def server_with_request(parameters: object, role: str = "kv_consumer") -> Decoder:
     server = Decoder(connector={"kv_connector": "MooncakeConnector", "kv_role": role})
     sampling = {"extra_args": {"kv_transfer_params": parameters}}
-    server.scheduler.add_request(engine.make_request(server.setup, "a", [7] * 8, 1, sampling))
+    server.add_request("a", [7] * 8, sampling=sampling)
     return server
 
 

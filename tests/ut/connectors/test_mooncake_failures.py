@@ -151,7 +151,7 @@ def test_a_request_fails_on_time_and_its_blocks_wait_for_the_late_write(servers,
         blocks = pair.ask("a", max_tokens=500)
         assert pair.ending("a") is ending
     assert pair.keeps(blocks)
-    pair.scheduler.finish_requests("a", RequestStatus.FINISHED_ABORTED)
+    pair.abort("a")
     assert pair.keeps(blocks)
     pair.worker.answer(ok_reqs=["a"])
     assert pair.drained()["a"] is ending
@@ -324,7 +324,7 @@ def test_blocks_are_kept_until_every_prefill_worker_has_answered(servers, last_a
 def test_a_failed_clean_up_pull_is_not_reported(servers):
     pair = servers()
     pair.add("aborted", pair.prefill)
-    pair.scheduler.finish_requests("aborted", RequestStatus.FINISHED_ABORTED)
+    pair.abort("aborted")
     pair.ask("a")
     pair.worker.answer("ERROR")
     with mock.patch.object(pair, "end_step", wraps=pair.end_step) as end_step:

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 pytest.importorskip("vllm.utils.hashing")
 
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector
-from vllm.v1.request import RequestStatus
 
 from kv_patches.verify.harness.reports import stages
 from kv_patches.verify.harness.reports.decoder import Ending
@@ -57,7 +56,7 @@ def life(parameters, role, aborted_at, stock=False):
         server.endings["a"] = Ending.WAITS
         for number in range(4):
             if number == aborted_at:
-                server.scheduler.finish_requests("a", RequestStatus.FINISHED_ABORTED)
+                server.abort("a")
             step = server.scheduler.schedule()
             metadata = step.kv_connector_metadata
             pulls = [pull for pulls in metadata.reqs_to_recv.values() for pull in pulls.values()]

@@ -8,7 +8,6 @@ pytest.importorskip("vllm.utils.hashing")
 
 from vllm.v1.request import RequestStatus
 
-from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.reports import mooncake, stages
 from kv_patches.verify.harness.reports.decoder import Decoder, Ending
 
@@ -60,7 +59,7 @@ def test_it_stands_aside_for_a_child_that_judges_its_own_reports(log):
     ports = {"host_ip": "127.0.0.1", "handshake_port": 1, "notify_port": 2}
     moriio = {"kv_connector": "MoRIIOConnector", "kv_role": "kv_producer", "kv_connector_extra_config": ports}
     server = Decoder(connector=multi(moriio, mooncake.CONSUMER))
-    server.scheduler.add_request(engine.make_request(server.setup, "a", [7] * 8, 4))
+    server.add_request("a", [7] * 8, 4)
     step = server.scheduler.schedule()
     assert server.scheduler.requests["a"].status == RequestStatus.RUNNING
     assert "kv_patches_updates" not in vars(step.kv_connector_metadata)

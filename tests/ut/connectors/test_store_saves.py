@@ -96,7 +96,7 @@ def test_a_load_into_freed_blocks_waits_for_the_put_that_reads_them():
         victim = server.add(range(20, 29), 3)
         stall = stall_first_save(server, "before_put")
         server.scheduler.reset_prefix_cache(reset_running_requests=True)
-        server.scheduler.finish_requests(victim.request_id, RequestStatus.FINISHED_ABORTED)
+        server.abort(victim.request_id)
         loading = server.add(range(10, 19))
         stall.end_soon()
         server.step()
@@ -203,5 +203,5 @@ def test_a_starved_server_with_a_slow_store_stores_only_right_kv(seed):
             server.step()
             if choose.random() < 0.2:
                 aborted = choose.choice(server.requests).request_id
-                server.scheduler.finish_requests(aborted, RequestStatus.FINISHED_ABORTED)
+                server.abort(aborted)
         assert_sound(server)

@@ -13,7 +13,6 @@ pytest.importorskip("vllm.utils.hashing")
 
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.outputs import KVConnectorOutput
-from vllm.v1.request import RequestStatus
 
 from kv_patches.catalogue import CATALOGUE
 from kv_patches.runtime import state_of, wrap
@@ -23,37 +22,26 @@ from kv_patches.scheduler import attach, releases
 from kv_patches.scheduler.adapter import Adapter
 from kv_patches.scheduler.block_ownership import PATIENCE_SECONDS
 from kv_patches.verify.harness import peer
-from kv_patches.verify.harness.engine import Setup, free_blocks, make_request, make_scheduler, model_output
+from kv_patches.verify.harness.driver import Driver
+from kv_patches.verify.harness.engine import Setup, free_blocks
 
 pytestmark = pytest.mark.patch("worker.block-ownership")
 
 LOADED, SAVED = {"finished_recving": {"a"}}, {"finished_sending": {"a"}}
 
 
-class Engine:
+class Engine(Driver):
     def __init__(self, role="kv_consumer", failure_policy="fail", **setup):
         transfer = role and peer.transfer(role, policy=failure_policy)
-        self.setup = Setup(**{"async_scheduling": False, "transfer": transfer, **setup})
-        self.scheduler = make_scheduler(self.setup)
+        super().__init__(Setup(**{"async_scheduling": False, "transfer": transfer, **setup}))
         self.outputs = []
 
     def add(self, name, length, max_tokens=1, loads=False, **arguments):
-        if loads:
-            self.scheduler.connector.peer.scripts[name] = peer.Transfers(peer.Load(length - 1))
-        self.scheduler.add_request(make_request(self.setup, name, [1] * length, max_tokens, **arguments))
+        transfers = peer.Transfers(peer.Load(length - 1)) if loads else None
+        self.add_request(name, [1] * length, max_tokens, transfers, **arguments)
 
-    def land(self, batch, prompt_logprobs=None, **report):
-        names = list(batch.num_scheduled_tokens)
-        output = model_output(
-            names, sampled_token_ids=[[9] for _ in names], kv_connector_output=KVConnectorOutput(**report)
-        )
-        output.prompt_logprobs_dict = prompt_logprobs or {}
-        for result in self.scheduler.update_from_output(batch, output).values():
-            self.outputs += result.outputs
-
-    def step(self, count=1, **report):
-        for _ in range(count):
-            self.land(self.scheduler.schedule(), **report)
+    def end_step(self, *args, **fields):
+        self.outputs += super().end_step(*args, **fields)
 
     def tokens(self):
         return Counter(output.request_id for output in self.outputs for _ in output.new_token_ids)
@@ -71,12 +59,12 @@ class Engine:
 def session_ahead_of_a_load(engine):
     """Each fits a pool of six alone."""
     engine.add("session", 4, resumable=True)
-    engine.step()
+    engine.run_steps()
     engine.add("a", 12, loads=True)
-    engine.step()
+    engine.run_steps()
     engine.add("session", 12, resumable=True)
-    engine.step(**LOADED)
-    engine.step(8)
+    engine.run_steps(**LOADED)
+    engine.run_steps(8)
 
 
 def fail_a_sync_load(engine):
@@ -84,9 +72,10 @@ def fail_a_sync_load(engine):
     with mock.patch.object(engine.scheduler.connector, "get_num_new_matched_tokens", return_value=(4, False)):
         engine.add("b", 6, 4)
         first, second = engine.scheduler.schedule(), engine.scheduler.schedule()
-    engine.land(first, invalid_block_ids={engine.scheduler.kv_cache_manager.get_block_ids("b")[0][0]})
-    engine.land(second)
-    engine.step(8)
+    blocks = engine.scheduler.kv_cache_manager.get_block_ids("b")[0]
+    engine.end_step(first, KVConnectorOutput(invalid_block_ids={blocks[0]}))
+    engine.end_step(second, KVConnectorOutput())
+    engine.run_steps(8)
 
 
 def aborted_during_its_load(connector_name):
@@ -94,9 +83,9 @@ def aborted_during_its_load(connector_name):
     engine.rename_connector(connector_name)
     engine.scheduler.connector.request_finished_all_groups = lambda request, block_ids: (True, None)
     engine.add("a", 8, loads=True)
-    engine.step()
-    engine.scheduler.finish_requests("a", RequestStatus.FINISHED_ABORTED)
-    engine.step()
+    engine.run_steps()
+    engine.abort("a")
+    engine.run_steps()
     return engine
 
 
@@ -191,10 +180,10 @@ def test_a_request_does_not_get_the_prompt_logprobs_of_the_last_one_with_its_id(
     engine = Engine(async_scheduling=True)
     engine.add("a", 4)
     old = engine.scheduler.schedule()
-    engine.scheduler.finish_requests("a", RequestStatus.FINISHED_ABORTED)
+    engine.abort("a")
     engine.add("a", 4)
-    engine.land(old, prompt_logprobs={"a": "of the old prompt"})
-    engine.step()
+    engine.end_step(old, prompt_logprobs_dict={"a": "of the old prompt"})
+    engine.run_steps()
     assert [output.new_prompt_logprobs_tensors for output in engine.outputs] == [None]
 
 
@@ -208,29 +197,29 @@ def test_a_rule_that_is_left_out_does_not_come_along_with_another(monkeypatch):
 @pytest.mark.parametrize("only_report", [LOADED, SAVED])
 def test_blocks_are_not_held_for_ever_for_a_second_report(only_report, skip_ahead, log):
     engine = aborted_during_its_load("ThirdPartyConnector")
-    engine.step(**only_report)
+    engine.run_steps(**only_report)
     skip_ahead(PATIENCE_SECONDS - 10)
-    engine.step()
+    engine.run_steps()
     assert free_blocks(engine.scheduler) == 2
     skip_ahead(PATIENCE_SECONDS)
-    engine.step()
+    engine.run_steps()
     assert (free_blocks(engine.scheduler), engine.scheduler.has_requests()) == (4, False)
     assert "no longer waiting" in log.text
 
 
 def test_a_load_whose_connector_always_reports_is_awaited_without_limit(skip_ahead):
     engine = aborted_during_its_load("MooncakeConnector")
-    engine.step(**SAVED)
+    engine.run_steps(**SAVED)
     skip_ahead(10**6)
-    engine.step()
+    engine.run_steps()
     assert free_blocks(engine.scheduler) == 2
-    engine.step(**LOADED)
+    engine.run_steps(**LOADED)
     assert free_blocks(engine.scheduler) == 4
 
 
 def test_lmcache_frees_an_aborted_load_with_the_report_of_the_load_alone():
     engine = aborted_during_its_load("LMCacheMPConnector")
-    engine.step(**LOADED)
+    engine.run_steps(**LOADED)
     assert free_blocks(engine.scheduler) == 4
 
 
@@ -238,7 +227,7 @@ def test_lmcache_frees_an_aborted_load_with_the_report_of_the_load_alone():
 def test_polling_rests_between_steps_without_the_engines_loop_and_stops_for_a_pause():
     engine = aborted_during_its_load("MooncakeConnector")
     with mock.patch("time.sleep") as sleep:
-        engine.step(3)
+        engine.run_steps(3)
     assert (sleep.call_count, engine.scheduler.has_requests()) == (3, True)
     engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
     assert not engine.scheduler.has_requests()

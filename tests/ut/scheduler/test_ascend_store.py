@@ -24,7 +24,8 @@ from vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store import (
 from vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.backend.mooncake_backend import MooncakeBackend
 
 from kv_patches.verify.harness import peer
-from kv_patches.verify.harness.engine import Setup, free_blocks, make_request, make_scheduler, model_output
+from kv_patches.verify.harness.driver import Driver
+from kv_patches.verify.harness.engine import Setup, free_blocks
 
 POOL = 64
 
@@ -46,27 +47,27 @@ def idle_thread(kind):
     return thread
 
 
-class Server:
+class Server(Driver):
     def __init__(self, transfer, busy):
-        self.setup = Setup(
-            pool=POOL, block_size=16, async_scheduling=False, prefix_caching=True, transfer=transfer
+        super().__init__(
+            Setup(pool=POOL, block_size=16, async_scheduling=False, prefix_caching=True, transfer=transfer)
         )
-        self.scheduler = make_scheduler(self.setup)
         self.worker = worker = object.__new__(pool_worker.KVPoolWorker)
         worker.kv_send_thread = idle_thread(kv_transfer.KVCacheStoreSendingThread)
         worker.kv_recv_thread = idle_thread(kv_transfer.KVCacheStoreRecvingThread)
         worker.use_layerwise, worker.load_async, worker.tp_rank = False, True, 0
         worker.group_uses_align_state = [False]
         if busy:  # The ranks save only in a step that has a forward pass.
-            self.scheduler.add_request(make_request(self.setup, "busy", [3] * 4, 1))
+            self.add_request("busy", [3] * 4)
 
     def load(self):
-        self.scheduler.add_request(request := make_request(self.setup, "a", list(range(80)), 1))
+        request = self.add_request("a", range(80))
         self.step()
         assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
 
-    def abort(self):
-        self.scheduler.finish_requests("a", RequestStatus.FINISHED_ABORTED)
+    def end_load(self):
+        self.worker.kv_recv_thread.set_finished_request("a")
+        self.step()
 
     def step(self, pulled=()):
         batch = self.scheduler.schedule()
@@ -74,10 +75,7 @@ class Server:
         if batch.total_num_scheduled_tokens:
             self.worker.wait_for_save(metadata)
         saved, loaded = self.worker.get_finished(batch.finished_req_ids, metadata)
-        report = KVConnectorOutput(finished_sending=saved, finished_recving={*loaded, *pulled})
-        names = list(batch.num_scheduled_tokens)
-        output = model_output(names, sampled_token_ids=[[7] for _ in names], kv_connector_output=report)
-        self.scheduler.update_from_output(batch, output)
+        self.end_step(batch, KVConnectorOutput(finished_sending=saved, finished_recving={*loaded, *pulled}))
 
     def is_drained(self):
         return free_blocks(self.scheduler) == POOL and not self.scheduler.has_requests()
@@ -95,21 +93,19 @@ def scripted_store(monkeypatch):
 def test_the_stores_own_load_keeps_its_blocks_until_it_ends_and_no_longer(busy):
     server = Server(store("kv_both", load_async=True), busy)
     server.load()
-    server.abort()
+    server.abort("a")
     for _ in range(3):
         server.step()
     assert free_blocks(server.scheduler) == POOL - 4
-    server.worker.kv_recv_thread.set_finished_request("a")
-    server.step()
+    server.end_load()
     assert server.is_drained()
 
 
 def test_an_abort_between_the_load_and_the_first_step_frees_the_blocks():
     server = Server(store("kv_both", load_async=True), busy=False)
     server.load()
-    server.worker.kv_recv_thread.set_finished_request("a")
-    server.step()
-    server.abort()
+    server.end_load()
+    server.abort("a")
     server.step()
     assert server.is_drained()
 
@@ -117,8 +113,7 @@ def test_an_abort_between_the_load_and_the_first_step_frees_the_blocks():
 def test_a_loaded_request_that_has_run_is_still_held_for_its_save():
     server = Server(store("kv_both", load_async=True), busy=False)
     server.load()
-    server.worker.kv_recv_thread.set_finished_request("a")
-    server.step()
+    server.end_load()
     server.step()
     assert server.scheduler.requests["a"].is_finished()
     server.step()
@@ -131,7 +126,7 @@ def test_the_load_of_another_connector_waits_for_no_save():
     server = Server({**both, "kv_role": "kv_consumer"}, busy=True)
     server.scheduler.connector._connectors[0].peer.scripts["a"] = peer.Transfers(peer.Load(79))
     server.load()
-    server.abort()
+    server.abort("a")
     server.step()
     assert free_blocks(server.scheduler) == POOL - 5
     server.step(pulled={"a"})

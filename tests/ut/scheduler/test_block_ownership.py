@@ -9,37 +9,28 @@ from vllm.v1.outputs import KVConnectorOutput
 
 from kv_patches.scheduler.block_ownership import LATE_REPORTS
 from kv_patches.verify.harness import peer
-from kv_patches.verify.harness.engine import Setup, free_blocks, model_output
+from kv_patches.verify.harness.driver import Driver
+from kv_patches.verify.harness.engine import Setup, free_blocks
 from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.peer import Load, Save, Transfers
-from kv_patches.verify.harness.simulation import prepare, simulate
+from kv_patches.verify.harness.simulation import simulate
 
 pytestmark = pytest.mark.patch("worker.block-ownership")
 
-NEVER = (10**6,)
 LOADED, SAVED = {"finished_recving": {"a"}}, {"finished_sending": {"a"}}
 
 
-def after_steps(count, client):
-    simulation = prepare(
-        Setup(tp=2, block_size=16, pool=4, async_scheduling=False, transfer=peer.transfer()), client
-    )
-    for _ in range(count):
-        simulation.step()
-    return simulation.scheduler
+@pytest.fixture
+def driver():
+    return Driver(Setup(tp=2, block_size=16, pool=4, async_scheduling=False, transfer=peer.transfer()))
 
 
-def aborted_during_its_load():
-    return after_steps(2, job("a", 40, 4, Transfers(Load(32, ticks=NEVER), (Save(ticks=NEVER),)), aborts=1))
-
-
-def report(scheduler, **reports):
-    batch = scheduler.schedule()
-    names = list(batch.num_scheduled_tokens)
-    merged = KVConnectorOutput(**reports)
-    output = model_output(names, sampled_token_ids=[[1] for _ in names], kv_connector_output=merged)
-    scheduler.update_from_output(batch, output)
-    return merged
+def abort_during_its_load(driver):
+    driver.add_request("a", range(40), 4, Transfers(Load(32), (Save(),)))
+    driver.run_steps()
+    driver.abort("a")
+    driver.run_steps()
+    return driver.scheduler
 
 
 @pytest.mark.parametrize(
@@ -52,40 +43,41 @@ def report(scheduler, **reports):
         [SAVED, SAVED, LOADED | SAVED],
     ],
 )
-def test_blocks_are_freed_by_the_last_transfer_and_only_once(reports):
-    scheduler = aborted_during_its_load()
+def test_blocks_are_freed_by_the_last_transfer_and_only_once(driver, reports):
+    scheduler = abort_during_its_load(driver)
     for each in reports:
         assert free_blocks(scheduler) == 2
         assert scheduler.has_requests(), "the engine must keep stepping, or no report comes"
-        report(scheduler, **each)
+        driver.run_steps(**each)
     assert (free_blocks(scheduler), scheduler.requests, scheduler.has_requests()) == (4, {}, False)
-    report(scheduler, **LOADED, **SAVED)
+    driver.run_steps(**LOADED, **SAVED)
     assert free_blocks(scheduler) == 4
 
 
-def test_reports_about_a_running_request_are_counted_and_change_nothing():
-    scheduler = after_steps(1, job("a", 40, 8))
-    before = LATE_REPORTS.count
-    report(scheduler, **LOADED, **SAVED)
+def test_reports_about_a_running_request_are_counted_and_change_nothing(driver):
+    driver.add_request("a", range(40), 8)
+    driver.run_steps()
+    scheduler, before = driver.scheduler, LATE_REPORTS.count
+    driver.run_steps(**LOADED, **SAVED)
     assert (free_blocks(scheduler), len(scheduler.running)) == (1, 1)
     assert LATE_REPORTS.count == before + 2
 
 
-def test_the_connector_sees_late_reports_and_the_caller_keeps_them():
-    scheduler = after_steps(0, job("a", 40, 8))
-    seen = []
+def test_the_connector_sees_late_reports_and_the_caller_keeps_them(driver):
+    scheduler, seen = driver.scheduler, []
     scheduler.connector.update_connector_output = lambda output: seen.append(set(output.finished_sending))
-    assert report(scheduler, **SAVED).finished_sending == {"a"}
+    driver.end_step(scheduler.schedule(), report := KVConnectorOutput(**SAVED))
+    assert report.finished_sending == {"a"}
     assert seen == [{"a"}]
 
 
-def test_a_report_that_the_connector_adds_ends_only_its_own_hold():
-    scheduler = aborted_during_its_load()
+def test_a_report_that_the_connector_adds_ends_only_its_own_hold(driver):
+    scheduler = abort_during_its_load(driver)
     with mock.patch.object(scheduler.connector, "update_connector_output") as update:
         update.side_effect = lambda output: setattr(output, "finished_sending", {"a"})
-        report(scheduler)
+        driver.run_steps()
     assert free_blocks(scheduler) == 2
-    report(scheduler, **LOADED)
+    driver.run_steps(**LOADED)
     assert free_blocks(scheduler) == 4
 
 

@@ -11,7 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiCo
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 
 from kv_patches.verify.harness import peer
-from kv_patches.verify.harness.engine import Setup, make_config, make_request, make_scheduler, model_output
+from kv_patches.verify.harness.driver import Driver
+from kv_patches.verify.harness.engine import Setup, make_config, make_scheduler
 from kv_patches.verify.harness.jobs import Job, job
 from kv_patches.verify.harness.server.answers import END_OF_THOUGHT
 from kv_patches.verify.harness.simulation import simulate
@@ -23,41 +24,38 @@ any_release = pytest.mark.patch("scheduler.reused-id")
 
 def preempted_in_flight(role=None):
     """Request b is preempted while its first token is on the way. Returns the step that has it."""
-    setup = Setup(pool=2, transfer=role and peer.transfer(role))
-    scheduler = make_scheduler(setup)
-    scheduler.add_request(make_request(setup, "a", [1, 2, 3, 4], 2))
-    scheduler.add_request(request := make_request(setup, "b", [5, 6, 7, 8], 3))
-    batch = scheduler.schedule()
-    output = model_output(["a", "b"], sampled_token_ids=[[9], [9]])
-    scheduler.schedule()
+    driver = Driver(Setup(pool=2, transfer=role and peer.transfer(role)))
+    driver.add_request("a", [1, 2, 3, 4], 2)
+    request = driver.add_request("b", [5, 6, 7, 8], 3)
+    step = driver.scheduler.schedule()
+    assert step.num_scheduled_tokens.keys() == {"a", "b"}
+    driver.scheduler.schedule()
     assert request.num_preemptions == 1
-    return scheduler, request, (batch, output)
+    return driver, request, step
 
 
 @stale_output
 def test_a_kept_output_is_delivered_and_leaves_the_counters_at_zero():
-    scheduler, request, step = preempted_in_flight()
+    driver, request, step = preempted_in_flight()
     assert (request.num_computed_tokens, request.num_output_placeholders) == (0, 0)
-    outputs = scheduler.update_from_output(*step)[0].outputs
+    outputs = driver.end_step(step)
     assert [len(output.new_token_ids) for output in outputs if output.request_id == "b"] == [1]
     assert (request.num_computed_tokens, request.num_output_placeholders) == (0, 0)
 
 
 @stale_output
 def test_a_request_does_not_resume_until_its_kept_output_is_in():
-    from vllm.v1.request import RequestStatus
-
-    scheduler, _, step = preempted_in_flight()
-    scheduler.finish_requests("a", RequestStatus.FINISHED_ABORTED)
-    assert scheduler.schedule().num_scheduled_tokens == {}
-    scheduler.update_from_output(*step)
-    assert scheduler.schedule().num_scheduled_tokens == {"b": 5}
+    driver, _, step = preempted_in_flight()
+    driver.abort("a")
+    assert driver.scheduler.schedule().num_scheduled_tokens == {}
+    driver.end_step(step)
+    assert driver.scheduler.schedule().num_scheduled_tokens == {"b": 5}
 
 
 @kv_delivery
 def test_a_producer_drops_stale_output():
-    scheduler, request, step = preempted_in_flight("kv_producer")
-    assert [output.request_id for output in scheduler.update_from_output(*step)[0].outputs] == ["a"]
+    driver, request, step = preempted_in_flight("kv_producer")
+    assert [output.request_id for output in driver.end_step(step)] == ["a"]
     assert request.num_output_tokens == 0
 
 

@@ -7,7 +7,8 @@ import pytest
 pytest.importorskip("vllm.utils.hashing")
 
 from kv_patches.verify.harness import peer
-from kv_patches.verify.harness.engine import HAS_V1_RUNNER, Setup, make_request, make_scheduler, model_output
+from kv_patches.verify.harness.driver import Driver
+from kv_patches.verify.harness.engine import HAS_V1_RUNNER, Setup
 from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.peer import Load, Transfers
 from kv_patches.verify.harness.server.answers import VOCABULARY
@@ -72,15 +73,11 @@ def test_an_embedding_whose_load_fails_is_computed_since_its_error_would_stop_th
 
 @pytest.mark.skipif(not (HAS_V1_RUNNER and before("0.30")), reason="no patch defers or reuses frees here")
 def test_a_deferred_free_does_not_make_a_prefix_look_common_to_all():
-    from vllm.v1.request import RequestStatus
-
-    setup = Setup(prefix_caching=True, transfer=DECODE_SERVER)
-    scheduler = make_scheduler(setup)
+    driver = Driver(Setup(prefix_caching=True, transfer=DECODE_SERVER))
     for name, token in {"a": 1, "shares": 1, "other": 2}.items():
-        scheduler.add_request(make_request(setup, name, [token] * 9, 8))
-    first = scheduler.schedule()
-    scheduler.schedule()
-    names = list(first.num_scheduled_tokens)
-    scheduler.update_from_output(first, model_output(names, sampled_token_ids=[[7] for _ in names]))
-    scheduler.finish_requests("shares", RequestStatus.FINISHED_ABORTED)
-    assert scheduler.schedule().num_common_prefix_blocks == [0]
+        driver.add_request(name, [token] * 9, 8)
+    first = driver.scheduler.schedule()
+    driver.scheduler.schedule()
+    driver.end_step(first)
+    driver.abort("shares")
+    assert driver.scheduler.schedule().num_common_prefix_blocks == [0]

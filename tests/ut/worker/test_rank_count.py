@@ -6,7 +6,6 @@ pytest.importorskip("vllm.utils.hashing")
 
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT as EMPTY
-from vllm.v1.request import RequestStatus
 
 from kv_patches.verify.harness.reports.decoder import Decoder, Ending
 from kv_patches.verify.harness.reports.stages import output
@@ -127,7 +126,7 @@ def test_a_late_repeat_does_not_count_towards_the_next_load():
 def test_the_count_of_an_aborted_load_lasts_until_the_load_ends():
     decoder, aggregator, loaded = Decoder(), KVOutputAggregator(2), {"finished_recving": {"a"}}
     decoder.admit("a")
-    decoder.scheduler.finish_requests("a", RequestStatus.FINISHED_ABORTED)
+    decoder.abort("a")
     decoder.hear(merge(aggregator, output(**loaded), output()))
     assert not decoder.is_idle
     decoder.hear(merge(aggregator, output(), output(**loaded)))

@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm_ascend.distributed.kv_transfer.kv_p2p import mooncake_hybrid_connector as module
 
 from kv_patches.verify.harness import engine
-from kv_patches.verify.harness.reports.decoder import Decoder, only_rank
+from kv_patches.verify.harness.reports.decoder import Decoder, only_rank, remote_parameters
 
 PORT = 1000
 
@@ -71,14 +71,7 @@ def _meet_prefill(thread: Any, prefill_tp: int) -> None:
 
 def metadata_of(request_id: str, groups: list[list[int]]) -> Any:
     metadata = module.MooncakeConnectorMetadata()
-    parameters = {
-        "remote_block_ids": groups,
-        "remote_engine_id": "prefill",
-        "remote_request_id": request_id,
-        "remote_host": "127.0.0.1",
-        "remote_port": PORT,
-    }
-    metadata.add_new_req(request_id, groups, 1, parameters)
+    metadata.add_new_req(request_id, groups, 1, remote_parameters(request_id, groups, PORT))
     metadata.reqs_in_batch.add(request_id)
     return metadata
 

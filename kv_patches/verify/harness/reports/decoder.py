@@ -12,7 +12,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector import factory
 
 from kv_patches.verify.harness import engine, peer
-from kv_patches.verify.harness.engine import model_output
+from kv_patches.verify.harness.driver import Driver
 from kv_patches.verify.harness.reports import stages
 
 BLOCK_SIZE = 32
@@ -27,14 +27,14 @@ class Ending(Enum):
     RESUMED = "runs on the loaded blocks"
 
 
-class Decoder:
+class Decoder(Driver):
     def __init__(
         self,
         windows: tuple[int | None, ...] = ONE_GROUP,
         policy: str = "fail",
         connector: dict[str, Any] | None = None,
     ) -> None:
-        self.setup = engine.Setup(
+        setup = engine.Setup(
             block_size=BLOCK_SIZE,
             async_scheduling=False,
             prefix_caching=connector is not None,
@@ -43,37 +43,30 @@ class Decoder:
         )
         # On 0.18 a server turns the hybrid cache manager off for some connectors. One group does not need it.
         with mock.patch.object(factory, "supports_hma", return_value=True):
-            self.scheduler = engine.make_scheduler(self.setup)
+            super().__init__(setup)
         self.endings: dict[str, Ending] = {}
 
     def admit(self, request_id: str) -> list[list[int]]:
         """The scripted connector asks for a load that no rank runs. Returns its blocks, by cache group."""
-        scripted = self.scheduler.connector.peer
-        scripted.scripts[request_id] = peer.Transfers(peer.Load(LOADED))
-        self.scheduler.add_request(engine.make_request(self.setup, request_id, [7] * (LOADED + 1), 1))
+        self.add_request(request_id, [7] * (LOADED + 1), transfers=peer.Transfers(peer.Load(LOADED)))
         self.endings[request_id] = Ending.WAITS
         self.hear(None)
-        return [list(table) for table in scripted.open.pop().tables]
+        return [list(table) for table in self.scheduler.connector.peer.open.pop().tables]
 
     def hear(self, report: Any) -> None:
         """One step that ends with this report, and one more to act on it."""
         for each in (report, None):
             self.end_step(self.scheduler.schedule(), each)
 
-    def end_step(self, step: Any, report: Any) -> None:
-        names = list(step.num_scheduled_tokens)
+    def end_step(self, step: Any, report: Any = None, **fields: Any) -> list[Any]:
         for name, tokens in step.num_scheduled_tokens.items():
             if self.endings[name] is Ending.WAITS:
                 self.endings[name] = Ending.RESUMED if tokens == 1 else Ending.RECOMPUTED
-        output = model_output(names, sampled_token_ids=[[9] for _ in names], kv_connector_output=report)
-        for outputs in self.scheduler.update_from_output(step, output).values():
-            for each in outputs.outputs:
-                if str(each.finish_reason) == "error":
-                    self.endings[each.request_id] = Ending.ERROR
-
-    @property
-    def is_idle(self) -> bool:
-        return not self.scheduler.requests and engine.free_blocks(self.scheduler) == self.setup.pool
+        outputs = super().end_step(step, report, **fields)
+        self.endings |= {
+            each.request_id: Ending.ERROR for each in outputs if str(each.finish_reason) == "error"
+        }
+        return outputs
 
     def follow(self, connector: Any, until: Callable[[], bool] | None = None, limit_s: float = 10) -> None:
         """Steps with a worker's connector until the server is idle, or the time is up."""
@@ -81,6 +74,17 @@ class Decoder:
         while not (until() if until else self.is_idle) and time.monotonic() < deadline:
             self.hear(poll(connector))
             time.sleep(0.005)
+
+
+def remote_parameters(request_id: str, groups: list[list[int]], port: int) -> dict[str, Any]:
+    """The `kv_transfer_params` of a prefill server that has the request in the same blocks."""
+    return {
+        "remote_block_ids": groups,
+        "remote_engine_id": "prefill",
+        "remote_request_id": request_id,
+        "remote_host": "127.0.0.1",
+        "remote_port": port,
+    }
 
 
 def poll(connector: Any) -> Any:

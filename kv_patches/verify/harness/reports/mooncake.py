@@ -132,7 +132,7 @@ class DecodeServer(Decoder):
         }
         sampling = {"extra_args": {"kv_transfer_params": {"do_remote_prefill": True, **usual, **parameters}}}
         prompt = [7] * BLOCK_SIZE + [10 + len(self.endings)] * (BLOCK_SIZE + 1)
-        self.scheduler.add_request(engine.make_request(self.setup, request_id, prompt, max_tokens, sampling))
+        self.add_request(request_id, prompt, max_tokens, sampling=sampling)
         self.endings[request_id] = Ending.WAITS
 
     def step(self) -> None:

@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.platforms import current_platform
 
 from kv_patches.verify.harness import engine
-from kv_patches.verify.harness.reports.decoder import BLOCK_SIZE, Decoder, only_rank
+from kv_patches.verify.harness.reports.decoder import BLOCK_SIZE, Decoder, only_rank, remote_parameters
 
 TRANSFER = {"kv_connector": "NixlConnector", "kv_role": "kv_consumer", "kv_buffer_device": "cpu"}
 CONNECTOR = KVConnectorFactory.get_connector_class(KVTransferConfig(**TRANSFER))
@@ -72,14 +72,7 @@ def make_connector(decoder: Decoder) -> Any:
 
 def metadata_of(request_id: str, groups: list[list[int]]) -> Any:
     metadata = _home.NixlConnectorMetadata()
-    parameters = {
-        "remote_block_ids": groups,
-        "remote_engine_id": "prefill",
-        "remote_request_id": request_id,
-        "remote_host": "127.0.0.1",
-        "remote_port": 0,
-    }
-    metadata.add_new_req_to_recv(request_id, groups, parameters)
+    metadata.add_new_req_to_recv(request_id, groups, remote_parameters(request_id, groups, 0))
     return metadata
 
 

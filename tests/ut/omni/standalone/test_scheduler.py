@@ -16,35 +16,29 @@ SCHEDULERS = {
 
 class Engine:
     def __init__(self, kind):
-        from kv_patches.verify.harness import engine
+        from vllm_omni.outputs import OmniModelRunnerOutput
 
-        self.harness, self.setup = engine, engine.Setup(async_scheduling=False, scheduler=SCHEDULERS[kind])
-        self.scheduler = engine.make_scheduler(self.setup)
+        from kv_patches.verify.harness.driver import Driver
+        from kv_patches.verify.harness.engine import Setup
+
+        self.driver = Driver(Setup(async_scheduling=False, scheduler=SCHEDULERS[kind]), OmniModelRunnerOutput)
+        self.scheduler = self.driver.scheduler
 
     def add(self, name, **extra_args):
-        request = self.harness.make_request(self.setup, name, [0], 1, {"extra_args": extra_args})
-        self.scheduler.add_request(request)
+        self.driver.add_request(name, [0], sampling={"extra_args": extra_args})
 
     def add_by_handle(self, name):
         self.add(name, **{wire.HANDLE: HANDLE, wire.INPUT_LIMIT: 4})
 
     def step(self, **arrived):
         """Returns the outputs by request. `arrived` has the codes of each payload that came."""
-        from vllm_omni.outputs import OmniConnectorOutput, OmniModelRunnerOutput
+        from vllm_omni.outputs import OmniConnectorOutput
 
         self.last = self.scheduler.schedule()
-        names = list(self.last.num_scheduled_tokens)
         metadata = {name: {"code_predictor_codes": codes} for name, codes in arrived.items()}
         report = OmniConnectorOutput(stage_recv_req_ids=set(arrived), request_metadata=metadata)
         report.sender = ("127.0.0.1", 25200)
-        result = OmniModelRunnerOutput(
-            req_ids=names,
-            req_id_to_index={name: index for index, name in enumerate(names)},
-            sampled_token_ids=[[1] for _ in names],
-            omni_connector_output=report,
-        )
-        batches = self.scheduler.update_from_output(self.last, result).values()
-        outputs = [output for batch in batches for output in batch.outputs]
+        outputs = self.driver.end_step(self.last, omni_connector_output=report)
         assert len({output.request_id for output in outputs}) == len(outputs)
         return {output.request_id: output for output in outputs}
 
@@ -106,11 +100,9 @@ def test_a_request_that_times_out_is_answered(engine):
 
 
 def test_nothing_is_kept_for_a_request_aborted_as_its_payload_comes(engine):
-    from vllm.v1.request import RequestStatus
-
     engine.add_by_handle("gone")
     engine.step(gone=[1])
-    engine.scheduler.finish_requests("gone", RequestStatus.FINISHED_ABORTED)
+    engine.driver.abort("gone")
     engine.step()
     assert engine.remembered() == []
 
