@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,18 @@ INTRODUCTION = """\
 # Support table
 
 `make matrix` writes this page from what `kv-patches verify` shows on each release, with all patches on.
+A range stands for the releases of the matrix within it.
 
-- **fixed**: the fault shows with patches off, and not with them on. For `omni.standalone` it means that the
+- Fixed: the fault shows with patches off, and not with them on. For `omni.standalone` it means that the
   feature works, and for `omni.spinning-sender` that the speed-up does.
-- not needed: the release has the fix, or never had the fault.
-- *unsupported*: the patch is not offered on that release.
+- Not needed: the release has the fix, or never had the fault.
+- Unsupported: the patch is not offered on that release.
 
 vllm-ascend and vllm-omni also get the patches of the vllm that they run on. Any other release or
 build gets the patches that its code needs, marked *untested*.
 """
-_MARKUP = {FIXED: "**fixed**", UNSUPPORTED: "*unsupported*"}
+_COLUMNS = (FIXED, NOT_NEEDED, UNSUPPORTED)
+_RELEASES = "The matrix has "
 
 Report = dict[str, Any]
 Cells = dict[tuple[str, str], str]
@@ -68,16 +71,19 @@ def read() -> Cells:
     cells: Cells = {}
     releases: list[str] = []
     for line in PAGE.read_text(encoding="utf-8").splitlines():
-        name, *values = (text.strip(" *`") for text in line.strip("|").split("|"))
-        if name == "Patch":
-            releases = values
+        if line.startswith(_RELEASES):
+            releases = line.removeprefix(_RELEASES).rstrip(".").split(", ")
         elif line.startswith("| `"):
-            cells |= {(name, release): value for release, value in zip(releases, values, strict=True)}
+            name, *columns = (text.strip(" `") for text in line.strip("|").split("|"))
+            for value, ranges in zip(_COLUMNS, columns, strict=True):
+                for ends in (text.split(" to ") for text in ranges.split(", ") if text):
+                    span = releases[releases.index(ends[0]) : releases.index(ends[-1]) + 1]
+                    cells |= {(name, release): value for release in span}
     return cells
 
 
 def record(environment: str, report: Report) -> None:
-    """Rewrites one release's column. A release that the matrix does not list has none."""
+    """Rewrites what the page says of one release, if the matrix lists it."""
     if environment in ENVIRONMENTS:
         engine, release = ENVIRONMENTS[environment]
         own = (patch for patch in report["patches"] if CATALOGUE[patch["name"]].engine is engine)
@@ -90,11 +96,16 @@ def render(cells: Cells) -> str:
 
 
 def _table(engine: Engine, cells: Cells) -> Iterator[str]:
-    yield f"## {engine.distribution}\n"
-    yield f"| Patch | {' | '.join(engine.releases)} |"
-    yield "| --- " * (1 + len(engine.releases)) + "|"
+    yield f"## {engine.distribution}\n\n{_RELEASES}{', '.join(engine.releases)}.\n"
+    yield f"| Patch | {' | '.join(column.capitalize() for column in _COLUMNS)} |"
+    yield "| --- " * (1 + len(_COLUMNS)) + "|"
     for patch in CATALOGUE.patches:
         if patch.engine is engine:
-            values = (cells.get((patch.name, release), NOT_RUN) for release in engine.releases)
-            yield f"| `{patch.name}` | {' | '.join(_MARKUP.get(value, value) for value in values)} |"
+            row = {release: cells.get((patch.name, release)) for release in engine.releases}
+            yield f"| `{patch.name}` | {' | '.join(_ranges(row, column) for column in _COLUMNS)} |"
     yield ""
+
+
+def _ranges(row: dict[str, str | None], wanted: str) -> str:
+    spans = (list(span) for value, span in groupby(row, row.get) if value == wanted)
+    return ", ".join(span[0] if len(span) == 1 else f"{span[0]} to {span[-1]}" for span in spans)

@@ -23,7 +23,7 @@ def test_the_generated_pages_are_current():
 @each_patch
 def test_the_support_table_agrees_with_the_declaration(patch):
     cells = support.read()
-    row = {release: cells[patch.name, release] for release in patch.engine.releases}
+    row = {release: cells.get((patch.name, release), support.NOT_RUN) for release in patch.engine.releases}
     assert support.NOT_RUN not in row.values(), "run `make matrix`"
     assert {release for release, cell in row.items() if cell == support.FIXED} == set(patch.tested)
     for release, cell in row.items():
