@@ -23,7 +23,7 @@ MOONCAKE = "mooncake-transfer-engine-non-cuda==0.3.13.post1"
 ROUTER = "vllm-router==0.1.17"
 LINT = ["ruff", "mypy", "nox", "matplotlib"]
 TESTED_ALWAYS = ("vllm-0.26.0", "ascend-0.26.0rc1", "omni-0.26.0", "vllm-0.35.0")
-ASCEND_WITHOUT_WHEEL = ("0.27.1rc1", "0.28.0rc1")
+ASCEND_WITHOUT_WHEEL = ("0.23.0.post1", "0.27.1rc1", "0.28.0rc1")
 EXTRA = {
     "vllm-0.10.0": ["transformers==4.53.3"],
     "vllm-0.10.1.1": ["transformers<4.56"],
