@@ -1,6 +1,14 @@
 """One folder for each of the engines' KV connectors, and beside them what they share."""
 
-from kv_patches.connectors import ascend_hybrid, ascend_mooncake, mooncake, mooncake_store, multi, nixl
+from kv_patches.connectors import (
+    ascend_hybrid,
+    ascend_mooncake,
+    ascend_store,
+    mooncake,
+    mooncake_store,
+    multi,
+    nixl,
+)
 from kv_patches.runtime import Patch
 
 PATCHES: tuple[Patch, ...] = (
@@ -10,4 +18,5 @@ PATCHES: tuple[Patch, ...] = (
     *nixl.PATCHES,
     *ascend_hybrid.PATCHES,
     *ascend_mooncake.PATCHES,
+    *ascend_store.PATCHES,
 )

@@ -12,10 +12,8 @@ import math
 import time
 from collections.abc import Callable
 from enum import Enum, auto
-from types import ModuleType
-from typing import Protocol
 
-from kv_patches.runtime import VLLM, Hook, Intervention, defines, logger, members, own_class, state_of, wrap
+from kv_patches.runtime import VLLM, Intervention, logger, members, wrap
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.attach import enables, rule
 from kv_patches.scheduler.protocols import (
@@ -25,7 +23,6 @@ from kv_patches.scheduler.protocols import (
     Result,
     SaveAnswer,
     Scheduler,
-    SchedulerOutput,
 )
 
 LATE_REPORTS = Intervention("late_reports", "Transfer reports that no request was waiting for")
@@ -37,7 +34,6 @@ POLLING = "polling"
 
 PATIENCE_SECONDS = 60
 _REPORT_EVERY_LOAD = ("Nixl", "Mooncake", "Offloading", "SimpleCPUOffload", "AscendStore")
-_ASCEND_STORE = "vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.pool_scheduler"
 
 
 class Hold(Enum):
@@ -100,7 +96,7 @@ def _patience(loader: object, awaited: Hold) -> float:
 
     NIXL, Mooncake and the offloading connectors report the load, and ask for no save that they do not make.
     LMCache's MP connector asks to save every request, and reports only the load when its server is down.
-    vllm-ascend's store is mended below.
+    vllm-ascend's store reports every load with `worker.ascend-store-loads`.
     """
     if awaited is Hold.LOAD and releases.is_kind(loader, *_REPORT_EVERY_LOAD):
         return math.inf
@@ -254,99 +250,6 @@ class BlockOwnership:
             time.sleep(0.001)
 
 
-class _StoreScheduler(Protocol):
-    _loading_req_ids: set[str]
-    _delayed_free_req_ids: set[str]
-    _request_trackers: dict[str, object]
-
-
-class _StoreMetadata(Protocol):
-    loading_req_ids: set[str]
-    """The loads that the ranks may report."""
-
-
-class _StoreLoads:
-    """vllm-ascend's store never reports an aborted load, and asks for a save that it may never make."""
-
-    def __init__(self, store: _StoreScheduler) -> None:
-        self.unreported: set[str] = set()
-        self.not_yet_run: set[str] = set()
-
-
-def _note_load(
-    update: Callable[[Request, object, int], None],
-    store: _StoreScheduler,
-    request: Request,
-    blocks: object,
-    num_external_tokens: int,
-) -> None:
-    update(request, blocks, num_external_tokens)
-    loads = state_of(store, _StoreLoads)
-    if num_external_tokens and request.request_id in store._loading_req_ids:
-        loads.unreported.add(request.request_id)
-        loads.not_yet_run.add(request.request_id)
-    else:
-        loads.not_yet_run.discard(request.request_id)
-
-
-def _await_every_load(
-    build: Callable[[SchedulerOutput], _StoreMetadata],
-    store: _StoreScheduler,
-    scheduler_output: SchedulerOutput,
-) -> _StoreMetadata:
-    metadata = build(scheduler_output)
-    metadata.loading_req_ids |= state_of(store, _StoreLoads).unreported
-    return metadata
-
-
-def _note_reports(
-    update: Callable[[KVConnectorOutput], None], store: _StoreScheduler, connector_output: KVConnectorOutput
-) -> None:
-    state_of(store, _StoreLoads).unreported.difference_update(connector_output.finished_recving or ())
-    update(connector_output)
-
-
-def _save_only_what_ran(
-    finish: Callable[[Request], SaveAnswer], store: _StoreScheduler, request: Request
-) -> SaveAnswer:
-    request_id, not_yet_run = request.request_id, state_of(store, _StoreLoads).not_yet_run
-    has_run = request_id in store._request_trackers and request_id not in not_yet_run
-    not_yet_run.discard(request_id)
-    saves, params = finish(request)
-    if not has_run:
-        store._delayed_free_req_ids.discard(request_id)
-    return saves and has_run, params
-
-
-def _mend_ascend_store(module: ModuleType) -> None:
-    store = own_class(module, "KVPoolScheduler")
-    wrap(store, "update_state_after_alloc", _note_load)
-    wrap(store, "build_connector_meta", _await_every_load)
-    wrap(store, "update_connector_output", _note_reports)
-    wrap(store, "request_finished", _save_only_what_ran)
-    wrap(store, "request_finished_all_groups", _save_only_what_ran)
-
-
-ASCEND_STORE_HOOK = Hook(
-    _ASCEND_STORE,
-    _mend_ascend_store,
-    (
-        *members(
-            "KVPoolScheduler",
-            "update_state_after_alloc(request, blocks, num_external_tokens)",
-            "build_connector_meta(scheduler_output)",
-            "update_connector_output(connector_output)",
-            "request_finished(request, ...)",
-            "request_finished_all_groups(request, ...)",
-            "_loading_req_ids",
-            "_delayed_free_req_ids",
-            "_request_trackers",
-        ),
-        "AscendConnectorMetadata.loading_req_ids",
-    ),
-    # Later releases report every load, and ask for no save.
-    when=defines(f"{_ASCEND_STORE}:KVPoolScheduler._loading_req_ids"),
-)
 _POLLING_SEAMS = (
     *members("Scheduler", "has_finished_requests()", "has_unfinished_requests()", "pause_state"),
     "vllm.v1.core.sched.interface:PauseState.UNPAUSED",
@@ -358,8 +261,8 @@ PATCH = rule(
     upstream=releases.links("issues", 46240, 43226, 49089, 50565),
     tested=VLLM.tested(">=0.18"),
     seams=BlockOwnership.SEAMS,
+    needs=("worker.ascend-store-loads",),
     hooks=(
-        ASCEND_STORE_HOOK,
         *releases.ABORTED_LOAD_HOOKS,
         *releases.EXTRACTION_HOOKS,
         enables(POLLING, seams=_POLLING_SEAMS, when=releases.SLEEPS_ON_HOLDS),
