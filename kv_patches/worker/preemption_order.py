@@ -9,7 +9,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Protocol
 
-from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+from kv_patches.runtime import Hook, members, mentions, own_class, state_of, wrap
+
+_METHOD = "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1.handle_preemptions"
+TAKES_METADATA = ~mentions(_METHOD, "preempted_req_ids")
+"""On 0.18 it takes the preempted requests, and is called only if there are some."""
 
 
 class _HandlesPreemptions(Protocol):
@@ -61,7 +65,7 @@ HOOK = Hook(
         *members("GPUModelRunner", "update_requests(scheduler_output)", "kv_connector"),
         "vllm.v1.worker.gpu.kv_connector:ActiveKVConnector.kv_connector",
         "vllm.v1.core.sched.output:SchedulerOutput.kv_connector_metadata",
-        "vllm.distributed.kv_transfer.kv_connector.v1.base:"
-        "KVConnectorBase_V1.handle_preemptions(kv_connector_metadata)",
+        f"{_METHOD}(kv_connector_metadata)",
     ),
+    when=TAKES_METADATA,
 )
