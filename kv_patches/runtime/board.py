@@ -4,7 +4,7 @@ The board is a file in shared memory that has no name, so no cleaner can remove 
 server's last process does. A fork inherits it. Any other process of the server opens it through /proc,
 at a path that it finds in the environment.
 
-Each process maps one row of it, and only adds to the numbers there: counting is a store to memory. A
+Each process maps one row of it, and only writes the numbers there: counting is a store to memory. A
 lock, which the kernel drops at exit, marks the row as taken. The next new process takes the row over
 with its numbers, so a total never falls. No process ever waits for another.
 """
@@ -21,8 +21,7 @@ import struct
 import sys
 import tempfile
 import threading
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from kv_patches.runtime.log import announce, logger
 
@@ -63,25 +62,36 @@ class Board:
 
     def add(self, name: str) -> None:
         with self._lock:
-            if name not in self._cells:
-                keys = self._row[::2].tolist()
-                if _key(name) not in keys and 0 not in keys:
-                    return  # Only other builds of the package can have filled the row.
-                self._cells[name] = 2 * keys.index(_key(name) if _key(name) in keys else 0)
-                self._row[self._cells[name]] = _key(name)
-            self._row[self._cells[name] + 1] += 1
+            if cell := self._cell_of(name):
+                self._row[cell] += 1
 
-    def totals(self, names: Iterable[str]) -> dict[str, int]:
+    def set(self, name: str, number: int) -> None:
+        with self._lock:
+            if cell := self._cell_of(name):
+                self._row[cell] = number
+
+    def totals(self, names: Collection[str]) -> dict[str, int]:
+        rows = self.rows(names)
+        return {name: sum(row[name] for row in rows) for name in names}
+
+    def rows(self, names: Collection[str]) -> list[dict[str, int]]:
         if self._descriptor is None:
-            rows = self._row.tobytes()
+            data = self._row.tobytes()
         else:
             # Not mapped, since closing a map closes a descriptor, and that would drop this process's lock.
-            rows = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
-        by_key: Counter[int] = Counter()
-        for key, number in _CELL.iter_unpack(rows):
-            if number:
-                by_key[key] += number
-        return {name: by_key[_key(name)] for name in names}
+            data = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+        starts = range(0, len(data), _ROW_BYTES)
+        rows = (dict(_CELL.iter_unpack(data[start : start + _ROW_BYTES])) for start in starts)
+        return [{name: row.get(_key(name), 0) for name in names} for row in rows]
+
+    def _cell_of(self, name: str) -> int | None:
+        if name not in self._cells:
+            keys = self._row[::2].tolist()
+            if _key(name) not in keys and 0 not in keys:
+                return None  # Only other builds of the package can have filled the row.
+            index = 2 * keys.index(_key(name) if _key(name) in keys else 0)
+            self._row[index], self._cells[name] = _key(name), index + 1
+        return self._cells[name]
 
     def _use_private_row(self) -> None:
         self._row = memoryview(bytearray(_ROW_BYTES)).cast("Q")

@@ -9,6 +9,7 @@ import wrapt
 
 from kv_patches.runtime.board import BOARD
 from kv_patches.runtime.counters import INTERVENTIONS
+from kv_patches.runtime.gauges import held_in_server
 from kv_patches.runtime.wrapping import wrap
 
 
@@ -53,3 +54,16 @@ class Collector:
         yield applied
         for name, intervention in INTERVENTIONS.items():
             yield CounterMetricFamily(f"kv_patches_{name}", intervention.description, value=totals[name])
+        requests, blocks, oldest = (
+            GaugeMetricFamily(f"kv_patches_{name}", description, labels=["kind"])
+            for name, description in {
+                "held_requests": "Requests that wait for a transfer to end",
+                "held_blocks": "Blocks that those requests hold",
+                "oldest_hold_seconds": "The age of the oldest of those transfers",
+            }.items()
+        )
+        for kind, held in held_in_server().items():
+            requests.add_metric([kind], held.requests)
+            blocks.add_metric([kind], held.blocks)
+            oldest.add_metric([kind], held.oldest_seconds())
+        yield from (requests, blocks, oldest)

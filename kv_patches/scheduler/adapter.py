@@ -19,6 +19,7 @@ from kv_patches.scheduler.block_ownership import POLLING, BlockOwnership
 from kv_patches.scheduler.deferred_frees import DeferredFrees, Shortage
 from kv_patches.scheduler.failed_loads import FailedLoads
 from kv_patches.scheduler.flight import Fate, Flight
+from kv_patches.scheduler.held_transfers import HeldTransfers
 from kv_patches.scheduler.load_deadlock import LoadOrder
 from kv_patches.scheduler.protocols import (
     ModelRunnerOutput,
@@ -100,6 +101,7 @@ class Adapter:
         self.turn_ends = on("scheduler.streaming-input", sessions.TurnEnds, stale, unloading)
         self.sessions = on("scheduler.queued-session", sessions.QueuedSessions, flight, unloading)
         self.ownership = on("worker.block-ownership", BlockOwnership)
+        self.held = HeldTransfers(scheduler, self.ownership.holds) if self.ownership else None
         self.failed_loads = on("worker.failed-loads", FailedLoads, flight, stale, unloading, restarts)
         self.load_order = on("worker.load-deadlock", LoadOrder, flight, unloading)
         # The other two rules that defer frees bring this one.
@@ -260,4 +262,6 @@ class Adapter:
                 self.ownership.rest_while_polling()
         if self.frees:
             self.frees.release_landed()
+        if self.held:
+            self.held.after_step()
         return results

@@ -118,6 +118,11 @@ class BlockOwnership:
         f"{releases.CONNECTOR}.update_connector_output(connector_output)",
         *members("vllm.v1.outputs:KVConnectorOutput", "finished_recving", "finished_sending"),
         f"{releases.STATUS}.WAITING_FOR_REMOTE_KVS",
+        *releases.WAITING_SEAMS,
+        f"{releases.MANAGER}.get_blocks(request_id)",
+        f"{releases.REQUEST}.kv_transfer_params",
+        "vllm.v1.core.kv_cache_utils:KVCacheBlock.is_null",
+        "vllm.config.parallel:ParallelConfig.world_size",
     )
 
     def __init__(self, scheduler: Scheduler) -> None:

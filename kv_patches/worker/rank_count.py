@@ -69,6 +69,7 @@ class RankCounts:
     latest: ClassVar[tuple[RankReport | None, "RankCounts | None"]] = (None, None)
     """The last merged report and its source. A scheduler knows its aggregator by that report alone."""
     keeps_failures: ClassVar[bool] = False
+    is_on: ClassVar[bool] = False
 
     def __init__(self, aggregator: Aggregator) -> None:
         self._aggregator = aggregator
@@ -106,8 +107,18 @@ class RankCounts:
             failures -= {request_id for request_id in failures if not _awaits_load(scheduler, request_id)}
 
 
+def ranks_heard(request_id: str, is_load: bool) -> set[int] | None:
+    """Those that have reported an unfinished transfer, or None if this patch is left out."""
+    _, counts = RankCounts.latest
+    if counts:
+        return (counts._loads if is_load else counts._sends).heard(request_id)
+    return set() if RankCounts.is_on else None
+
+
 def _patch_aggregator(module: ModuleType) -> None:
     from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT as EMPTY
+
+    RankCounts.is_on = True
 
     def aggregate(
         inner: Callable[[list[RankOutput | None], int], RankOutput | None],

@@ -24,5 +24,8 @@ class Tally:
                 ranks.add(rank)
         return repeats
 
+    def heard(self, request_id: str) -> set[int]:
+        return self._heard.get(request_id, set())
+
     def forget(self, request_id: str) -> None:
         self._heard.pop(request_id, None)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from kv_patches.connectors.load_failures import BY_REQUEST
 from kv_patches.runtime import Hook, Intervention, members, own_class, state_of, wrap
+from kv_patches.scheduler.held_transfers import blocks_left_behind
 from kv_patches.scheduler.protocols import Block, Request, Scheduler
 from kv_patches.worker.rank_count import Aggregator, loads_without_request
 from kv_patches.worker.runners import RankOutput, RankReport
@@ -76,10 +77,13 @@ class AbandonedLoads:
         self._loading.remove(request_id)
         self._abandoned[request_id] = _Abandoned(request, blocks)
         state_of(self._scheduler, loads_without_request).add(request_id)
+        state_of(self._scheduler, blocks_left_behind)[request] = blocks
         ABANDONED.record("request %r is computed again beside %d blocks", request_id, len(blocks))
 
     def _release(self, request_id: str) -> None:
-        self._scheduler.kv_cache_manager.block_pool.free_blocks(self._abandoned.pop(request_id).blocks)
+        request, blocks = self._abandoned.pop(request_id)
+        self._scheduler.kv_cache_manager.block_pool.free_blocks(blocks)
+        del state_of(self._scheduler, blocks_left_behind)[request]
         state_of(self._scheduler, loads_without_request).discard(request_id)
 
     def _match(

@@ -4,7 +4,7 @@ import textwrap
 import pytest
 
 from kv_patches.catalogue import CATALOGUE
-from kv_patches.runtime import board, counters
+from kv_patches.runtime import board, counters, gauges
 from tests.ut.builds import python, toy_build
 
 pytest.importorskip("prometheus_client")
@@ -177,8 +177,24 @@ def test_full_shared_memory_costs_one_warning_and_the_process_still_shows_its_ow
     assert done.stderr.count("/metrics will miss this process's numbers: No space left") == 1
 
 
+def test_holds_are_summed_over_engine_cores_and_the_oldest_ages_without_a_step(server):
+    done = server("""
+        import time
+        from kv_patches.runtime.gauges import Held, show_held
+        load()
+        now = time.monotonic()
+        show_held("load", Held(1, 5, now - 2))
+        start("fork", show_held, "load", Held(2, 7, now - 9)).join()
+        time.monotonic = lambda: now + 1
+        for kind in ("load", "save"):
+            names = ("held_requests", "held_blocks", "oldest_hold_seconds")
+            print(*(round(REGISTRY.get_sample_value("kv_patches_" + n, dict(kind=kind))) for n in names))
+    """)
+    assert done.stdout == "3 12 10\n0 0 0\n"
+
+
 def test_a_row_has_room_for_every_name():
-    assert len(CATALOGUE.patches) + len(counters.INTERVENTIONS) <= board.CAPACITY
+    assert len(CATALOGUE.patches) + len(counters.INTERVENTIONS) + len(gauges.CELLS) <= board.CAPACITY
 
 
 def test_only_the_first_of_a_kind_is_logged(mocker):
