@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ENVIRONMENT := python3 -m tools.environments
 NOX = lint=$$($(ENVIRONMENT) lint) && "$$lint/bin/nox" --stop-on-first-error --session
 
-.PHONY: verify test lint matrix backport upstream bench docs example system
+.PHONY: verify test lint matrix survey backport upstream bench docs example system
 
 verify: system
 	@engine=$$($(ENVIRONMENT) vllm-0.26.0) && "$$engine/bin/kv-patches" verify
@@ -16,6 +16,10 @@ test matrix upstream bench: system
 
 lint docs:
 	@$(NOX) $@
+
+# PATCHES limits it to some patches or areas, and shows the state of each on every release.
+survey:
+	@lint=$$($(ENVIRONMENT) lint) && "$$lint/bin/python" -m tools.survey $$PATCHES
 
 # TARGET is a release, or the path of an engine checkout. BASE is the release whose dependencies a checkout gets.
 backport: system

@@ -125,6 +125,8 @@ def matrix(session: nox.Session) -> None:
         failures += found
     if failures:
         session.error("\n".join(failures))
+    if not wanted:
+        session.run(sys.executable, "-m", "tools.survey", "--record")
 
 
 @nox.session

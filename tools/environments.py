@@ -21,7 +21,7 @@ PYTHON = "3.11"
 # Earlier builds return from a TCP write before the bytes land.
 MOONCAKE = "mooncake-transfer-engine-non-cuda==0.3.13.post1"
 ROUTER = "vllm-router==0.1.17"
-LINT = ["ruff", "mypy", "nox", "matplotlib"]
+LINT = ["ruff", "mypy", "nox", "matplotlib", "pypi-simple"]
 TESTED_ALWAYS = ("vllm-0.26.0", "ascend-0.26.0rc1", "omni-0.26.0", "vllm-0.35.0")
 ASCEND_WITHOUT_WHEEL = ("0.23.0.post1", "0.27.1rc1", "0.28.0rc1")
 EXTRA = {

@@ -3,7 +3,8 @@
 import json
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -27,9 +28,32 @@ A range stands for the releases of the matrix within it.
 
 vllm-ascend and vllm-omni also get the patches of the vllm that they run on. Any other release or
 build gets the patches that its code needs, marked *untested*.
+
+`make survey` checks the source of every published release from 0.18: each must start with `KV_PATCHES=1`, and
+have no unsupported patch but these.
 """
 _COLUMNS = (FIXED, NOT_NEEDED, UNSUPPORTED)
 _RELEASES = "The matrix has "
+_PUBLISHED = "Published when this page was written: "
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Patches that some published releases from 0.18 do not get."""
+
+    patches: tuple[str, ...]
+    releases: str
+    """Of the patches' engine, such as "<0.26"."""
+    reason: str
+
+
+GAPS = (
+    Gap(
+        ("omni.standalone",),
+        "<0.26",
+        "the engine starts its stages, and passes whole payloads between them, in other ways",
+    ),
+)
 
 Report = dict[str, Any]
 Cells = dict[tuple[str, str], str]
@@ -82,6 +106,22 @@ def read() -> Cells:
     return cells
 
 
+def published() -> dict[Engine, list[str]]:
+    """The releases that the index had when the page was written."""
+    sections = PAGE.read_text(encoding="utf-8").split("\n## ")
+    return {
+        engine: line.removeprefix(_PUBLISHED).rstrip(".").split(", ")
+        for title, *lines in map(str.splitlines, sections)
+        for engine in ENGINES
+        for line in lines
+        if title == engine.distribution and line.startswith(_PUBLISHED)
+    }
+
+
+def record_published(releases: dict[Engine, list[str]]) -> None:
+    PAGE.write_text(render(read(), releases), encoding="utf-8")
+
+
 def record(environment: str, report: Report) -> None:
     """Rewrites what the page says of one release, if the matrix lists it."""
     if environment in ENVIRONMENTS:
@@ -91,21 +131,27 @@ def record(environment: str, report: Report) -> None:
         PAGE.write_text(render(cells), encoding="utf-8")
 
 
-def render(cells: Cells) -> str:
-    return "\n".join([INTRODUCTION, *(line for engine in ENGINES for line in _table(engine, cells))])
+def render(cells: Cells, releases: dict[Engine, list[str]] | None = None) -> str:
+    releases = releases or published()
+    gaps = (
+        f"- {', '.join(f'`{n}`' for n in gap.patches)} on `{gap.releases}`: {gap.reason}." for gap in GAPS
+    )
+    tables = (line for engine in ENGINES for line in _table(engine, cells, releases.get(engine)))
+    return "\n".join([INTRODUCTION, *gaps, "", *tables])
 
 
-def _table(engine: Engine, cells: Cells) -> Iterator[str]:
+def _table(engine: Engine, cells: Cells, releases: list[str] | None) -> Iterator[str]:
     yield f"## {engine.distribution}\n\n{_RELEASES}{', '.join(engine.releases)}.\n"
     yield f"| Patch | {' | '.join(column.capitalize() for column in _COLUMNS)} |"
     yield "| --- " * (1 + len(_COLUMNS)) + "|"
     for patch in CATALOGUE.patches:
         if patch.engine is engine:
             row = {release: cells.get((patch.name, release)) for release in engine.releases}
-            yield f"| `{patch.name}` | {' | '.join(_ranges(row, column) for column in _COLUMNS)} |"
-    yield ""
+            yield f"| `{patch.name}` | {' | '.join(ranges(row, column) for column in _COLUMNS)} |"
+    yield f"\n{_PUBLISHED}{', '.join(releases)}.\n" if releases else ""
 
 
-def _ranges(row: dict[str, str | None], wanted: str) -> str:
+def ranges(row: Mapping[str, object], wanted: object) -> str:
+    """The releases at which `row` has the value `wanted`, as in "0.18.0 to 0.23.0, 0.26.0"."""
     spans = (list(span) for value, span in groupby(row, row.get) if value == wanted)
     return ", ".join(span[0] if len(span) == 1 else f"{span[0]} to {span[-1]}" for span in spans)
