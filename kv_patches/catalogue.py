@@ -1,6 +1,7 @@
 """Every patch, in the order in which patches on one module are applied."""
 
 from kv_patches import connectors, scheduler, worker
+from kv_patches.connectors.unfixed import UNFIXED
 from kv_patches.omni import connectors as omni_connectors
 from kv_patches.omni import standalone
 from kv_patches.runtime.selection import Catalogue
@@ -14,4 +15,5 @@ CATALOGUE = Catalogue(
         *standalone.PATCHES,
     ),
     retired=(),
+    unfixed=UNFIXED,
 )

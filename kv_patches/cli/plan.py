@@ -28,7 +28,7 @@ _CACHES = {
 
 
 @dataclass(frozen=True)
-class _Side:
+class _Sizes:
     tp: int = 1
     dcp: int = 1
     pp: int = 1
@@ -200,7 +200,7 @@ def _runs(numbers: list[int]) -> list[dict[str, int]]:
     ]
 
 
-def _side(text: str) -> _Side:
+def _side(text: str) -> _Sizes:
     """As in "tp=4,dcp=2", "TP4/DCP2" or "tp: 4 dcp: 2"."""
     item = r"([a-z]+)(?:[_-]size)?\s*[=:]?\s*([0-9]{1,9})(?![0-9])"
     cleaned = text.lower()
@@ -215,7 +215,7 @@ def _side(text: str) -> _Side:
         if not 1 <= int(digits) <= MAX_SIZES[name]:
             raise argparse.ArgumentTypeError(f"{name} must be from 1 to {MAX_SIZES[name]}, and is {digits}")
         sizes[name] = int(digits)
-    return _Side(**sizes)
+    return _Sizes(**sizes)
 
 
 def _whole(text: str) -> int:

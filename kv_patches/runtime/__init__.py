@@ -2,6 +2,7 @@
 
 from kv_patches.runtime.counters import Intervention
 from kv_patches.runtime.engines import ASCEND, OMNI, VLLM
+from kv_patches.runtime.faults import Message, Side, Unfixed
 from kv_patches.runtime.log import logger
 from kv_patches.runtime.patch import Hook, Patch, own_class
 from kv_patches.runtime.seams import members
@@ -14,8 +15,11 @@ __all__ = [
     "VLLM",
     "Hook",
     "Intervention",
+    "Message",
     "Patch",
+    "Side",
     "Sign",
+    "Unfixed",
     "defines",
     "logger",
     "members",

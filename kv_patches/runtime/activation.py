@@ -11,7 +11,7 @@ from types import ModuleType
 import wrapt
 
 from kv_patches import VARIABLE
-from kv_patches.runtime import board, reuse
+from kv_patches.runtime import activity, board, reuse
 from kv_patches.runtime.assessment import Assessment, State, assess_all, refusal
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.errors import StartupRefused
@@ -42,7 +42,9 @@ def activate(catalogue: Catalogue, value: str) -> None:
         is_applied = each.state is State.APPLIED
         _assessments[each.patch.name] = replace(each, state=State.PENDING) if is_applied else each
     _log(assessments, build)
-    Collector([each.patch.name for each in assessments if each.state is State.APPLIED]).install()
+    applied = [each.patch for each in assessments if each.state is State.APPLIED]
+    Collector([patch.name for patch in applied]).install()
+    activity.watch(applied)
     for each in assessments:
         for hook in each.hooks:
             is_fallback = each.state is State.UNSUPPORTED

@@ -3,10 +3,30 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from kv_patches.runtime.engines import Engine
+from kv_patches.runtime.faults import Side
 from kv_patches.runtime.signs import ALWAYS, Sign
+
+
+class ServerParallelism(Protocol):
+    world_size: int
+    pipeline_parallel_size: int
+    decode_context_parallel_size: int
+    distributed_executor_backend: object
+
+
+class ServerRole(Protocol):
+    is_kv_producer: bool
+    is_kv_consumer: bool
+
+
+class ServerConfig(Protocol):
+    """The `VllmConfig` of a server that has a connector."""
+
+    parallel_config: ServerParallelism
+    kv_transfer_config: ServerRole
 
 
 @dataclass(frozen=True)
@@ -42,7 +62,7 @@ class Patch:
     """
     hooks: tuple[Hook, ...]
     messages: tuple[str, ...] = ()
-    """The exact errors or log lines that the fault causes, for operators to search for."""
+    """The exact errors or log lines that the fault causes. A `Message` can say more about one."""
     unsupported: Mapping[str, Sign] = field(default_factory=dict)
     """Where a feature is not offered, and why. A feature never stops a server that does not use it."""
     fallback: tuple[Hook, ...] = ()
@@ -56,6 +76,17 @@ class Patch:
     """Those of `needs` whose rule its own hooks turn on, for a build that does not need them otherwise."""
     connector: str | None = None
     """The connector that it concerns, by its name in the engine's config. None for any, or for none."""
+    other_connectors: tuple[str, ...] = ()
+    """For a patch that concerns several, but not all."""
+    cause: str = ""
+    """Why its messages come, in one sentence. `kv-patches explain` prints it."""
+    side: Side = Side.SAME
+    active_if: Callable[[ServerConfig], bool] | None = None
+    """Whether it can act in a server that has built a connector. Only `kv_patches_active` asks."""
+
+    @property
+    def connectors(self) -> tuple[str, ...]:
+        return (self.connector, *self.other_connectors) if self.connector else ()
 
     @property
     def area(self) -> str:

@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass
 
 from kv_patches.runtime.errors import StartupRefused
+from kv_patches.runtime.faults import Unfixed
 from kv_patches.runtime.patch import Patch
 
 ALL = "all"
@@ -43,6 +44,7 @@ class Catalogue:
     patches: tuple[Patch, ...]
     retired: tuple[str, ...] = ()
     """Names of patches that are gone. They stay accepted, and select nothing."""
+    unfixed: tuple[Unfixed, ...] = ()
 
     def __post_init__(self) -> None:
         names = {patch.name for patch in self.patches}

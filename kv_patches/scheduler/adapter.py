@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from kv_patches.runtime import wrap
+from kv_patches.runtime import activity, wrap
 from kv_patches.scheduler import releases, runner_state, sessions
 from kv_patches.scheduler.attach import ENABLED
 from kv_patches.scheduler.block_ownership import POLLING, BlockOwnership
@@ -86,6 +86,8 @@ class Adapter:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.rules = rules = rules_for(scheduler)
+        for name in filter(rules.get, rules):
+            activity.mark(name)
         self.overlap = steps_overlap(scheduler)
         self.flight = flight = Flight()
         self.stale = stale = StaleOutputs(scheduler, flight, rules)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from kv_patches.runtime import VLLM, Hook, Patch, Sign, members, own_class, state_of, wrap
+from kv_patches.runtime import VLLM, Hook, Patch, Sign, activity, members, own_class, state_of, wrap
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler.protocols import Scheduler
 from kv_patches.scheduler.releases import MODULE, OUTPUT
@@ -37,7 +37,13 @@ def rule(
     The patches that it `brings` are "not needed" where stock cannot have their fault, so their own hooks
     do not land there. This patch opens the way to the fault, and so turns their rules on with its own.
     """
-    fields = {"engine": VLLM, "offered": ">=0.18", "not_needed": {}, **fields}
+    fields = {
+        "engine": VLLM,
+        "offered": ">=0.18",
+        "not_needed": {},
+        "active_if": activity.when_marked,
+        **fields,
+    }
     hooks = (enables(name, *brings, seams=seams), *hooks)
     return Patch(name, hooks=hooks, needs=(*brings, *needs), brings=brings, **fields)
 

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from enum import Enum, auto
 
-from kv_patches.runtime import VLLM, Intervention, logger, members, wrap
+from kv_patches.runtime import VLLM, Intervention, Message, logger, members, wrap
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.attach import enables, rule
 from kv_patches.scheduler.protocols import (
@@ -275,6 +275,7 @@ PATCH = rule(
     messages=(
         "assert req_id in self.requests",
         "assert RequestStatus.is_finished(req.status)",
-        "assert request.is_finished()",
+        Message("assert request.is_finished()", within="_update_from_kv_xfer_finished"),
     ),
+    cause="A connector reported a transfer of a request that the scheduler had freed, or was not waiting for",
 )

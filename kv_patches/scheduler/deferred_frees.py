@@ -25,6 +25,8 @@ from kv_patches.runtime import (
     Hook,
     Intervention,
     Patch,
+    Side,
+    activity,
     defines,
     members,
     mentions,
@@ -212,6 +214,7 @@ PATCH = rule(
     needs=("worker.store-saves",),
     brings=("worker.preemption-storm",),
     seams=(*DeferredFrees.SEAMS, f"{MANAGER}.free(request)", f"{MANAGER}.get_blocks(request_id)"),
+    side=Side.DECODE,
 )
 
 WINDOW_PATCH = rule(
@@ -225,6 +228,7 @@ WINDOW_PATCH = rule(
     needs=("worker.store-saves",),
     brings=("worker.preemption-storm",),
     seams=(*DeferredFrees.SEAMS, *releases.WINDOW_SEAMS),
+    side=Side.DECODE,
 )
 
 STORM_PATCH = rule(
@@ -244,6 +248,7 @@ STORM_PATCH = rule(
     seams=(*DeferredFrees.SEAMS, "Scheduler.defer_block_free", "Scheduler.deferred_frees"),
     # A step can now write to the blocks of a request that it preempts, which a connector may be saving.
     hooks=(preemption_order.HOOK,),
+    side=Side.DECODE,
 )
 
 ASCEND_PATCH = Patch(
@@ -263,6 +268,8 @@ ASCEND_PATCH = Patch(
     },
     needs=("worker.preemption-storm",),
     hooks=(Hook(PROFILING_CHUNK_MODULE, _patch_ascend, _ASCEND_SEAMS),),
+    side=Side.DECODE,
+    active_if=activity.is_consumer,
 )
 
 OMNI_PATCH = Patch(
@@ -279,4 +286,5 @@ OMNI_PATCH = Patch(
         ),
     },
     hooks=(Hook(releases.OMNI_MODULE, _patch_omni, _OMNI_SEAMS),),
+    active_if=activity.is_consumer,
 )

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from weakref import WeakSet
 
-from kv_patches.runtime import VLLM, Intervention, logger, members
+from kv_patches.runtime import VLLM, Intervention, Message, Side, logger, members
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
@@ -249,7 +249,9 @@ PATCH = rule(
     seams=FailedLoads.SEAMS,
     hooks=(*releases.COUNTER_HOOKS, *releases.WAITING_HOOKS, *releases.FAILED_LOAD_HOOKS),
     messages=(
-        "ValueError: too many values to unpack (expected 1)",
+        Message("ValueError: too many values to unpack (expected 1", within="invalid_blocks"),
         "A KV connector reported block-level load failures (invalid_block_ids) which is not supported",
     ),
+    cause="A KV load failed on a model with several cache groups, which the scheduler does not handle",
+    side=Side.DECODE,
 )

@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
-from kv_patches.runtime import VLLM, Intervention, members, wrap
+from kv_patches.runtime import VLLM, Intervention, Side, members, wrap
 from kv_patches.scheduler import releases, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
@@ -169,4 +169,5 @@ PATCH = rule(
     needs=("scheduler.negative-counter",),
     seams=LoadOrder.SEAMS,
     hooks=releases.WAITING_HOOKS,
+    side=Side.DECODE,
 )

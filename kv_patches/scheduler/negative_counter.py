@@ -11,7 +11,7 @@ Rule: no more tokens count as loaded than as cached, and neither count is below 
 from collections.abc import Callable
 from types import ModuleType
 
-from kv_patches.runtime import VLLM, Hook, Patch, defines, own_class, wrap
+from kv_patches.runtime import VLLM, Hook, Patch, activity, defines, own_class, wrap
 from kv_patches.scheduler import releases
 
 _STATS = "vllm.v1.metrics.stats"
@@ -47,4 +47,6 @@ PATCH = Patch(
     },
     hooks=(Hook(_STATS, _apply, (_SEAM,)),),
     messages=("ValueError: Counters can only be incremented by non-negative amounts.",),
+    cause="After a failed load or a preemption, more prompt tokens counted as loaded than as cached",
+    active_if=activity.is_consumer,
 )

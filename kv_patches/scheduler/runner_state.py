@@ -113,4 +113,5 @@ PATCH = rule(
         *(releases.expects(seam, releases.HAS_V1_RUNNER) for seam in _V1_SEAMS),
     ),
     messages=("Unexpected: grammar rejected tokens",),
+    cause="A request with draft tokens sat out a step, and the runner went on with drafts that it had lost",
 )

@@ -20,7 +20,18 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from types import ModuleType
 
-from kv_patches.runtime import ASCEND, VLLM, Hook, Intervention, defines, members, mentions, own_class
+from kv_patches.runtime import (
+    ASCEND,
+    VLLM,
+    Hook,
+    Intervention,
+    Message,
+    Side,
+    defines,
+    members,
+    mentions,
+    own_class,
+)
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler import releases, waiting
 from kv_patches.scheduler.attach import rule
@@ -313,6 +324,7 @@ PATCH = rule(
         f"{releases.RUNNER_OUTPUT}.req_id_to_index",
     ),
     messages=("assert request.num_output_placeholders >= 0",),
+    cause="A step that was in flight during a preemption was applied to the request after its reset",
 )
 
 KV_DELIVERY_PATCH = rule(
@@ -331,6 +343,13 @@ KV_DELIVERY_PATCH = rule(
         *(_declare(address, optional=True) for address in _BEST_EFFORT),
         Hook(_ASCEND_BACKPORT, _declare_over_backport, _IN_BACKPORT, when=defines(_ASCEND_BACKPORT)),
     ),
+    cause="The prefill server preempted the request in its last step, and handed off no blocks for it",
+    side=Side.PREFILL,
+    messages=(
+        Message("assert num_local_blocks <= len(remote_group)", connector="NixlConnector"),
+        Message("assert num_local_blocks <= num_remote_blocks", connector="NixlConnector"),
+        Message("Timeout waiting for P side ready", connector="MooncakeConnector"),
+    ),
 )
 
 PROMPT_LOGPROBS_PATCH = rule(
@@ -343,6 +362,7 @@ PROMPT_LOGPROBS_PATCH = rule(
     },
     seams=PromptLogprobs.SEAMS,
     hooks=releases.PROMPT_LOGPROBS_HOOKS,
+    side=Side.PREFILL,
 )
 
 # It takes ids that repeat, as with VLLM_DISABLE_REQUEST_ID_RANDOMIZATION=1.
@@ -380,4 +400,5 @@ ASCEND_PATCH = rule(
     brings=DROPPING_RULES,
     seams=(*DROPPING_SEAMS, "Scheduler._preempt_request(request, timestamp, drop_stale_output)"),
     hooks=releases.COUNTER_HOOKS,
+    side=Side.PREFILL,
 )

@@ -11,7 +11,9 @@ from kv_patches.runtime import (
     VLLM,
     Hook,
     Intervention,
+    Message,
     Patch,
+    Side,
     defines,
     members,
     mentions,
@@ -261,6 +263,7 @@ PARKED_REQUEST_PATCH = rule(
         "this build's consumers preempt no request that is in flight": releases.SPARES_BLOCKS_IN_FLIGHT,
     },
     seams=Parking.SEAMS,
+    side=Side.DECODE,
 )
 
 ASCEND_JOB_QUEUE_PATCH = Patch(
@@ -280,5 +283,6 @@ ASCEND_JOB_QUEUE_PATCH = Patch(
         ),
     },
     hooks=(Hook(_JOB_MODULE, _forget_removed_head, _JOB_SEAMS),),
-    messages=("RuntimeError: Invalid request status: FINISHED_ABORTED",),
+    messages=(Message("RuntimeError: Invalid request status: FINISHED_ABORTED", is_common=True),),
+    cause="The batch-job-aware queue kept an aborted request at its head, and the scheduler tried to run it",
 )

@@ -12,7 +12,7 @@ Rule: a stage's report is returned whole, whatever it holds.
 from collections.abc import Callable
 from types import ModuleType
 
-from kv_patches.runtime import ASCEND, Hook, Patch, own_class, wrap
+from kv_patches.runtime import ASCEND, Hook, Patch, activity, own_class, wrap
 from kv_patches.worker import runners
 from kv_patches.worker.runners import RankOutput, RankWorker
 
@@ -62,4 +62,5 @@ PATCH = Patch(
         ),
         runners.v1_runner_check(MODULE),
     ),
+    active_if=activity.has_pipeline,
 )

@@ -12,7 +12,7 @@ import copy
 from collections.abc import Callable
 from types import ModuleType
 
-from kv_patches.runtime import VLLM, Hook, Patch, defines, mentions, own_class, wrap
+from kv_patches.runtime import VLLM, Hook, Patch, activity, defines, mentions, own_class, wrap
 from kv_patches.worker.runners import RankOutput, RankWorker, has_connector, with_runner_output
 
 MODULE = "vllm.v1.worker.cpu_worker"
@@ -68,4 +68,6 @@ PATCH = Patch(
         "AttributeError: 'NoneType' object has no attribute 'finished_sending'",
         "AttributeError: 'NoneType' object has no attribute 'kv_connector_output'",
     ),
+    cause="All ranks of the CPU worker but one returned no output, and the aggregator reads every rank's",
+    active_if=activity.has_ranks,
 )

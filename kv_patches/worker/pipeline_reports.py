@@ -12,7 +12,7 @@ Rule: with a connector, the last call of a step returns the stage's report.
 from collections.abc import Callable
 from types import ModuleType
 
-from kv_patches.runtime import VLLM, Hook, Patch, defines, mentions, own_class, wrap
+from kv_patches.runtime import VLLM, Hook, Patch, activity, defines, mentions, own_class, wrap
 from kv_patches.worker import runners
 from kv_patches.worker.runners import V1_RUNNER, V2_RUNNER, RankOutput, RankRunner, RankWorker
 
@@ -74,4 +74,6 @@ PATCH = Patch(
         ),
     ),
     messages=("assert model_runner_output is not None",),
+    cause="An early PP stage returned no output, since a pooling model is never asked to sample",
+    active_if=activity.has_pipeline,
 )

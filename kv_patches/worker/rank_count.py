@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import ClassVar, Protocol
 
-from kv_patches.runtime import VLLM, Hook, Intervention, Patch, defines, own_class, state_of, wrap
+from kv_patches.runtime import VLLM, Hook, Intervention, Patch, activity, defines, own_class, state_of, wrap
 from kv_patches.worker.runners import RankOutput, RankReport
 from kv_patches.worker.tally import Tally
 
@@ -213,4 +213,5 @@ PATCH = Patch(
             ),
         ),
     ),
+    active_if=activity.has_ranks,
 )

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.runtime import VLLM, Hook, Patch, defines, own_class, wrap
+from kv_patches.runtime import VLLM, Hook, Patch, activity, defines, own_class, wrap
 from kv_patches.worker import runners
 from kv_patches.worker.runners import RankOutput, RankWorker
 
@@ -121,5 +121,8 @@ PATCH = Patch(
             _patch_aggregator,
             seams=("KVOutputAggregator.aggregate(outputs, ...)",),
         ),
+    ),
+    active_if=lambda config: (
+        activity.has_pipeline(config) and config.parallel_config.distributed_executor_backend == "ray"
     ),
 )

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Protocol, TypedDict
 
 from kv_patches.connectors import load_failures
-from kv_patches.runtime import ASCEND, Hook, Patch, mentions, own_class, state_of, wrap
+from kv_patches.runtime import ASCEND, Hook, Patch, Side, mentions, own_class, state_of, wrap
 
 MODULE = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_hybrid_connector"
 
@@ -92,4 +92,6 @@ PATCH = Patch(
         "Failed to transfer KV cache for request",
         "MooncakeConnector finish req not in reqs to process",
     ),
+    cause="A read from the prefill server failed or ended early, and the connector reports no failures",
+    side=Side.DECODE,
 )

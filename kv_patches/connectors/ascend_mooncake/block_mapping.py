@@ -10,7 +10,7 @@ cannot be served ends as a load error, and its prefill server is released.
 from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_mooncake import adapter
 from kv_patches.connectors.ascend_mooncake.puller import Scope
-from kv_patches.runtime import ASCEND, Patch
+from kv_patches.runtime import ASCEND, Patch, Side
 
 PATCH = Patch(
     name="dcp.block-mapping",
@@ -33,4 +33,6 @@ PATCH = Patch(
         "NotImplementedError: Decode-only DCP does not support cache type",
         "assert (meta.remote_pcp_size * meta.remote_dcp_size) % (self.pcp_size * self.dcp_size) == 0",
     ),
+    cause="The connector has no right mapping of blocks and ports for the two servers' DCP layouts",
+    side=Side.DECODE,
 )

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
-from kv_patches.runtime import ASCEND, Hook, Patch, Sign, defines, mentions, own_class, wrap
+from kv_patches.runtime import ASCEND, Hook, Patch, Side, Sign, activity, defines, mentions, own_class, wrap
 from kv_patches.runtime.build import Build
 
 _QUESTION = "is_pd_decode_recompute_scheduler_enabled"
@@ -107,5 +107,9 @@ PATCH = Patch(
         ),
         _builder(_MLA, "AscendMLAMetadataBuilder", "build", "..."),
         _builder(_SFA, "AscendSFADCPMetadataBuilder", "_build_with_metadata_view", "..."),
+    ),
+    side=Side.DECODE,
+    active_if=lambda config: (
+        activity.is_consumer(config) and config.parallel_config.decode_context_parallel_size > 1
     ),
 )

@@ -11,7 +11,7 @@ only kind, so this is a patch of its own, which can be turned off alone.
 from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_mooncake import adapter
 from kv_patches.connectors.ascend_mooncake.puller import Scope
-from kv_patches.runtime import ASCEND, Patch
+from kv_patches.runtime import ASCEND, Patch, Side
 
 PATCH = Patch(
     name="dcp.tp-mapping",
@@ -25,4 +25,6 @@ PATCH = Patch(
     needs=load_failures.NEEDS,
     connector=adapter.CONNECTOR,
     messages=("Got invalid KVTransferParams. params=", "assert num_external_tokens == 0"),
+    cause="The request's kv_transfer_params name no blocks or no server, and the connector expects a load",
+    side=Side.DECODE,
 )

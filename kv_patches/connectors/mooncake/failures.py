@@ -22,7 +22,7 @@ from typing import Any, Protocol, cast
 
 from kv_patches.connectors import load_failures
 from kv_patches.connectors.mooncake import abandoned_loads
-from kv_patches.runtime import VLLM, Hook, Patch, defines, logger, members, mentions, own_class, wrap
+from kv_patches.runtime import VLLM, Hook, Patch, Side, defines, logger, members, mentions, own_class, wrap
 
 MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 WORKER = "MooncakeConnectorWorker"
@@ -292,4 +292,6 @@ PATCH = Patch(
         "MooncakeXferMetadata transfer failed for",
         "Failed to find remote engine_id",
     ),
+    cause="A pull from the prefill server failed, and the connector only logs that, so the request waits",
+    side=Side.DECODE,
 )

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from kv_patches.connectors import load_failures
 from kv_patches.connectors.mooncake.failures import PullMetas, PullResponse, block_groups
 from kv_patches.connectors.refusals import REFUSED
-from kv_patches.runtime import VLLM, Hook, Patch, defines, logger, mentions, own_class, release, wrap
+from kv_patches.runtime import VLLM, Hook, Patch, Side, defines, logger, mentions, own_class, release, wrap
 
 _MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 _FIELD = "kv_patches_sharding"
@@ -229,4 +229,5 @@ PATCH = Patch(
     ),
     needs=load_failures.NEEDS,
     connector="MooncakeConnector",
+    side=Side.BOTH,
 )

@@ -135,8 +135,9 @@ PATCH = Patch(
     ),
     connector="MooncakeConnector",
     messages=(
-        "Got invalid KVTransferParams",
+        "Got invalid KVTransferParams: ",
         "assert not self.is_kv_consumer",
         "assert not self.is_kv_producer",
     ),
+    cause="The request's kv_transfer_params were incomplete, or meant for the other server",
 )

@@ -20,6 +20,7 @@ from kv_patches.runtime import (
     VLLM,
     Hook,
     Patch,
+    Side,
     Sign,
     defines,
     logger,
@@ -173,4 +174,6 @@ PATCH = Patch(
     needs=load_failures.NEEDS,
     connector="NixlConnector",
     messages=("not found in recving_metadata list", "NIXL transfer failure"),
+    cause="A read from the prefill server failed, and the worker reports that too early, twice or not at all",
+    side=Side.DECODE,
 )

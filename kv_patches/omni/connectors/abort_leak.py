@@ -32,7 +32,18 @@ from kv_patches.omni.connectors.engine_names import (
 )
 from kv_patches.omni.connectors.keys import owner, split_pool_key
 from kv_patches.omni.connectors.segments import Segments
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, members, own_class, state_of, wrap
+from kv_patches.runtime import (
+    OMNI,
+    Hook,
+    Intervention,
+    Message,
+    Patch,
+    Side,
+    members,
+    own_class,
+    state_of,
+    wrap,
+)
 
 DISCARDED = Intervention(
     "omni_aborted_payloads", "Unread payloads discarded because their request was aborted"
@@ -179,7 +190,14 @@ PATCH = Patch(
         *abort_notices.HOOKS,
         *aborted_chunks.hooks(ABORTS),
     ),
-    messages=("No space left on device", "Pool exhausted, cannot put data size"),
+    messages=(
+        Message("No space left on device", connector=SHM, is_common=True),
+        Message("Pool exhausted, cannot put data size", connector=TE),
+    ),
     # One knows this sender's segments. The other keeps a payload whole if it is discarded in mid-write.
     needs=("omni.shm-cleanup", "omni.buffer-overrun"),
+    cause="A payload is freed by being read, and nobody reads for an aborted request",
+    side=Side.BOTH,
+    connector=SHM,
+    other_connectors=(TE,),
 )

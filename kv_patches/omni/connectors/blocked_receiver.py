@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 
 from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, TransferEngineConnector
-from kv_patches.runtime import OMNI, Hook, Patch, members, own_class, state_of, wrap
+from kv_patches.runtime import OMNI, Hook, Message, Patch, Side, members, own_class, state_of, wrap
 
 _SEAMS = (
     *members(TE, "_get_req_socket(zmq_addr, timeout_ms)", "close()", "_req_local", "_bind_error", "zmq_ctx"),
@@ -55,6 +55,12 @@ PATCH = Patch(
     tested=OMNI.tested(),
     not_needed={},
     hooks=(Hook(TRANSFER_ENGINE, _apply, _SEAMS),),
-    messages=("Closing MooncakeTransferEngineConnector...",),
+    messages=(
+        Message(
+            "Closing MooncakeTransferEngineConnector...", unless="MooncakeTransferEngineConnector closed"
+        ),
+    ),
     connector=TE,
+    cause="close() waits for sockets that only the receiver's other threads can close",
+    side=Side.RECEIVER,
 )

@@ -19,7 +19,7 @@ from typing import Any, Protocol
 from kv_patches.omni.connectors import blocks_in_use
 from kv_patches.omni.connectors.blocks_in_use import BlocksInUse
 from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, PoolEntry, TransferEngineConnector
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, logger, own_class, state_of, wrap
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, Side, logger, own_class, state_of, wrap
 
 WRITE_UNCONFIRMED = b"trans_error: the write may still land"
 """Replaces the error reply when the key can no longer show that a write was tried. Any receiver
@@ -143,4 +143,6 @@ PATCH = Patch(
     ),
     messages=("Released old buffer for duplicate put_key",),
     connector=TE,
+    cause="A key was put again, and the sender writes the new payload whatever the size of the pull's buffer",
+    side=Side.SENDER,
 )

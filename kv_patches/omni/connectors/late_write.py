@@ -13,7 +13,7 @@ from types import ModuleType
 
 from kv_patches.omni.connectors import blocks_in_use
 from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, TransferEngineConnector
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, own_class, state_of, wrap
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, Side, own_class, state_of, wrap
 
 HELD = Intervention("omni_held_buffers", "Buffers of failed pulls held because their sender may still write")
 
@@ -63,4 +63,6 @@ PATCH = Patch(
     messages=("RDMA Get timed out: Resource temporarily unavailable", "RDMA Get error: Resource temporarily"),
     needs=("omni.blocked-receiver",),
     connector=TE,
+    cause="A pull timed out, and the receiver freed a buffer that the sender may still write to",
+    side=Side.RECEIVER,
 )

@@ -23,7 +23,18 @@ from kv_patches.omni.connectors.engine_names import (
     TransferEngineConnector,
 )
 from kv_patches.omni.connectors.metadata import Malformed, resolve, whole_number
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, defines, logger, members, own_class, wrap
+from kv_patches.runtime import (
+    OMNI,
+    Hook,
+    Intervention,
+    Patch,
+    Side,
+    defines,
+    logger,
+    members,
+    own_class,
+    wrap,
+)
 
 KV_RANK_PORT_STRIDE = 16
 _INITIALIZATION = f"{PACKAGE}.utils.initialization"
@@ -183,7 +194,9 @@ PATCH = Patch(
     messages=(
         "update_sender_info() got an unexpected keyword argument 'sender_rank'",
         "partial metadata missing source_host/source_port, cannot resolve data_size",
-        "data_size is 0",
+        "Skipping get for ...: data_size is 0",
     ),
     connector=TE,
+    cause="The receiver knows only one sender, and trusts a payload's metadata",
+    side=Side.RECEIVER,
 )

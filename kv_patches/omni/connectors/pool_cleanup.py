@@ -11,7 +11,7 @@ from types import ModuleType
 
 from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, TransferEngineConnector, pool_keys
 from kv_patches.omni.connectors.keys import split_pool_key
-from kv_patches.runtime import OMNI, Hook, Patch, members, own_class, wrap
+from kv_patches.runtime import OMNI, Hook, Patch, Side, members, own_class, wrap
 
 _SEAMS = members(TE, "cleanup(request_id, from_stage, to_stage)", "_local_buffers", "_local_buffers_lock")
 
@@ -47,4 +47,7 @@ PATCH = Patch(
     hooks=(Hook(TRANSFER_ENGINE, _apply, _SEAMS),),
     messages=("Pool exhausted, cannot put data size", "cleaned up stale buffer for"),
     connector=TE,
+    cause="cleanup() looks for the request's id, but the pool is keyed by edge, so payloads stay until "
+    "they expire",
+    side=Side.SENDER,
 )

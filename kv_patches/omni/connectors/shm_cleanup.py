@@ -33,7 +33,19 @@ from kv_patches.omni.connectors.segments import (
     segment_path,
     unlink,
 )
-from kv_patches.runtime import OMNI, Hook, Patch, defines, members, mentions, own_class, state_of, wrap
+from kv_patches.runtime import (
+    OMNI,
+    Hook,
+    Message,
+    Patch,
+    Side,
+    defines,
+    members,
+    mentions,
+    own_class,
+    state_of,
+    wrap,
+)
 
 _SEAMS = (
     *members(SHM, "put(from_stage, to_stage, put_key, data)", "cleanup(request_id)", "close()"),
@@ -128,6 +140,8 @@ PATCH = Patch(
             when=_LISTS_IN_A_DICT,
         ),
     ),
-    messages=("leaked shared_memory objects to clean up at shutdown",),
+    messages=(Message("leaked shared_memory objects to clean up at shutdown", is_common=True),),
     connector=SHM,
+    cause="The sender's cleanup left segments that nobody read",
+    side=Side.SENDER,
 )

@@ -27,7 +27,7 @@ from kv_patches.omni.connectors.engine_names import (
 )
 from kv_patches.omni.connectors.metadata import Malformed, whole_number
 from kv_patches.omni.connectors.segments import locked, segment_path, unlink
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, logger, own_class, wrap
+from kv_patches.runtime import OMNI, Hook, Intervention, Message, Patch, Side, logger, own_class, wrap
 
 LOCK_WAIT_S = 0.1
 
@@ -123,8 +123,10 @@ PATCH = Patch(
         ),
     ),
     messages=(
-        "Boolean value of Tensor with more than one value is ambiguous",
+        Message("Boolean value of Tensor with more than one value is ambiguous", within="shm"),
         "SharedMemoryConnector shm get failed for req",
     ),
     connector=SHM,
+    cause="The receiver removed the segment, and then failed to return its payload",
+    side=Side.RECEIVER,
 )

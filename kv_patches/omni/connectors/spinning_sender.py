@@ -23,7 +23,19 @@ from types import ModuleType
 import wrapt
 
 from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, TransferEngineConnector
-from kv_patches.runtime import OMNI, Hook, Patch, defines, logger, members, mentions, own_class, wrap
+from kv_patches.runtime import (
+    OMNI,
+    Hook,
+    Message,
+    Patch,
+    Side,
+    defines,
+    logger,
+    members,
+    mentions,
+    own_class,
+    wrap,
+)
 
 YIELD_FOR_S = 0.001
 """A small write ends within this, and even the shortest sleep would be a large part of it."""
@@ -111,10 +123,12 @@ PATCH = Patch(
         "the sender submits its writes": mentions(f"{TRANSFER_ENGINE}:{TE}", "batch_transfer_async_write")
     },
     hooks=(Hook(TRANSFER_ENGINE, _apply, members(TE, "__init__(...)", "engine", "protocol", "can_put")),),
-    messages=("Sync batch data transfer timeout after",),
+    messages=(Message("Sync batch data transfer timeout after", is_common=True),),
     unsupported={
         "the sender does not call Mooncake's batch_transfer_sync_write": defines(f"{TRANSFER_ENGINE}:{TE}")
         & ~mentions(f"{TRANSFER_ENGINE}:{TE}", "batch_transfer_sync_write")
     },
     connector=TE,
+    cause="A write stalled, and Mooncake's blocking call kept a core busy until its time limit",
+    side=Side.SENDER,
 )

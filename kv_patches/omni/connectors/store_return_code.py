@@ -17,7 +17,7 @@ from kv_patches.omni.connectors.engine_names import (
     Put,
     PutResult,
 )
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, members, mentions, own_class, wrap
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, Side, members, mentions, own_class, wrap
 
 REFUSED = Intervention("omni_failed_store_puts", "Puts that the Mooncake store refused")
 
@@ -59,4 +59,6 @@ PATCH = Patch(
     hooks=(Hook(STORE, _apply, members(STORE_CONNECTOR, "put(...)", "store")),),
     messages=("MooncakeStoreConnector: timeout waiting for",),
     connector=STORE_CONNECTOR,
+    cause="The key never came to the store, as when the sender ignores the store's refusal of its put",
+    side=Side.SENDER,
 )

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from kv_patches.omni.connectors.engine_names import STORE, STORE_CONNECTOR
-from kv_patches.runtime import OMNI, Hook, Patch, mentions
+from kv_patches.runtime import OMNI, Hook, Patch, Side, mentions
 
 
 class _ReplicateConfig(Protocol):
@@ -46,4 +46,6 @@ PATCH = Patch(
     hooks=(Hook(STORE, _apply, seams=("ReplicateConfig", f"{STORE_CONNECTOR}.pin")),),
     messages=("'mooncake.store.ReplicateConfig' object has no attribute 'with_soft_pin'",),
     connector=STORE_CONNECTOR,
+    cause="Mooncake 0.3.13 replaced ReplicateConfig.with_soft_pin with soft_pin_action",
+    side=Side.BOTH,
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 from kv_patches.omni.standalone import seams
 from kv_patches.omni.standalone.senders import AllowedSenders
-from kv_patches.runtime import own_class, wrap
+from kv_patches.runtime import activity, own_class, wrap
 from kv_patches.runtime.build import Build
 
 STANDALONE = "--standalone"
@@ -56,6 +56,7 @@ def _validate(
 
     _check(given)
     _patch_api_server()
+    activity.mark("omni.standalone")
     # To stock code, --stage-id asks for a head that waits for the other stages.
     stage_id, args.stage_id = args.stage_id, None
     try:

@@ -23,7 +23,7 @@ from collections.abc import Callable
 from types import ModuleType
 
 from kv_patches.omni.standalone import flags, scheduler, seams, vocoder, worker
-from kv_patches.runtime import OMNI, Hook, Patch, Sign
+from kv_patches.runtime import OMNI, Hook, Patch, Sign, activity
 from kv_patches.runtime.build import Build
 
 
@@ -68,4 +68,6 @@ PATCH = Patch(
     },
     fallback=(_hook(seams.COMMAND, flags.apply),),
     messages=("error: unrecognized arguments: --standalone",),
+    cause="The stock command has no such flag",
+    active_if=activity.when_marked,
 )
