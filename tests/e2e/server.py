@@ -117,6 +117,21 @@ class Process:
             self._process.wait()
             self._process = None
 
+    @contextlib.contextmanager
+    def frozen(self):
+        """No process of the group runs, and its connections stay open."""
+        os.killpg(self.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.killpg(self.pid, signal.SIGCONT)
+
+    def restart(self):
+        """With the same command, and so on the same ports."""
+        self.kill()
+        self.start()
+        self.wait_until(self.is_ready, "start-up", START_LIMIT_S)
+
     def stop(self, grace_s=3):
         if self._process is not None:
             self._process.terminate()

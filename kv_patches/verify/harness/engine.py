@@ -170,9 +170,9 @@ def make_config(setup: Setup) -> Any:
     )
 
 
-def attention_layer(block_size: int, window: int | None) -> Any:
+def attention_layer(block_size: int, window: int | None, heads: int = 1) -> Any:
     """What a layer tells the engine about its cache."""
-    shape = {"block_size": block_size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    shape = {"block_size": block_size, "num_kv_heads": heads, "head_size": 1, "dtype": torch.float32}
     policy = {"sliding_window": window} if window else {}
     if hasattr(caches, "FullAttentionSpec"):
         spec = caches.SlidingWindowSpec if window else caches.FullAttentionSpec

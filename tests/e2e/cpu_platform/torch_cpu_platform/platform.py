@@ -20,6 +20,11 @@ class TorchCpuPlatform(CpuPlatform):
         """There is only one."""
 
     @classmethod
+    def discover_numa_topology(cls):
+        """Otherwise NIXL's connector pins every server's workers to the same core."""
+        return []
+
+    @classmethod
     def get_attn_backend_cls(cls, *args, **kwargs):
         if RELEASE in ((0, 18), (0, 23), (0, 24)):
             return "torch_cpu_platform.flash_layout.FlashLayoutBackend"

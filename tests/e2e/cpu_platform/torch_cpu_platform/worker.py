@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from torch_cpu_platform import attention, bookkeeping
+from torch_cpu_platform import attention, bookkeeping, nixl_threads
 from torch_cpu_platform.platform import RELEASE
 
 
@@ -61,6 +61,7 @@ def _ignore_pinning():
 
 _install_kernels()
 _install_streams()
+nixl_threads.install()
 if os.environ.get("TRITON_INTERPRET") == "1":
     _ignore_pinning()
 
