@@ -20,8 +20,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, Protocol, cast
 
-from kv_patches.connectors import load_failures
-from kv_patches.connectors.mooncake import abandoned_loads
+from kv_patches.connectors import abandoned_loads, load_failures
 from kv_patches.runtime import VLLM, Hook, Patch, Side, defines, logger, members, mentions, own_class, wrap
 
 MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
@@ -282,7 +281,7 @@ PATCH = Patch(
             ),
         ),
         *load_failures.hooks(MODULE, "MooncakeConnector"),
-        *abandoned_loads.hooks(MODULE),
+        *abandoned_loads.hooks(MODULE, "MooncakeConnector"),
     ),
     # An idle engine must step until the last answer has come.
     needs=(*load_failures.NEEDS, "worker.block-ownership"),

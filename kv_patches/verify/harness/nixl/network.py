@@ -59,7 +59,7 @@ class Network:
         self.lead = 0.0
         """How far the clock of the code that now runs is ahead of `now`."""
         self.listeners: dict[threading.Thread, Host] = {}
-        self.make_agent = library.real_agent if real_library else library.CopyingAgent
+        self.make_agent: Callable[[str], Any] = library.real_agent if real_library else library.CopyingAgent
 
     def perf_counter(self) -> float:
         """With `monotonic` and `time`, this object stands in for the module `time`."""

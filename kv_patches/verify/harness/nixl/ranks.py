@@ -114,7 +114,7 @@ def make_ranks(network: Network, host: Host, config: Any, setup: engine.Setup) -
     config.scheduler_config.disable_hybrid_kv_cache_manager = False
     stage = ranks.ProcessGroup(0, 1, [])
     layer = functools.partial(ShardedAttention, max(1, KV_HEADS // setup.tp))
-    placed = {"network": network, "host": host}
+    placed: dict[str, Any] = {"network": network, "host": host}
     with (
         mock.patch.object(model, "Attention", layer),
         mock.patch.multiple(_FirstRank, create=True, tp=stage, **placed),

@@ -1,4 +1,4 @@
-"""NIXL's progress thread polls without a pause, which takes one core for each rank. Here it sleeps until woken."""
+"""NIXL's progress thread polls without a pause, which takes a core for each rank. Here it sleeps."""
 
 import wrapt
 

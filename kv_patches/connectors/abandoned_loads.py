@@ -1,4 +1,4 @@
-"""Lets a request go on without its failed Mooncake load, which a prefill worker may still write.
+"""Lets a request go on without its failed load, which a prefill worker may still write.
 
 Under the policy `fail` the engine needs no help: it ends the request, and keeps the blocks until the
 load is finished. Under `recompute` it would wait for that too, and then compute in the same blocks.
@@ -15,7 +15,8 @@ from types import ModuleType
 from typing import NamedTuple
 
 from kv_patches.connectors.load_failures import BY_REQUEST
-from kv_patches.runtime import Hook, Intervention, members, own_class, state_of, wrap
+from kv_patches.runtime import Hook, Intervention, Sign, members, own_class, state_of, wrap
+from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler.held_transfers import blocks_left_behind
 from kv_patches.scheduler.protocols import Block, Request, Scheduler
 from kv_patches.worker.rank_count import Aggregator, loads_without_request
@@ -32,11 +33,11 @@ class _Abandoned(NamedTuple):
 
 
 class AbandonedLoads:
-    def __init__(self, scheduler: Scheduler, mooncake: object) -> None:
+    def __init__(self, scheduler: Scheduler, loader: object) -> None:
         self._scheduler = scheduler
         self._loading: set[str] = set()
         self._abandoned: dict[str, _Abandoned] = {}
-        wrap(mooncake, "update_state_after_alloc", self._on_alloc)
+        wrap(loader, "update_state_after_alloc", self._on_alloc)
         wrap(scheduler.connector, "update_connector_output", self._on_report)
         wrap(scheduler.connector, "get_num_new_matched_tokens", self._match)
         wrap(scheduler, "has_finished_requests", self._has_finished_requests)
@@ -114,23 +115,25 @@ def _pass_failures_at_once(
     return merged
 
 
-def hooks(mooncake_module: str) -> tuple[Hook, ...]:
-    def mooncakes_in(connector: object) -> list[object]:
-        if any(cls.__module__ == mooncake_module for cls in type(connector).__mro__):
+def hooks(module: str, name: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
+    """For the connector class `name`."""
+
+    def loaders_in(connector: object) -> list[object]:
+        if any((cls.__module__, cls.__name__) == (module, name) for cls in type(connector).__mro__):
             return [connector]
-        return [found for child in getattr(connector, "_connectors", ()) for found in mooncakes_in(child)]
+        return [found for child in getattr(connector, "_connectors", ()) for found in loaders_in(child)]
 
     def on_init(inner: Callable[[], None], scheduler: Scheduler) -> None:
         inner()
         if scheduler.recompute_kv_load_failures:
-            for mooncake in mooncakes_in(scheduler.connector):
-                AbandonedLoads(scheduler, mooncake)
+            for loader in loaders_in(scheduler.connector):
+                AbandonedLoads(scheduler, loader)
 
-    def patch_scheduler(module: ModuleType) -> None:
-        wrap(own_class(module, "Scheduler"), "__init__", on_init)
+    def patch_scheduler(imported: ModuleType) -> None:
+        wrap(own_class(imported, "Scheduler"), "__init__", on_init)
 
-    def patch_aggregator(module: ModuleType) -> None:
-        """On the import of Mooncake's module, so that a server with other connectors does not run it."""
+    def patch_aggregator(imported: ModuleType) -> None:
+        """On the import of the connector's module, so that a server with other connectors does not run it."""
         from vllm.distributed.kv_transfer.kv_connector import utils
 
         wrap(own_class(utils, "KVOutputAggregator"), "aggregate", _pass_failures_at_once)
@@ -148,7 +151,7 @@ def hooks(mooncake_module: str) -> tuple[Hook, ...]:
             "has_finished_requests()",
         ),
         *members(
-            f"{mooncake_module}:MooncakeConnector",
+            f"{module}:{name}",
             "update_state_after_alloc(request, blocks, num_external_tokens)",
             "update_connector_output(connector_output)",
             "get_num_new_matched_tokens(request, ...)",
@@ -162,6 +165,6 @@ def hooks(mooncake_module: str) -> tuple[Hook, ...]:
         f"{connectors}.utils:KVOutputAggregator", "aggregate(...)", "_failed_recving_pending"
     )
     return (
-        Hook("vllm.v1.core.sched.scheduler", patch_scheduler, scheduler_seams),
-        Hook(mooncake_module, patch_aggregator, aggregator_seams, when=BY_REQUEST),
+        Hook("vllm.v1.core.sched.scheduler", patch_scheduler, scheduler_seams, when),
+        Hook(module, patch_aggregator, aggregator_seams, when & BY_REQUEST),
     )
