@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from kv_patches.connectors import load_failures
 from kv_patches.connectors.mooncake.failures import PullMetas, PullResponse, block_groups
+from kv_patches.connectors.mooncake.pull_fields import Encoder, add_field
 from kv_patches.connectors.refusals import REFUSED
 from kv_patches.runtime import VLLM, Hook, Patch, Side, defines, logger, mentions, own_class, release, wrap
 
@@ -46,10 +47,6 @@ def objection(prefill: Sharding, decode: Sharding) -> str | None:
     return None
 
 
-class _Encoder(Protocol):
-    def encode(self, message: object) -> bytes: ...
-
-
 class _ResponseDecoder(Protocol):
     def decode(self, message: bytes) -> PullResponse: ...
 
@@ -62,8 +59,7 @@ class _PairedWorker(Protocol):
     vllm_config: Any
     tp_rank: int
     tp_size: int
-    _encoder: _Encoder
-    _xfer_meta_decoder: object
+    _encoder: Encoder
     _xfer_resp_decoder: _ResponseDecoder
 
 
@@ -78,21 +74,6 @@ def _sharding(worker: _PairedWorker) -> Sharding:
     return Sharding(
         worker.tp_size, parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size
     )
-
-
-class _ShardingEncoder:
-    """The worker's encoder, which adds its sharding to each pull. The engine may settle that late."""
-
-    def __init__(self, worker: _PairedWorker, pull_class: type) -> None:
-        import msgspec
-
-        self._fields: Callable[..., dict[str, object]] = msgspec.structs.asdict
-        self._worker, self._stock, self._pull_class = worker, worker._encoder, pull_class
-
-    def encode(self, message: object) -> bytes:
-        if type(message) is self._pull_class.__base__:
-            message = self._pull_class(**self._fields(message), **{_FIELD: _sharding(self._worker)})
-        return self._stock.encode(message)
 
 
 class _RefusingSocket:
@@ -115,14 +96,6 @@ def _warn_of_stock_peer() -> None:
         "kv-patches: a decode server does not say how it shards KV, so its pairing with this server's DCP "
         "is not checked. Turn dcp.mooncake-pairing on there too."
     )
-
-
-def _start_up(pull_class: type, build: Callable[[], None], worker: _PairedWorker) -> None:
-    import msgspec
-
-    build()
-    worker._encoder = _ShardingEncoder(worker, pull_class)
-    worker._xfer_meta_decoder = msgspec.msgpack.Decoder(pull_class)
 
 
 def _send(
@@ -168,13 +141,7 @@ def _finish_refused(
 
 
 def _patch_pulls(module: ModuleType) -> None:
-    import msgspec
-
-    fields = [(_FIELD, Sharding | None, None)]
-    pull_class = msgspec.defstruct("ShardedPull", fields, bases=(module.MooncakeXferMetadata,))
-    worker = own_class(module, "MooncakeConnectorWorker")
-    wrap(worker, "__init__", functools.partial(_start_up, pull_class))
-    wrap(worker, "send_kv_to_decode", _send)
+    wrap(own_class(module, "MooncakeConnectorWorker"), "send_kv_to_decode", _send)
 
 
 def _patch_reports(module: ModuleType) -> None:
@@ -195,14 +162,14 @@ PATCH = Patch(
         ),
     },
     hooks=(
+        # The engine may settle the sharding late, so each pull asks.
+        add_field(_FIELD, Sharding, lambda worker, pull: _sharding(worker)),
         Hook(
             _MODULE,
             _patch_pulls,
             (
-                "MooncakeConnectorWorker.__init__(vllm_config, ...)",
                 "MooncakeConnectorWorker.send_kv_to_decode(identity, sock, meta)",
                 "MooncakeConnectorWorker._encoder",
-                "MooncakeConnectorWorker._xfer_meta_decoder",
                 "MooncakeConnectorWorker._xfer_resp_decoder",
                 "MooncakeConnectorWorker.vllm_config",
                 "MooncakeConnectorWorker.tp_rank",
