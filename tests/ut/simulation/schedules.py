@@ -32,7 +32,7 @@ def scenario(seed, variant):
     ]
     jobs = tuple(stock_limits.job_within(job, setup) for job in jobs)
     resets = () if seed % 2 else tuple(random.sample(range(1, 12), random.choice([0, 0, 0, 1, 3])))
-    pool = _just_enough(setup, jobs) + random.choice([0, 0, 1, 3, 8 if seed % 2 else 2])
+    pool = just_enough(setup, jobs) + random.choice([0, 0, 1, 3, 8 if seed % 2 else 2])
     return Scenario(replace(setup, pool=pool), jobs, resets, seed)
 
 
@@ -135,7 +135,7 @@ def _with_rough_transfers(random, job, setup):
     return replace(job, transfers=transfers)
 
 
-def _just_enough(setup, jobs):
+def just_enough(setup, jobs):
     """The blocks for the longest request to run alone, with every step in flight."""
     longest = max(
         sum(map(len, job.inputs)) + (job.max_tokens or 0) * (1 + len(job.later_chunks)) for job in jobs

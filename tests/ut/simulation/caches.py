@@ -1,0 +1,28 @@
+"""For each cache connector, the simulation of a seed, within what the installed release's connector takes."""
+
+from dataclasses import replace
+
+from tests.ut.simulation.cache_schedules import draw
+from tests.ut.simulation.stock_limits import before
+
+
+def offloading(seed):
+    from kv_patches.verify.harness.cache.offloading import OffloadingSimulation
+
+    scenario, options = draw(seed, hybrid=not before("0.21"))
+    options = replace(options, extra=(("offload_prompt_only", seed % 3 == 0),))
+    return OffloadingSimulation(scenario, options)
+
+
+def simple_offload(seed):
+    from kv_patches.verify.harness.cache.simple_offload import SimpleOffloadSimulation
+
+    scenario, options = draw(seed, windows=False, chunks=False, failures=False)
+    scenario = replace(scenario, setup=replace(scenario.setup, prefix_caching=True))
+    return SimpleOffloadSimulation(scenario, replace(options, extra=(("lazy_offload", seed % 3 == 0),)))
+
+
+def lmcache(seed):
+    from kv_patches.verify.harness.cache.lmcache import LMCacheSimulation
+
+    return LMCacheSimulation(*draw(seed, hybrid=False))
