@@ -8,11 +8,13 @@ A connector's patch has a `scheduler_hook` that calls `allocations`, and `worker
 as a list on the step's metadata, which a worker without the package ignores.
 """
 
+import ast
 from collections.abc import Callable
 from types import ModuleType
 from typing import Protocol, TypeVar
 
 from kv_patches.runtime import Hook, Intervention, Sign, logger, members, own_class, state_of, wrap
+from kv_patches.runtime.build import Build
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.protocols import Block, BlockPool, Scheduler, SchedulerOutput
@@ -21,6 +23,7 @@ from kv_patches.worker.save_holds import SaveHolds
 
 GIVEN_OUT = "kv_patches_allocated_blocks"
 WAITS = Intervention("save_waits", "Steps that waited for a save to a cache, which was reading their blocks")
+SKIPPED = Intervention("skipped_saves", "Saves to a cache that left out blocks which did not hold their KV")
 _WARN_EVERY = 10.0
 
 Leaf = TypeVar("Leaf")
@@ -75,6 +78,16 @@ def before_writes(holds: SaveHolds, metadata: object) -> None:
             logger.warning("kv-patches: a step still waits for a save to the KV cache store to end")
 
 
+def lacks(connector: str) -> Sign:
+    """The factory names every connector, wherever its code lies."""
+
+    def holds(build: Build) -> bool:
+        factory = build.source.find("vllm.distributed.kv_transfer.kv_connector.factory")
+        return factory is not None and repr(connector) not in ast.unparse(factory)
+
+    return Sign(holds)
+
+
 def scheduler_hook(
     connector: str, start: Callable[[Scheduler, Leaf], object], seams: tuple[str, ...], when: Sign = ALWAYS
 ) -> Hook:
@@ -101,22 +114,24 @@ def scheduler_hook(
 
 
 def worker_hooks(
-    connector: str, holds_of: Callable[[Leaf], SaveHolds | None], when: Sign = ALWAYS
+    connector: str,
+    holds_of: Callable[[Leaf], SaveHolds | None],
+    when: Sign = ALWAYS,
+    seams: tuple[str, ...] = (),
 ) -> tuple[Hook, ...]:
     """They call `before_writes` for a worker's connector of the class "module:Name", ahead of each step."""
     home, _, name = connector.partition(":")
 
     def hold(call: Callable[[object], None], leaf: Leaf, *args: object, **kwargs: object) -> None:
-        metadata = (*args, *kwargs.values())[0]
-        if holds := holds_of(leaf):
-            before_writes(holds, metadata)
         call(*args, **kwargs)
+        if holds := holds_of(leaf):
+            before_writes(holds, metadata=(*args, *kwargs.values())[0])
 
     def before(method: str, seam: str, where: Sign) -> Hook:
         def apply(module: ModuleType) -> None:
             wrap(own_class(module, name), method, hold)
 
-        return Hook(home, apply, (f"{name}.{method}({seam})",), when & where)
+        return Hook(home, apply, (f"{name}.{method}({seam})", *seams), when & where)
 
     early = preemption_order.TAKES_METADATA
     return (

@@ -72,9 +72,7 @@ def rules_for(scheduler: Scheduler) -> dict[str, bool]:
         "worker.block-ownership": lambda: transfers,
         POLLING: lambda: transfers,
         "worker.deferred-free": lambda: loads_race_steps,
-        "worker.window-deferred-free": lambda: (
-            loads_race_steps and releases.drops_blocks_as_it_goes(scheduler)
-        ),
+        "worker.window-deferred-free": lambda: loads_race_steps and bool(releases.window_groups(scheduler)),
         "worker.preemption-storm": lambda: loads_race_steps,
         "worker.failed-loads": lambda: transfers,
         "worker.load-deadlock": lambda: transfers,

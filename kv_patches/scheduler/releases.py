@@ -12,6 +12,7 @@ from kv_patches.runtime import VLLM, Hook, Sign, defines, mentions, release
 from kv_patches.scheduler.protocols import (
     Block,
     CachedRequestData,
+    CacheGroupManager,
     KVCacheBlocks,
     ModelRunnerOutput,
     Request,
@@ -58,6 +59,7 @@ SPARES_BLOCKS_IN_FLIGHT = defines(f"{SCHEDULER}._request_blocks_can_be_freed")
 DEFERS_FREES = defines(f"{SCHEDULER}.deferred_frees")
 FREES_AT_ONCE = mentions(f"{SCHEDULER}._preempt_request", "kv_cache_manager") & ~DEFERS_FREES
 SLEEPS_ON_HOLDS = ~mentions(f"{SCHEDULER}.has_finished_requests", "connector")
+ZEROES_LOADED_BLOCKS = ~defines(f"{SCHEDULER}._skip_zero_block_ids") & ~release(VLLM, ">=0.26")
 
 _HAS_OMNI = defines(OMNI_MODULE)
 HAS_V1_RUNNER = defines("vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_states")
@@ -163,14 +165,15 @@ WINDOW_SEAMS = (
 )
 
 
-def drops_blocks_as_it_goes(scheduler: Scheduler) -> bool:
-    groups = scheduler.kv_cache_manager.coordinator.single_type_managers
-    return any(group.get_num_skipped_tokens(scheduler.max_model_len) for group in groups)
+def window_groups(scheduler: Scheduler) -> dict[int, CacheGroupManager]:
+    """By index, the cache groups that drop blocks as they go: windows and recurrent states."""
+    groups = enumerate(scheduler.kv_cache_manager.coordinator.single_type_managers)
+    return {at: group for at, group in groups if group.get_num_skipped_tokens(scheduler.max_model_len)}
 
 
 def windows_run_ahead(scheduler: Scheduler, request: Request) -> bool:
     """Up to 0.25 a window moves on with the tokens in flight."""
-    return "num_in_flight_tokens" not in vars(request) and drops_blocks_as_it_goes(scheduler)
+    return "num_in_flight_tokens" not in vars(request) and bool(window_groups(scheduler))
 
 
 def deferred_by_engine(scheduler: Scheduler) -> list[Sequence[Block]]:

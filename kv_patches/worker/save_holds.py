@@ -25,6 +25,7 @@ class HeldSave:
     queued_at: int
     being_read: set[int] = field(default_factory=set)
     is_over: Callable[[], bool] | None = None
+    finish: Callable[[], object] | None = None
     cancelled: bool = False
 
 
@@ -44,10 +45,20 @@ class SaveHolds:
             self.saves.append(save := HeldSave(request_id, self._clock))
         return save
 
-    def watch(self, request_id: str, blocks: Collection[int], is_over: Callable[[], bool]) -> None:
-        """A save that cannot be taken back. It reads `blocks` from now until `is_over()`."""
+    def watch(
+        self,
+        request_id: str,
+        blocks: Collection[int],
+        is_over: Callable[[], bool] | None = None,
+        finish: Callable[[], object] | None = None,
+    ) -> HeldSave:
+        """A save that cannot be taken back, and reads `blocks` from now on.
+
+        It goes on until `is_over()`. Or else its connector `end`s it, and `finish()` waits for its reads.
+        """
         with self.lock:
-            self.saves.append(HeldSave(request_id, self._clock, set(blocks), is_over))
+            self.saves.append(save := HeldSave(request_id, self._clock, set(blocks), is_over, finish))
+        return save
 
     @contextmanager
     def reading(self, save: HeldSave, blocks: Sequence[int]) -> Iterator[list[int]]:
@@ -86,16 +97,21 @@ class SaveHolds:
         """Whether `blocks` have become safe to write. None stands for those of any cancelled save."""
         deadline = time.monotonic() + seconds
         with self.lock:
-            while self._are_read(blocks):
+            while readers := self._readers(blocks):
                 if time.monotonic() >= deadline:
                     return False
-                self.lock.wait(_POLL_SECONDS)
+                if finish := readers[0].finish:
+                    finish()
+                    readers[0].being_read = set()
+                else:
+                    self.lock.wait(_POLL_SECONDS)
         return True
 
-    def _are_read(self, blocks: Collection[int] | None) -> bool:
+    def _readers(self, blocks: Collection[int] | None) -> list[HeldSave]:
         self.saves = [save for save in self.saves if not (save.is_over and save.is_over())]
-        return any(
-            save.cancelled if blocks is None else not save.being_read.isdisjoint(blocks)
+        return [
+            save
             for save in self.saves
             if save.being_read
-        )
+            and (save.cancelled if blocks is None else not save.being_read.isdisjoint(blocks))
+        ]

@@ -15,10 +15,8 @@ from kv_patches.connectors.mooncake_store.engine import (
     StoreJob,
 )
 from kv_patches.connectors.mooncake_store.pending import PendingSaves
-from kv_patches.connectors.saves import WAITS
-from kv_patches.runtime import Hook, Intervention, defines, logger, members, own_class, state_of, wrap
-
-SKIPPED = Intervention("skipped_saves", "Puts to a store that left out blocks which no longer held their KV")
+from kv_patches.connectors.saves import SKIPPED, WAITS
+from kv_patches.runtime import Hook, defines, logger, members, own_class, state_of, wrap
 
 _WARN_EVERY = 10.0
 

@@ -38,6 +38,15 @@ def test_a_step_that_names_no_blocks_waits_for_the_reads_of_cancelled_saves():
         assert not holds.wait(None, seconds=0)
 
 
+def test_only_the_copy_that_reads_a_steps_block_is_waited_for_and_only_once():
+    holds, waited = SaveHolds(), []
+    for block in (1, 2):
+        holds.watch("a", [block], finish=lambda block=block: waited.append(block))
+    assert holds.wait([2], seconds=60)
+    assert holds.wait([2], seconds=60)
+    assert waited == [2]
+
+
 def test_a_save_in_another_process_holds_its_blocks_until_it_is_over_and_is_then_forgotten():
     holds, answers = SaveHolds(), iter([False, False, True])
     holds.watch("a", [1], is_over=lambda: next(answers))
