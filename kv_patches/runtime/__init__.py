@@ -4,7 +4,7 @@ from kv_patches.runtime.counters import Intervention
 from kv_patches.runtime.engines import ASCEND, OMNI, VLLM
 from kv_patches.runtime.faults import Message, Side, Unfixed
 from kv_patches.runtime.log import logger
-from kv_patches.runtime.patch import Hook, Patch, own_class
+from kv_patches.runtime.patch import Cure, Hook, Patch, own_class
 from kv_patches.runtime.seams import members
 from kv_patches.runtime.signs import Sign, defines, mentions, release
 from kv_patches.runtime.wrapping import state_of, with_arguments, wrap
@@ -13,6 +13,7 @@ __all__ = [
     "ASCEND",
     "OMNI",
     "VLLM",
+    "Cure",
     "Hook",
     "Intervention",
     "Message",

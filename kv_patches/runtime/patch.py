@@ -29,6 +29,10 @@ class ServerConfig(Protocol):
     kv_transfer_config: ServerRole
 
 
+class Cure(str):
+    """The link of an upstream pull request that cures a patch's fault, or a part of it."""
+
+
 @dataclass(frozen=True)
 class Hook:
     """The part of a patch that lands when one engine module is imported."""
@@ -49,7 +53,7 @@ class Patch:
     symptom: str
     """One line, in an operator's words."""
     upstream: tuple[str, ...]
-    """Links to the upstream issues or fixes."""
+    """Links to upstream's issues and pull requests. `make backport` recommends each that is a `Cure`."""
     engine: Engine
     offered: str
     """The releases that may have it, such as ">=0.18". A build of unknown release is offered it."""
