@@ -356,9 +356,11 @@ PROMPT_LOGPROBS_PATCH = rule(
     name="scheduler.prompt-logprobs",
     symptom="A request that was preempted on a prefill server comes back without its prompt logprobs",
     upstream=(releases.KV_DELIVERY_FIX,),
-    tested=VLLM.tested(">=0.27"),
+    tested=VLLM.tested(">=0.27,<0.35"),
     not_needed={
-        "the patches that drop stale output on this build carry them over": ~releases.TRACKS_STALE_OUTPUT
+        "the patches that drop stale output on this build carry them over": ~releases.TRACKS_STALE_OUTPUT,
+        "this build has only the V2 runner, which computes them again": ~releases.HAS_V1_RUNNER
+        & mentions("vllm.v1.worker.gpu.sample.prompt_logprob", "resumed_after_prompt"),
     },
     seams=PromptLogprobs.SEAMS,
     hooks=releases.PROMPT_LOGPROBS_HOOKS,

@@ -78,7 +78,7 @@ def test_an_overdue_transfer_is_logged_once_with_its_peer_and_the_silent_ranks(e
     step = engine.scheduler.schedule()
     reports = [KVConnectorOutput(finished_recving=names) for names in (None, {"a\nb"}, None)]
     outputs = [engine.runner_output(step, kv_connector_output=report) for report in reports]
-    engine.scheduler.update_from_output(step, KVOutputAggregator(3).aggregate(outputs))
+    engine.end_step(step, KVOutputAggregator(3).aggregate(outputs).kv_connector_output)
     wait(OVERDUE_SECONDS - 1)
     engine.run_steps()
     assert not log.messages

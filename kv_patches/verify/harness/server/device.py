@@ -71,6 +71,8 @@ def _replace_torchs() -> None:
     vars(torch).update(Event=Event, Stream=Stream)
     for name in ("empty", "empty_like", "zeros", "ones", "full", "tensor", "arange"):
         wrap(torch, name, _unpinned)
+    new_empty = torch.Tensor.new_empty
+    torch.Tensor.new_empty = lambda tensor, *args, **kwargs: _unpinned(new_empty, tensor, *args, **kwargs)
     for name, method in {"pin_memory": torch.clone, "record_stream": do_nothing}.items():
         setattr(torch.Tensor, name, lambda tensor, *args, method=method: method(tensor))
 

@@ -16,6 +16,7 @@ from kv_patches.verify.harness.server import device, drafter
 from kv_patches.verify.harness.server.model import Recurrent, ScriptedModel
 
 vars(triton_utils).update(_NUM_AICORE=1, _NUM_VECTORCORE=1)
+vars(torch.ops._C_ascend).update(get_npu_view_from_cpu_tensor=lambda tensor: tensor)
 
 
 def _plain_caches(config: Any, *args: object, **kwargs: object) -> dict[str, torch.Tensor]:
