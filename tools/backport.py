@@ -1,4 +1,7 @@
-"""On a release or an engine checkout: is each fault there, do the seams fit, and does the fix work?"""
+"""On a release or an engine checkout: is each fault there, do the seams fit, and does the fix work?
+
+The report ends with what upstream has done about the faults that are there.
+"""
 
 import argparse
 import os
@@ -14,7 +17,7 @@ from rich.table import Table
 from kv_patches.catalogue import CATALOGUE
 from kv_patches.cli.display import console
 from kv_patches.runtime.engines import ENGINES, Engine
-from tools import support
+from tools import cures, support
 from tools.environments import declare_version, environment_name, set_up, site_packages
 from tools.support import Report
 
@@ -87,7 +90,7 @@ def findings(patch: Report) -> tuple[str, str, str, str]:
     return fault, seams, fix, patch["on"]["detail"]
 
 
-def main() -> int:
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="make backport", description=__doc__)
     parser.add_argument(
         "target", help="a release (0.21.0, ascend-0.28.0rc1, omni-0.26.0), or a checkout's path"
@@ -95,7 +98,7 @@ def main() -> int:
     parser.add_argument(
         "--base", help="the release whose dependencies a checkout gets (default: its last tag)"
     )
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     checkout = Path(arguments.target).expanduser()
     with tempfile.TemporaryDirectory() as name:
         if arguments.target.strip() and (checkout.is_dir() or os.sep in arguments.target):
@@ -118,6 +121,8 @@ def main() -> int:
     for patch, work in to_do.items():
         out.print(f"\n{patch}:\n  " + work.replace("\n", "\n  "))
     out.print(f"\n{len(to_do)} of {len(rows)} patches need work.")
+    for line in cures.report([CATALOGUE[patch] for patch, row in rows.items() if row[0] == "there"]):
+        out.print(line)
     return 1 if to_do else 0
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kv_patches.catalogue import CATALOGUE
-from kv_patches.runtime import Patch
+from kv_patches.runtime import Cure, Patch
 from kv_patches.runtime.counters import INTERVENTIONS
 from tools import support
 from tools.environments import ROOT
@@ -47,7 +47,8 @@ def _catalogue() -> Iterator[str]:
             yield f"- Needs: {', '.join(map(_link, patch.needs))}"
         if patch.not_needed:
             yield f"- Not needed where: {'; or '.join(patch.not_needed)}"
-        yield f"- Upstream: {', '.join(f'<{link}>' for link in patch.upstream) or 'no report is known'}\n"
+        links = (f"<{link}>{' (a cure)' if isinstance(link, Cure) else ''}" for link in patch.upstream)
+        yield f"- Upstream: {', '.join(links) or 'no report is known'}\n"
 
 
 def _source_file(patch: Patch) -> Path:

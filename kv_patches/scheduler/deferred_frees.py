@@ -22,6 +22,7 @@ from kv_patches.runtime import (
     ASCEND,
     OMNI,
     VLLM,
+    Cure,
     Hook,
     Intervention,
     Patch,
@@ -208,7 +209,7 @@ _OMNI_SEAMS = (
 PATCH = rule(
     name="worker.deferred-free",
     symptom="A decode server answers from wrong KV: a load landed in blocks that a step still wrote to",
-    upstream=(releases.DEFERRED_FREE_FIX,),
+    upstream=(Cure(releases.DEFERRED_FREE_FIX),),
     tested=VLLM.tested(">=0.18,<0.24"),
     not_needed={"this build defers such frees itself": releases.DEFERS_FREES},
     needs=("worker.store-saves",),
@@ -220,7 +221,7 @@ PATCH = rule(
 WINDOW_PATCH = rule(
     name="worker.window-deferred-free",
     symptom="With a sliding-window model, a load lands in blocks that a step in flight still uses",
-    upstream=(releases.DEFERRED_FREE_FIX,),
+    upstream=(Cure("https://github.com/vllm-project/vllm/pull/47728"), releases.DEFERRED_FREE_FIX),
     tested=VLLM.tested(">=0.18,<0.26"),
     not_needed={
         "this build moves a window only past finished steps": mentions(MANAGER, "num_in_flight_tokens")
@@ -235,7 +236,7 @@ STORM_PATCH = rule(
     name="worker.preemption-storm",
     symptom="A decode server that runs out of blocks preempts all of its running requests at once",
     upstream=(
-        "https://github.com/vllm-project/vllm/issues/49675",
+        Cure(releases.PREEMPTION_STORM_FIX),
         "https://github.com/vllm-project/vllm-ascend/issues/14055",
         "https://github.com/vllm-project/vllm-ascend/issues/16315",
     ),

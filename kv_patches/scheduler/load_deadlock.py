@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
-from kv_patches.runtime import VLLM, Intervention, Side, members, wrap
+from kv_patches.runtime import VLLM, Cure, Intervention, Side, members, wrap
 from kv_patches.scheduler import releases, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
@@ -164,7 +164,11 @@ class LoadOrder:
 PATCH = rule(
     name="worker.load-deadlock",
     symptom="A decode server stops for good, with nothing running and its pool full of finished loads",
-    upstream=releases.links("pull", 45406, 57104, 57841),
+    upstream=(
+        *releases.links("pull", 45406),
+        Cure("https://github.com/vllm-project/vllm/pull/57104"),
+        Cure("https://github.com/vllm-project/vllm/pull/57841"),
+    ),
     tested=VLLM.tested(">=0.18"),
     needs=("scheduler.negative-counter",),
     seams=LoadOrder.SEAMS,

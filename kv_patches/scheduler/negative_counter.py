@@ -11,7 +11,7 @@ Rule: no more tokens count as loaded than as cached, and neither count is below 
 from collections.abc import Callable
 from types import ModuleType
 
-from kv_patches.runtime import VLLM, Hook, Patch, activity, defines, own_class, wrap
+from kv_patches.runtime import VLLM, Cure, Hook, Patch, activity, defines, own_class, wrap
 from kv_patches.scheduler import releases
 
 _STATS = "vllm.v1.metrics.stats"
@@ -38,7 +38,10 @@ def _apply(module: ModuleType) -> None:
 PATCH = Patch(
     name="scheduler.negative-counter",
     symptom="The API server exits after a failed KV load, or after a load that follows a preemption",
-    upstream=releases.links("issues", 36533, 37354),
+    upstream=(
+        *releases.links("issues", 36533, 37354),
+        Cure("https://github.com/vllm-project/vllm/pull/37460"),
+    ),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.20"),

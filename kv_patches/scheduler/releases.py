@@ -52,6 +52,7 @@ def links(kind: str, *numbers: int) -> tuple[str, ...]:
 STALE_OUTPUT_FIX = "https://github.com/vllm-project/vllm/pull/48245"
 KV_DELIVERY_FIX = "https://github.com/vllm-project/vllm/pull/50297"
 DEFERRED_FREE_FIX = "https://github.com/vllm-project/vllm/pull/45357"
+PREEMPTION_STORM_FIX = "https://github.com/vllm-project/vllm/pull/49675"
 
 TRACKS_STALE_OUTPUT = mentions(f"{SCHEDULER}.update_from_output", "num_stale_output_tokens")
 HONOURS_KV_DELIVERY = mentions(SCHEDULER, "requires_kv_delivery")

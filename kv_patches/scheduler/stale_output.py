@@ -23,6 +23,7 @@ from types import ModuleType
 from kv_patches.runtime import (
     ASCEND,
     VLLM,
+    Cure,
     Hook,
     Intervention,
     Message,
@@ -307,7 +308,7 @@ DROPPING_SEAMS = (*StaleOutputs.SEAMS, *waiting.Progress.SEAMS, *PromptLogprobs.
 PATCH = rule(
     name="scheduler.stale-output",
     symptom="After a preemption or a cache reset, a stream repeats or skips tokens, or the engine dies",
-    upstream=(releases.STALE_OUTPUT_FIX, "https://github.com/vllm-project/vllm-ascend/pull/14723"),
+    upstream=(Cure(releases.STALE_OUTPUT_FIX), "https://github.com/vllm-project/vllm-ascend/pull/14723"),
     tested=VLLM.tested(">=0.18,<0.27"),
     not_needed={"this build tracks stale output itself": releases.TRACKS_STALE_OUTPUT},
     needs=("scheduler.runner-state",),
@@ -330,7 +331,7 @@ PATCH = rule(
 KV_DELIVERY_PATCH = rule(
     name="scheduler.kv-delivery",
     symptom="A prefill server under memory pressure answers 200, and the decode server waits for ever",
-    upstream=(releases.KV_DELIVERY_FIX,),
+    upstream=(Cure(releases.KV_DELIVERY_FIX),),
     tested=VLLM.tested(">=0.18,<0.27"),
     not_needed={"this build's scheduler honours requires_kv_delivery": releases.HONOURS_KV_DELIVERY},
     needs=("scheduler.runner-state", "scheduler.negative-counter"),

@@ -9,6 +9,7 @@ from typing import Protocol
 from kv_patches.runtime import (
     ASCEND,
     VLLM,
+    Cure,
     Hook,
     Intervention,
     Message,
@@ -243,7 +244,7 @@ def _forget_removed_head(module: ModuleType) -> None:
 LIVELOCK_PATCH = rule(
     name="scheduler.kv-both-livelock",
     symptom="Under memory pressure, a kv_both server's requests preempt each other for ever",
-    upstream=(releases.KV_DELIVERY_FIX, "https://github.com/vllm-project/vllm/issues/49675"),
+    upstream=(releases.KV_DELIVERY_FIX, Cure(releases.PREEMPTION_STORM_FIX)),
     tested=VLLM.tested(">=0.27,<0.30"),
     not_needed={
         "scheduler.kv-delivery brings the same rule to this build": ~releases.HONOURS_KV_DELIVERY,
@@ -256,7 +257,7 @@ LIVELOCK_PATCH = rule(
 PARKED_REQUEST_PATCH = rule(
     name="scheduler.parked-request",
     symptom="A decode server hangs: a preempted request waits for blocks that a finished load holds",
-    upstream=(releases.STALE_OUTPUT_FIX,),
+    upstream=(releases.STALE_OUTPUT_FIX, Cure(releases.PREEMPTION_STORM_FIX)),
     tested=VLLM.tested(">=0.27,<0.30"),
     not_needed={
         "only this package parks requests here, and it keeps them in order": ~releases.TRACKS_STALE_OUTPUT,

@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from kv_patches.catalogue import CATALOGUE
 from kv_patches.runtime.engines import within
-from tools import manual, support
+from tools import cures, manual, support
 from tools.environments import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
@@ -36,6 +36,7 @@ def test_a_patch_has_a_reproduction_and_links_only_upstream(patch):
     assert re.fullmatch(r"[a-z]+\.[a-z0-9-]+", patch.name)
     assert importlib.util.find_spec(f"kv_patches.verify.{patch.name.replace('-', '_')}")
     assert all(link.startswith("https://github.com/") for link in patch.upstream)
+    assert all(re.search(r"/pull/\d+$", link) for link in cures.of(patch))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

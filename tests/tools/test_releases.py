@@ -1,8 +1,12 @@
 """The matrix's and the backport report's judgement of what `verify` showed."""
 
+import dataclasses
+
 import pytest
 
-from tools import backport, environments, support
+from kv_patches.catalogue import CATALOGUE
+from kv_patches.runtime import VLLM, Cure
+from tools import backport, cures, environments, support
 
 
 def entry(state, verdict, off="fault", **more):
@@ -45,6 +49,55 @@ def test_a_moved_seam_is_reported_with_its_old_and_new_signature():
 )
 def test_the_backport_report_says_what_is_left_to_do(patch, work):
     assert backport.findings(patch)[3] == work
+
+
+def fault(name, last_seen, *upstream):
+    tested = VLLM.tested(f"<={last_seen}")
+    return dataclasses.replace(
+        CATALOGUE["scheduler.kv-delivery"], name=name, tested=tested, upstream=upstream
+    )
+
+
+def test_the_backport_report_ends_with_the_cures_and_names_the_faults_that_have_none():
+    newest = VLLM.releases[-1]
+    faults = [
+        fault("cured", "0.26.0", Cure("vllm/pull/100"), "vllm/pull/7"),
+        fault("cured-too", "0.23.0", Cure("vllm/pull/100"), Cure("vllm/pull/99")),
+        fault("cured-in-part", newest, Cure("vllm/pull/101"), "vllm/issues/8"),
+        fault("gone", "0.26.0", "vllm/pull/9"),
+        fault("open", newest),
+    ]
+    assert "\n".join(cures.report(faults)).splitlines() == [
+        "",
+        "Upstream has not cured these faults. Its newest release in the matrix has them:",
+        f"  cured-in-part (vllm {newest})",
+        "      vllm/issues/8",
+        f"  open (vllm {newest})",
+        "",
+        "Upstream has cured these, and the pull request is not known. Compare the two releases:",
+        "  gone: in vllm 0.26.0, not in 0.27.1",
+        "",
+        "These pull requests cure faults of this build:",
+        "  vllm/pull/99",
+        "      cured-too",
+        "  vllm/pull/100",
+        "      cured",
+        "      cured-too",
+        "  vllm/pull/101",
+        "      cured-in-part (in part, or in no release yet)",
+    ]
+
+
+def test_the_backport_report_recommends_nothing_for_a_fault_that_the_build_lacks(mocker, capsys):
+    shown = [
+        {**entry("applied", "fixed"), "name": "scheduler.kv-delivery"},
+        {**entry("not needed", "not needed", off="ok"), "name": "worker.deferred-free"},
+    ]
+    mocker.patch.object(backport, "set_up")
+    mocker.patch.object(support, "verify", return_value={"patches": shown})
+    assert backport.main(["0.26.0"]) == 0
+    recommended = capsys.readouterr().out.partition("faults of this build:")[2].split()
+    assert recommended == ["https://github.com/vllm-project/vllm/pull/50297", "scheduler.kv-delivery"]
 
 
 @pytest.mark.parametrize(

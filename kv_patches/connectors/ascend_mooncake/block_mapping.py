@@ -10,13 +10,13 @@ cannot be served ends as a load error, and its prefill server is released.
 from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_mooncake import adapter
 from kv_patches.connectors.ascend_mooncake.puller import Scope
-from kv_patches.runtime import ASCEND, Patch, Side
+from kv_patches.runtime import ASCEND, Cure, Patch, Side
 
 PATCH = Patch(
     name="dcp.block-mapping",
     symptom="With DCP on the prefill or decode side, the decode server crashes or returns wrong tokens",
     upstream=(
-        "https://github.com/vllm-project/vllm-ascend/pull/16492",
+        Cure("https://github.com/vllm-project/vllm-ascend/pull/16492"),
         "https://github.com/vllm-project/vllm-ascend/pull/16844",
     ),
     engine=ASCEND,

@@ -14,7 +14,19 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
-from kv_patches.runtime import ASCEND, Hook, Patch, Side, Sign, activity, defines, mentions, own_class, wrap
+from kv_patches.runtime import (
+    ASCEND,
+    Cure,
+    Hook,
+    Patch,
+    Side,
+    Sign,
+    activity,
+    defines,
+    mentions,
+    own_class,
+    wrap,
+)
 from kv_patches.runtime.build import Build
 
 _QUESTION = "is_pd_decode_recompute_scheduler_enabled"
@@ -84,7 +96,7 @@ PATCH = Patch(
     name="dcp.short-recompute",
     symptom="With DCP and the recompute scheduler, a decode server runs a prompt's last token as a prefill",
     upstream=(
-        "https://github.com/vllm-project/vllm-ascend/pull/16487",
+        Cure("https://github.com/vllm-project/vllm-ascend/pull/16487"),
         "https://github.com/vllm-project/vllm-ascend/pull/16833",
     ),
     engine=ASCEND,

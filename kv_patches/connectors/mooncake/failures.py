@@ -21,7 +21,19 @@ from types import ModuleType
 from typing import Any, Protocol, cast
 
 from kv_patches.connectors import abandoned_loads, load_failures
-from kv_patches.runtime import VLLM, Hook, Patch, Side, defines, logger, members, mentions, own_class, wrap
+from kv_patches.runtime import (
+    VLLM,
+    Cure,
+    Hook,
+    Patch,
+    Side,
+    defines,
+    logger,
+    members,
+    mentions,
+    own_class,
+    wrap,
+)
 
 MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 WORKER = "MooncakeConnectorWorker"
@@ -233,7 +245,10 @@ def _watch_connections(module: ModuleType) -> None:
 PATCH = Patch(
     name="worker.mooncake-failures",
     symptom="With Mooncake, a failed or late prefill server hangs requests, or gives others wrong tokens",
-    upstream=("https://github.com/vllm-project/vllm/issues/50719",),
+    upstream=(
+        "https://github.com/vllm-project/vllm/issues/50719",
+        Cure("https://github.com/vllm-project/vllm/pull/56855"),
+    ),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),

@@ -16,7 +16,19 @@ from kv_patches.connectors import load_failures
 from kv_patches.connectors.mooncake.failures import PullMetas, PullResponse, block_groups
 from kv_patches.connectors.mooncake.pull_fields import Encoder, add_field
 from kv_patches.connectors.refusals import REFUSED
-from kv_patches.runtime import VLLM, Hook, Patch, Side, defines, logger, mentions, own_class, release, wrap
+from kv_patches.runtime import (
+    VLLM,
+    Cure,
+    Hook,
+    Patch,
+    Side,
+    defines,
+    logger,
+    mentions,
+    own_class,
+    release,
+    wrap,
+)
 
 _MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 _FIELD = "kv_patches_sharding"
@@ -151,7 +163,7 @@ def _patch_reports(module: ModuleType) -> None:
 PATCH = Patch(
     name="dcp.mooncake-pairing",
     symptom="With vLLM's MooncakeConnector and unlike DCP on the two sides, tokens are silently wrong",
-    upstream=("https://github.com/vllm-project/vllm/pull/53205",),
+    upstream=(Cure("https://github.com/vllm-project/vllm/pull/53205"),),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),

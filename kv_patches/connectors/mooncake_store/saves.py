@@ -13,7 +13,7 @@ import ast
 
 from kv_patches.connectors.mooncake_store import scheduler_side, worker_side
 from kv_patches.connectors.mooncake_store.engine import STORE
-from kv_patches.runtime import VLLM, Patch, Sign, mentions
+from kv_patches.runtime import VLLM, Cure, Patch, Sign, mentions
 from kv_patches.runtime.build import Build
 from kv_patches.worker import preemption_order
 
@@ -33,7 +33,7 @@ PATCH = Patch(
     upstream=(
         "https://github.com/vllm-project/vllm/issues/52360",
         "https://github.com/vllm-project/vllm/issues/51637",
-        "https://github.com/vllm-project/vllm/pull/52372",
+        Cure("https://github.com/vllm-project/vllm/pull/52372"),
     ),
     engine=VLLM,
     offered=">=0.18",

@@ -18,6 +18,7 @@ from typing import Protocol
 from kv_patches.connectors import load_failures
 from kv_patches.runtime import (
     VLLM,
+    Cure,
     Hook,
     Patch,
     Side,
@@ -154,7 +155,10 @@ def _hook(module_name: str, class_name: str, when: Sign) -> Hook:
 PATCH = Patch(
     name="worker.nixl-failures",
     symptom="With NIXL, a failed load yields wrong tokens on a hybrid model, or kills the engine",
-    upstream=("https://github.com/vllm-project/vllm/issues/54518",),
+    upstream=(
+        "https://github.com/vllm-project/vllm/issues/54518",
+        Cure("https://github.com/vllm-project/vllm/pull/56104"),
+    ),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.30"),

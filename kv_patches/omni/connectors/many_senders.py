@@ -25,6 +25,7 @@ from kv_patches.omni.connectors.engine_names import (
 from kv_patches.omni.connectors.metadata import Malformed, resolve, whole_number
 from kv_patches.runtime import (
     OMNI,
+    Cure,
     Hook,
     Intervention,
     Patch,
@@ -157,7 +158,7 @@ def _define_stride(module: ModuleType) -> None:
 PATCH = Patch(
     name="omni.many-senders",
     symptom="A receiver cannot pull shards from the ranks of a wider stage, and bad metadata breaks it",
-    upstream=(MANY_SENDERS_UPSTREAM,),
+    upstream=(Cure(MANY_SENDERS_UPSTREAM),),
     engine=OMNI,
     offered=">=0.18",
     tested=OMNI.tested(),

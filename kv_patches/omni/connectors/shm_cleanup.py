@@ -35,6 +35,7 @@ from kv_patches.omni.connectors.segments import (
 )
 from kv_patches.runtime import (
     OMNI,
+    Cure,
     Hook,
     Message,
     Patch,
@@ -125,7 +126,7 @@ def _add_list_of_keys(module: ModuleType) -> None:
 PATCH = Patch(
     name="omni.shm-cleanup",
     symptom="Shared-memory cleanup leaves a request's segments behind, or removes another request's",
-    upstream=(MANY_SENDERS_UPSTREAM,),
+    upstream=(Cure(MANY_SENDERS_UPSTREAM),),
     engine=OMNI,
     offered=">=0.18",
     tested=OMNI.tested(),

@@ -27,7 +27,7 @@ from kv_patches.omni.connectors.engine_names import (
 )
 from kv_patches.omni.connectors.metadata import Malformed, whole_number
 from kv_patches.omni.connectors.segments import locked, segment_path, unlink
-from kv_patches.runtime import OMNI, Hook, Intervention, Message, Patch, Side, logger, own_class, wrap
+from kv_patches.runtime import OMNI, Cure, Hook, Intervention, Message, Patch, Side, logger, own_class, wrap
 
 LOCK_WAIT_S = 0.1
 
@@ -105,7 +105,7 @@ def _apply(module: ModuleType) -> None:
 PATCH = Patch(
     name="omni.shm-read",
     symptom="A shared-memory payload is consumed and lost: a bare tensor, or one whose key was put again",
-    upstream=(MANY_SENDERS_UPSTREAM,),
+    upstream=(Cure(MANY_SENDERS_UPSTREAM),),
     engine=OMNI,
     offered=">=0.18",
     tested=OMNI.tested(),
