@@ -29,4 +29,4 @@ example: system
 	@engine=$$($(ENVIRONMENT) vllm-0.26.0) && PATH="$$engine/bin:$$PATH" examples/prefill_decode/serve.sh
 
 system:
-	@tools/system-packages
+	@tools/system-packages mooncake

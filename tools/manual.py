@@ -59,7 +59,7 @@ def _source_file(patch: Patch) -> Path:
 
 def _counters() -> Iterator[str]:
     yield f"# Counters\n\n{_NOTICE}"
-    yield "[Deployment](deployment.md#watching-it-work) says how they reach `/metrics`.\n"
+    yield "[Monitoring](monitoring.md) says how they reach `/metrics`, and which deserve a page.\n"
     yield "| Counter | What it counts |\n| --- | --- |"
     for name, intervention in sorted(INTERVENTIONS.items()):
         yield f"| `kv_patches_{name}_total` | {intervention.description} |"

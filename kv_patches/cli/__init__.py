@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from kv_patches.cli import plan, status, verify
+from kv_patches.runtime.build import version_of
 
 COMMANDS = {"status": status, "verify": verify, "plan": plan}
 
@@ -14,6 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Fixes for KV-transfer faults in vLLM, vllm-ascend and vllm-omni. "
         "KV_PATCHES=1 turns them on in a server.",
     )
+    parser.add_argument("--version", action="version", version=f"kv-patches {version_of()}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

@@ -13,7 +13,7 @@ import wrapt
 from kv_patches import VARIABLE
 from kv_patches.runtime import activity, board, reuse
 from kv_patches.runtime.assessment import Assessment, State, assess_all, refusal
-from kv_patches.runtime.build import Build
+from kv_patches.runtime.build import Build, version_of
 from kv_patches.runtime.errors import StartupRefused
 from kv_patches.runtime.log import announce, logger
 from kv_patches.runtime.metrics import Collector
@@ -65,7 +65,9 @@ def _check(catalogue: Catalogue, selection: Selection) -> list[Assessment]:
 
 def _log(assessments: list[Assessment], build: Build) -> None:
     applied = sum(each.state is State.APPLIED for each in assessments)
-    announce(f"kv-patches: on; this build needs {applied} of {len(assessments)} patches")
+    announce(
+        f"kv-patches: on; version {version_of()}; this build needs {applied} of {len(assessments)} patches"
+    )
     for each in assessments:
         if each.state is State.UNSUPPORTED:
             logger.warning("kv-patches: %s is unsupported: %s", each.patch.name, each.reason)

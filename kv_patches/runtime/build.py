@@ -13,6 +13,13 @@ from kv_patches.runtime.source import Source
 UNKNOWN_VERSION = "unknown"
 
 
+def version_of(distribution: str = "kv-patches") -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return UNKNOWN_VERSION
+
+
 @dataclass(frozen=True)
 class Build:
     versions: dict[Engine, str]
@@ -27,10 +34,7 @@ class Build:
             if spec is None or spec.origin is None:
                 continue
             roots[engine.package] = Path(spec.origin).parent
-            try:
-                versions[engine] = importlib.metadata.version(engine.distribution)
-            except importlib.metadata.PackageNotFoundError:
-                versions[engine] = UNKNOWN_VERSION
+            versions[engine] = version_of(engine.distribution)
         return cls(versions, Source(roots))
 
     def release(self, engine: Engine) -> Version | None:

@@ -7,7 +7,9 @@ from weakref import WeakSet
 
 import wrapt
 
+from kv_patches.runtime import activity
 from kv_patches.runtime.board import BOARD
+from kv_patches.runtime.build import version_of
 from kv_patches.runtime.counters import INTERVENTIONS
 from kv_patches.runtime.gauges import held_in_server
 from kv_patches.runtime.wrapping import wrap
@@ -21,6 +23,8 @@ class Collector:
     def __init__(self, patches: list[str]) -> None:
         """`patches` are those that this build needs and KV_PATCHES selects."""
         self._patches = patches
+        # Read now: an upgrade under a running server changes the files, and not what runs.
+        self._version = version_of()
         self._registries: WeakSet[Registry] = WeakSet()
 
     def install(self) -> None:
@@ -43,15 +47,24 @@ class Collector:
     def collect(self) -> Iterator[object]:
         from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily
 
-        totals = BOARD.totals([*self._patches, *INTERVENTIONS])
+        info = GaugeMetricFamily("kv_patches_info", "1, with the package's version", labels=["version"])
+        info.add_metric([self._version], 1)
+        yield info
+        totals = BOARD.totals([*self._patches, *map(activity.key, self._patches), *INTERVENTIONS])
         applied = GaugeMetricFamily(
             "kv_patches_applied",
             "1 if the patch is in place in a process of this server, 0 while none has imported its target",
             labels=["patch"],
         )
+        active = GaugeMetricFamily(
+            "kv_patches_active",
+            "1 if the patch is in place, and this server's connectors and config let it act",
+            labels=["patch"],
+        )
         for name in self._patches:
             applied.add_metric([name], min(1, totals[name]))
-        yield applied
+            active.add_metric([name], min(1, totals[name], totals[activity.key(name)]))
+        yield from (applied, active)
         for name, intervention in INTERVENTIONS.items():
             yield CounterMetricFamily(f"kv_patches_{name}", intervention.description, value=totals[name])
         requests, blocks, oldest = (

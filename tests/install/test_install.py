@@ -12,6 +12,15 @@ from tests.ut.builds import ROOT
 from tools.environments import uv
 
 
+def git(folder, *arguments):
+    command = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments]
+    return subprocess.check_output(command, text=True).strip()
+
+
+def version_at_head(repository):
+    return f"0.1.0+g{git(repository, 'rev-parse', 'HEAD')[:12]}"
+
+
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
@@ -19,9 +28,8 @@ def repository(tmp_path_factory):
         shutil.copy(ROOT / name, folder)
     for name in ("kv_patches", "tests"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for arguments in (["init"], ["add", "."], ["commit", "--message", "test"]):
-        subprocess.run([*git, *arguments], check=True, capture_output=True)
+        git(folder, *arguments)
     return folder
 
 
@@ -40,12 +48,15 @@ def test_the_wheel_has_every_module_and_nothing_else_and_asks_for_no_engine(whee
         archive.read(next(n for n in archive.namelist() if n.endswith("/METADATA")))
     )
     required = [line.partition(">")[0] for line in metadata.get_all("Requires-Dist") if "extra" not in line]
+    assert metadata["License-Expression"] == "Apache-2.0"
     assert required == ["wrapt", "packaging", "rich"]
     assert set(metadata.get_all("Provides-Extra")) == {"vllm", "mooncake", "ascend", "omni", "test"}
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_with_no_engine_both_commands_say_so(origin, wheel, repository, tmp_path):
+def test_every_command_runs_with_no_engine_and_the_version_names_the_commit(
+    origin, wheel, repository, tmp_path
+):
     uv("venv", tmp_path / "venv")
     uv(
         "pip",
@@ -63,3 +74,17 @@ def test_with_no_engine_both_commands_say_so(origin, wheel, repository, tmp_path
         assert done.returncode == code
         assert done.stdout.startswith("No engine is installed")
     assert set(json.loads(run("status", "--json").stdout)["engines"].values()) == {None}
+    assert json.loads(run("status", "--json").stdout)["version"] == version_at_head(repository)
+    assert run("--version").stdout == f"kv-patches {version_at_head(repository)}\n"
+    assert run("plan", "--prefill", "tp=2", "--decode", "tp=2").returncode == 0
+
+
+def test_a_tree_with_no_history_has_the_plain_release_even_inside_another_repository(tmp_path):
+    git(tmp_path, "init")
+    git(tmp_path, "commit", "--allow-empty", "--message", "another project")
+    tree = tmp_path / "vendored"
+    tree.mkdir()
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tree)
+    uv("build", "--wheel", "--out-dir", tmp_path, tree)
+    assert [file.name for file in tmp_path.glob("*.whl")] == ["kv_patches-0.1.0-py3-none-any.whl"]

@@ -193,8 +193,21 @@ def test_holds_are_summed_over_engine_cores_and_the_oldest_ages_without_a_step(s
     assert done.stdout == "3 12 10\n0 0 0\n"
 
 
+def test_the_version_is_in_the_metrics_and_in_the_first_line_of_the_log(server):
+    done = server("""
+        import importlib.metadata, logging
+        logging.basicConfig(level="INFO")
+        load()
+        version = importlib.metadata.version("kv-patches")
+        print(version, REGISTRY.get_sample_value("kv_patches_info", dict(version=version)))
+    """)
+    version, value = done.stdout.split()
+    assert value == "1"
+    assert f"version {version};" in done.stderr.splitlines()[0]
+
+
 def test_a_row_has_room_for_every_name():
-    assert len(CATALOGUE.patches) + len(counters.INTERVENTIONS) + len(gauges.CELLS) <= board.CAPACITY
+    assert 2 * len(CATALOGUE.patches) + len(counters.INTERVENTIONS) + len(gauges.CELLS) <= board.CAPACITY
 
 
 def test_only_the_first_of_a_kind_is_logged(mocker):

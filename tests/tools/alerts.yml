@@ -1,0 +1,88 @@
+# For `promtool test rules`. A sample comes each minute.
+rule_files: [../../examples/alerts/kv-patches.rules.yml]
+tests:
+  - name: a sound fleet raises nothing
+    input_series:
+      - {series: 'vllm:num_requests_running{job="p",instance="a",engine="0"}', values: 1x90}
+      - {series: 'vllm:num_requests_running{job="d",instance="b",engine="0"}', values: 1x90}
+      - {series: 'kv_patches_info{job="p",instance="a",version="0.1.0+g1"}', values: 1x90}
+      - {series: 'kv_patches_info{job="d",instance="b",version="0.1.0+g1"}', values: 1x90}
+      - {series: 'kv_patches_applied{job="d",instance="b",patch="x"}', values: 1x90}
+      - {series: 'kv_patches_oldest_hold_seconds{job="d",instance="b",kind="load"}', values: 2x90}
+      - {series: 'kv_patches_oldest_hold_seconds{job="p",instance="a",kind="save"}', values: 480x90}
+      # Old trouble, and then a restart.
+      - {series: 'kv_patches_failed_loads_total{job="d",instance="b"}', values: 7x87 0x3}
+      - {series: 'kv_patches_overdue_transfers_total{job="d",instance="b"}', values: 7x87 0x3}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 90m, exp_samples: []}
+
+  - name: one unpatched node among patched ones
+    input_series:
+      - {series: 'vllm:num_requests_running{job="d",instance="a",engine="0"}', values: 1x10}
+      - {series: 'kv_patches_info{job="d",instance="a",version="1"}', values: 1x10}
+      - {series: 'vllm:num_requests_running{job="d",instance="old",engine="0"}', values: 1x10}
+      - {series: 'kv_patches_applied{job="d",instance="old",patch="x"}', values: 0x10}
+      - {series: 'vllm:num_requests_running{job="d",instance="b",engine="0"}', values: 0x10}
+      - {series: 'vllm:num_requests_running{job="d",instance="b",engine="1"}', values: 0x10}
+    alert_rule_test:
+      - {alertname: KvPatchesNodeUnpatched, eval_time: 4m, exp_alerts: []}
+      - alertname: KvPatchesNodeUnpatched
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: d, instance: b, severity: warning}
+            exp_annotations:
+              summary: b serves without kv-patches.
+              action: Run `kv-patches status` there, with the service's own variables.
+
+  - name: versions that stay mixed, one of them too old to have kv_patches_info
+    input_series:
+      - {series: 'kv_patches_info{job="p",instance="a",version="1"}', values: 1x70}
+      - {series: 'kv_patches_info{job="d",instance="b",version="2"}', values: 1x70}
+      - {series: 'kv_patches_applied{job="d",instance="c",patch="x"}', values: 1x70}
+      - {series: 'kv_patches_applied{job="d",instance="c",patch="y"}', values: 1x70}
+    alert_rule_test:
+      - {alertname: KvPatchesMixedVersions, eval_time: 50m, exp_alerts: []}
+      - alertname: KvPatchesMixedVersions
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The fleet runs 3 versions of kv-patches.
+              action: Query kv_patches_info to see which server has which.
+
+  - name: a load behind a frozen peer warns, and then pages
+    input_series:
+      - {series: 'kv_patches_overdue_transfers_total{instance="b"}', values: 0 8x20}
+      - {series: 'kv_patches_oldest_hold_seconds{instance="b",kind="load"}', values: 0+60x20}
+      - {series: 'kv_patches_oldest_hold_seconds{instance="a",kind="save"}', values: 0+60x20}
+    promql_expr_test:
+      - expr: &firing count by (alertname, instance, severity) (ALERTS{alertstate="firing"})
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{alertname="KvPatchesTransfersOverdue",instance="b",severity="warning"}', value: 1}
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="KvPatchesTransfersOverdue",instance="b",severity="warning"}', value: 1}
+          - {labels: '{alertname="KvPatchesTransferStuck",instance="b",severity="critical"}', value: 1}
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KvPatchesTransferStuck",instance="a",severity="critical"}', value: 1}
+          - {labels: '{alertname="KvPatchesTransferStuck",instance="b",severity="critical"}', value: 1}
+
+  - name: a burst of failed loads warns, and only a run of them pages
+    input_series:
+      - {series: 'kv_patches_failed_loads_total{instance="burst"}', values: 0 40x20}
+      - {series: 'kv_patches_failed_loads_total{instance="run"}', values: 0+1x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{alertname="KvPatchesLoadsFailed",instance="burst",severity="warning"}', value: 1}
+          - {labels: '{alertname="KvPatchesLoadsFailed",instance="run",severity="warning"}', value: 1}
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KvPatchesLoadsFailed",instance="run",severity="warning"}', value: 1}
+          - {labels: '{alertname="KvPatchesLoadsKeepFailing",instance="run",severity="critical"}', value: 1}
