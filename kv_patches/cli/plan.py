@@ -1,4 +1,4 @@
-"""Show which decode rank reads which blocks from which port, for a prefill/decode layout."""
+"""Show which decode rank reads which blocks from which port, under vllm-ascend's MooncakeConnectorV1."""
 
 import argparse
 import json
@@ -11,6 +11,9 @@ from kv_patches.cli import display, plan_drawing
 from kv_patches.dcp import planner
 from kv_patches.dcp.layout import Group, Kind, Layout, Pair, Unservable
 
+CONNECTOR = "MooncakeConnectorV1"
+_RULES = f"vllm-ascend's {CONNECTOR}"
+_OTHERS = "NIXL and vLLM's own MooncakeConnector have other rules, which this command does not know."
 MAX_COPIES = 1 << 23
 """Of kernel blocks, by all ranks together. TP 16 and a million tokens make 125,000."""
 MAX_SIZES = {"tp": 64, "dcp": 64, "pp": 16, "pcp": 16, "dp": 1024}
@@ -67,30 +70,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RANK",
         help="the prefill replica that is read (default: 0)",
     )
-    parser.epilog = (
-        "Plans as vllm-ascend's patched MooncakeConnectorV1 does. Exits 1 if the layout cannot work."
-    )
+    parser.epilog = f"{_OTHERS} Exits 1 if the layout cannot work."
 
 
 def run(arguments: argparse.Namespace) -> int:
     try:
         report = _report(arguments)
     except Unservable as reason:
-        return _fail(arguments, "This layout cannot work", reason, 1)
+        return _fail(arguments, f"This layout cannot work with {_RULES}", reason, 1)
     except argparse.ArgumentTypeError as reason:
         return _fail(arguments, "kv-patches plan: error", reason, 2)
     if arguments.json:
         print(json.dumps(report))
     else:
         plan_drawing.draw(report, display.console())
+        display.console().print(f"\nThis is the plan of {_RULES}, patched.\n{_OTHERS}")
     return 0
 
 
 def _fail(arguments: argparse.Namespace, heading: str, reason: Exception, status: int) -> int:
     if arguments.json:
-        print(json.dumps({"ok": False, "reason": str(reason)}))
+        print(json.dumps({"ok": False, "connector": CONNECTOR, "reason": str(reason)}))
     else:
         display.console(stderr=status == 2).print(f"{heading}: {reason}.", style="red")
+        if status == 1:
+            display.console().print(_OTHERS)
     return status
 
 
@@ -107,6 +111,7 @@ def _report(arguments: argparse.Namespace) -> dict[str, Any]:
     plan = planner.plan(pair, planner.Transfer(start, end, *tables), first_port)
     return {
         "ok": True,
+        "connector": CONNECTOR,
         "prefill": {**prefill._asdict(), "dp": arguments.prefill.dp, "dp_rank": arguments.dp_rank},
         "decode": {**decode._asdict(), "dp": arguments.decode.dp},
         "cache": cache,

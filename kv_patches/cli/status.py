@@ -4,15 +4,17 @@ import argparse
 import importlib.metadata
 import json
 import os
+from collections import defaultdict
 from dataclasses import replace
 
+from rich.console import Console
 from rich.text import Text
 
 from kv_patches import VARIABLE, setting
 from kv_patches.catalogue import CATALOGUE
-from kv_patches.cli import display
+from kv_patches.cli import display, names
 from kv_patches.runtime.assessment import Assessment, State, assess_all, refusal
-from kv_patches.runtime.build import Build
+from kv_patches.runtime.build import Build, version_of
 from kv_patches.runtime.errors import StartupRefused
 from kv_patches.runtime.selection import ALL
 
@@ -21,11 +23,17 @@ _STYLES = {State.APPLIED: "green", State.UNSUPPORTED: "yellow", State.INCOMPATIB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    names.add_argument(parser)
     parser.epilog = "Exits 1 if start-up would be refused, or if KV_PATCHES is on and would have no effect."
 
 
 def run(arguments: argparse.Namespace) -> int:
     build, value = Build.installed(), setting()
+    try:
+        shown = names.select(arguments.names, build)
+    except StartupRefused as error:
+        display.console(stderr=True).print(str(error))
+        return 2
     problems: list[str] = []
     assessments = None
     if value is not None:
@@ -38,21 +46,28 @@ def run(arguments: argparse.Namespace) -> int:
             assessments = assess_all(CATALOGUE, build, selection)
             if message := refusal(assessments, selection):
                 problems.append(f"Start-up would be refused: {message}")
-    if assessments is None:
-        assessments = [_when_off(on) for on in assess_all(CATALOGUE, build, CATALOGUE.select(ALL))]
+    is_off = assessments is None
+    assessments = assessments or assess_all(CATALOGUE, build, CATALOGUE.select(ALL))
+    assessments = [each for each in assessments if shown.includes(each.patch)]
 
     if arguments.json:
         report = {
             "ok": not problems,
+            "version": version_of(),
             "enabled": value is not None,
             "kv_patches": os.environ.get(VARIABLE),
             "engines": display.engine_versions(build),
-            "patches": [_as_json(each) for each in assessments],
+            "patches": [_as_json(_when_off(each) if is_off else each) for each in assessments],
             "problems": problems,
         }
         print(json.dumps(report, indent=2))
     else:
-        _show(build, value, assessments, problems)
+        out = display.console()
+        _show_setting(out, build, value)
+        _show_patches(out, assessments, is_off)
+        for problem in problems:
+            if problem != display.NO_ENGINE:
+                out.print(f"\n{problem}", style="red")
     return 1 if problems else 0
 
 
@@ -73,10 +88,10 @@ def _load_problems(build: Build) -> list[str]:
     allowed = os.environ.get("VLLM_PLUGINS")
     # vLLM splits the list at commas, and does not forgive spaces or case.
     if allowed is not None and PLUGIN not in allowed.split(","):
-        names = [name.strip() for name in allowed.split(",") if name.strip()]
+        listed = [name.strip() for name in allowed.split(",") if name.strip()]
         problems.append(
             f"VLLM_PLUGINS={allowed!r} leaves out {PLUGIN}, so the server would run unpatched. "
-            f"Set VLLM_PLUGINS={','.join(dict.fromkeys([*names, PLUGIN]))}"
+            f"Set VLLM_PLUGINS={','.join(dict.fromkeys([*listed, PLUGIN]))}"
         )
     return problems
 
@@ -86,6 +101,8 @@ def _as_json(assessment: Assessment) -> dict[str, object]:
     return {
         "name": patch.name,
         "engine": patch.engine.distribution,
+        "connectors": list(patch.connectors),
+        "side": patch.side.value,
         "state": assessment.state.value,
         "untested": assessment.untested,
         "reason": assessment.reason,
@@ -94,19 +111,30 @@ def _as_json(assessment: Assessment) -> dict[str, object]:
     }
 
 
-def _show(build: Build, value: str | None, assessments: list[Assessment], problems: list[str]) -> None:
-    out = display.console()
-    if not build.versions:
-        out.print(display.NO_ENGINE)
-    else:
-        out.print(display.engine_line(build))
-        out.print("KV_PATCHES is off: a server runs unpatched." if value is None else f"KV_PATCHES={value!r}")
-        out.print()
-        width = max(len(each.patch.name) for each in assessments)
-        for each in assessments:
-            state = each.state.value + (" (untested)" if each.untested else "")
-            label = (f"{state:<14}", _STYLES.get(each.state, "dim"))
-            out.print(Text.assemble(f"{each.patch.name:<{width}}  ", label, " ", each.reason))
-    for problem in problems:
-        if problem != display.NO_ENGINE:
-            out.print(f"\n{problem}", style="red")
+def _show_setting(out: Console, build: Build, value: str | None) -> None:
+    out.print(display.engine_line(build) if build.versions else display.NO_ENGINE)
+    variable = "KV_PATCHES is off: a server runs unpatched." if value is None else f"KV_PATCHES={value!r}"
+    out.print(f"kv-patches {version_of()}. {variable}")
+
+
+def _show_patches(out: Console, assessments: list[Assessment], is_off: bool) -> None:
+    groups: dict[str, list[Assessment]] = defaultdict(list)
+    absent: dict[str, list[str]] = defaultdict(list)
+    for each in sorted(assessments, key=lambda each: bool(each.patch.connectors)):
+        if each.state is State.NOT_INSTALLED:
+            absent[each.reason].append(each.patch.name)
+        else:
+            heading = ", ".join(each.patch.connectors) or "Any connector"
+            groups[f"{heading} ({each.patch.engine.distribution})"].append(each)
+    width = max((len(each.patch.name) for group in groups.values() for each in group), default=0)
+    for heading, group in groups.items():
+        out.print(f"\n{heading}", style="bold")
+        for each in group:
+            state = ("would be " if is_off and each.state is State.APPLIED else "") + each.state.value
+            state += " (untested)" if each.untested else ""
+            label = (f"{state:<{16 if is_off else 12}}", _STYLES.get(each.state, "dim"))
+            out.print(Text.assemble(f"  {each.patch.name:<{width}}  ", label, "  ", each.patch.symptom))
+            if each.state is not State.APPLIED:
+                out.print(f"  {'':<{width}}  ({each.reason})", style="dim")
+    for reason, patches in absent.items():
+        out.print(f"\n{reason}: {', '.join(patches)}", style="dim")

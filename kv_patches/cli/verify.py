@@ -9,9 +9,9 @@ from dataclasses import asdict
 from rich.text import Text
 
 from kv_patches.catalogue import CATALOGUE
-from kv_patches.cli import display
+from kv_patches.cli import display, names
 from kv_patches.runtime.assessment import Assessment, State, assess_all
-from kv_patches.runtime.build import Build
+from kv_patches.runtime.build import Build, version_of
 from kv_patches.runtime.errors import StartupRefused
 from kv_patches.verify import runner
 from kv_patches.verify.outcome import Check, Verdict
@@ -20,7 +20,7 @@ _STYLES = {Verdict.FIXED: "bold green", Verdict.REMAINS: "bold red", Verdict.ERR
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", nargs="*", metavar="NAME", help="patches or areas (default: all)")
+    names.add_argument(parser)
     parser.add_argument("--verbose", action="store_true", help="print the engine's own log at the end")
     parser.epilog = (
         "Needs no accelerator, model or network. Exits 1 if a fault remains or nothing was checked."
@@ -28,12 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    build = Build.installed()
     try:
-        selection = CATALOGUE.select(",".join(arguments.names))
+        selection = names.select(arguments.names, build)
     except StartupRefused as error:
         display.console(stderr=True).print(str(error))
         return 2
-    build = Build.installed()
     assessments = assess_all(CATALOGUE, build, selection)
     named = [each for each in assessments if selection.includes(each.patch)]
     checks = _run_checks(build, named, arguments) if build.versions else list(map(Check, named))
@@ -45,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         report = {
             "ok": ok,
+            "version": version_of(),
             "summary": summary,
             "engines": display.engine_versions(build),
             "patches": [_as_json(check) for check in checks],

@@ -60,7 +60,7 @@ class Catalogue:
         known = list(dict.fromkeys([ALL, *(name.partition(".")[0] for name in names), *names]))
         added: list[str] = []
         removed: list[str] = []
-        for word in _words(value):
+        for word in words(value):
             name = word.removeprefix("-")
             name = ALL if name in _ON else name
             if name not in known:
@@ -73,7 +73,7 @@ class Catalogue:
         return Selection(tuple(added or [ALL]), tuple(removed))
 
 
-def _words(value: str) -> list[str]:
+def words(value: str) -> list[str]:
     text = re.sub(r"\s*\.\s*", ".", value.lower().replace("_", "-"))
     return re.findall(r"[^\s,;\"']+", re.sub(r"-\s+", "-", text))
 

@@ -148,3 +148,12 @@ def test_it_imports_no_engine():
         "assert not {'vllm', 'vllm_ascend', 'torch', 'numpy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(("decode", "code"), [("tp=2", 0), ("tp=4", 1)])
+def test_a_plan_and_a_refusal_say_whose_rules_they_are(plan, decode, code):
+    status, text = plan(f"--prefill tp=2 --decode {decode}")
+    assert status == code
+    assert "vllm-ascend's MooncakeConnectorV1" in text
+    assert "NIXL and vLLM's own MooncakeConnector have other rules" in text
+    assert plan(f"--prefill tp=2 --decode {decode} --json")[1]["connector"] == "MooncakeConnectorV1"

@@ -1,5 +1,6 @@
 import pytest
 
+from kv_patches.catalogue import CATALOGUE
 from tests.ut.builds import command_json, edited_vllm, python, set_version
 
 pytest.importorskip("vllm")
@@ -15,6 +16,16 @@ def test_on_it_reports_the_engines_and_each_patch():
     assert report["engines"]["vllm"]
     assert states(report)["scheduler.reused-id"] == "disabled"
     assert "applied" in states(report).values()
+
+
+def test_rows_stand_under_their_connector_with_their_symptom():
+    shown = python("-m", "kv_patches.cli", "status", "nixl", KV_PATCHES="1").stdout
+    _, shared, own = shown.split("\n\n")[:3]
+    assert shared.startswith("Any connector (vllm)")
+    assert CATALOGUE["scheduler.kv-delivery"].symptom in shared
+    assert own.startswith("NixlConnector")
+    assert "worker.mooncake-failures" not in shown
+    assert "needs it" not in shown
 
 
 def test_off_it_says_what_turning_on_would_do():
