@@ -13,7 +13,7 @@ from kv_patches.dcp.layout import Group, Kind, Layout, Pair, Unservable
 
 CONNECTOR = "MooncakeConnectorV1"
 _RULES = f"vllm-ascend's {CONNECTOR}"
-_OTHERS = "NIXL and vLLM's own MooncakeConnector have other rules, which this command does not know."
+_OTHERS = "NIXL and vLLM's own MooncakeConnector have other rules, not shown here."
 MAX_COPIES = 1 << 23
 """Of kernel blocks, by all ranks together. TP 16 and a million tokens make 125,000."""
 MAX_SIZES = {"tp": 64, "dcp": 64, "pp": 16, "pcp": 16, "dp": 1024}

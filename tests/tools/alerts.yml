@@ -1,7 +1,8 @@
-# For `promtool test rules`. A sample comes each minute.
+# For `promtool test rules`.
 rule_files: [../../examples/alerts/kv-patches.rules.yml]
 tests:
   - name: a sound fleet raises nothing
+    interval: 1m
     input_series:
       - {series: 'vllm:num_requests_running{job="p",instance="a",engine="0"}', values: 1x90}
       - {series: 'vllm:num_requests_running{job="d",instance="b",engine="0"}', values: 1x90}
@@ -17,6 +18,7 @@ tests:
       - {expr: ALERTS, eval_time: 90m, exp_samples: []}
 
   - name: one unpatched node among patched ones
+    interval: 1m
     input_series:
       - {series: 'vllm:num_requests_running{job="d",instance="a",engine="0"}', values: 1x10}
       - {series: 'kv_patches_info{job="d",instance="a",version="1"}', values: 1x10}
@@ -35,6 +37,7 @@ tests:
               action: Run `kv-patches status` there, with the service's own variables.
 
   - name: versions that stay mixed, one of them too old to have kv_patches_info
+    interval: 1m
     input_series:
       - {series: 'kv_patches_info{job="p",instance="a",version="1"}', values: 1x70}
       - {series: 'kv_patches_info{job="d",instance="b",version="2"}', values: 1x70}
@@ -51,6 +54,7 @@ tests:
               action: Query kv_patches_info to see which server has which.
 
   - name: a load behind a frozen peer warns, and then pages
+    interval: 1m
     input_series:
       - {series: 'kv_patches_overdue_transfers_total{instance="b"}', values: 0 8x20}
       - {series: 'kv_patches_oldest_hold_seconds{instance="b",kind="load"}', values: 0+60x20}
@@ -72,6 +76,7 @@ tests:
           - {labels: '{alertname="KvPatchesTransferStuck",instance="b",severity="critical"}', value: 1}
 
   - name: a burst of failed loads warns, and only a run of them pages
+    interval: 1m
     input_series:
       - {series: 'kv_patches_failed_loads_total{instance="burst"}', values: 0 40x20}
       - {series: 'kv_patches_failed_loads_total{instance="run"}', values: 0+1x20}
