@@ -53,6 +53,7 @@ MATRIX_SERVERS = {name: [PRESSURE, BACKLOG] for name in ("vllm-0.18.0", "vllm-0.
 BENCHMARKS = [
     (VLLM, "scheduler_step"),
     (VLLM, "start_up"),
+    (VLLM, "explain_log"),
     (VLLM, "aggregation"),
     (VLLM, "starved_pair"),
     (ASCEND, "dcp_planning"),

@@ -2,11 +2,12 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kv_patches.catalogue import CATALOGUE
-from kv_patches.runtime import Cure, Patch
+from kv_patches.cli.logs.search import KnownLine
+from kv_patches.runtime import VLLM, Cure, Patch, Unfixed
 from kv_patches.runtime.counters import INTERVENTIONS
 from tools import support
 from tools.environments import ROOT
@@ -22,11 +23,42 @@ def pages() -> dict[Path, str]:
 
 def _symptoms() -> Iterator[str]:
     yield f"# From symptom to patch\n\n{_NOTICE}"
-    yield "A row with no message is a silent fault. `kv-patches verify NAME` shows if your build has it.\n"
-    yield "| Error or log line | What you see | Patch |\n| --- | --- | --- |"
+    yield "[`kv-patches explain`](diagnosis.md) looks a whole log up. In a line, `...` stands for any text.\n"
+    yield "## Faults that log a line\n"
+    yield "| Error or log line | Connector | Cause | Patch | Needed on |\n| --- | --- | --- | --- | --- |"
     for patch in CATALOGUE.patches:
-        messages = "<br>".join("`" + message.replace("|", "\\|") + "`" for message in patch.messages)
-        yield f"| {messages} | {patch.symptom} | {_link(patch.name)} |"
+        for lines, about in _logged(patch):
+            side = (about.message.side or patch.side).words
+            yield f"| {lines} | {_link(patch.name)} | {side} |"
+    yield "\n## What you see\n"
+    yield "Most of these log nothing. `kv-patches verify NAME` shows if your build has the fault.\n"
+    yield "| Symptom | Connector | Patch | Needed on |\n| --- | --- | --- | --- |"
+    for patch in CATALOGUE.patches:
+        where = _where(patch, patch.connectors)
+        yield f"| {patch.symptom} | {where} | {_link(patch.name)} | {patch.side.words} |"
+    if CATALOGUE.unfixed:
+        yield "\n## Known and unfixed\n"
+        yield "| Error or log line | Connector | Cause | What you see | What to do |"
+        yield "| --- | --- | --- | --- | --- |"
+    for fault in CATALOGUE.unfixed:
+        for lines, _ in _logged(fault):
+            yield f"| {lines} | {fault.symptom} | {fault.advice} |"
+
+
+def _logged(fault: Patch | Unfixed) -> Iterator[tuple[str, KnownLine]]:
+    """The first three cells of each row. Messages with the same connector, cause and side share one."""
+    rows: dict[tuple[str, object], list[KnownLine]] = {}
+    for known in (KnownLine.of(fault, message) for message in fault.messages):
+        where = _where(fault, [each.name for each in known.connectors])
+        rows.setdefault((f"{where} | {known.cause}", known.message.side), []).append(known)
+    for (cells, _), alike in rows.items():
+        lines = "<br>".join("`" + known.message.strip().replace("|", "\\|") + "`" for known in alike)
+        yield f"{lines} | {cells}", alike[0]
+
+
+def _where(fault: Patch | Unfixed, connectors: Sequence[str]) -> str:
+    engine = "" if fault.engine is VLLM else f" ({fault.engine.distribution})"
+    return (", ".join(connectors) or "any") + engine
 
 
 def _link(name: str) -> str:

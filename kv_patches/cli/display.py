@@ -22,3 +22,8 @@ def engine_versions(build: Build) -> dict[str, str | None]:
 
 def engine_line(build: Build) -> str:
     return "Engines: " + ", ".join(map(build.describe, build.versions))
+
+
+def printable(text: str) -> str:
+    """For what a log, a server or a file's name says: a terminal must not act on it."""
+    return "".join(each if each.isprintable() else " " for each in text)

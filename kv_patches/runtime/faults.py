@@ -71,3 +71,7 @@ class Unfixed:
     messages: tuple[str, ...]
     connector: str | None = None
     engine: Engine = VLLM
+
+    @property
+    def connectors(self) -> tuple[str, ...]:
+        return (self.connector,) if self.connector else ()

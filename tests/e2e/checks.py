@@ -1,5 +1,9 @@
 """What every run must show, whatever happened in it."""
 
+import json
+import subprocess
+import sys
+
 
 def assert_right(answers, expected):
     assert [answer.tokens or answer for answer in answers] == expected
@@ -24,3 +28,9 @@ def preemptions(server):
 def loaded_tokens(server):
     """The prompt tokens whose KV came through the connector."""
     return server.metric("vllm:external_prefix_cache_hits_total")
+
+
+def explained(*servers):
+    """The patches that `kv-patches explain` names for the servers' logs. None stands for an unfixed fault."""
+    command = [sys.executable, "-m", "kv_patches.cli", "explain", "--json", *(each.log for each in servers)]
+    return {fault["patch"] for fault in json.loads(subprocess.check_output(command))["faults"]}

@@ -4,6 +4,7 @@ import pytest
 
 pytest.importorskip("vllm")
 
+from tests.e2e.checks import explained
 from tests.e2e.pair import DecodeServer, Pair, PrefillServer, ask_all
 from tests.e2e.server import FORK, running
 from tests.e2e.workloads import LONG_PROMPTS, starved_prefill
@@ -38,6 +39,7 @@ def test_patched_every_answer_equals_a_single_servers(servers, expected):
         assert_metrics_show_the_patches(prefill)
         prefill.wait_until_empty()
         decode.wait_until_empty()
+        assert explained(prefill, decode) == set()
 
 
 @pytest.mark.patch("scheduler.kv-delivery", "worker.mooncake-failures")
@@ -45,6 +47,7 @@ def test_stock_hangs_requests_under_pressure_and_once_the_prefill_server_is_dead
     with servers(patches="0") as (prefill, decode):
         pair = Pair(prefill, decode)
         assert ask_all(pair.complete, [[5] * 40])[0].tokens
+        assert explained(prefill, decode) == set()
 
         # A hung request keeps its blocks on the decode server after both clients have gone.
         answers = ask_all(pair.complete, LONG_PROMPTS.prompts, timeout_s=10)

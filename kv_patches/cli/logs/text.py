@@ -1,0 +1,70 @@
+"""Turns a log, as people save it, back into the text that the engine wrote. It holds 2 MB at a time.
+
+Only "\\n" ends a line of the file. A line break inside a JSON string becomes "\\r", so that line
+numbers stay those that an editor shows.
+"""
+
+import gzip
+import re
+from collections.abc import Iterator
+from io import BufferedReader
+
+from kv_patches.cli.display import printable
+
+CHUNK_BYTES = 1 << 20
+
+_GZIP = b"\x1f\x8b"
+_OTHER_ARCHIVES = (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9", b"PK\x03\x04", b"7z\xbc\xaf")
+# The escape character as a terminal gets it, and as JSON, syslog and `cat -v` write it.
+_COLOURS = {
+    start: re.compile(re.escape(start) + rb"\[[0-9;]*[mK]")
+    for start in (b"\x1b", b"\\u001b", b"\\u001B", b"#033", b"^[")
+}
+# JSON inside JSON has several backslashes.
+_ESCAPE = re.compile(rb"""\\\\{0,7}(u00[2-7][0-9a-fA-F]|["'/nrt])""")
+_ESCAPED = {b"n": b"\r", b"r": b"\r", b"t": b" "}
+
+_JSON_END = re.compile(r'"\s*(,\s*"[\w@.-]+"\s*:|\}[\s},\]]*$)')
+_PREFIX = re.compile(
+    r"""
+    \.py:\d+\]\                                  # the engine's logger
+    | \bpid=\d+[^)]{0,40}\)\                     # its process, or Ray's
+    | [{,]\s*"[\w@.-]+"\s*:\s*"                  # a JSON field
+    | :\d\d\.\d+(Z|[+-][\d:]+)\ (std\w+\ [FP]\ )?  # a container runtime's time
+    | ^\[pod/\S+\]\ | ^\S+\ +\|\                 # kubectl's and Compose's
+    """,
+    re.VERBOSE,
+)
+_SHOWN_CHARACTERS = 300
+
+
+def chunks(file: BufferedReader) -> Iterator[bytes]:
+    """Each ends with a line, unless that line is longer than a chunk."""
+    start = file.peek(8)
+    if start.startswith(_OTHER_ARCHIVES):
+        raise OSError("it is compressed, and not with gzip: unpack it, or pipe it to `kv-patches explain -`")
+    stream = gzip.GzipFile(fileobj=file) if start.startswith(_GZIP) else file
+    while chunk := stream.read(CHUNK_BYTES):
+        yield _as_written(chunk + stream.readline(CHUNK_BYTES))
+
+
+def _as_written(chunk: bytes) -> bytes:
+    # Every message is ASCII, which is all that is left of UTF-16 without its zeros.
+    chunk = chunk.replace(b"\0", b"")
+    for start, colour in _COLOURS.items():
+        if start[:1] in chunk and start in chunk:
+            chunk = colour.sub(b"", chunk)
+    return _ESCAPE.sub(_unescape, chunk) if b"\\" in chunk else chunk
+
+
+def _unescape(escape: re.Match[bytes]) -> bytes:
+    code = escape[1]
+    return bytes([int(code[1:], 16)]) if code[1:] else _ESCAPED.get(code, code)
+
+
+def shown(before: bytes, rest: bytes) -> str:
+    """A line without its prefixes, and safe for a terminal. `rest` starts with the fault's message."""
+    head, tail = (part.decode(errors="replace") for part in (before[-_SHOWN_CHARACTERS:], rest))
+    head = head[max((prefix.end() for prefix in _PREFIX.finditer(head)), default=0) :]
+    line = head[-_SHOWN_CHARACTERS // 2 :] + _JSON_END.split(tail, maxsplit=1)[0][:_SHOWN_CHARACTERS]
+    return printable(line).strip()
