@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Sequence
 
-from kv_patches.cli import plan, status, verify
+from kv_patches.cli import explain, plan, probe, status, verify
 from kv_patches.runtime.build import version_of
 
-COMMANDS = {"status": status, "verify": verify, "plan": plan}
+COMMANDS = {"explain": explain, "status": status, "verify": verify, "probe": probe, "plan": plan}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from kv_patches.cli import display, plan_drawing
+from kv_patches.cli import display, numbers, plan_drawing
 from kv_patches.dcp import planner
 from kv_patches.dcp.layout import Group, Kind, Layout, Pair, Unservable
 
@@ -45,11 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--decode", required=True, type=_side, metavar="SIZES", help="such as tp=4,dcp=4")
     add(
         "--tokens",
-        type=_count,
+        type=numbers.count,
         default=1000,
         help="the prompt's length, such as 1000 or 128k (default: 1000)",
     )
-    add("--cached", type=_whole, default=0, metavar="TOKENS", help="a prefix hit on the decode side")
+    add("--cached", type=numbers.whole, default=0, metavar="TOKENS", help="a prefix hit on the decode side")
     add(
         "--cache",
         "--kind",
@@ -58,14 +58,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KIND",
         help="mla (default), gqa, sparse, mla+mamba or gqa+mamba",
     )
-    add("--heads", "--kv-heads", type=_count, help="KV heads of a GQA model (default: 8)")
-    add("--block-size", type=_count, default=128, metavar="TOKENS", help="on both sides (default: 128)")
-    add("--prefill-block-size", type=_count, metavar="TOKENS", help="if the prefill side's differs")
-    add("--kernel-block-size", type=_count, metavar="TOKENS", help="default: the smaller block size")
-    add("--base-port", "--kv-port", type=_count, default=30000, metavar="PORT", help="default: 30000")
+    add("--heads", "--kv-heads", type=numbers.count, help="KV heads of a GQA model (default: 8)")
+    add(
+        "--block-size", type=numbers.count, default=128, metavar="TOKENS", help="on both sides (default: 128)"
+    )
+    add("--prefill-block-size", type=numbers.count, metavar="TOKENS", help="if the prefill side's differs")
+    add("--kernel-block-size", type=numbers.count, metavar="TOKENS", help="default: the smaller block size")
+    add("--base-port", "--kv-port", type=numbers.count, default=30000, metavar="PORT", help="default: 30000")
     add(
         "--dp-rank",
-        type=_whole,
+        type=numbers.whole,
         default=0,
         metavar="RANK",
         help="the prefill replica that is read (default: 0)",
@@ -195,11 +197,11 @@ def _read(pair: Pair, rank: int, read: planner.Read) -> dict[str, Any]:
     }
 
 
-def _runs(numbers: list[int]) -> list[dict[str, int]]:
-    """Ascending numbers whose gaps repeat, as few runs that each have one step."""
-    gaps = [after - before for before, after in pairwise(numbers)]
-    width = next(n for n in range(1, len(numbers) + 1) if gaps[n:] == gaps[: max(0, len(gaps) - n)])
-    lanes = [numbers[lane::width] for lane in range(width)]
+def _runs(blocks: list[int]) -> list[dict[str, int]]:
+    """Ascending blocks whose gaps repeat, as few runs that each have one step."""
+    gaps = [after - before for before, after in pairwise(blocks)]
+    width = next(n for n in range(1, len(blocks) + 1) if gaps[n:] == gaps[: max(0, len(gaps) - n)])
+    lanes = [blocks[lane::width] for lane in range(width)]
     return [
         {"first": lane[0], "last": lane[-1], "step": lane[1] - lane[0] if lane[1:] else 1} for lane in lanes
     ]
@@ -221,19 +223,6 @@ def _side(text: str) -> _Sizes:
             raise argparse.ArgumentTypeError(f"{name} must be from 1 to {MAX_SIZES[name]}, and is {digits}")
         sizes[name] = int(digits)
     return _Sizes(**sizes)
-
-
-def _whole(text: str) -> int:
-    found = re.fullmatch(r"([0-9]{1,12}|[0-9]{1,3}(?:[,_ ][0-9]{3}){1,3})\s*([km]?)", text.strip().lower())
-    if not found:
-        raise argparse.ArgumentTypeError(f"expected a whole number such as 1000 or 128k, and got {text!r}")
-    return int(re.sub(r"\D", "", found[1])) * {"": 1, "k": 1000, "m": 1000_000}[found[2]]
-
-
-def _count(text: str) -> int:
-    if not (number := _whole(text)):
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return number
 
 
 def _cache(text: str) -> frozenset[str]:

@@ -9,6 +9,7 @@ import zipfile
 import pytest
 
 from tests.ut.builds import ROOT
+from tests.ut.cli.toy_pair import toy_server
 from tools.environments import uv
 
 
@@ -77,6 +78,10 @@ def test_every_command_runs_with_no_engine_and_the_version_names_the_commit(
     assert json.loads(run("status", "--json").stdout)["version"] == version_at_head(repository)
     assert run("--version").stdout == f"kv-patches {version_at_head(repository)}\n"
     assert run("plan", "--prefill", "tp=2", "--decode", "tp=2").returncode == 0
+    (tmp_path / "log").write_text("assert request.num_output_placeholders >= 0")
+    assert "scheduler.stale-output" in run("explain", "log").stdout
+    with toy_server() as prefill, toy_server() as decode:
+        assert "The pair is sound" in run("probe", "--prefill", prefill.url, "--decode", decode.url).stdout
 
 
 def test_a_tree_with_no_history_has_the_plain_release_even_inside_another_repository(tmp_path):

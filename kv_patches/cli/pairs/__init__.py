@@ -1,0 +1,1 @@
+"""Checks a running prefill/decode pair, for `kv-patches probe`."""
