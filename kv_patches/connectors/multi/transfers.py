@@ -84,6 +84,8 @@ class ChildTracker:
                 wrap(child, "request_finished_all_groups", partial(self._on_finish, index))
             if "register_finished_partial_tail" in _later_methods:
                 wrap(child, "register_finished_partial_tail", partial(self._on_finish, index))
+            if "update_state_after_alloc_for_range" in _later_methods:
+                wrap(child, "update_state_after_alloc_for_range", partial(self._on_range, index))
         wrap(connector, "build_connector_meta", self._on_build)
         wrap(connector, "update_connector_output", self._on_output)
 
@@ -99,6 +101,11 @@ class ChildTracker:
         if num_external_tokens:
             loaders.add(child)
         return inner(request, blocks, num_external_tokens)
+
+    def _on_range(self, child: int, inner: Callable[[Request], None], request: Request) -> None:
+        """Under the `range_aware` policy several children share a load, and the engine waits for each."""
+        self._admitted.setdefault(request.request_id, (request, set()))[1].add(child)
+        return inner(request)
 
     def _on_finish(
         self, child: int, inner: Callable[[Request], tuple[bool, object] | bool], request: Request
@@ -234,9 +241,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
-    unsupported={
-        "MultiConnector splits one load among its children": defines(f"{MODULE}:MultiConnector._load_plans")
-    },
     hooks=(
         Hook(
             MODULE,
@@ -261,10 +265,9 @@ PATCH = Patch(
             ),
         ),
         _later_method("get_transfer_results", "finished_req_ids", BY_REQUEST),
-        _later_method(
-            "register_finished_partial_tail",
-            "request, ...",
-            defines(f"{BASE}:KVConnectorBase_V1.register_finished_partial_tail"),
+        *(
+            _later_method(name, "request, ...", defines(f"{BASE}:KVConnectorBase_V1.{name}"))
+            for name in ("register_finished_partial_tail", "update_state_after_alloc_for_range")
         ),
     ),
     connector="MultiConnector",

@@ -95,9 +95,9 @@ def _apply_to_clients(module: ModuleType) -> None:
         if len(orchestrator.stage_clients) < 2:
             return await inner(msg)
         parents = msg["request_ids"]
-        companions = [
-            name for parent in parents for name in orchestrator._companion_map.get(parent, {}).values()
-        ]
+        # 0.20.0rc1 has moved them to a tracker.
+        by_parent = getattr(orchestrator, "_cfg_tracker", orchestrator)._companion_map
+        companions = [name for parent in parents for name in by_parent.get(parent, {}).values()]
         live = [name for name in parents if name in orchestrator.request_states] + companions
         try:
             await inner(msg)
@@ -144,7 +144,8 @@ HOOKS = (
             "Orchestrator._handle_abort(msg)",
             "Orchestrator.request_states",
             "Orchestrator.stage_clients",
-            "Orchestrator._companion_map",
+            "Orchestrator._companion_map | Orchestrator._cfg_tracker",
+            "Orchestrator._companion_map | CfgCompanionTracker._companion_map",
             _STAGE_TYPE,
             _UTILITY,
         ),

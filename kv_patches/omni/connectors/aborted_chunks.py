@@ -15,7 +15,7 @@ from typing import Protocol
 
 from kv_patches.omni.connectors.aborts import Aborts
 from kv_patches.omni.connectors.engine_names import PACKAGE
-from kv_patches.runtime import Hook, defines, mentions, own_class, wrap
+from kv_patches.runtime import Hook, defines, members, mentions, own_class, wrap
 
 _MODULE = f"{PACKAGE}.transfer_adapter.chunk_transfer_adapter"
 _ADAPTER = "OmniChunkTransferAdapter"
@@ -23,6 +23,8 @@ _MARKER = "kv_patches_aborted"
 
 _TOLD_OF_ABORTS = defines(f"{_MODULE}:{_ADAPTER}.finish_requests")
 _RESETS_ON_ABORT = mentions(f"{_MODULE}:{_ADAPTER}.finish_requests", "cleanup_sender")
+_CAN_RESET = defines(f"{_MODULE}:{_ADAPTER}.cleanup_sender")
+_SENDER_STATE = ("put_req_chunk", "request_payload", "code_prompt_token_ids")
 
 
 _RequestIds = str | Iterable[str] | None
@@ -79,13 +81,25 @@ def _may_end_by_abort(request: _StreamingRequest) -> bool:
     return bool(request.resumable or (request.sampling_params and request.sampling_params.stop))
 
 
-def _apply_to_sends(aborts: Aborts, reset: bool, module: ModuleType) -> None:
+def _reset(adapter: _ChunkAdapter, external_req_id: str) -> None:
+    adapter.cleanup_sender(external_req_id)
+
+
+def _reset_by_hand(adapter: _ChunkAdapter, external_req_id: str) -> None:
+    """0.18.0rc1 has only `cleanup`, which also replaces a queue that another thread reads."""
+    for name in _SENDER_STATE:
+        getattr(adapter, name).pop(external_req_id, None)
+
+
+def _apply_to_sends(
+    aborts: Aborts, reset: Callable[[_ChunkAdapter, str], None] | None, module: ModuleType
+) -> None:
     def send(inner: Callable[[object], object], adapter: _ChunkAdapter, task: Mapping[str, str]) -> object:
         if _MARKER not in task:
             return inner(task)
         aborts.discard(task[_MARKER], adapter.connector)
         if reset:
-            adapter.cleanup_sender(task[_MARKER])
+            reset(adapter, task[_MARKER])
         return None
 
     wrap(own_class(module, _ADAPTER), "_send_single_request", send)
@@ -121,7 +135,6 @@ def _apply_to_scheduler(module: ModuleType) -> None:
 def hooks(aborts: Aborts) -> tuple[Hook, ...]:
     sends = (
         f"{_ADAPTER}._send_single_request(task)",
-        f"{_ADAPTER}.cleanup_sender(external_req_id)",
         f"{_ADAPTER}.connector",
         f"{_ADAPTER}._pending_save_reqs",
         f"{_ADAPTER}._save_cond",
@@ -132,8 +145,19 @@ def hooks(aborts: Aborts) -> tuple[Hook, ...]:
         "vllm.v1.request:RequestStatus.FINISHED_ABORTED",
     )
     return (
-        Hook(_MODULE, functools.partial(_apply_to_sends, aborts, False), sends, _RESETS_ON_ABORT),
-        Hook(_MODULE, functools.partial(_apply_to_sends, aborts, True), sends, ~_RESETS_ON_ABORT),
+        Hook(_MODULE, functools.partial(_apply_to_sends, aborts, None), sends, _RESETS_ON_ABORT),
+        Hook(
+            _MODULE,
+            functools.partial(_apply_to_sends, aborts, _reset),
+            (*sends, f"{_ADAPTER}.cleanup_sender(external_req_id)"),
+            when=~_RESETS_ON_ABORT & _CAN_RESET,
+        ),
+        Hook(
+            _MODULE,
+            functools.partial(_apply_to_sends, aborts, _reset_by_hand),
+            (*sends, *members(_ADAPTER, *_SENDER_STATE)),
+            when=~_RESETS_ON_ABORT & ~_CAN_RESET,
+        ),
         Hook(
             _MODULE,
             _apply_to_adapter,
