@@ -40,7 +40,7 @@ def fetch_all() -> Releases:
     if missing := [release for release in wanted if not published.folder(*release).exists()]:
         print(f"Fetching the Python files of {len(missing)} releases into {published.FILES}", file=sys.stderr)
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(lambda release: published.fetch(*release, wanted[release]), missing))
+        list(threads.map(lambda release: published.fetch(release[0], release[1], wanted[release]), missing))
     return {engine: [version for its, version in wanted if its is engine] for engine in ENGINES}
 
 
@@ -54,7 +54,7 @@ def judge(value: str, versions: dict[Engine, Version]) -> list[Finding]:
     """The patches that KV_PATCHES=`value` selects, where these releases are installed together."""
     roots = {engine.package: published.folder(engine, v) / engine.package for engine, v in versions.items()}
     build = Build({engine: str(version) for engine, version in versions.items()}, Source(roots))
-    findings = []
+    findings: list[Finding] = []
     for each in assess_all(CATALOGUE, build, CATALOGUE.select(value)):
         wrong: tuple[str, ...] = ()
         if each.state is State.INCOMPATIBLE:

@@ -23,7 +23,15 @@ MAX_HANDLE_BYTES = 64 * 1024
 REQUEST_ID = r"^[!-~](?:[ -~]{0,254}[!-~])?$"
 """It goes into a header."""
 
-_CLONING = ("ref_audio", "ref_audio_2", "ref_text", "references", "speaker_embedding", "x_vector_only_mode")
+_CLONING = (
+    "ref_audio",
+    "ref_audio_2",
+    "ref_audio_codes",
+    "ref_text",
+    "references",
+    "speaker_embedding",
+    "x_vector_only_mode",
+)
 NO_CLONING = "voice cloning and in-context voices are not supported on standalone stages"
 
 
@@ -38,6 +46,7 @@ class StageError(Exception):
 _Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Format = Annotated[Literal["wav", "pcm", "flac", "mp3", "opus"], _Word]
 Speed = Annotated[float, Field(strict=True, ge=0.25, le=4)]
+SampleRate = Annotated[StrictInt, Field(ge=8000, le=48000)]
 Count = Annotated[StrictInt, Field(ge=1, lt=2**31)]
 Codes = Annotated[
     list[int], PlainValidator(codes.flatten, json_schema_input_type=list[list[int]] | list[int])
@@ -47,8 +56,9 @@ Codes = Annotated[
 class AudioOptions(BaseModel):
     """A stage that makes no audio passes these on. Those given to a later stage come first."""
 
-    response_format: Format | None = Field(None, description="wav by default")
-    speed: Speed | None = Field(None, description="1 by default")
+    response_format: Format | None = Field(default=None, description="wav by default")
+    speed: Speed | None = Field(default=None, description="1 by default")
+    sample_rate: SampleRate | None = Field(default=None, description="From vllm-omni 0.30")
 
 
 class Handle(BaseModel):

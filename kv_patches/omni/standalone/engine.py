@@ -12,12 +12,11 @@ import msgspec
 from vllm import SamplingParams
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm_omni.config.stage_config import resolve_deploy_yaml
-from vllm_omni.config.yaml_util import create_config, to_dict
 from vllm_omni.distributed.omni_connectors.utils.config import TRANSFER_ENGINE_CONNECTOR_NAMES
 from vllm_omni.engine import async_omni_engine, stage_runtime
 from vllm_omni.engine.orchestrator import build_engine_core_request_from_tokens
 
-from kv_patches.omni.standalone import handoff, wire
+from kv_patches.omni.standalone import configs, handoff, releases, wire
 from kv_patches.omni.standalone.bodies import Handle
 from kv_patches.omni.standalone.counters import DISCARDED_PAYLOADS
 from kv_patches.omni.standalone.engine_types import (
@@ -29,10 +28,12 @@ from kv_patches.omni.standalone.engine_types import (
     StageSamplingParams,
 )
 from kv_patches.omni.standalone.senders import AllowedSenders
-from kv_patches.omni.standalone.stage import REAL_ID, Config, Stage, extract
+from kv_patches.omni.standalone.stage import Config, Stage, extract
 from kv_patches.runtime import logger, own_class, state_of, wrap
 
 DISCARD_LIMIT_S = 60
+# vllm-omni's NIXL connector cannot say where it listens.
+_ADDRESSED = TRANSFER_ENGINE_CONNECTOR_NAMES - {"NixlConnector"}
 
 
 @dataclass
@@ -62,10 +63,12 @@ _current: ContextVar[Run | None] = ContextVar("kv_patches_stage_run", default=No
 
 def install() -> None:
     engine = own_class(async_omni_engine, "AsyncOmniEngine")
-    runtime = own_class(stage_runtime, "StageRuntime")
-    wrap(engine, "__init__", _init)
-    wrap(runtime, "_build_logical_stage_init_plans", _plan)
-    wrap(stage_runtime, "build_engine_args_dict", _engine_arguments)
+    # Where there is an engine for duplex sessions too, both start in a base class.
+    wrap(next(cls for cls in engine.__mro__ if "_resolve_stage_configs" in vars(cls)), "__init__", _init)
+    wrap(own_class(stage_runtime, "StageRuntime"), "_build_logical_stage_init_plans", _plan)
+    for name in ("build_engine_args_dict", "build_engine_args_dict_from_omni_stage_config"):
+        if hasattr(stage_runtime, name):
+            wrap(stage_runtime, name, _engine_arguments)
 
 
 class _StageRuntime(Protocol):
@@ -86,20 +89,25 @@ def _init(
     **options: Any,
 ) -> None:
     if standalone:
+        if not isinstance(engine, async_omni_engine.AsyncOmniEngine):
+            raise ValueError("--standalone cannot serve duplex sessions. Set session_mode: turn")
         state_of(engine, Standalone).turn_on(options.pop("stage_id"), allowed_senders)
     inner(**options)
 
 
 def _plan(inner: Callable[[object], object], runtime: _StageRuntime, omni_transfer_config: object) -> object:
     """The stage brings its own connectors. The pipeline's would give it those of stage 0."""
-    alone = any(REAL_ID in config for config in runtime._stage_configs)
+    alone = any(map(configs.engine_arguments, runtime._stage_configs))
     return inner(None if alone else omni_transfer_config)
 
 
 def _engine_arguments(inner: Callable[[Config], Config], stage_config: Config) -> Config:
     arguments = inner(stage_config)
-    if REAL_ID in stage_config:
-        arguments["stage_id"] = stage_config[REAL_ID]
+    for name, value in configs.engine_arguments(stage_config).items():
+        if value is None:
+            arguments.pop(name, None)
+        else:
+            arguments[name] = value
     return arguments
 
 
@@ -139,8 +147,12 @@ class Standalone:
             (int(source), int(target)): {"name": spec.name, "extra": spec.extra}
             for (source, target), spec in (transfer.connectors if transfer else {}).items()
         }
-        configs = [to_dict(each) for each in pipeline]
-        self.stage = stage = extract(configs, self._stage_id, connectors, TRANSFER_ENGINE_CONNECTOR_NAMES)
+        stages = [configs.read(each) for each in pipeline]
+        self.stage = stage = extract(stages, self._stage_id, connectors, _ADDRESSED)
+        if stage.config.uses_v2_runner:
+            logger.warning(
+                "kv-patches: model_runner is v2, which passes no whole payloads, so this server uses v1."
+            )
         self.senders = AllowedSenders.parse([*self._allowed_senders, *stage.hosts])
         logger.info(
             "kv-patches: running %s standalone; it takes %s and gives %s",
@@ -148,7 +160,7 @@ class Standalone:
             "handles or inline codes" if stage.receives else "inline codes" if stage.id else "prompts",
             "handles" if stage.sends else "inline codes" if stage.following else stage.output_type,
         )
-        return path, [create_config(stage.config)]
+        return path, [configs.alone(pipeline[stages.index(stage.config)], stage)]
 
     def _generate(
         self, inner: Callable[..., OmniRequestOutputs], prompt: object
@@ -201,7 +213,7 @@ class Standalone:
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
                     if run.gives_handle and output.finished:
-                        self._hand_over(run, output.request_output)
+                        self._hand_over(run, releases.stage_output(output))
                     yield output
         finally:
             if run.gives_handle and run.engine_id and run.handle is None:

@@ -125,7 +125,6 @@ class StageRequestOutput(Protocol):
 class OmniRequestOutput(Protocol):
     finished: bool
     outputs: Sequence[StageCompletion]
-    request_output: StageRequestOutput
     multimodal_output: Mapping[str, Any]
     kv_transfer_params: Metadata
 
@@ -158,7 +157,6 @@ class EncodedAudio(Protocol):
 
 class SpeechHandler(Protocol):
     uploaded_speakers: Iterable[str]
-    precomputed_speakers: Iterable[str]
 
     def create_audio(self, audio_obj: object) -> EncodedAudio: ...
     async def _check_model(self, request: object) -> Any: ...

@@ -80,6 +80,8 @@ def _check(given: dict[str, Any]) -> None:
             raise ValueError(f"{STANDALONE} cannot be combined with {flag}: the stage has no master")
     if given.get("omni_dp_size_local") not in (None, 1):
         raise ValueError(f"{STANDALONE} cannot be combined with --omni-dp-size-local: start more servers")
+    if (given.get("api_server_count") or 1) > 1:
+        raise ValueError(f"{STANDALONE} cannot be combined with --api-server-count: start more servers")
     AllowedSenders.parse(given.get("allowed_senders", ()))
 
 

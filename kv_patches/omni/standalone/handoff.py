@@ -17,7 +17,10 @@ from kv_patches.omni.standalone import codes, signatures
 from kv_patches.omni.standalone.bodies import Handle, StageError
 from kv_patches.omni.standalone.engine_types import OmniPrompt, StageRequestOutput
 from kv_patches.omni.standalone.outbox import payload_key
-from kv_patches.omni.standalone.stage import Config, Stage
+from kv_patches.omni.standalone.stage import PipelineStage, Stage
+
+_NEXT_STAGES_OWN = {"target_model_config", "next_stage_hf_config"}
+"""What an input processor may ask for, and only its own stage's server has."""
 
 
 def handle(stage: Stage, prompt: object, output: StageRequestOutput) -> Handle:
@@ -43,16 +46,23 @@ def handle(stage: Stage, prompt: object, output: StageRequestOutput) -> Handle:
     return made
 
 
-def _next_inputs(following: Config, prompt: object, output: StageRequestOutput) -> list[OmniPrompt]:
-    if path := following.get("custom_process_input_func"):
+def _next_inputs(following: PipelineStage, prompt: object, output: StageRequestOutput) -> list[OmniPrompt]:
+    if path := following.input_processor:
         processor = pkgutil.resolve_name(path)
-        arguments = [[output], prompt, following["runtime"].get("requires_multimodal_data", False)]
-        # The fourth is the state of a streaming session.
-        return processor(*arguments, *[None][: len(inspect.signature(processor).parameters) > 3])
-    if following["engine_args"].get("worker_type") == "generation":
+        parameters = inspect.signature(processor).parameters
+        if _NEXT_STAGES_OWN & parameters.keys():
+            raise StageError(500, f"{path} needs the next stage's model config, which this server lacks")
+        arguments = [[output], prompt, following.requires_multimodal_data]
+        # A fourth is the state of a streaming session, which a standalone stage does not have.
+        return processor(*arguments, *[None][: sum(map(_is_required, parameters.values())) > 3])
+    if following.worker_type == "generation":
         # The payload's codes take the prompt's place.
         return [{"prompt_token_ids": [0]}]
     return [{"prompt_token_ids": list(output.outputs[0].cumulative_token_ids)}]
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    return parameter.kind is parameter.POSITIONAL_OR_KEYWORD and parameter.default is parameter.empty
 
 
 def frames(stage: Stage, output: StageRequestOutput) -> list[list[int]]:
@@ -62,7 +72,8 @@ def frames(stage: Stage, output: StageRequestOutput) -> list[list[int]]:
     """
     produced = flatten_payload(dict(getattr(output.outputs[0], "multimodal_output", None) or {}))
     raw = produced.get("codes.audio")
-    sent = _transformed(stage.transform, produced, output) if stage.transform else None
+    transform = stage.config.transform
+    sent = _transformed(transform, produced, output) if transform else None
     if sent is None:
         return [] if raw is None or raw.numel() == 0 else raw.long().reshape(len(raw), -1).tolist()
     codebooks = raw.shape[1] if raw is not None and raw.ndim == 2 and raw.numel() else 1
@@ -80,9 +91,11 @@ def _transformed(transform: str, produced: dict[str, Any], output: StageRequestO
     )
     # The output processor has renamed the worker's "hidden" after the stage's output type.
     pooling_output = {"hidden": produced["latent"], **produced} if "latent" in produced else produced
-    payload = pkgutil.resolve_name(transform)(
-        transfer_manager=None, pooling_output=pooling_output, request=request
-    )
+    function = pkgutil.resolve_name(transform)
+    takes = inspect.signature(function).parameters
+    # From 0.30 a transform may use either name.
+    name = "multimodal_output" if "multimodal_output" in takes else "pooling_output"
+    payload = function(transfer_manager=None, request=request, **{name: pooling_output})
     if payload is None:
         return []
     return payload.get("codes", {}).get("audio")

@@ -3,7 +3,7 @@
 A model that is given anything else raises in its forward pass, which ends the whole engine.
 """
 
-from kv_patches.omni.standalone.stage import Config
+from kv_patches.omni.standalone.stage import PipelineStage
 
 _OMNI_TALKERS = {
     ("Qwen3OmniMoeForConditionalGeneration", "talker"),
@@ -22,23 +22,23 @@ _CODEBOOK_SIZES = {
 _CODEBOOKS = {("Qwen3OmniMoeForConditionalGeneration", "code2wav"): 16}
 
 
-def _model(config: Config) -> tuple[str, str]:
-    return config["engine_args"].get("model_arch"), config["engine_args"].get("model_stage")
+def _model(config: PipelineStage) -> tuple[str, str]:
+    return config.model_arch or "", config.model_stage or ""
 
 
-def needs_chat(config: Config) -> bool:
+def needs_chat(config: PipelineStage) -> bool:
     """It finds its input by the roles of the chat template."""
     return _model(config) in _OMNI_TALKERS
 
 
-def needs_more_than_codes(config: Config) -> bool:
+def needs_more_than_codes(config: PipelineStage) -> bool:
     return _model(config) in _NEED_MORE_THAN_CODES
 
 
-def codebooks(config: Config) -> int:
+def codebooks(config: PipelineStage) -> int:
     """Its codes must be a multiple of this. A partial frame shifts the other requests of its batch."""
     return _CODEBOOKS.get(_model(config), 1)
 
 
-def codebook_size(config: Config) -> int | None:
+def codebook_size(config: PipelineStage) -> int | None:
     return _CODEBOOK_SIZES.get(_model(config))

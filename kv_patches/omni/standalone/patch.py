@@ -10,6 +10,7 @@ from starting: where the seams differ, the patch is unsupported, and only refuse
 
     flags, seams       the command line, and whether this build can honour it
     stage, engine      one stage's config, and the engine that runs it
+    configs, releases  what differs between releases
     routes, run, chat  HTTP; `bodies`, `codes` and `senders` check what comes in
     handoff            what the next stage needs: codes or a handle
     scheduler, worker  the engine's side of a handle; `fetcher` and `outbox` move the payloads
@@ -49,7 +50,7 @@ PATCH = Patch(
     ),
     engine=OMNI,
     offered="",
-    tested=OMNI.tested("==0.26.0"),
+    tested=OMNI.tested(">=0.26"),
     not_needed={"this build has standalone stages of its own": Sign(_has_own_flags)},
     hooks=(
         _hook(seams.COMMAND, flags.apply),
@@ -62,8 +63,8 @@ PATCH = Patch(
         ),
     ),
     unsupported={
-        "this build's seams differ from 0.26.0's; `--standalone` is refused with the details": Sign(
-            lambda build: seams.refusal(build) is not None
+        "this build's seams differ from 0.26 to 0.32; `--standalone` is refused with the details": Sign(
+            lambda build: seams.refusal(build) is not None, seams.OPTIONAL
         )
     },
     fallback=(_hook(seams.COMMAND, flags.apply),),

@@ -36,6 +36,7 @@ MAX_BODY_BYTES = 32 * 1024**2
 
 _TEXT_ROUTES = (
     "/v1/chat/completions",
+    "/v1/chat/completions/batch",
     "/v1/completions",
     "/v1/responses",
     "/v1/messages",

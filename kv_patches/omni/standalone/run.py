@@ -15,7 +15,7 @@ from vllm_omni.engine.serialization import (
 )
 from vllm_omni.entrypoints.openai.protocol.audio import CreateAudio
 
-from kv_patches.omni.standalone import handoff, models, signatures, wire
+from kv_patches.omni.standalone import handoff, models, releases, signatures, wire
 from kv_patches.omni.standalone.bodies import (
     DEFAULT_MAX_TOKENS,
     NO_CLONING,
@@ -57,18 +57,17 @@ class RunHandler:
         self._check_mode(body.output_mode or ("final" if stage.makes_audio else "intermediate"))
         if stage.following and models.needs_chat(stage.following):
             raise StageError(400, "this model speaks only its answers to chats: use /v1/chat/completions")
-        if (body.voice or "").lower() in {
-            *self._speech.uploaded_speakers,
-            *self._speech.precomputed_speakers,
-        }:
-            raise StageError(400, f"{NO_CLONING} (voice {body.voice!r})")
+        self._check_voice(body)
         if unknown := await self._speech._check_model(body):
             raise StageError(unknown.error.code, unknown.error.message)
 
-        unlimited = stage.max_tokens is None and body.max_new_tokens is None
+        unlimited = stage.config.max_tokens is None and body.max_new_tokens is None
         run = self._run(body.max_tokens or (DEFAULT_MAX_TOKENS if unlimited else None))
         with run.current():
             _, outputs, _ = await self._speech._prepare_speech_generation(body, request_id)
+        releases.forget_speech_request(self._speech, request_id)
+        # The handler may only now have read a voice that another server has stored.
+        self._check_voice(body)
         output = await _last(outputs)
         if error := _failure(output, None, None):
             raise error
@@ -94,7 +93,7 @@ class RunHandler:
                 400, f"{self.stage} needs the previous stage's stage_output or kv_transfer_params"
             )
 
-        run = self._run(body.max_tokens or self.stage.max_tokens or DEFAULT_MAX_TOKENS)
+        run = self._run(body.max_tokens or self.stage.config.max_tokens or DEFAULT_MAX_TOKENS)
         with run.current():
             outputs = self._client.generate(prompt, request_id=request_id, sampling_params_list=[params])
         output = await _last(outputs)
@@ -104,6 +103,10 @@ class RunHandler:
 
     def _run(self, max_tokens: int | None) -> Run:
         return Run(self.stage.following is not None, self.stage.sends, max_tokens)
+
+    def _check_voice(self, body: EntryRequest) -> None:
+        if (body.voice or "").lower() in releases.cloned_voices(self._speech):
+            raise StageError(400, f"{NO_CLONING} (voice {body.voice!r})")
 
     def _check_mode(self, mode: str) -> None:
         if mode == "final" and not self.stage.makes_audio:
@@ -181,13 +184,13 @@ class RunHandler:
 
     def _frames(self, run: Run, output: OmniRequestOutput) -> list[list[int]]:
         try:
-            return handoff.frames(self.stage, output.request_output)
+            return handoff.frames(self.stage, releases.stage_output(output))
         except Exception as error:
             # A model's transform may need the worker, where it has made the handle's payload.
             if run.handle:
                 logger.debug("kv-patches: %s gives no codes beside its handle: %r", self.stage, error)
                 return []
-            raise RuntimeError(f"{self.stage.transform} failed: {error!r}") from error
+            raise RuntimeError(f"{self.stage.config.transform} failed: {error!r}") from error
 
     def _audio(self, produced: Mapping[str, Any], options: AudioOptions) -> EncodedAudio:
         samples = produced.get("audio")
@@ -203,6 +206,7 @@ class RunHandler:
             sample_rate=rate,
             response_format=options.response_format or "wav",
             speed=options.speed or 1,
+            output_sample_rate=options.sample_rate,
             base64_encode=False,
         )
         try:
@@ -226,9 +230,8 @@ def _check_information(information: dict[str, Any]) -> None:
 
 
 def _merged(earlier: AudioOptions, later: AudioOptions) -> AudioOptions:
-    return AudioOptions(
-        response_format=later.response_format or earlier.response_format, speed=later.speed or earlier.speed
-    )
+    given = later.model_dump(include=set(AudioOptions.model_fields), exclude_none=True)
+    return AudioOptions(**earlier.model_dump() | given)
 
 
 async def _last(outputs: OmniRequestOutputs) -> OmniRequestOutput:

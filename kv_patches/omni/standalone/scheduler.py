@@ -44,9 +44,9 @@ class _Receiving:
 
         self._scheduler = scheduler
         self._failed: list[tuple[StageRequest, str]] = []
-        # vllm-omni gives one only to the models on its list, but a handle always has a payload.
+        # vllm-omni gives one only to the stages that ask for it, but a handle always has a payload.
         stage_id = scheduler.vllm_config.model_config.stage_id
-        self._inputs = scheduler.input_coordinator or OmniSchedulingCoordinator(stage_id)
+        self._inputs = scheduler.input_coordinator or OmniSchedulingCoordinator(stage_id=stage_id)
         scheduler.input_coordinator = self._inputs
         wrap(scheduler, "add_request", self._add)
         wrap(scheduler, "_consume_pending_connector_output", self._consume)

@@ -13,6 +13,7 @@ VOCODER_RUNNERS = {
     "vllm_omni.worker.gpu_generation_model_runner": "GPUGenerationModelRunner",
     "vllm_omni.platforms.npu.worker.npu_generation_model_runner": "NPUGenerationModelRunner",
 }
+_ADAPTERS = "vllm_omni.entrypoints.openai.tts_adapters.base"
 _CONNECTORS = "vllm_omni.distributed.omni_connectors"
 
 
@@ -38,12 +39,15 @@ _SCHEDULER = (
 STANDALONE = {
     AR_SCHEDULER: members("OmniARScheduler", *_SCHEDULER),
     GENERATION_SCHEDULER: members("OmniGenerationScheduler", *_SCHEDULER),
-    "vllm_omni.core.sched.omni_scheduling_coordinator": members(
-        "OmniSchedulingCoordinator",
-        "__init__(stage_id)",
-        "collect_timed_out_request_ids(timeout_s)",
-        "pending_input_registrations",
-        "_full_payload_input_received",
+    "vllm_omni.core.sched.omni_scheduling_coordinator": (
+        "OmniSchedulingCoordinator.__init__(stage_id)"
+        " | OmniSchedulingCoordinator.__init__(scheduler_max_num_seqs, stage_id)",
+        *members(
+            "OmniSchedulingCoordinator",
+            "collect_timed_out_request_ids(timeout_s)",
+            "pending_input_registrations",
+            "_full_payload_input_received",
+        ),
     ),
     RUNNER: members(
         "OmniConnectorModelRunnerMixin",
@@ -61,7 +65,8 @@ STANDALONE = {
     "vllm_omni.config.model": members("OmniModelConfig", "stage_connector_config", "stage_id", "worker_type"),
     "vllm_omni.outputs": (
         *members("OmniConnectorOutput", "stage_recv_req_ids", "request_metadata"),
-        *members("OmniRequestOutput", "request_output", "multimodal_output"),
+        "OmniRequestOutput.request_output | OmniRequestOutput.from_stage_output",
+        "OmniRequestOutput.multimodal_output",
         "OmniModelRunnerOutput.omni_connector_output",
     ),
     "vllm_omni.outputs.mm_outputs": ("MultimodalCompletionOutput.multimodal_output",),
@@ -116,10 +121,36 @@ STANDALONE = {
         "OmniOpenAIServingSpeech._check_model(request)",
         "OmniOpenAIServingSpeech.create_audio(audio_obj)",
         "OmniOpenAIServingSpeech.uploaded_speakers",
-        "OmniOpenAIServingSpeech.precomputed_speakers",
+        "OmniOpenAIServingSpeech.precomputed_speakers | OmniOpenAIServingSpeech._adapter",
+        f"OmniOpenAIServingSpeech.precomputed_speakers | {_ADAPTERS}:TTSModelAdapter.capabilities",
+        f"OmniOpenAIServingSpeech.precomputed_speakers | {_ADAPTERS}:TTSCapabilities.precomputed_speakers",
     ),
     "vllm_omni.entrypoints.openai.protocol.audio": ("OpenAICreateSpeechRequest", "CreateAudio"),
 }
+
+_BUILDS_FROM_TYPED = "vllm_omni.engine.stage_runtime:build_engine_args_dict_from_omni_stage_config"
+_TYPED = "BaseVllmOmniStageConfig"
+TYPED_CONFIGS = {
+    "vllm_omni.config.omni_config": (
+        f"{_BUILDS_FROM_TYPED}(stage_config, model, ...)",
+        *members(_TYPED, "stage_pipeline_config", "stage_id", "stage_type", "model_stage", "worker_type"),
+        *members(_TYPED, "final_output_type", "engine_output_type", "requires_multimodal_data"),
+        *members(_TYPED, "custom_process_input_func", "custom_process_next_stage_input_func"),
+        *members(_TYPED, "prompt_expand_func", "model_config", "connector_config", "parallel_config"),
+        *members("OmniStageModelConfig", "model_arch", "default_sampling_params", "use_v2_model_runner"),
+        *members("OmniStageConnectorConfig", "async_chunk", "omni_kv_config"),
+        "OmniStageParallelConfig.pipeline_parallel_size",
+        *members("StagePipelineConfig", "stage_id", "input_sources", "final_output", "final_output_type"),
+    ),
+}
+"""What a build that starts its stages from typed configs must have too."""
+
+OPTIONAL = (
+    _BUILDS_FROM_TYPED,
+    f"vllm_omni.config.omni_config:{_TYPED}.bypass_without_modalities",
+    "vllm_omni.entrypoints.openai.serving_speech:OmniOpenAIServingSpeech._speech_output_policies",
+)
+"""What is used where a build has it."""
 
 
 def drifts(build: Build, by_module: Mapping[str, tuple[str, ...]]) -> list[seams.Drift]:
@@ -130,11 +161,13 @@ def drifts(build: Build, by_module: Mapping[str, tuple[str, ...]]) -> list[seams
 def refusal(build: Build) -> str | None:
     """Why this build cannot run a standalone stage. None if it can."""
     moved = [*drifts(build, HOOKS), *drifts(build, STANDALONE)]
+    if build.source.find(_BUILDS_FROM_TYPED):
+        moved += drifts(build, TYPED_CONFIGS)
     if not moved:
         return None
     others = f"; and {len(moved) - 3} more" if len(moved) > 3 else ""
     return (
         f"--standalone is not supported on {build.describe(OMNI)}: "
         f"{'; '.join(map(str, moved[:3]))}{others}. "
-        "kv-patches runs standalone stages on vllm-omni 0.26.0."
+        "kv-patches runs standalone stages on vllm-omni 0.26 to 0.32."
     )

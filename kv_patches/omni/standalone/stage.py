@@ -1,13 +1,13 @@
-"""Takes one stage's config out of its pipeline's.
+"""Takes one stage out of its pipeline.
 
-- The orchestrator sees its only stage as stage 0, with a final output. The engine keeps the real
-  id, which connector keys are made from.
+- The orchestrator sees its only stage as stage 0. The engine keeps the real id, which connector keys
+  are made from.
 - An edge whose connector has an address carries payloads by handle. Any other edge is inline, and
   its connector is cleared; so is the next-stage transform, which the API server then runs itself.
 - The input processor stays.
+- The stage runs on the V1 model runner, since V2 passes only chunks from one stage to the next.
 """
 
-import copy
 import os
 import secrets
 from collections.abc import Collection, Mapping, Sequence
@@ -18,21 +18,45 @@ from kv_patches.omni.standalone import wire
 
 Config = dict[str, Any]
 
-REAL_ID = "standalone_stage_id"
 PAYLOAD_TTL_S = 60
-_TRANSFORM = "custom_process_next_stage_input_func"
+TRANSFORM = "custom_process_next_stage_input_func"
 _NO_HOST = ("", "auto", "*", "0.0.0.0", "::")
 
 
 @dataclass(frozen=True)
-class Stage:
+class PipelineStage:
+    """What the pipeline and its deploy config say of a stage."""
+
     id: int
-    config: Config
-    """For the orchestrator."""
-    following: Config | None
-    """The next stage's config, as the pipeline has it."""
+    model_arch: str | None
+    model_stage: str | None
+    is_diffusion: bool
+    worker_type: str | None
+    final_output_type: str | None
+    engine_output_type: str | None
+    input_processor: str | None
+    requires_multimodal_data: bool
     transform: str | None
     """The model's function that makes the next stage's payload."""
+    max_tokens: int | None
+    kv_cache: Mapping[str, object]
+    expands_prompts: bool
+    async_chunk: bool
+    pipeline_parallel_size: int
+    uses_v2_runner: bool = False
+    may_be_bypassed: bool = False
+
+    @property
+    def output_type(self) -> str:
+        return self.final_output_type or self.engine_output_type or "latent"
+
+
+@dataclass(frozen=True)
+class Stage:
+    config: PipelineStage
+    following: PipelineStage | None
+    engine_arguments: Mapping[str, object]
+    """Those that differ from the pipeline's. None takes one away."""
     receives: bool
     """It takes handles."""
     sends: bool
@@ -44,85 +68,75 @@ class Stage:
     signing_key: str = field(default_factory=secrets.token_hex, repr=False, compare=False)
 
     @property
+    def id(self) -> int:
+        return self.config.id
+
+    @property
     def output_type(self) -> str:
-        return self.config["final_output_type"]
+        return self.config.output_type
 
     @property
     def makes_audio(self) -> bool:
         return self.following is None and self.output_type == "audio"
 
-    @property
-    def max_tokens(self) -> int | None:
-        """What the deploy config sets."""
-        return self.config.get("default_sampling_params", {}).get("max_tokens")
-
     def __str__(self) -> str:
-        return f"stage {self.id} ({self.config['engine_args']['model_stage']})"
+        return f"stage {self.id} ({self.config.model_stage})"
 
 
 def extract(
-    pipeline: Sequence[Config],
+    pipeline: Sequence[PipelineStage],
     stage_id: int,
     connectors: Mapping[tuple[int, int], Config],
     addressed: Collection[str],
 ) -> Stage:
     """`connectors` has each edge's `name` and `extra`. `addressed` names those that have an address."""
-    by_id = {each["stage_id"]: each for each in pipeline}
+    by_id = {each.id: each for each in pipeline}
     if stage_id not in by_id:
-        listed = ", ".join(f"{n} ({each['engine_args'].get('model_stage')})" for n, each in by_id.items())
+        listed = ", ".join(f"{each.id} ({each.model_stage})" for each in pipeline)
         raise ValueError(f"--stage-id {stage_id} is not a stage of this pipeline, which has {listed}")
-    config, following = copy.deepcopy(by_id[stage_id]), by_id.get(stage_id + 1)
-    arguments = config["engine_args"]
-    output_type = config.get("final_output_type") or arguments.get("engine_output_type") or "latent"
-    transform = arguments.get(_TRANSFORM)
+    config, following = by_id[stage_id], by_id.get(stage_id + 1)
 
     reachable = {edge: _expanded(spec) for edge, spec in connectors.items() if spec["name"] in addressed}
     incoming = _in_role(reachable.get((stage_id - 1, stage_id)), "receiver")
-    outgoing = (
-        _in_role(reachable.get((stage_id, stage_id + 1)), "sender") if transform and following else None
-    )
-    if reason := _obstacle(config, output_type, following, by_handle=bool(incoming or outgoing)):
+    has_payloads = config.transform and following
+    outgoing = _in_role(reachable.get((stage_id, stage_id + 1)), "sender") if has_payloads else None
+    if reason := _obstacle(config, following, by_handle=bool(incoming or outgoing)):
         raise ValueError(f"--standalone cannot run stage {stage_id}: {reason}")
 
-    if not incoming:
-        config.pop("input_connectors", None)
-    if not outgoing:
-        config.pop("output_connectors", None)
-        arguments.pop(_TRANSFORM, None)
     # A model runner starts its connector only if that has a role.
     spec = incoming or outgoing or {"name": "SharedMemoryConnector", "extra": {}}
     edges = {"incoming": incoming, "outgoing": outgoing}
-    arguments["stage_connector_spec"] = {**spec, "extra": {**spec["extra"], wire.EDGES: edges}}
-    config.update(stage_id=0, engine_input_source=[], final_output=True, final_output_type=output_type)
-    config[REAL_ID] = stage_id
-
     named = (spec["extra"].get(key) for spec in reachable.values() for key in ("host", "sender_host"))
     return Stage(
-        id=stage_id,
         config=config,
         following=following,
-        transform=transform,
+        engine_arguments={
+            "stage_id": stage_id,
+            "stage_connector_spec": {**spec, "extra": {**spec["extra"], wire.EDGES: edges}},
+            TRANSFORM: config.transform if outgoing else None,
+            "use_v2_model_runner": None,
+        },
         receives=incoming is not None,
         sends=outgoing is not None,
-        modalities=frozenset(filter(None, (each.get("final_output_type") for each in pipeline))),
+        modalities=frozenset(filter(None, (each.final_output_type for each in pipeline))),
         hosts=tuple(host for host in named if host and host.lower() not in _NO_HOST and "$" not in host),
     )
 
 
-def _obstacle(config: Config, output_type: str, following: Config | None, by_handle: bool) -> str | None:
-    arguments = config["engine_args"]
-    kv_cache = arguments.get("omni_kv_config") or {}
-    if "diffusion" in (config.get("stage_type"), (following or {}).get("stage_type")):
+def _obstacle(config: PipelineStage, following: PipelineStage | None, by_handle: bool) -> str | None:
+    if config.is_diffusion or (following and following.is_diffusion):
         return "it is, or feeds, a diffusion stage"
-    if kv_cache.get("need_send_cache") or kv_cache.get("need_recv_cache"):
+    if config.kv_cache.get("need_send_cache") or config.kv_cache.get("need_recv_cache"):
         return "it shares its KV cache with another stage"
-    if config.get("prompt_expand_func"):
+    if config.expands_prompts:
         return "it expands each prompt into several requests, which the orchestrator has to join"
-    if arguments.get("async_chunk"):
+    if config.may_be_bypassed:
+        return "the orchestrator sends some requests past it, to the next stage"
+    if config.async_chunk:
         return "its config fixes async_chunk, and stages pass whole payloads. Set async_chunk: false"
-    if config["stage_id"] > 0 and following is None and output_type != "audio":
-        return f"it is the last, and its output is {output_type}, not audio"
-    if by_handle and (arguments.get("pipeline_parallel_size") or 1) > 1:
+    if config.id > 0 and following is None and config.output_type != "audio":
+        return f"it is the last, and its output is {config.output_type}, not audio"
+    if by_handle and config.pipeline_parallel_size > 1:
         return "vllm-omni's connectors do not work with pipeline parallelism"
     return None
 

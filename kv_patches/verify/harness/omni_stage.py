@@ -1,5 +1,6 @@
 """Takes `vllm serve --omni` as far as its stages' configs, and starts nothing."""
 
+import dataclasses
 import functools
 import json
 from pathlib import Path
@@ -60,4 +61,9 @@ def engine_arguments(engine: Any) -> list[dict[str, Any]]:
 
     # Only an accelerator's platform names a worker.
     with mock.patch.object(stage_init_utils, "resolve_worker_cls"):
-        return [stage_runtime.build_engine_args_dict(each, engine.model) for each in engine.stage_configs]
+        return [
+            stage_runtime.build_engine_args_dict_from_omni_stage_config(each, engine.model)
+            if dataclasses.is_dataclass(each)
+            else stage_runtime.build_engine_args_dict(each, engine.model)
+            for each in engine.stage_configs
+        ]

@@ -1,5 +1,6 @@
 """A talker and a vocoder whose deploy config has only shared memory."""
 
+import io
 from types import SimpleNamespace
 
 import pytest
@@ -38,6 +39,17 @@ def test_the_entry_stage_runs_postprocess_and_gives_codes_but_no_handle(servers)
     frames = [[10, 1], [11, 2], [12, 3], [13, 4]]
     assert reply == {"request_id": "entry", "stage_output": {"codes": {"audio": frames}}, "finished": True}
     assert codes_in(servers.vocoder.run(**reply).content) == [10, 11, 12, 13, 1, 2, 3, 4]
+
+
+def test_a_sample_rate_reaches_the_vocoder_of_a_release_that_resamples(servers):
+    import soundfile
+
+    fields = servers.stock.get("/openapi.json").json()["components"]["schemas"]["OpenAICreateSpeechRequest"]
+    rate = 8000 if "sample_rate" in fields["properties"] else 16000
+    reply = servers.talker.run(**SPEECH).json()
+    reply["stage_output"]["options"] = {"sample_rate": 8000}
+    audio = soundfile.info(io.BytesIO(servers.vocoder.run(**reply).raise_for_status().content))
+    assert (audio.samplerate, audio.duration) == (rate, 800 / 16000)
 
 
 def test_max_tokens_is_honoured(servers):

@@ -41,6 +41,7 @@ def test_the_error_names_both_flags(parse, flags, named):
         ("--stage-id -1", "0 or more"),
         ("--stage-id 0 --omni-master-port 9", "--omni-master-port"),
         ("--stage-id 0 --omni-dp-size-local 2", "--omni-dp-size-local"),
+        ("--stage-id 0 --api-server-count 2", "--api-server-count"),
         ("--stage-id 0 --allowed-senders 127.0.0.0/40", "127.0.0.0/40"),
         ("--stage-id 0 --omni-heartbeat-timeout 0", "--omni-heartbeat-timeout"),
     ],

@@ -54,7 +54,6 @@ def test_a_middle_stage_by_handle_keeps_its_id_and_gets_a_connector_for_each_edg
 def test_shared_memory_is_cleared_for_inline_transfer(started, stage_id, output_type):
     config, arguments, *connectors = started(deploy(SHARED_MEMORY, SHARED_MEMORY), stage_id)
     assert connectors == [None, None]
-    assert "input_connectors" not in config
     assert TRANSFORM not in arguments
     assert "role" not in arguments["stage_connector_spec"]["extra"]
     assert config.final_output_type == output_type
@@ -73,6 +72,17 @@ def test_async_chunk_is_turned_off_with_a_warning(started, mocker):
     assert not arguments["async_chunk"]
     assert arguments[TRANSFORM].endswith("full_payload")
     assert config.custom_process_input_func.endswith("token_only")
+
+
+def test_a_stage_runs_on_the_v1_model_runner_with_a_warning(started, mocker):
+    from vllm_omni.config.stage_config import DeployConfig
+
+    if not hasattr(DeployConfig, "model_runner"):
+        pytest.skip("this release has one model runner")
+    warning = mocker.patch("kv_patches.runtime.logger.warning")
+    _, arguments, *_ = started(deploy(MOONCAKE, model_runner="v2"), 1)
+    assert "model_runner is v2" in warning.call_args.args[0]
+    assert not arguments.get("use_v2_model_runner")
 
 
 def test_the_deploy_configs_hosts_are_allowed_beside_the_flags(configure):
@@ -104,6 +114,21 @@ def test_the_example_config_takes_its_port_from_the_environment(started, monkeyp
         started(example, 1)
     monkeypatch.setenv("CONNECTOR_PORT", "8102")
     assert started(example, 1)[3]["extra"]["zmq_port"] == 8102
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "stage_id"), [("qwen3_tts", 0), ("qwen3_tts", 1), ("qwen3_omni_moe", 1)]
+)
+def test_the_deploy_config_that_vllm_omni_ships_runs_standalone(started, pipeline, stage_id):
+    """Its stages stream chunks, and from 0.30 may ask for the V2 runner."""
+    import vllm_omni
+    import yaml
+
+    shipped = yaml.safe_load((Path(vllm_omni.__file__).parent / f"deploy/{pipeline}.yaml").read_text())
+    _, arguments, *connectors = started({**shipped, "pipeline": pipeline}, stage_id)
+    assert (arguments["stage_id"], connectors) == (stage_id, [None, None])
+    assert not arguments["async_chunk"]
+    assert not arguments.get("use_v2_model_runner")
 
 
 def test_an_ordinary_engine_keeps_every_stage_after_a_standalone_one(started, configure):

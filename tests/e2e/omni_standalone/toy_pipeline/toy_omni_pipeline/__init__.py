@@ -1,4 +1,4 @@
-"""Weightless pipelines for vllm-omni 0.26.0, and a platform that runs them on CPU.
+"""Weightless pipelines for vllm-omni from 0.26, and a platform that runs them on CPU.
 
 It does nothing unless TOY_OMNI_PIPELINE names a device. With "cpu" it brings the platform too.
 TOY_OMNI_FORK=1 forks engines and workers where vllm-omni would spawn them, which saves each its imports.
@@ -34,7 +34,8 @@ def register():
             registry.register_model(model.__name__, model)
     for pipeline in pipelines.PIPELINES:
         register_pipeline(pipeline)
-    coordinator._FULL_PAYLOAD_INPUT_STAGES |= {("ToyTalker", "toy_talker"), ("ToyVocoder", "code2wav")}
+    if not pipelines.ASKS_FOR_PAYLOADS:
+        coordinator._FULL_PAYLOAD_INPUT_STAGES |= {("ToyTalker", "toy_talker"), ("ToyVocoder", "code2wav")}
     # Its own finds an address by connecting to a public resolver.
     StageEngineCoreClientBase._detect_local_ip = staticmethod(lambda: "127.0.0.1")
     if os.environ.get("TOY_OMNI_FORK"):

@@ -4,6 +4,12 @@ import torch
 from vllm_omni.config.stage_config import PipelineConfig, StageExecutionType, StagePipelineConfig
 
 BYTES_PER_BALLAST_TOKEN = 100_000
+# Before 0.28, vllm-omni has a list of the stages that wait for a payload.
+ASKS_FOR_PAYLOADS = (
+    {"requires_full_payload_input": True}
+    if hasattr(StagePipelineConfig, "requires_full_payload_input")
+    else {}
+)
 
 
 def thinker_payload(transfer_manager, pooling_output, request):
@@ -60,6 +66,7 @@ def _talker(stage_id):
         sync_process_input_func=f"{__name__}.talker_input" if stage_id else None,
         custom_process_next_stage_input_func=f"{__name__}.talker_payload",
         sampling_constraints={"detokenize": False},
+        **(ASKS_FOR_PAYLOADS if stage_id else {}),
     )
 
 
@@ -74,6 +81,7 @@ def _vocoder(stage_id):
         final_output_type="audio",
         engine_output_type="audio",
         sync_process_input_func=f"{__name__}.vocoder_input",
+        **ASKS_FOR_PAYLOADS,
     )
 
 

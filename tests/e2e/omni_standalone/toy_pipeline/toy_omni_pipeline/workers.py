@@ -30,7 +30,7 @@ class _ToyWorker(OmniWorkerMixin, Worker):
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         self.use_v2_model_runner = False
-        self.model_runner = self.runner_class(self.vllm_config, self.device)
+        self.model_runner = self.model_runner_cls(self.vllm_config, self.device)
 
     def load_model(self, *_, **__):
         with set_current_vllm_config(self.vllm_config):
@@ -44,8 +44,8 @@ class _ToyWorker(OmniWorkerMixin, Worker):
 
 
 class ARWorker(_ToyWorker):
-    runner_class = ARRunner
+    model_runner_cls = ARRunner
 
 
 class GenerationWorker(_ToyWorker):
-    runner_class = GenerationRunner
+    model_runner_cls = GenerationRunner

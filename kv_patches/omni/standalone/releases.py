@@ -1,0 +1,20 @@
+"""Where the API servers of vllm-omni's releases differ. `configs` has the stages' configs."""
+
+from kv_patches.omni.standalone.engine_types import OmniRequestOutput, SpeechHandler, StageRequestOutput
+
+
+def stage_output(output: OmniRequestOutput) -> StageRequestOutput:
+    """Up to 0.27 an output holds its stage's. From 0.28 it is one."""
+    return getattr(output, "request_output", output)  # type: ignore[arg-type]
+
+
+def cloned_voices(speech: SpeechHandler) -> set[str]:
+    """From 0.28, the model's adapter has those that were computed in advance."""
+    adapter = getattr(speech, "_adapter", None)
+    holder = getattr(adapter, "capabilities", speech)
+    return {*speech.uploaded_speakers, *getattr(holder, "precomputed_speakers", ())}
+
+
+def forget_speech_request(speech: SpeechHandler, request_id: str) -> None:
+    """From 0.30, the handler keeps a note on each request until it makes the audio itself."""
+    getattr(speech, "_speech_output_policies", {}).pop(request_id, None)
