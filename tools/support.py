@@ -49,6 +49,11 @@ class Gap:
 
 GAPS = (
     Gap(
+        ("dcp.block-mapping", "dcp.tp-mapping"),
+        ">=0.21,<0.23",
+        "these two candidates' receiving threads map blocks themselves, in a form that no stable release has",
+    ),
+    Gap(
         ("omni.standalone",),
         "<0.26",
         "the engine starts its stages, and passes whole payloads between them, in other ways",

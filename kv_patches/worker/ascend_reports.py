@@ -46,7 +46,7 @@ PATCH = Patch(
     symptom="On Ascend with PP, a load that fails on an early stage goes unnoticed",
     upstream=("https://github.com/vllm-project/vllm/pull/21473",),
     engine=ASCEND,
-    offered=">=0.26",
+    offered=">=0.18",
     tested=ASCEND.tested(),
     not_needed={},
     hooks=(

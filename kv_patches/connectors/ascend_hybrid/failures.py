@@ -15,7 +15,18 @@ from types import ModuleType
 from typing import Protocol, TypedDict
 
 from kv_patches.connectors import load_failures
-from kv_patches.runtime import ASCEND, Hook, Patch, Side, mentions, own_class, state_of, wrap
+from kv_patches.runtime import (
+    ASCEND,
+    Hook,
+    Patch,
+    Side,
+    defines,
+    mentions,
+    own_class,
+    release,
+    state_of,
+    wrap,
+)
 
 MODULE = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_hybrid_connector"
 
@@ -67,11 +78,12 @@ PATCH = Patch(
     symptom="With vllm-ascend's MooncakeHybridConnector, a failed load yields wrong tokens",
     upstream=("https://github.com/vllm-project/vllm-ascend/issues/7401",),
     engine=ASCEND,
-    offered=">=0.26",
-    tested=ASCEND.tested(),
+    offered=">=0.18",
+    tested=ASCEND.tested(">=0.23"),
     not_needed={
+        "this build has no hybrid connector": ~defines(MODULE) & release(ASCEND, "<0.20"),
         "the connector reports failed loads": mentions(MODULE, "failed_recving")
-        | mentions(MODULE, "invalid_block_ids")
+        | mentions(MODULE, "invalid_block_ids"),
     },
     hooks=(
         Hook(

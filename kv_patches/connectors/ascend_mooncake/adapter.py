@@ -11,19 +11,15 @@ from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
 from kv_patches.connectors import load_failures
-from kv_patches.connectors.ascend_mooncake import params, releases, tasks
+from kv_patches.connectors.ascend_mooncake import flat_thread, grouped_thread, params, releases
 from kv_patches.connectors.ascend_mooncake.protocols import (
     BlockIds,
     ConnectorWorker,
-    QueuedTask,
     ReceivingThread,
-    ReqMeta,
     StepMetadata,
-    TransferGroups,
+    ZmqSocket,
 )
 from kv_patches.connectors.ascend_mooncake.puller import Puller, Scope
-from kv_patches.connectors.refusals import REFUSED
-from kv_patches.dcp.layout import Unservable
 from kv_patches.runtime import Hook, members, own_class, state_of, wrap
 
 CONNECTOR = "MooncakeConnectorV1"
@@ -33,54 +29,28 @@ _SEAMS = (
         "MooncakeConnectorWorker",
         "start_load_kv(metadata)",
         "register_kv_caches(kv_caches)",
-        "_build_kv_group2layeridx()",
-        "_get_layer_spec(layer_name)",
-        "_get_attention_group_num_key_value_heads(group_spec)",
-        "_get_remote_ranks_for_req(req_id, prefill_tp_size, num_key_value_heads, tp_num_need_pulls, use_mla)",
         "_get_remote_host_info_by_port(base_port, remote_handshake_port, remote_host, remote_engine_id, "
         "remote_multi_nodes_meta_mapping)",
+        "vllm_config",
         "tp_rank",
         "tp_size",
         "dcp_size",
         "pcp_size",
         "pcp_rank",
         "block_size",
-        "kv_cache_config",
+        "use_sparse",
+        "kv_caches",
         "kv_recv_thread",
         "_prefill_tp_size",
         "_prefill_pp_size",
         "_decode_tp_size",
-        "_is_hma_required",
-        "kv_group2layeridx",
-        "block_size_scale",
-        "block_shape_per_addr",
-        "block_len_per_addr",
-        "block_stride_per_addr",
     ),
     *members(
         "KVCacheRecvingThread",
-        "add_request(request_id, remote_request_id, local_block_ids, remote_block_ids, group_pulls, "
-        "remote_engine_id, remote_host, remote_handshake_port, remote_block_size, remote_port_send_num, "
-        "num_computed_tokens, all_task_done, shard_idx, local_block_ids_replicate_k, "
-        "remote_block_ids_replicate_k)",
-        "_transfer_kv_cache_all_groups(req_meta)",
-        "_mark_failed_recv_request(request_id, local_block_ids)",
         "_send_done_signal_to_free_remote_port(request_id, remote_host, remote_port_send_num)",
-        "_get_remote_metadata(remote_host, remote_handshake_port)",
         "_get_remote_socket(remote_host, remote_handshake_port)",
-        "tp_rank",
         "task_tracker",
-        "is_hma_required",
-        "block_size",
-        "kv_group2layeridx",
-        "block_stride_per_addr",
-        "remote_metadata_lock",
-        "kv_caches_base_addr",
-        "remote_block_size_scale",
-        "remote_block_stride_per_addr",
     ),
-    *releases.SEAMS,
-    "vllm.v1.kv_cache_interface:KVCacheConfig.needs_kv_cache_zeroing",
     "vllm.v1.request:Request.kv_transfer_params",
     "MooncakeConnectorMetadata.requests",
     "MooncakeConnectorMetadata.reqs_in_batch",
@@ -90,10 +60,9 @@ _SEAMS = (
     "MooncakeConnectorScheduler.update_state_after_alloc(request, blocks, num_external_tokens)",
     "MooncakeConnectorMetadata.add_new_req(request_id, local_block_ids, num_external_tokens, "
     "kv_transfer_params, ...)",
-    *members("ReqMeta", *ReqMeta.__annotations__, "remote_dcp_size"),
-    "GroupPull.is_group_transfer_end",
-    "transfer_groups_need_independent_block_ids(kv_group2layeridx, block_size_scale)",
+    *members("ReqMeta", *params.ADDRESS, "remote_dcp_size", "remote_pcp_size", "num_prompt_blocks"),
 )
+_REJECTION_SEAMS = members("MooncakeConnectorScheduler", "request_finished(request, ...)", "_reqs_need_recv")
 
 _PLANNING_ERRORS = (AssertionError, ArithmeticError, LookupError, NotImplementedError, TypeError, ValueError)
 
@@ -105,21 +74,20 @@ Metadata = TypeVar("Metadata")
 
 
 class _RequestWithParams(Protocol):
+    request_id: str
     kv_transfer_params: dict[str, Any] | None
 
 
-class _ZmqContext(Protocol):
-    def term(self) -> None: ...
-
-
-class _ZmqSocket(Protocol):
-    linger: int
-    context: _ZmqContext
+class _ConnectorScheduler(Protocol):
+    _reqs_need_recv: dict[str, tuple[object, ...]]
 
 
 def hooks(scope: Scope) -> tuple[Hook, ...]:
     return (
         Hook(releases.MODULE, functools.partial(_apply, scope), _SEAMS),
+        grouped_thread.HOOK,
+        flat_thread.HOOK,
+        Hook(releases.MODULE, _release_on_rejection, _REJECTION_SEAMS, when=releases.FORGETS_REJECTIONS),
         *load_failures.hooks(releases.MODULE, "MooncakeConnector"),
         *releases.HOOKS,
     )
@@ -129,11 +97,8 @@ def _apply(scope: Scope, module: ModuleType) -> None:
     if not _scopes:
         worker = own_class(module, "MooncakeConnectorWorker")
         thread = own_class(module, "KVCacheRecvingThread")
-        wrap(worker, "_build_kv_group2layeridx", _name_state_groups)
         wrap(worker, "register_kv_caches", _start_up)
         wrap(worker, "start_load_kv", _start_load_kv)
-        wrap(thread, "_transfer_kv_cache_all_groups", _check_rows)
-        wrap(thread, "_mark_failed_recv_request", _fail_the_requests_blocks)
         wrap(thread, "_send_done_signal_to_free_remote_port", _release_unread_ports)
         wrap(thread, "_get_remote_socket", _linger_in_the_background)
         wrap(own_class(module, "MooncakeConnectorScheduler"), "update_state_after_alloc", _pass_params_on)
@@ -141,25 +106,11 @@ def _apply(scope: Scope, module: ModuleType) -> None:
     _scopes.add(scope)
 
 
-def _is_another_connector(instance: object) -> bool:
-    """vllm-ascend derives connectors that stage KV elsewhere, and the planner does not know their memory."""
-    modules = {cls.__module__ for cls in type(instance).__mro__}
-    return sum(module.startswith("vllm_ascend.") for module in modules) > 1
-
-
-def _name_state_groups(describe: Callable[[], TransferGroups], worker: ConnectorWorker) -> TransferGroups:
-    """0.35 hands its connector a subclass of MambaSpec, which the connector then looks for by name."""
-    groups = describe()
-    for described, _ in () if _is_another_connector(worker) else groups.values():
-        if described["kv_cache_spec_type"] == "LegacyMambaSpec":
-            described["kv_cache_spec_type"] = "MambaSpec"
-    return groups
-
-
 def _make_puller(worker: ConnectorWorker) -> Puller | None:
-    if worker.kv_recv_thread is None or _is_another_connector(worker):
+    if worker.kv_recv_thread is None or releases.is_another_connector(worker):
         return None
-    return Puller(worker, _scopes)
+    tasks = flat_thread.FlatTasks if releases.has_flat_thread(worker) else grouped_thread.GroupedTasks
+    return Puller(worker, tasks(worker), _scopes)
 
 
 def _start_up(register: Callable[[], None], worker: ConnectorWorker) -> None:
@@ -205,28 +156,6 @@ def _replace(metadata: Metadata, **changes: object) -> Metadata:
     return other
 
 
-def _check_rows(read: Callable[[QueuedTask], None], thread: ReceivingThread, req_meta: QueuedTask) -> None:
-    rows = req_meta["local_block_ids"]
-    if isinstance(rows, tasks.DestinationRows) and any(rows):
-        try:
-            tasks.check_prefill_rows(thread, req_meta, rows.pair)
-        except Unservable as reason:
-            if thread.tp_rank == 0 and req_meta["shard_idx"] == 0:
-                REFUSED.record("%s", reason)
-            raise
-    read(req_meta)
-
-
-def _fail_the_requests_blocks(
-    fail: Callable[[str, BlockIds], None], thread: ReceivingThread, request_id: str, local_block_ids: BlockIds
-) -> None:
-    """Stock reports the task's first list of rows, which can be empty or name another request's blocks."""
-    if isinstance(local_block_ids, tasks.DestinationRows):
-        blocks = {block for table in local_block_ids.new_blocks for block in table}
-        local_block_ids = (sorted(blocks - {load_failures.NULL_BLOCK}),)
-    fail(request_id, local_block_ids)
-
-
 def _release_unread_ports(
     release: Callable[[str, str, object], None],
     thread: ReceivingThread,
@@ -240,7 +169,7 @@ def _release_unread_ports(
         release(request_id, remote_host, remote_port_send_num)
 
 
-def _linger_in_the_background(get_socket: Callable[[], _ZmqSocket], thread: ReceivingThread) -> _ZmqSocket:
+def _linger_in_the_background(get_socket: Callable[[], ZmqSocket], thread: ReceivingThread) -> ZmqSocket:
     """The end of a socket's context waits until its last message is taken, in one of the thread's 32 workers.
 
     That is for ever if nobody listens. A prefill server that is merely slow must still get its done signal.
@@ -265,11 +194,30 @@ def _pass_params_on(
     if given and given.get("do_remote_prefill") and not given.get("do_virtual"):
         # With no tokens to load and no address, the parameters may be another connector's.
         ours = num_external_tokens > 0 or all(name in given for name in params.ADDRESS)
-        if ours and not _is_another_connector(scheduler):
+        if ours and not releases.is_another_connector(scheduler):
             for name in params.REQUIRED:
                 given.setdefault(name, None)
             given["remote_block_ids"] = given["remote_block_ids"] or [[]]
     admit(request, blocks, num_external_tokens)
+
+
+@functools.cache
+def _release_on_rejection(module: ModuleType) -> None:
+    """A request that ends before allocation becomes a load of nothing, which releases its prefill server."""
+
+    def finish(
+        inner: Callable[[_RequestWithParams], object],
+        scheduler: _ConnectorScheduler,
+        request: _RequestWithParams,
+    ) -> object:
+        answer, given = inner(request), request.kv_transfer_params
+        is_unread = isinstance(given, dict) and given.get("do_remote_prefill")
+        if given and is_unread and all(name in given for name in params.ADDRESS):
+            scheduler._reqs_need_recv[request.request_id] = (request, *releases.no_blocks(scheduler), 0)
+            given["do_remote_prefill"] = False
+        return answer
+
+    wrap(own_class(module, "MooncakeConnectorScheduler"), "request_finished", finish)
 
 
 def _allow_missing_params(

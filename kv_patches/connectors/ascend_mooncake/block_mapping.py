@@ -8,7 +8,7 @@ cannot be served ends as a load error, and its prefill server is released.
 """
 
 from kv_patches.connectors import load_failures
-from kv_patches.connectors.ascend_mooncake import adapter
+from kv_patches.connectors.ascend_mooncake import adapter, releases
 from kv_patches.connectors.ascend_mooncake.puller import Scope
 from kv_patches.runtime import ASCEND, Cure, Patch, Side
 
@@ -20,9 +20,10 @@ PATCH = Patch(
         "https://github.com/vllm-project/vllm-ascend/pull/16844",
     ),
     engine=ASCEND,
-    offered=">=0.26",
+    offered=">=0.18",
     tested=ASCEND.tested(),
     not_needed={},
+    unsupported=releases.UNSUPPORTED,
     hooks=adapter.hooks(Scope.DCP),
     needs=load_failures.NEEDS,
     connector=adapter.CONNECTOR,

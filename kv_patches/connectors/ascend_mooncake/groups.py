@@ -53,3 +53,35 @@ def _group(worker: ConnectorWorker, described: dict[str, Any], layers: list[int]
     if not rows or tokens % rows:
         raise UnknownCache(f"{name} with {rows} rows to a block of {tokens} tokens")
     return Group(kind, heads, tokens // rows, table)
+
+
+def indexer_tensors(worker: ConnectorWorker) -> list[tuple[int, int]]:
+    """Where the indexer is among the attention layers' tensors, as indices of a layer and of its tensor.
+
+    Such a layer has its latent KV and its rotary part first, which the C8 cache packs into one tensor.
+    """
+    found = []
+    for described, layers in worker.kv_group2layeridx.values():
+        if _KINDS[described["kv_cache_spec_type"]] is Kind.ATTENTION:
+            for name, layer in zip(described["layer_names"], layers, strict=True):
+                first = 1 if releases.packs_rotary_part(worker._get_layer_spec(name)) else 2
+                found += [(layer, tensor) for tensor in range(first, len(worker.kv_caches[name]))]
+    return found
+
+
+def indexer_in_attention_layers(worker: ConnectorWorker, groups: tuple[Group, ...]) -> tuple[int, Group]:
+    """The transfer group whose layers have the indexer, and the indexer as a group of its own."""
+    places = indexer_tensors(worker)
+    hosts = [
+        index
+        for index, (_, layers) in worker.kv_group2layeridx.items()
+        if any(layer in layers for layer, _ in places)
+    ]
+    scales = {worker.block_size_scale[layer][tensor] for layer, tensor in places}
+    sizes = {worker.block_shape_per_addr[layer][tensor][1] for layer, tensor in places}
+    is_whole = (
+        len(scales) == len(sizes) == 1 and min(scales) * min(sizes) == worker.block_size * worker.dcp_size
+    )
+    if len(hosts) != 1 or not is_whole or groups[hosts[0]].heads != 1:
+        raise UnknownCache("this model's indexer")
+    return hosts[0], Group(Kind.INDEXER, 1, min(sizes), groups[hosts[0]].table)

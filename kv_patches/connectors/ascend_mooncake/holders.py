@@ -7,6 +7,7 @@ chooses by the request's id, and frees the others by itself. The decode side mak
 import zlib
 from collections.abc import Callable
 
+from kv_patches.connectors.ascend_mooncake import releases
 from kv_patches.connectors.ascend_mooncake.protocols import ConnectorWorker
 from kv_patches.connectors.ascend_mooncake.tasks import Task, TaskMaker
 from kv_patches.dcp.layout import Kind, Pair, Unservable
@@ -20,7 +21,7 @@ def router(worker: ConnectorWorker, tasks: TaskMaker, pair: Pair) -> Router:
     prefill, decode, groups = pair
     if prefill.dcp == 1 and prefill.tp < decode.tp:
         raise Unservable(f"the prefill TP ({prefill.tp}) is below the decode TP ({decode.tp})")
-    pair.check()
+    tasks.check_pair(pair)
     heads = {group.heads for group in groups if group.kind is not Kind.STATE}
     has_state = any(group.kind is Kind.STATE for group in groups)
     replicas = max(1, prefill.tp // min(heads, default=prefill.tp)) * prefill.pcp // prefill.dcp
@@ -46,7 +47,7 @@ def _chosen_ranks(worker: ConnectorWorker, pair: Pair, heads: int, request_id: s
     """The ranks of a stage that keep the request's KV of this many heads, in the order of their heads."""
     tp, first = pair.prefill.tp, _first_rank(worker, pair, request_id)
     # Any number of pulls names the same ranks, in the same order.
-    hybrid = (heads, tp, False) if worker._is_hma_required else ()
+    hybrid = (heads, tp, False) if releases.picks_ranks_by_group(worker) else ()
     try:
         lists = worker._get_remote_ranks_for_req(request_id, tp, *hybrid)
     except ValueError as error:

@@ -99,6 +99,14 @@ def ports_to_release(meta: ReqMeta, configured: Layout) -> dict[int, str]:
     with contextlib.suppress(Unservable):
         replica = range(port, min(port + MAX_STAGE_RANKS * configured.pp, MAX_PORT + 1))
         ports |= {named: node[0] for named, node in nodes(meta).items() if named in replica}
+        # Some releases name no ports, and list the hosts by rank.
+        for rank, entry in (meta.remote_multi_nodes_meta_mapping or {}).items():
+            if (
+                "handshake_port" not in entry
+                and (offset := _number(rank, MAX_PORT))
+                and port + offset in ports
+            ):
+                ports[port + offset] = entry.get("host", host)
     return ports
 
 

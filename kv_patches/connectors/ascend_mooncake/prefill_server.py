@@ -27,7 +27,6 @@ class PrefillServer:
         }
         # A proxy may add the first output token to the prompt. Without state, its KV is computed here anyway.
         self._spare_tokens = 0 if any(group.kind is Kind.STATE for group in pair.groups) else 1
-        self._fills_blocks = worker.kv_cache_config.needs_kv_cache_zeroing
         self._mapping: object = None
         self._nodes: list[tuple[str, str]] = []
 
@@ -41,7 +40,7 @@ class PrefillServer:
         if not self._nodes or meta.remote_multi_nodes_meta_mapping != self._mapping:
             self._locate(meta)
         transfer, tasks = self._transfer(meta), self._route(meta.remote_request_id)
-        whole = self._whole_blocks(transfer, meta) if self._fills_blocks else {}
+        whole = self._whole_blocks(transfer, meta) if self._tasks.fills_blocks else {}
         # Stages and head slices read the same rows.
         found: dict[tuple[int, int], tuple[list[int], list[int]]] = {}
         for index, (rank, signals, (copies, group_pulls)) in enumerate(tasks):
@@ -60,7 +59,7 @@ class PrefillServer:
             destination = DestinationRows(local)
             destination.pair, destination.new_blocks = self.pair, meta.local_block_ids
             port, (host, engine_id) = meta.remote_port + rank, self._nodes[rank]
-            self._worker.kv_recv_thread.add_request(
+            self._tasks.queue(
                 request_id=request_id,
                 remote_request_id=meta.remote_request_id,
                 local_block_ids=destination,
@@ -95,6 +94,7 @@ class PrefillServer:
         if meta.num_external_tokens <= 0:
             return Transfer(0, 0, (), ())
         params.check_block_ids(meta.remote_block_ids)
+        self._tasks.check_request(meta)
         start, end = meta.num_computed_tokens, meta.num_computed_tokens + meta.num_external_tokens
         new, full = meta.local_block_ids, meta.local_full_block_ids
         tables = list(new)

@@ -42,6 +42,9 @@ class QueuedTask(TypedDict):
     """What the receiving thread makes of the arguments of `add_request`."""
 
     local_block_ids: BlockIds
+    remote_block_ids: BlockIds
+    local_block_ids_replicate_k: BlockIds
+    remote_block_ids_replicate_k: BlockIds
     group_pulls: list[GroupPull]
     remote_engine_id: str
     remote_host: str
@@ -55,10 +58,28 @@ class TaskTracker(Protocol):
     def update_done_task_count(self, request_id: str) -> None: ...
 
 
+class ZmqContext(Protocol):
+    def term(self) -> None: ...
+
+
+class ZmqSocket(Protocol):
+    linger: int
+    context: ZmqContext
+
+
+class ZmqPoller(Protocol):
+    def register(self, socket: ZmqSocket, flags: int) -> None: ...
+
+
 class ReceivingThread(Protocol):
+    """With the attributes of both forms."""
+
     tp_rank: int
     block_size: int
     is_hma_required: bool
+    enable_sfa_dcp_replicated_indexer: bool
+    block_size_scale: list[list[int]]
+    remote_poller: ZmqPoller
     task_tracker: TaskTracker
     kv_group2layeridx: TransferGroups
     block_stride_per_addr: list[list[int]]
@@ -80,13 +101,25 @@ class CacheConfig(Protocol):
     needs_kv_cache_zeroing: bool
 
 
+class CacheTensor(Protocol):
+    shape: Sequence[int]
+
+    def element_size(self) -> int: ...
+    def stride(self, dimension: int) -> int: ...
+
+
 class ConnectorWorker(Protocol):
+    vllm_config: Any
     tp_rank: int
     tp_size: int
     dcp_size: int
     pcp_rank: int
     pcp_size: int
     block_size: int
+    use_sparse: bool
+    num_key_value_heads: int
+    block_len: list[int]
+    kv_caches: Mapping[str, Sequence[CacheTensor]]
     kv_cache_config: CacheConfig
     kv_recv_thread: ReceivingThread
     """None on a prefill server, where nothing but `adapter` meets the worker."""
@@ -98,7 +131,6 @@ class ConnectorWorker(Protocol):
     _prefill_tp_size: int
     _prefill_pp_size: int
     _decode_tp_size: int
-    _is_hma_required: bool
     _get_remote_ranks_for_req: Callable[..., list[list[int]]]
     _get_remote_host_info_by_port: Callable[..., tuple[str, str]]
 

@@ -4,7 +4,6 @@ A refused request ends as a load error on every rank, and its prefill server is 
 """
 
 import functools
-import importlib
 from collections.abc import Collection
 from enum import Enum
 
@@ -12,9 +11,9 @@ from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_mooncake import groups, params, releases
 from kv_patches.connectors.ascend_mooncake.prefill_server import PrefillServer
 from kv_patches.connectors.ascend_mooncake.protocols import ConnectorWorker, ReqMeta
-from kv_patches.connectors.ascend_mooncake.tasks import TaskMaker
+from kv_patches.connectors.ascend_mooncake.tasks import DestinationRows, TaskMaker
 from kv_patches.connectors.refusals import REFUSED
-from kv_patches.dcp.layout import Group, Kind, Layout, Pair, Unservable
+from kv_patches.dcp.layout import Kind, Layout, Pair, Unservable
 from kv_patches.runtime import logger
 
 
@@ -23,27 +22,19 @@ class Scope(Enum):
     NO_DCP = "DCP on neither side"
 
 
-def _objection(pair: Pair) -> str | None:
-    try:
-        pair.check()
-    except Unservable as reason:
-        return str(reason)
-    return None
-
-
 class Puller:
-    def __init__(self, worker: ConnectorWorker, scopes: Collection[Scope]) -> None:
+    def __init__(self, worker: ConnectorWorker, tasks: TaskMaker, scopes: Collection[Scope]) -> None:
         self._worker = worker
         self._scopes = scopes
         self._decode = Layout(worker.tp_size, worker.dcp_size, 1, worker.pcp_size, worker.block_size)
         self._configured = Layout(worker._prefill_tp_size, 1, worker._prefill_pp_size, 1, worker.block_size)
         self._warned: set[str] = set()
-        self._groups: tuple[Group, ...] = ()
+        self._tasks = tasks
         try:
-            self._groups = groups.describe(worker)
+            tasks.read_caches()
         except groups.UnknownCache as cache:
             self._warn_once(f"the planner has no rule for {cache}, so the stock code plans its transfers")
-        self._tasks = TaskMaker(importlib.import_module(releases.MODULE), worker, self._groups)
+        self._groups = tasks.groups
         self._server = functools.lru_cache(maxsize=1024, typed=True)(self._new_server)
 
     def start_up(self) -> None:
@@ -53,20 +44,15 @@ class Puller:
         pair = Pair(self._configured, self._decode, self._groups)
         if self._is_left_to_stock(pair):
             return
-        if reason := _objection(pair):
+        if reason := self._objection(pair):
             raise Unservable(
                 f"kv-patches: cannot transfer KV from {self._configured} to {self._decode}: {reason}. "
                 "Change either side's sizes; `kv-patches plan` tries a pair without a server."
             )
-        thread = self._worker.kv_recv_thread
-        for group in self._groups:
-            if group.kind is Kind.ATTENTION and group.kernel_size != self._decode.block_size:
-                # The thread's plain reformat takes rows for whole blocks. Its hybrid one asks the tensor.
-                thread.block_size = group.kernel_size
-                thread.is_hma_required |= group.heads > 1
 
     def start(self, request_id: str, meta: ReqMeta) -> bool:
         """Queues the request's tasks, or refuses it. False if the request is for the stock code."""
+        meta = self._tasks.read_request(meta)
         try:
             try:
                 server = self._server(*params.of_server(meta))
@@ -82,7 +68,7 @@ class Puller:
                 return False
             server.pull(request_id, meta, {} if meta.num_external_tokens > 0 else self._unawaited(request_id))
         except Unservable as reason:
-            self.refuse(request_id, meta, str(reason))
+            self._refuse(request_id, meta, str(reason))
         return True
 
     def _new_server(self, *server: object) -> PrefillServer | None:
@@ -96,16 +82,31 @@ class Puller:
         pair = Pair(prefill, self._decode, self._groups)
         return None if self._is_left_to_stock(pair) else PrefillServer(self._worker, self._tasks, pair)
 
-    def _is_left_to_stock(self, pair: Pair) -> bool:
-        """Whether only layers with other KV heads than the first layer's cannot be planned.
+    def _objection(self, pair: Pair) -> str | None:
+        try:
+            self._tasks.check_pair(pair)
+        except Unservable as reason:
+            return str(reason)
+        return None
 
-        They may be a draft model's, whose KV does not decide an answer, so stock may serve this pair.
+    def _is_left_to_stock(self, pair: Pair) -> bool:
+        """Whether no plan is safe on this thread, or only layers with other KV heads cannot be planned.
+
+        Those may be a draft model's, whose KV does not decide an answer, so stock may serve this pair.
         """
         attention = [group for group in pair.groups if group.kind in (Kind.ATTENTION, Kind.UNSHARDED)]
+        joins_heads = pair.decode.tp < min(
+            pair.prefill.tp, max((each.heads for each in attention), default=1)
+        )
+        if joins_heads and not self._tasks.can_join_heads():
+            self._warn_once("on this release, the stock code plans transfers that join KV heads")
+            return True
         others = [group for group in attention if group.heads != attention[0].heads]
-        if not others or (reason := _objection(pair)) is None:
+        if not others or (reason := self._objection(pair)) is None:
             return False
-        if _objection(pair._replace(groups=tuple(group for group in pair.groups if group not in others))):
+        if self._objection(
+            pair._replace(groups=tuple(group for group in pair.groups if group not in others))
+        ):
             return False
         self._warn_once(f"the stock code plans transfers from {pair.prefill}, since {reason}")
         return True
@@ -116,6 +117,9 @@ class Puller:
         return releases.unawaited_task_options(self._worker)
 
     def refuse(self, request_id: str, meta: ReqMeta, reason: str) -> None:
+        self._refuse(request_id, self._tasks.read_request(meta), reason)
+
+    def _refuse(self, request_id: str, meta: ReqMeta, reason: str) -> None:
         worker, thread = self._worker, self._worker.kv_recv_thread
         logger.error("kv-patches: refused the KV transfer of request %r: %s", request_id, reason)
         if worker.tp_rank == 0:
@@ -127,12 +131,14 @@ class Puller:
         unawaited = self._unawaited(request_id)
         ports = params.ports_to_release(meta, self._configured)
         mine = sorted(ports)[worker.tp_rank :: worker.tp_size]
+        nothing = DestinationRows([[]])
+        nothing.new_blocks = ()
         for port in mine:
-            thread.add_request(
+            self._tasks.queue(
                 # Under its own id, the thread would report the request's load a second time.
                 request_id=f"{request_id} (release)",
                 remote_request_id=meta.remote_request_id,
-                local_block_ids=([],),
+                local_block_ids=nothing,
                 remote_block_ids=([],),
                 group_pulls=[],
                 remote_engine_id="",

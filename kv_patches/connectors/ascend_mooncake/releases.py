@@ -3,25 +3,62 @@
 Every name that is probed here is a seam, so a rename stops start-up.
 """
 
-from kv_patches.connectors.ascend_mooncake.protocols import CacheSpec, ConnectorWorker, ReqMeta
-from kv_patches.runtime import ASCEND, VLLM, release
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+from kv_patches.connectors.ascend_mooncake.protocols import (
+    CacheSpec,
+    ConnectorWorker,
+    ReceivingThread,
+    ReqMeta,
+)
+from kv_patches.runtime import ASCEND, VLLM, defines, mentions, release
 from kv_patches.scheduler.releases import expects
 
 MODULE = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_connector"
+_THREAD = f"{MODULE}:KVCacheRecvingThread"
 _SPECS = "vllm.v1.kv_cache_interface"
-_FROM_0_35 = release(ASCEND, ">=0.35")
+_ASCEND_SPECS = "vllm_ascend.core.kv_cache_interface"
+_FROM_0_26, _FROM_0_35 = release(ASCEND, ">=0.26"), release(ASCEND, ">=0.35")
+_OWN_SLOTS = "transfer_groups_need_independent_block_ids"
 
-SEAMS = (
+HAS_FLAT_THREAD = defines(f"{_THREAD}._transfer_kv_cache") & ~defines(f"{MODULE}:GroupPull")
+_HAS_SHARED_SLOTS = ~HAS_FLAT_THREAD & ~defines(f"{MODULE}:{_OWN_SLOTS}")
+FORGETS_REJECTIONS = (HAS_FLAT_THREAD | _HAS_SHARED_SLOTS) & ~mentions(
+    f"{MODULE}:MooncakeConnectorScheduler.request_finished", "_reqs_need_recv"
+)
+UNSUPPORTED = {
+    "this release candidate's receiving thread maps blocks to kernel blocks itself, so it takes no plan": (
+        release(ASCEND, "<0.23") & ~HAS_FLAT_THREAD & ~defines(f"{MODULE}:ReqMeta.remote_block_size")
+    )
+}
+
+_ADD_REQUEST = (
+    "KVCacheRecvingThread.add_request(request_id, remote_request_id, local_block_ids, remote_block_ids, "
+    "group_pulls, remote_engine_id, remote_host, remote_handshake_port, remote_block_size, "
+    "remote_port_send_num, num_computed_tokens, all_task_done, {}local_block_ids_replicate_k, "
+    "remote_block_ids_replicate_k)"
+)
+GROUPED_SEAMS = (
+    f"{_ADD_REQUEST.format('shard_idx, ')} | {_ADD_REQUEST.format('')}",
     "MooncakeConnectorWorker._get_selected_pcp_rank(req_id, pcp_size)"
     " | MooncakeConnectorWorker._get_cp_shard_pulls",
     "MooncakeConnectorWorker.get_transfer_results() | KVCacheRecvingThread._clear_failed_recv_request",
     f"{_SPECS}:MLAAttentionSpec.compress_ratio | {_SPECS}:AttentionSpec.tokens_per_state",
+    f"{_OWN_SLOTS}(kv_group2layeridx, block_size_scale)"
+    " | KVCacheRecvingThread.enable_sfa_dcp_replicated_indexer",
 )
 HOOKS = (
+    expects(f"{MODULE}:{_OWN_SLOTS}", where=_FROM_0_26),
+    expects(f"{_THREAD}._reformat_pending_kv_caches", where=mentions(f"{_THREAD}.add_request", "shard_idx")),
+    expects(f"{_THREAD}.block_size_scale", where=_HAS_SHARED_SLOTS),
+    expects(f"{MODULE}:MooncakeConnectorScheduler.kv_cache_groups", where=_HAS_SHARED_SLOTS),
+    expects(f"{_ASCEND_SPECS}:AscendMLAAttentionSpec.sparse_head_dim", where=release(ASCEND, "==0.23.*")),
     expects(f"{MODULE}:ReqMeta.do_virtual", where=release(ASCEND, ">=0.27.1")),
     expects(f"{MODULE}:ReqMeta.remote_group_page_tokens", where=_FROM_0_35),
     expects(f"{MODULE}:GroupTransferInfo.dcp_sharded", where=_FROM_0_35),
-    expects("vllm_ascend.core.kv_cache_interface:AscendSFAIndexerCacheSpec.indexer_cp_size", _FROM_0_35),
+    expects(f"{_ASCEND_SPECS}:AscendSFAIndexerCacheSpec.indexer_cp_size", _FROM_0_35),
     expects(f"{_SPECS}:MambaSpec.tp_replicated", where=release(VLLM, ">=0.35")),
     expects(f"{_SPECS}:KVCacheGroup.manager_cls", where=release(VLLM, ">=0.35")),
 )
@@ -29,6 +66,49 @@ HOOKS = (
 # The values at which the rules in `layout` hold.
 _PLAIN_ROWS = {"compress_ratio": 1, "tokens_per_state": 1, "indexer_cp_size": 1}
 _PLAIN_STATE = {"tp_replicated": False}
+
+
+def is_another_connector(instance: object) -> bool:
+    """vllm-ascend derives connectors that stage KV elsewhere, and the planner does not know their memory."""
+    modules = {cls.__module__ for cls in type(instance).__mro__}
+    return sum(module.startswith("vllm_ascend.") for module in modules) > 1
+
+
+def has_flat_thread(worker: ConnectorWorker) -> bool:
+    return not hasattr(worker.kv_recv_thread, "_transfer_kv_cache_all_groups")
+
+
+def no_blocks(scheduler: object) -> tuple[Sequence[object], ...]:
+    """The block ids in the scheduler half's note of a load of nothing. From 0.21 they are by cache group."""
+    cache_groups = vars(scheduler).get("kv_cache_groups")
+    return ([],) if cache_groups is None else (tuple([] for _ in cache_groups),) * 2
+
+
+def has_slot_for_each_group(module: ModuleType, worker: ConnectorWorker) -> bool:
+    """From 0.26, a task can have rows for each transfer group, and not just for each block table."""
+    ask = vars(module).get(_OWN_SLOTS)
+    return ask is not None and ask(worker.kv_group2layeridx, worker.block_size_scale)
+
+
+def indexer_is_in_attention_layers(module: ModuleType) -> bool:
+    """Up to 0.25 the thread reads it as more tensors of those layers, and not as a transfer group."""
+    return _OWN_SLOTS not in vars(module)
+
+
+def joins_heads_last(thread: ReceivingThread) -> bool:
+    """Some release candidates do it after one read, while the reads of other heads may still run."""
+    return hasattr(thread, "_reformat_pending_kv_caches")
+
+
+def can_split_state(worker: ConnectorWorker) -> bool:
+    """Up to 0.25 the thread knows how to split the convolution state of GDN layers alone."""
+    if not indexer_is_in_attention_layers(sys.modules[MODULE]):
+        return True
+    return "linear_key_head_dim" in dir(worker.vllm_config.model_config.hf_text_config)
+
+
+def picks_ranks_by_group(worker: ConnectorWorker) -> bool:
+    return vars(worker).get("_is_hma_required", False)
 
 
 def dcp_spans_pcp(worker: ConnectorWorker) -> bool:
@@ -63,3 +143,9 @@ def unusual_manager(cache_group: object) -> str | None:
     """From vLLM 0.35, it is the group's manager that makes attention a sliding window."""
     manager = getattr(cache_group, "manager_cls", None)
     return None if manager is None or manager.__name__ == "FullAttentionManager" else manager.__name__
+
+
+def packs_rotary_part(spec: CacheSpec) -> bool:
+    """Of a sparse model's layer, up to 0.23. Its second dimension is that of the rotary part's tensor."""
+    dimensions = getattr(spec, "sparse_head_dim", None)
+    return bool(dimensions and not dimensions[1])

@@ -25,6 +25,7 @@ from kv_patches.runtime import (
     defines,
     mentions,
     own_class,
+    release,
     wrap,
 )
 from kv_patches.runtime.build import Build
@@ -100,9 +101,11 @@ PATCH = Patch(
         "https://github.com/vllm-project/vllm-ascend/pull/16833",
     ),
     engine=ASCEND,
-    offered=">=0.26",
+    offered=">=0.18",
     tested=ASCEND.tested("==0.27.1"),
     not_needed={
+        "this build takes every short chunk for a decode": release(ASCEND, "<0.23")
+        & ~mentions(_SPLIT, "treat_short_extends_as_decodes"),
         "this build finds its config outside a current-config context": Sign(_falls_back_to_ascend_config),
         # Later releases have no DCP builder for plain attention.
         "its DCP builders ask with their own config": mentions(_MLA, _QUESTION)

@@ -9,7 +9,7 @@ only kind, so this is a patch of its own, which can be turned off alone.
 """
 
 from kv_patches.connectors import load_failures
-from kv_patches.connectors.ascend_mooncake import adapter
+from kv_patches.connectors.ascend_mooncake import adapter, releases
 from kv_patches.connectors.ascend_mooncake.puller import Scope
 from kv_patches.runtime import ASCEND, Patch, Side
 
@@ -18,9 +18,10 @@ PATCH = Patch(
     symptom="Without DCP, prefill PP, a hybrid model or bad kv_transfer_params give wrong tokens or a crash",
     upstream=("https://github.com/vllm-project/vllm-ascend/pull/16492",),
     engine=ASCEND,
-    offered=">=0.26",
+    offered=">=0.18",
     tested=ASCEND.tested(),
     not_needed={},
+    unsupported=releases.UNSUPPORTED,
     hooks=adapter.hooks(Scope.NO_DCP),
     needs=load_failures.NEEDS,
     connector=adapter.CONNECTOR,

@@ -45,21 +45,23 @@ def start_engines():
 def main():
     host.prepare()
     from kv_patches.verify.harness.dcp.deployment import deploy
-    from tests.ut.dcp.layouts import GQA, GQA_MAMBA, MLA, MLA_MAMBA, SPARSE, side
+    from tests.ut.dcp.layouts import GQA, GQA_MAMBA, MLA, MLA_MAMBA, SPARSE, runnable, side
 
     faults, engines = {}, start_engines()
-    for model, prefill, decode in [
-        (MLA, side(2), side(2, 2)),
-        (MLA, side(4, 2), side(4, 4)),
-        (MLA, side(2, 2, pp=2), side(2, 2)),
-        (MLA, side(2, 2, block_size=16), side(2)),
-        (SPARSE, side(2, 2), side(1)),
-        (SPARSE, side(2), side(2, 2)),
-        (MLA_MAMBA, side(2, 2), side(2)),
-        (MLA_MAMBA, side(4, 4, pp=2), side(2, 2)),
-        (GQA, side(2, pp=2), side(1)),
-        (GQA_MAMBA, side(4, 2), side(1)),
-    ]:
+    for model, prefill, decode in runnable(
+        [
+            (MLA, side(2), side(2, 2)),
+            (MLA, side(4, 2), side(4, 4)),
+            (MLA, side(2, 2, pp=2), side(2, 2)),
+            (MLA, side(2, 2, block_size=16), side(2)),
+            (SPARSE, side(2, 2), side(1)),
+            (SPARSE, side(2), side(2, 2)),
+            (MLA_MAMBA, side(2, 2), side(2)),
+            (MLA_MAMBA, side(4, 4, pp=2), side(2, 2)),
+            (GQA, side(2, pp=2), side(1)),
+            (GQA_MAMBA, side(4, 2), side(1)),
+        ]
+    ):
         with (
             closing(TcpEngine(engines)) as transport,
             deploy(model, prefill, decode, transport=transport) as deployment,

@@ -9,10 +9,13 @@ pytest.importorskip("vllm_ascend")
 from kv_patches.connectors.ascend_mooncake import adapter, groups
 from kv_patches.connectors.ascend_mooncake.puller import Scope
 from kv_patches.dcp.layout import Group, Kind
-from kv_patches.verify.harness.dcp.caches import EMPTY, Model
+from kv_patches.verify.harness.dcp.caches import EMPTY, INDEXER_IS_A_LAYER, ONE_CACHE_GROUP, Model
 from kv_patches.verify.harness.dcp.deployment import deploy
 from kv_patches.verify.harness.dcp.servers import DCP_SPANS_PCP, engine
-from tests.ut.dcp.layouts import GQA, GQA_MAMBA, MLA, MLA_MAMBA, SPARSE, grid, name, side
+from tests.ut.dcp.layouts import GQA, GQA_MAMBA, MLA, MLA_MAMBA, SPARSE, grid, name, runnable, side
+
+with_cache_groups = pytest.mark.skipif(ONE_CACHE_GROUP, reason="this release has one plain kind of cache")
+MODELS = [MLA, GQA, SPARSE, *[MLA_MAMBA] * (not ONE_CACHE_GROUP)]
 
 
 def check(model, prefill, decode, **options):
@@ -37,21 +40,25 @@ def test_kv_arrives_whole(model, prefill, decode):
 
 @pytest.mark.parametrize(
     ("model", "prefill", "decode"),
-    [
-        (MLA, side(2, 2, block_size=16), side(2)),
-        (MLA, side(2, 2, block_size=16), side(2, 2)),
-        (MLA, side(2, block_size=24), side(2, 2, block_size=16)),
-        (SPARSE, side(2, 2), side(1, block_size=16)),
-        (SPARSE, side(2, block_size=16), side(2, 2)),
-        (GQA, side(2, block_size=16), side(1, block_size=16)),
-        (GQA_MAMBA, side(4, 2, block_size=32), side(1, block_size=16)),
-        (Model(heads=8), side(4, pp=2), side(2)),
-        (Model(indexer=True, padded=True), side(2, 2), side(1)),
-        (MLA_MAMBA, side(16, 4), side(8, 8)),
-        (MLA, side(16), side(4)),
-        (MLA, side(3), side(2, 2)),
-        (MLA, side(6, 3), side(4, 2)),
-    ],
+    runnable(
+        [
+            (MLA, side(2, 2, block_size=16), side(2)),
+            (MLA, side(2, 2, block_size=16), side(2, 2)),
+            (MLA, side(2, block_size=24), side(2, 2, block_size=16)),
+            (SPARSE, side(2, 2), side(1, block_size=16)),
+            (SPARSE, side(2, block_size=16), side(2, 2)),
+            (GQA, side(2, block_size=16), side(1, block_size=16)),
+            (GQA_MAMBA, side(4, 2, block_size=32), side(1, block_size=16)),
+            (Model(heads=8), side(4, pp=2), side(2)),
+            (Model(indexer=True, padded=True), side(2, 2), side(1)),
+            (MLA_MAMBA, side(16, 4), side(8, 8)),
+            (MLA, side(16), side(4)),
+            (MLA, side(3), side(2, 2)),
+            (MLA, side(6, 3), side(4, 2)),
+            (Model(heads=4), side(8, 2, pp=2), side(1)),
+            (Model(kernel_size=16), side(2, 2, block_size=16), side(2, block_size=16)),
+        ]
+    ),
     ids=name,
 )
 def test_kv_arrives_whole_with_odd_sizes_and_smaller_kernel_blocks(model, prefill, decode):
@@ -69,6 +76,7 @@ def test_kv_arrives_whole_with_odd_sizes_and_smaller_kernel_blocks(model, prefil
     ],
     ids=name,
 )
+@with_cache_groups
 def test_a_hybrid_models_new_blocks_are_overwritten_whole_and_no_others(model, prefill, decode):
     """The scheduler zeroes none of them. The prefill side has zeroed the blocks of its request alone."""
     span = decode.block_size * decode.dcp
@@ -96,11 +104,13 @@ def test_a_hybrid_models_new_blocks_are_overwritten_whole_and_no_others(model, p
                     assert written.any(dim=1).sum() == len(new)
 
 
+@with_cache_groups
 def test_a_prefill_rank_with_one_reader_of_its_state_and_another_of_its_heads_waits_for_both():
     with deploy(GQA_MAMBA, side(8, pp=2), side(4)) as deployment:
         assert [fault for _ in range(4) for fault in deployment.transfer(20).faults] == []
 
 
+@with_cache_groups
 def test_adjacent_indexer_rows_with_padding_between_them_are_not_merged():
     with deploy(Model(indexer=True, padded=True), side(2, 2), side(1)) as deployment:
         assert deployment.transfer(75, order="ascending").faults == []
@@ -122,6 +132,7 @@ def test_a_request_rejected_before_allocation_releases_the_prefill_side(prefill,
 
 
 @pytest.mark.parametrize("prefill", [side(2), side(2, 2)], ids=name)
+@with_cache_groups
 def test_a_whole_prompt_hit_reads_nothing_and_releases_the_prefill_side(prefill):
     with deploy(MLA_MAMBA, prefill, side(1)) as deployment:
         audit = deployment.transfer(9, cached=8)
@@ -135,6 +146,31 @@ def test_a_prefix_hit_needs_no_full_block_table():
 
     with deploy(SPARSE, side(2), side(2, 2)) as deployment:
         assert deployment.transfer(70, cached=32, edit_metadata=forget).faults == []
+
+
+@pytest.mark.skipif(not ONE_CACHE_GROUP, reason="later releases send the hit themselves")
+def test_a_prefix_hit_is_found_under_a_scheduler_that_lacks_the_package():
+    def forget(metadata):
+        for meta in metadata.requests.values():
+            del meta.num_computed_tokens
+
+    with deploy(MLA, side(2), side(2, 2)) as deployment:
+        assert deployment.transfer(70, cached=32, edit_metadata=forget).faults == []
+
+
+@pytest.mark.skipif(not ONE_CACHE_GROUP, reason="later releases hand off the prompt's blocks alone")
+def test_a_block_that_the_prefill_side_took_for_draft_tokens_shifts_nothing():
+    with deploy(MLA, side(2), side(2)) as deployment:
+        assert deployment.transfer(16, edit_params=lambda p: p["remote_block_ids"].append(0)).faults == []
+
+
+@pytest.mark.skipif(ONE_CACHE_GROUP or INDEXER_IS_A_LAYER, reason="only 0.23 has such an indexer")
+@pytest.mark.parametrize(("scope", "dcp"), [(Scope.DCP, 1), (Scope.NO_DCP, 2)])
+def test_the_stock_planners_tasks_still_bring_an_indexer_that_is_in_the_attention_layers(
+    scope, dcp, monkeypatch
+):
+    monkeypatch.setattr(adapter, "_scopes", {scope})
+    check(SPARSE, side(2, dcp), side(2, dcp))
 
 
 def test_a_prompt_with_the_first_output_token_added_is_served():
@@ -163,7 +199,7 @@ def test_a_decode_rank_keeps_nothing_of_a_finished_request():
 
 
 @pytest.mark.skipif(not DCP_SPANS_PCP, reason="this release shards over PCP")
-@pytest.mark.parametrize("model", [MLA, MLA_MAMBA, GQA, SPARSE], ids=name)
+@pytest.mark.parametrize("model", MODELS, ids=name)
 @pytest.mark.parametrize("prefill", [side(2, 1, pcp=2), side(2, 2, pcp=2), side(4, 4, pcp=2)], ids=name)
 def test_kv_arrives_whole_from_a_prefill_server_with_pcp(model, prefill):
     check(model, prefill, side(2, 1 if model.heads else 2))
@@ -199,7 +235,7 @@ def is_stock(deployment, tokens=64):
 
 
 @pytest.mark.skipif(DCP_SPANS_PCP, reason="the planner covers PCP on this release")
-@pytest.mark.parametrize("model", [MLA, MLA_MAMBA, GQA], ids=name)
+@pytest.mark.parametrize("model", [each for each in MODELS if each != SPARSE], ids=name)
 @pytest.mark.parametrize("prefill", [side(2, pcp=2), side(4, 2, pcp=2), side(2, pcp=4)], ids=name)
 def test_pcp_plans_equal_stock_with_one_warning(model, prefill, log):
     with deploy(model, prefill, side(1)) as deployment:
@@ -216,6 +252,7 @@ def test_each_patch_can_be_turned_off_alone(scope, dcp, monkeypatch):
         assert not is_stock(on)
 
 
+@with_cache_groups
 def test_a_cache_kind_that_the_planner_does_not_know_goes_to_the_stock_code(monkeypatch, log):
     from vllm_ascend.core import kv_cache_interface
 
@@ -227,6 +264,7 @@ def test_a_cache_kind_that_the_planner_does_not_know_goes_to_the_stock_code(monk
     assert len([line for line in log.messages if "no rule for NovelSpec" in line]) == 1
 
 
+@with_cache_groups
 def test_a_pair_in_which_only_a_draft_models_heads_do_not_fit_goes_to_the_stock_code(monkeypatch, log):
     describe, draft = groups.describe, Group(Kind.ATTENTION, heads=8, kernel_size=8)
     monkeypatch.setattr(groups, "describe", lambda worker: (*describe(worker), draft))

@@ -24,11 +24,11 @@ BUILDERS = {
 }
 # The newest releases have no DCP builder for plain attention.
 if importlib.util.find_spec(_ATTENTION):
-    BUILDERS["attention"] = (
-        importlib.import_module(_ATTENTION),
-        "AscendAttentionDCPMetadataBuilder",
-        "_split_decodes_and_prefills",
-    )
+    _attention = importlib.import_module(_ATTENTION)
+    BUILDERS["attention"] = (_attention, "AscendAttentionDCPMetadataBuilder", "_split_decodes_and_prefills")
+    if hasattr(_attention, "AscendAttentionCPMetadataBuilder"):  # The stable releases' also serve PCP.
+        BUILDERS["attention"] = (_attention, "AscendAttentionCPMetadataBuilder", "build")
+        BUILDERS["SFA"] = (sfa_cp, "AscendSFACPMetadataBuilder", "build")
 
 
 class _Split(Exception):
@@ -44,9 +44,12 @@ def count_decodes(name: str, query_lens: list[int], role: str = "kv_consumer", r
         parallel_config=SimpleNamespace(decode_context_parallel_size=2, prefill_context_parallel_size=1),
     )
     settings = SimpleNamespace(
-        vllm_config=config, scheduler_config=SimpleNamespace(recompute_scheduler_enable=recompute)
+        vllm_config=config,
+        scheduler_config=SimpleNamespace(recompute_scheduler_enable=recompute),
+        recompute_scheduler_enable=recompute,
     )
     builder = mock.MagicMock(
+        __class__=getattr(module, class_name),
         vllm_config=config,
         decode_threshold=1,
         flashmla_state=None,
@@ -62,6 +65,9 @@ def count_decodes(name: str, query_lens: list[int], role: str = "kv_consumer", r
         query_start_loc_cpu=torch.tensor([0, *query_lens]).cumsum(0),
         is_prefilling=torch.ones(len(query_lens), dtype=torch.bool),
         context_parallel_metadata=SimpleNamespace(query_lens_cpu=None, max_query_len=0),
+        prefill_context_parallel_metadata=SimpleNamespace(
+            query_lens_pcp_full_cpu=None, max_query_len_pcp_full=0
+        ),
     )
     split = module.split_decodes_and_prefills
 
@@ -71,9 +77,11 @@ def count_decodes(name: str, query_lens: list[int], role: str = "kv_consumer", r
     def plain_metadata() -> Any:
         return mock.MagicMock(__class__=sfa_cp.AscendSFADCPMetadata)
 
-    arguments = {"MLA": (0, batch), "SFA": (batch, plain_metadata), "attention": (batch,)}[name]
+    arguments = (0, batch) if method == "build" else (batch, plain_metadata) if name == "SFA" else (batch,)
     with (
         mock.patch.object(utils, "get_ascend_config", lambda: settings),
+        # A builder that derives from another lets that one build first.
+        mock.patch.object(sfa_cp.AscendSFAMetadataBuilder, "build"),
         mock.patch.object(module, "split_decodes_and_prefills", stop),
     ):
         try:

@@ -3,6 +3,7 @@
 Values are placed token by token, as attention would look them up. Nothing here comes from the planner.
 """
 
+import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -13,6 +14,14 @@ import torch
 from vllm.v1 import kv_cache_interface as specs
 
 from kv_patches.dcp.layout import Layout
+from kv_patches.runtime import defines
+from kv_patches.runtime.build import Build
+
+_ASCEND_SPECS = "vllm_ascend.core.kv_cache_interface"
+ONE_CACHE_GROUP = not defines(_ASCEND_SPECS).holds(Build.installed())
+"""0.18, where DCP shards the indexer as it does attention."""
+INDEXER_IS_A_LAYER = defines(f"{_ASCEND_SPECS}:AscendSFAIndexerCacheSpec").holds(Build.installed())
+"""Up to 0.23 it is one more tensor of its attention layer."""
 
 LAYERS = 4
 STATE_HEADS = 48
@@ -44,6 +53,13 @@ class Model:
             model_type="scripted",
             num_hidden_layers=LAYERS,
             num_key_value_heads=self.heads or STATE_HEADS,
+            head_dim=2,
+            kv_lora_rank=2,
+            qk_rope_head_dim=1,
+            linear_num_key_heads=STATE_HEADS,
+            linear_num_value_heads=STATE_HEADS,
+            linear_key_head_dim=1,
+            linear_value_head_dim=1,
             linear_attn_config={"num_heads": STATE_HEADS, "head_dim": 1},
             **({"index_topk": 8} if self.indexer else {}),
         )
@@ -67,12 +83,25 @@ class Caches:
                 self._layers[f"model.layers.{layer}.indexer"] = "indexer", layer
         self.tensors = {name: self._allocate(kind) for name, (kind, _) in self._layers.items()}
 
+    def registered(self) -> dict[str, tuple[Any, ...]]:
+        """The tensors by layer, as the release's model runner gives them to the connector."""
+        if INDEXER_IS_A_LAYER:
+            return self.tensors
+        return {
+            name: tensors
+            + self.tensors.get(name.replace("attention", "indexer"), ()) * name.endswith("attention")
+            for name, tensors in self.tensors.items()
+            if not name.endswith("indexer")
+        }
+
     def _shapes(self, kind: str) -> list[tuple[int, ...]]:
         rows, kernel = self.blocks * self.side.block_size // self.model.kernel_size, self.model.kernel_size
         heads = STATE_HEADS // self.side.tp
         shapes: dict[str, list[tuple[int, ...]]] = {
-            "attention": [(rows, kernel, len(self._heads), 2)] * 2,
-            "indexer": [(rows * self.side.dcp, kernel, 1, 2)],
+            "attention": [
+                (rows, kernel, len(self._heads), width) for width in (2, 2 if self.model.heads else 1)
+            ],
+            "indexer": [(rows * (1 if ONE_CACHE_GROUP else self.side.dcp), kernel, 1, 2)],
             "state": [(self.blocks, 2, 3 * heads), (self.blocks, heads, 2)],
         }
         return shapes[kind]
@@ -105,7 +134,7 @@ class Caches:
         size, dcp = self.side.block_size, self.model.shards(self.side)
         for token in tokens:
             block, offset = divmod(token, size)
-            if kind == "indexer":
+            if kind == "indexer" and not ONE_CACHE_GROUP:
                 slots[(table[block // dcp] * dcp + block % dcp) * size + offset] = tag + token
             elif block % dcp == self.dcp_rank % dcp:
                 slots[table[block // dcp] * size + offset] = tag + (token << 6) + self._heads[:, None]
@@ -133,15 +162,14 @@ class Caches:
 
     def config(self) -> Any:
         """vllm-ascend's `KVCacheConfig` for these tensors: one group for attention, and one for state."""
-        layers = {name: self._spec(kind) for name, (kind, _) in self._layers.items()}
+        layers = {name: self._spec(self._layers[name][0]) for name in self.registered()}
         state = {name: spec for name, spec in layers.items() if isinstance(spec, specs.MambaSpec)}
         attention = {name: spec for name, spec in layers.items() if name not in state}
         groups = [_group(each) for each in (attention, state) if each]
         return specs.KVCacheConfig(num_blocks=self.blocks, kv_cache_tensors=[], kv_cache_groups=groups)
 
     def _spec(self, kind: str) -> Any:
-        from vllm_ascend.core import kv_cache_interface as ascend
-
+        ascend = specs if ONE_CACHE_GROUP else importlib.import_module(_ASCEND_SPECS)
         size = self.side.block_size
         if kind == "state":
             shapes = tuple(shape[1:] for shape in self._shapes(kind))
@@ -150,7 +178,8 @@ class Caches:
         if kind == "indexer":
             return ascend.AscendSFAIndexerCacheSpec(**shape, sfa_dcp_replicated_indexer_size=self.side.dcp)
         gqa = specs.FullAttentionSpec if hasattr(specs, "FullAttentionSpec") else ascend.FullAttentionSpec
-        return (gqa if self.model.heads else ascend.AscendMLAAttentionSpec)(**shape, **self.model.spec_fields)
+        mla = specs.MLAAttentionSpec if ONE_CACHE_GROUP else ascend.AscendMLAAttentionSpec
+        return (gqa if self.model.heads else mla)(**shape, **self.model.spec_fields)
 
 
 def _group(layers: dict[str, Any]) -> Any:

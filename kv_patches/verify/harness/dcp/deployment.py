@@ -14,7 +14,7 @@ from vllm.v1.request import RequestStatus
 
 from kv_patches.dcp.layout import Layout
 from kv_patches.verify import Fault
-from kv_patches.verify.harness.dcp.caches import Model
+from kv_patches.verify.harness.dcp.caches import ONE_CACHE_GROUP, Model
 from kv_patches.verify.harness.dcp.copy_engine import CopyEngine
 from kv_patches.verify.harness.dcp.servers import AscendRank, AscendServer, scripted_host
 
@@ -67,7 +67,7 @@ class Deployment:
         request = _request(f"prefill-{self.requests}", computed, {"do_remote_decode": True})
         scheduler = self.prefill.scheduler
         scheduler.update_state_after_alloc(request, None, 0)
-        _, params = scheduler.request_finished_all_groups(request, tuple(tables))
+        _, params = _finish(scheduler, request, tables)
         metadata = scheduler.build_connector_meta(None)
         for rank in self.prefill.ranks:
             if fill:
@@ -79,11 +79,13 @@ class Deployment:
         """What the decode scheduler sends to its ranks. Without `tables`, it rejects the request."""
         request, scheduler = _request(f"decode-{self.requests}", tokens, params), self.decode.scheduler
         if tables is None:
-            scheduler.request_finished_all_groups(request, ())
+            _finish(scheduler, request, [])
         else:
             new = self._new_blocks(tables, cached)
             blocks = SimpleNamespace(
-                get_block_ids=lambda: tuple(tables), get_unhashed_block_ids_all_groups=lambda: new
+                get_block_ids=lambda: tuple(tables),
+                get_unhashed_block_ids=lambda: new[0],
+                get_unhashed_block_ids_all_groups=lambda: new,
             )
             external, _ = scheduler.get_num_new_matched_tokens(request, cached)
             scheduler.update_state_after_alloc(request, blocks, external)
@@ -154,6 +156,12 @@ class Deployment:
                 audit.refused = True
             elif wrong := rank.caches.wrong_layers(wanted, tables):
                 audit.problems.append(f"decode rank {index} has wrong KV in {wrong[0]}, with no error")
+
+
+def _finish(connector: Any, request: Any, tables: list[list[int]]) -> Any:
+    if ONE_CACHE_GROUP:
+        return connector.request_finished(request, tables[0] if tables else [])
+    return connector.request_finished_all_groups(request, tuple(tables))
 
 
 def _request(request_id: str, tokens: int, params: Params) -> Any:

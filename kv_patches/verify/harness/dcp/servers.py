@@ -21,7 +21,7 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from kv_patches.dcp.layout import Layout
-from kv_patches.verify.harness.dcp.caches import LAYERS, Caches, Model
+from kv_patches.verify.harness.dcp.caches import LAYERS, ONE_CACHE_GROUP, Caches, Model
 from kv_patches.verify.harness.dcp.copy_engine import CopyEngine, free_ports
 
 if importlib.util.find_spec("mooncake") is None:
@@ -48,11 +48,15 @@ def scripted_host(transport: CopyEngine) -> Iterator[None]:
             time=SimpleNamespace(**vars(time) | {"sleep": lambda seconds: time.sleep(0.0005)}),
         ),
         mock.patch.multiple(torch_npu, npu_gather_pa_kv_cache=_gather, npu_scatter_pa_kv_cache=_scatter),
+        # The names of those two up to 0.24.
+        mock.patch.object(torch_npu.atb, "npu_paged_cache_load", _gather),
+        mock.patch.object(torch_npu, "_npu_reshape_and_cache", _reshape_and_cache),
+        mock.patch.dict(vars(engine), is_vl_model=lambda config: False),
     ):
         yield
 
 
-def _gather(keys: Any, values: Any, table: Any, length: Any, seq_offset: Any, key: Any, value: Any) -> None:
+def _gather(keys: Any, values: Any, table: Any, length: Any, key: Any, value: Any, **start: Any) -> None:
     for cache, buffer in (keys, key), (values, value):
         buffer.copy_(cache[table[0].long()].flatten(0, 1))
 
@@ -62,6 +66,10 @@ def _scatter(
 ) -> None:
     for cache, buffer in (key_cache, key), (value_cache, value):
         cache[slot_mapping.long() // cache.shape[1], slot_mapping.long() % cache.shape[1]] = buffer
+
+
+def _reshape_and_cache(slot_indices: Any, **tensors: Any) -> None:
+    _scatter(**tensors, slot_mapping=slot_indices, cache_mode="Norm")
 
 
 class AscendRank:
@@ -83,7 +91,7 @@ class AscendRank:
         ):
             self.connector = engine.MooncakeConnector(config, KVConnectorRole.WORKER, caches.config())
             self.worker = self.connector.connector_worker
-            self.connector.register_kv_caches(caches.tensors)
+            self.connector.register_kv_caches(caches.registered())
 
     def start(self, metadata: Any) -> None:
         self.connector.bind_connector_metadata(metadata)
@@ -92,7 +100,9 @@ class AscendRank:
     def wait(self, seconds: float = 20) -> None:
         """Until a decode rank has made its reads and sent its done signals."""
         thread, deadline = self.worker.kv_recv_thread, time.monotonic() + seconds
-        while thread.request_queue.unfinished_tasks or thread.active_peer_request_handlers:
+        if ONE_CACHE_GROUP:  # Its one thread marks a task as done before it sends the task's signal.
+            thread.request_queue.put(None)
+        while thread.request_queue.unfinished_tasks or vars(thread).get("active_peer_request_handlers"):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"decode rank {self.caches.tp_rank} is still busy after {seconds} s")
             time.sleep(0.0005)
@@ -118,7 +128,7 @@ class AscendRank:
 
     def _stop_thread(self, stop: Any) -> None:
         if thread := self.worker.kv_recv_thread:
-            thread._submit_request = stop
+            thread._submit_request = thread._handle_request = stop
             thread.request_queue.put({})
             thread.executor.shutdown(wait=False)
             for sockets in thread.remote_sockets.values():
