@@ -41,6 +41,10 @@ VLLM = Engine(
         "0.35.0",
     ),
 )
-ASCEND = Engine("vllm-ascend", "vllm_ascend", ("0.26.0rc1", "0.27.1rc1", "0.28.0rc1", "0.35.0rc1"))
+ASCEND = Engine(
+    "vllm-ascend",
+    "vllm_ascend",
+    ("0.18.0", "0.23.0.post1", "0.26.0rc1", "0.27.1rc1", "0.28.0rc1", "0.35.0rc1"),
+)
 OMNI = Engine("vllm-omni", "vllm_omni", ("0.18.0", "0.26.0", "0.28.0", "0.30.0", "0.32.0rc1"))
 ENGINES = (VLLM, ASCEND, OMNI)

@@ -1,11 +1,13 @@
 """Everything that wraps the scheduler. Start at `adapter`, which calls the other files' rules in order."""
 
 from kv_patches.scheduler import (
+    ascend_copies,
     block_ownership,
     deferred_frees,
     failed_loads,
     load_deadlock,
     negative_counter,
+    producer_preemption,
     runner_state,
     sessions,
     stale_output,
@@ -26,6 +28,8 @@ PATCHES = (
     negative_counter.PATCH,
     runner_state.PATCH,
     stale_output.ASCEND_PATCH,
+    ascend_copies.PATCH,
+    producer_preemption.PATCH,
     waiting.ASCEND_JOB_QUEUE_PATCH,
     deferred_frees.OMNI_PATCH,
     block_ownership.PATCH,

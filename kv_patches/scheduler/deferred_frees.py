@@ -258,7 +258,7 @@ ASCEND_PATCH = Patch(
     upstream=(releases.DEFERRED_FREE_FIX,),
     engine=ASCEND,
     offered=">=0.18",
-    tested=ASCEND.tested("<0.35"),
+    tested=ASCEND.tested(">=0.26,<0.35"),
     not_needed={
         "this build has no profiling-chunk scheduler": ~defines(PROFILING_CHUNK_MODULE)
         & ~release(ASCEND, ">=0.26,<0.29"),

@@ -244,7 +244,7 @@ PATCH = rule(
     symptom="After a KV load fails, a client gets a wrong token, or the engine dies",
     upstream=releases.links("issues", 49250, 34484, 45474, 50687),
     tested=VLLM.tested(">=0.18"),
-    needs=("scheduler.negative-counter", "scheduler.runner-state"),
+    needs=("scheduler.negative-counter", "scheduler.runner-state", "scheduler.ascend-copies"),
     brings=("scheduler.prompt-logprobs",),
     seams=FailedLoads.SEAMS,
     hooks=(*releases.COUNTER_HOOKS, *releases.WAITING_HOOKS, *releases.FAILED_LOAD_HOOKS),

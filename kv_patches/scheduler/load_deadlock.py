@@ -19,13 +19,14 @@ from weakref import WeakSet
 
 from kv_patches.runtime import VLLM, Cure, Intervention, Side, members, wrap
 from kv_patches.scheduler import releases, waiting
-from kv_patches.scheduler.attach import rule
+from kv_patches.scheduler.attach import ENABLED, enables, rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import KVCacheBlocks, Request, RequestQueue, Scheduler, SchedulerOutput
 
 GIVEN_UP = Intervention("loads_given_up", "Loaded requests that gave up their blocks to end a deadlock")
 
 _LOADING = "WAITING_FOR_REMOTE_KVS"
+_RESERVING = "reserving for loads"
 
 
 class _LoadedFirst:
@@ -60,7 +61,7 @@ class LoadOrder:
 
     def __init__(self, scheduler: Scheduler, flight: Flight, unloading: waiting.Unloading) -> None:
         self._scheduler, self._flight, self._unloading = scheduler, flight, unloading
-        self._reserves = not releases.reserves_for_loads(scheduler)
+        self._reserves = _RESERVING in ENABLED or not releases.reserves_for_loads(scheduler)
         self._reserved_for: WeakSet[Request] = WeakSet()
         self._left_waiting: set[str] = set()
         """Loaded requests that the scheduler has taken note of, but found no room for."""
@@ -170,8 +171,8 @@ PATCH = rule(
         Cure("https://github.com/vllm-project/vllm/pull/57841"),
     ),
     tested=VLLM.tested(">=0.18"),
-    needs=("scheduler.negative-counter",),
+    needs=("scheduler.negative-counter", "scheduler.ascend-copies"),
     seams=LoadOrder.SEAMS,
-    hooks=releases.WAITING_HOOKS,
+    hooks=(*releases.WAITING_HOOKS, enables(_RESERVING, seams=(), when=releases.COPIES_RESERVE_NOTHING)),
     side=Side.DECODE,
 )

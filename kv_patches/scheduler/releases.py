@@ -34,6 +34,8 @@ POOL = "vllm.v1.core.block_pool:BlockPool"
 CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 CONNECTOR = f"{CONNECTORS}.base:KVConnectorBase_V1"
 MULTI_CONNECTOR = f"{CONNECTORS}.multi_connector:MultiConnector"
+BALANCE_MODULE = "vllm_ascend.patch.platform.patch_balance_schedule"
+RECOMPUTE_MODULE = "vllm_ascend.core.recompute_scheduler"
 OMNI_MODULE = "vllm_omni.core.sched.omni_ar_scheduler"
 OMNI_SCHEDULER = f"{OMNI_MODULE}:OmniARScheduler"
 
@@ -61,6 +63,10 @@ DEFERS_FREES = defines(f"{SCHEDULER}.deferred_frees")
 FREES_AT_ONCE = mentions(f"{SCHEDULER}._preempt_request", "kv_cache_manager") & ~DEFERS_FREES
 SLEEPS_ON_HOLDS = ~mentions(f"{SCHEDULER}.has_finished_requests", "connector")
 ZEROES_LOADED_BLOCKS = ~defines(f"{SCHEDULER}._skip_zero_block_ids") & ~release(VLLM, ">=0.26")
+COPIES_RESERVE_NOTHING = defines(f"{SCHEDULER}._inflight_prefills") & (
+    mentions(RECOMPUTE_MODULE, "allocate_slots") & ~mentions(RECOMPUTE_MODULE, "reserved_blocks")
+)
+"""vllm-ascend's copies of `schedule` can be older than vLLM's reservations for loads."""
 
 _HAS_OMNI = defines(OMNI_MODULE)
 HAS_V1_RUNNER = defines("vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_states")

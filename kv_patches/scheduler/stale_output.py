@@ -311,7 +311,7 @@ PATCH = rule(
     upstream=(Cure(releases.STALE_OUTPUT_FIX), "https://github.com/vllm-project/vllm-ascend/pull/14723"),
     tested=VLLM.tested(">=0.18,<0.27"),
     not_needed={"this build tracks stale output itself": releases.TRACKS_STALE_OUTPUT},
-    needs=("scheduler.runner-state",),
+    needs=("scheduler.runner-state", "scheduler.ascend-copies"),
     brings=(*DROPPING_RULES, "scheduler.parked-request"),
     seams=(
         *DROPPING_SEAMS,
@@ -334,7 +334,7 @@ KV_DELIVERY_PATCH = rule(
     upstream=(Cure(releases.KV_DELIVERY_FIX),),
     tested=VLLM.tested(">=0.18,<0.27"),
     not_needed={"this build's scheduler honours requires_kv_delivery": releases.HONOURS_KV_DELIVERY},
-    needs=("scheduler.runner-state", "scheduler.negative-counter"),
+    needs=("scheduler.runner-state", "scheduler.negative-counter", "scheduler.ascend-copies"),
     brings=DROPPING_RULES,
     seams=DROPPING_SEAMS,
     hooks=(
@@ -383,7 +383,7 @@ REUSED_ID_PATCH = rule(
 _BALANCE, _PROFILING_CHUNK = (
     mentions(module, "_preempt_request") & ~mentions(module, "drop_stale_output")
     for module in (
-        "vllm_ascend.patch.platform.patch_balance_schedule",
+        releases.BALANCE_MODULE,
         "vllm_ascend.core.scheduler_profiling_chunk",
     )
 )
@@ -393,7 +393,7 @@ ASCEND_PATCH = rule(
     symptom="With the balance or profiling-chunk scheduler, a prefill server hands off freed blocks",
     upstream=(releases.STALE_OUTPUT_FIX, releases.KV_DELIVERY_FIX),
     engine=ASCEND,
-    offered=">=0.26",
+    offered=">=0.18",
     tested=ASCEND.tested(">=0.27"),
     not_needed={
         "scheduler.stale-output covers every scheduler of this vllm": ~releases.TRACKS_STALE_OUTPUT,

@@ -274,8 +274,8 @@ ASCEND_JOB_QUEUE_PATCH = Patch(
         "https://github.com/vllm-project/vllm-ascend/blob/main/vllm_ascend/core/batch_job_aware_scheduler.py",
     ),
     engine=ASCEND,
-    offered=">=0.26",
-    tested=ASCEND.tested("<0.35"),
+    offered=">=0.18",
+    tested=ASCEND.tested(">=0.26,<0.35"),
     not_needed={
         "this build has no batch-job-aware scheduler": ~defines(_JOB_MODULE)
         & ~mentions("vllm_ascend.ascend_config", "batch_job_sched_config"),

@@ -153,7 +153,7 @@ class FlatTasks(TaskMaker):
 def _note_hit(
     match: Callable[[_MatchedRequest, int], object],
     scheduler: object,
-    request: _Admitted,
+    request: _MatchedRequest,
     num_computed_tokens: int,
 ) -> object:
     offer = match(request, num_computed_tokens)

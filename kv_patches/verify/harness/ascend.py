@@ -21,6 +21,7 @@ _PACKAGES = (
     "fla_npu",
     "triton.language.extra.cann",
     "vllm_ascend.vllm_ascend_C",
+    "vllm_ascend.patch.worker.patch_npugraph_ex_triton",  # It patches the graph compiler.
 )
 
 

@@ -12,6 +12,7 @@ from weakref import WeakSet
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.request import RequestStatus
 
+from kv_patches.scheduler import producer_preemption
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.server import answers
 
@@ -19,6 +20,8 @@ Tables = Sequence[Sequence[int]]
 """A request's blocks in each cache group."""
 NAMES_FAILED_REQUESTS = hasattr(base, "KVConnectorTransferResults")
 _NOT_LOADED = -1
+
+producer_preemption.PROVED.add(__name__)
 
 
 def transfer(role: str = "kv_both", children: int = 1, policy: str = "recompute") -> dict[str, Any]:

@@ -4,11 +4,10 @@ from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.schedulers import under_the_main_patches
 from kv_patches.verify.harness.simulation import Scenario, simulate_on
 
-PRODUCER = Setup(pool=2, transfer=peer.transfer("kv_producer"))
+JOBS = (job("a", 4, 2), job("b", 4, 1, transfers=peer.HAND_OFF))
 CASES = {
-    "a preemption on a prefill server": Scenario(
-        PRODUCER, (job("a", 4, 2), job("b", 4, 1, transfers=peer.HAND_OFF))
-    )
+    f"a preemption on a {server} server": Scenario(Setup(pool=2, transfer=peer.transfer(role)), JOBS)
+    for server, role in {"prefill": "kv_producer", "kv_both": "kv_both"}.items()
 }
 
 

@@ -32,7 +32,8 @@ def scenario(seed, variant):
     ]
     jobs = tuple(stock_limits.job_within(job, setup) for job in jobs)
     resets = () if seed % 2 else tuple(random.sample(range(1, 12), random.choice([0, 0, 0, 1, 3])))
-    pool = just_enough(setup, jobs) + random.choice([0, 0, 1, 3, 8 if seed % 2 else 2])
+    pool = just_enough(setup, jobs) + stock_limits.spare_blocks(setup)
+    pool += random.choice([0, 0, 1, 3, 8 if seed % 2 else 2])
     return Scenario(replace(setup, pool=pool), jobs, resets, seed)
 
 
@@ -149,6 +150,8 @@ def traits(scenario):
     setup, scripts = scenario.setup, [job.transfers for job in scenario.jobs]
     has = {
         "overlap": setup.async_scheduling or setup.pp > 1,
+        "old copy": setup.npu and setup.scheduler and stock_limits.before("0.25"),
+        "producer": setup.transfer and setup.transfer["kv_role"] == "kv_producer",
         "drafts": setup.draft_tokens,
         "session": any(job.later_chunks for job in scenario.jobs),
         "reused id": sum(bool(job.request_id) for job in scenario.jobs) > 1,

@@ -17,6 +17,17 @@ def before(version):
     return release(VLLM, f"<{version}").holds(_BUILD)
 
 
+def sends_back(setup):
+    """The recompute scheduler of a stable vllm-ascend returns requests to the proxy, and preempts none."""
+    is_consumer = setup.transfer and setup.transfer["kv_role"] == "kv_consumer"
+    return is_consumer and "recompute" in (setup.scheduler or "") and before("0.26")
+
+
+def spare_blocks(setup):
+    """vllm-ascend 0.23 admits a hybrid model's load only with room for one more state."""
+    return setup.npu and setup.recurrent and before("0.26")
+
+
 def within(setup):
     v2, is_async = setup.uses_v2_runner, setup.async_scheduling
     if setup.npu and v2:
@@ -25,6 +36,10 @@ def within(setup):
             setup, v2 = replace(setup, v2_runner=False), False
     if "batch_job" in (setup.scheduler or ""):  # It admits nothing to a hybrid model's small pool.
         setup = replace(setup, recurrent=False)
+    if "recompute" in (setup.scheduler or "") and before("0.23"):  # Its padding reaches the model as -1.
+        setup = replace(setup, draft_tokens=0)
+    if sends_back(setup):  # The output processor takes an embedding for text then.
+        setup = replace(setup, pooling=False)
     if setup.pooling or (setup.pp > 1 and (setup.npu or not (v2 and is_async) or before("0.30"))):
         setup = replace(setup, draft_tokens=0)
     if v2 and not is_async and not before("0.30"):
@@ -44,13 +59,14 @@ def within(setup):
 
 def job_within(job, setup):
     v2, is_async = setup.uses_v2_runner, setup.async_scheduling
-    if v2 and setup.max_running == 2:
+    if (v2 and setup.max_running == 2) or sends_back(setup):
         job = replace(job, later_chunks=())
     if v2 and before("0.21"):
         job = replace(job, prompt_logprobs=False)
     if setup.pp > 2 and is_async and (not v2 or before("0.23")):
         job = replace(job, grammar=False, reasons=False)
-    is_producer = setup.transfer and setup.transfer["kv_role"] == "kv_producer"
+    producers = ("kv_producer", "kv_both") if before("0.26") and not before("0.23") else ("kv_producer",)
+    is_producer = setup.transfer and setup.transfer["kv_role"] in producers
     if setup.npu and setup.pp > 1 and is_async and is_producer:
         job = replace(job, later_chunks=(), max_tokens=job.max_tokens and 1)
     return job

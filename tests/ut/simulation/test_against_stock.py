@@ -19,6 +19,8 @@ OWN_FAULTS = {
     "scheduler.queued-session": (HUNG, "session"),
     "scheduler.reused-id": (WRONG, "reused id"),
     "scheduler.unwritten-blocks": (WRONG, "priority cache"),
+    "scheduler.ascend-copies": (f"{WRONG}|{DIED}|{HUNG}|still taken", "old copy"),
+    "scheduler.ascend-producer-preemption": (HUNG, "producer"),
     "worker.block-ownership": (f"freed under its|{DIED}", "transfer"),
     "worker.deferred-free": ("a step in flight wrote", "transfer"),
     "worker.window-deferred-free": ("a step in flight wrote", "transfer"),

@@ -44,6 +44,9 @@ def make_worker(config: Any, model: ScriptedModel, v2: bool) -> Any:
             drafter.script_v1(runner.drafter)
             runner.drafter.attn_layer_names = [model.stack[0].name]
         runner.load_model()
+    if not v2 and "select_common_block_size" not in vars(module):  # 0.18 takes whole numbers alone.
+        backend, size = model.stack[0].get_attn_backend(), config.cache_config.block_size
+        backend.get_supported_kernel_block_sizes = staticmethod(lambda: [size])
 
     def initialize(inner: Any, cache_config: Any) -> None:
         with mock.patch.object(vllm_v2, "init_kv_cache", runner.initialize_kv_cache_tensors):
