@@ -56,6 +56,13 @@ def test_stock_hangs_requests_under_pressure_and_once_the_prefill_server_is_dead
         assert decode.metric("vllm:kv_cache_usage_perc") > 0
         assert prefill.is_ready()
 
+        # As behind a router that remembers the prefill server from before a restart.
+        misled = Pair(prefill, decode)
+        misled.engine_id = "gone"
+        assert ask_all(misled.complete, [[4] * 40], timeout_s=1)[0].hung
+        decode.wait_until(lambda: "remote engine_id gone" in decode.output(), "the failed pull")
+        assert "worker.mooncake-failures" in explained(decode)
+
         prefill.kill()
         answers = ask_all(pair.complete, [[token] * 40 for token in range(6, 14)], timeout_s=5)
         assert [answer.hung for answer in answers] == [True] * 8

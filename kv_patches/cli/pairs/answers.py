@@ -45,6 +45,10 @@ class Completion:
     def after_first(self) -> "Completion":
         return Completion(self.tokens[1:], self.top[1:])
 
+    def rounding_step(self) -> float:
+        """What the server's logits are multiples of, such as 1/16 in bfloat16. 0 if it is too fine to see."""
+        return statistics.median(_step_of(list(each.values())) for each in self.top)
+
     def distance(self, other: "Completion") -> float:
         """The mean gap in log-probability, up to the first position at which they chose different tokens.
 
@@ -61,6 +65,12 @@ class Completion:
             if mine != theirs:
                 break
         return statistics.fmean(gaps)
+
+
+def _step_of(logprobs: list[float]) -> float:
+    gaps = [logprob - logprobs[0] for logprob in logprobs]
+    steps = (2.0**-power for power in range(2, 10) if any(gaps))
+    return next((step for step in steps if all(abs(math.remainder(gap, step)) < 1e-5 for gap in gaps)), 0)
 
 
 def _clamped(logprob: float | None) -> float:

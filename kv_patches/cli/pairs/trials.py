@@ -2,12 +2,14 @@
 
 Answers differ a little with the batch and the kernel. To measure that, the decode server is also given
 each prompt with its own first token added, and must continue as before: that token now goes through
-the prefill path, where it went through the decode path. A pair makes the opposite change.
+the prefill path, where it went through the decode path. A pair makes the opposite change. A server can
+agree with itself exactly and still round unlike its peer, so the step of its logits is allowed too.
 
 To measure what a fault would do, it is given two of the prompts with one block changed.
 """
 
 import random
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -20,8 +22,9 @@ from kv_patches.cli.pairs.route import PairRoute
 LONGEST_DEFAULT = 16384
 _NOISE_MARGIN = 3
 _SHARE_OF_A_FAULT = 0.1
-"""Always allowed, since a server can agree with itself exactly and still round unlike its peer."""
 _LEAST_TOLERANCE = 1e-4
+_TOKENS_IN_A_BLOCK = 3
+"""A block that repeats a few tokens of its own moves a trained model's answer more than a random one."""
 # Large vocabularies begin with special or untrained tokens, and toy ones end early.
 _VOCABULARIES = (range(1000, 2000), range(3, 100))
 
@@ -39,7 +42,8 @@ def boundary_lengths(block_sizes: Iterable[int], dcp_sizes: Iterable[int], longe
 @dataclass
 class LengthTrial:
     length: int
-    noise: float = 0
+    noise: float
+    rounding_step: float
     distance: float | None = None
     pulled: PullEvidence | None = None
     error: str | None = None
@@ -75,14 +79,15 @@ class Prober:
     def try_length(self, length: int, measure_fault: bool) -> LengthTrial:
         """An error of the decode server alone is raised, since it says nothing about the pair."""
         generator = random.Random(length)
-        prompt = generator.choices(self._vocabulary, k=length)
+        prompt = self._random_tokens(generator, length)
         own = self._route.alone(prompt)
-        trial = LengthTrial(length, own.after_first().distance(self._route.alone(prompt + own.tokens[:1])))
+        noise = own.after_first().distance(self._route.alone(prompt + own.tokens[:1]))
+        trial = LengthTrial(length, noise, own.rounding_step())
         if measure_fault:
             # In the middle, which attention favours least. A decode server computes the last token itself.
             start = (length - 1) // self._block_size // 2 * self._block_size
             end, changed = min(start + self._block_size, length - 1), prompt.copy()
-            changed[start:end] = generator.choices(self._vocabulary, k=end - start)
+            changed[start:end] = self._random_tokens(generator, end - start)
             self.fault_effects[length] = own.distance(self._route.alone(changed))
         self.trials.append(trial)
         try:
@@ -92,6 +97,13 @@ class Prober:
         except RequestFailed as error:
             trial.error = str(error)
         return trial
+
+    def _random_tokens(self, generator: random.Random, count: int) -> list[int]:
+        tokens: list[int] = []
+        while missing := count - len(tokens):
+            few = generator.sample(self._vocabulary, _TOKENS_IN_A_BLOCK)
+            tokens += generator.choices(few, k=min(missing, self._block_size))
+        return tokens
 
     def _try_pair(self, trial: LengthTrial, prompt: list[int], own: Completion) -> None:
         before = self._route.decode.metrics()
@@ -107,4 +119,5 @@ class Prober:
     @property
     def tolerance(self) -> float:
         least_fault = min(self.fault_effects.values(), default=0)
-        return max(_NOISE_MARGIN * self.noise, _SHARE_OF_A_FAULT * least_fault, _LEAST_TOLERANCE)
+        step = statistics.median([trial.rounding_step for trial in self.trials] or [0])
+        return max(_NOISE_MARGIN * self.noise, step, _SHARE_OF_A_FAULT * least_fault, _LEAST_TOLERANCE)

@@ -53,6 +53,17 @@ def test_a_sound_pair_passes_and_one_wrong_length_is_named_however_the_server_ro
     assert "length of 33" in report["summary"]
 
 
+@pytest.mark.parametrize(("step", "code"), [(1 / 4, 0), (2**-20, 1)])
+def test_a_peer_may_differ_by_the_step_in_which_an_exact_server_rounds(probe, decode, step, code):
+    def load(tokens):
+        decode.noise = 0.1
+        return tokens
+
+    decode.step, decode.load = step, load
+    decode.intercept = lambda path, body: setattr(decode, "noise", 0)
+    assert probe()[0] == code
+
+
 def test_a_server_too_noisy_to_show_a_wrong_block_does_not_pass(probe, decode):
     decode.noise = 3
     code, report = probe()

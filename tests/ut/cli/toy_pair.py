@@ -16,6 +16,8 @@ class ToyServer(HTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.seen, self.counters, self.generator = [], Counter(), random.Random(0)
         self.noise, self.key, self.details, self.has_metrics = 0, None, False, True
+        self.step = 2**-20
+        """In which logits are rounded."""
         self.load = lambda tokens: tokens
         """Gives the KV that a pull brings, or None if the server computes it."""
         self.meanwhile = lambda: None
@@ -57,6 +59,7 @@ class ToyServer(HTTPServer):
             scores = Counter(
                 {token: self.generator.gauss(value, self.noise) for token, value in exact.items()}
             )
+            scores = Counter({token: round(value / self.step) * self.step for token, value in scores.items()})
             context.append(scores.most_common(1)[0][0])
             top.append({f"token_id:{token}": value for token, value in scores.most_common(body["logprobs"])})
         logprobs = {"tokens": [f"token_id:{token}" for token in context[len(prompt) :]], "top_logprobs": top}
