@@ -4,6 +4,7 @@ from kv_patches.connectors import (
     ascend_hybrid,
     ascend_mooncake,
     ascend_store,
+    handoff,
     mooncake,
     mooncake_store,
     multi,
@@ -13,6 +14,7 @@ from kv_patches.runtime import Patch
 
 PATCHES: tuple[Patch, ...] = (
     *multi.PATCHES,
+    *handoff.PATCHES,
     *mooncake.PATCHES,
     *mooncake_store.PATCHES,
     *nixl.PATCHES,

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, Protocol
 
 from kv_patches.connectors import load_failures
 from kv_patches.connectors.mooncake.failures import PullMetas, PullResponse, block_groups
-from kv_patches.connectors.mooncake.pull_fields import Encoder, add_field
+from kv_patches.connectors.mooncake.pull_fields import add_field
+from kv_patches.connectors.mooncake.refusing_socket import AnsweringWorker, RefusingSocket, RouterSocket
 from kv_patches.connectors.refusals import REFUSED
 from kv_patches.runtime import (
     VLLM,
@@ -59,20 +60,10 @@ def objection(prefill: Sharding, decode: Sharding) -> str | None:
     return None
 
 
-class _ResponseDecoder(Protocol):
-    def decode(self, message: bytes) -> PullResponse: ...
-
-
-class _RouterSocket(Protocol):
-    async def send_multipart(self, frames: tuple[bytes, bytes]) -> None: ...
-
-
-class _PairedWorker(Protocol):
+class _PairedWorker(AnsweringWorker, Protocol):
     vllm_config: Any
     tp_rank: int
     tp_size: int
-    _encoder: Encoder
-    _xfer_resp_decoder: _ResponseDecoder
 
 
 class _ShardedPull(Protocol):
@@ -88,20 +79,6 @@ def _sharding(worker: _PairedWorker) -> Sharding:
     )
 
 
-class _RefusingSocket:
-    """Turns the stock code's "sent" into the refusal, for requests that it was given no blocks for."""
-
-    def __init__(self, worker: _PairedWorker, socket: _RouterSocket, refused: set[str], message: str) -> None:
-        self._worker, self._socket, self._refused, self._message = worker, socket, refused, message
-
-    async def send_multipart(self, frames: tuple[bytes, bytes]) -> None:
-        identity, response = frames[0], self._worker._xfer_resp_decoder.decode(frames[1])
-        if refused := [request for request in response.ok_reqs or () if request in self._refused]:
-            response.ok_reqs = [request for request in response.ok_reqs or () if request not in refused]
-            response.err_reqs, response.err_msg = [*(response.err_reqs or ()), *refused], self._message
-        await self._socket.send_multipart((identity, self._worker._encoder.encode(response)))
-
-
 @functools.cache
 def _warn_of_stock_peer() -> None:
     logger.warning(
@@ -111,10 +88,10 @@ def _warn_of_stock_peer() -> None:
 
 
 def _send(
-    send: Callable[[bytes, _RouterSocket, _ShardedPull], Awaitable[None]],
+    send: Callable[[bytes, RouterSocket, _ShardedPull], Awaitable[None]],
     worker: _PairedWorker,
     identity: bytes,
-    sock: _RouterSocket,
+    sock: RouterSocket,
     meta: _ShardedPull,
 ) -> Awaitable[None]:
     prefill, decode = _sharding(worker), getattr(meta, _FIELD, None)
@@ -134,7 +111,7 @@ def _send(
                 REFUSED.record("%s", message)
             # A pull of no blocks is how the stock code is told to free a request.
             meta.req_blocks[request] = meta.req_blocks[request][0], []
-        sock = _RefusingSocket(worker, sock, refused, message)
+        sock = RefusingSocket(worker, sock, refused, message)
     return send(identity, sock, meta)
 
 

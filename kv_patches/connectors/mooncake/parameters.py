@@ -1,143 +1,153 @@
-"""Keeps Mooncake from acting on `kv_transfer_params` that name no transfer which this server can make.
+"""Checks a hand-off before vLLM's `MooncakeConnector` acts on it.
 
-Symptom: a request with incomplete parameters hangs on the decode server, and its blocks are never
-freed. One that is meant for the other server, or has a parameter that is not text, kills the engine.
+Symptom: a list of prompts is answered from another prompt's KV, and leaks the prefill server's blocks, as
+`n` above 1 does. A request hangs if its parameters are incomplete, or its first token stops it. One that is
+meant for the other server, or asks for `prompt_logprobs`, kills a server.
 
-Cause: the connector promises the load before it looks at the parameters. It then logs that the
-request "will not utilize KVTransfer", and no rank ever reports the load. It asserts its role.
+Cause: the connector promises the load before it looks at the parameters, and asserts its role. The prefill
+server keeps one request for each `transfer_id`, and only if it has ended at its length.
 
-Rule: the connector sees `do_remote_prefill` or `do_remote_decode` only if it can do what that asks.
-Otherwise the request is computed here like any other, with a warning.
+Rules: those of `handoff/check.py`, and for the prefill server:
+1. A `transfer_id` is its first request's until that one's blocks are free.
+2. The decode server pulls whatever happens, so a request that stops is handed off too.
+3. Only the prompt's blocks are handed off. The worker sends the last of those that it is given.
+4. The router passes no answer on, so the fingerprints meet in the worker: see `pulled_prompts.py`.
 """
 
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-from kv_patches.connectors.mooncake.failures import MODULE
-from kv_patches.runtime import VLLM, Hook, Intervention, Patch, defines, logger, members, own_class, wrap
+from kv_patches.connectors.handoff import check, fields, fingerprint, gate
+from kv_patches.connectors.handoff.check import LISTED, Claims, Decision, Pairing, Terms
+from kv_patches.connectors.handoff.fields import TEXT, FieldType, Params
+from kv_patches.connectors.handoff.fingerprint import Fingerprint
+from kv_patches.connectors.handoff.prompts import HandedRequest
+from kv_patches.connectors.mooncake import pulled_prompts
+from kv_patches.connectors.mooncake.pull_fields import MODULE
+from kv_patches.runtime import VLLM, Message, Patch, members, release, wrap
+from kv_patches.scheduler.releases import expects
 
 SCHEDULER = "MooncakeConnectorScheduler"
-# A bare port number harms no other request, so it is left to fail as a pull.
-PULL_NEEDS: dict[str, Any] = {"transfer_id": str, "remote_engine_id": str, "remote_bootstrap_addr": str | int}
-UNUSABLE = Intervention(
-    "unusable_pulls", "Requests computed locally because their parameters named no transfer"
+PULL_FIELDS = {
+    "transfer_id": TEXT,
+    "remote_engine_id": FieldType("text", lambda value: isinstance(value, str)),
+    # A bare port number harms no other request, so it is left to fail as a pull.
+    "remote_bootstrap_addr": FieldType("text", lambda value: isinstance(value, str | int)),
+}
+
+
+class _SendReport(Protocol):
+    finished_sending: set[str] | None
+
+
+class _MooncakeGate(gate.Gate):
+    def __init__(self, connector: gate.GatedConnector) -> None:
+        half = self._half = connector.connector_scheduler
+        terms = Terms(
+            Pairing.BY_TRANSFER_ID,
+            half.vllm_config.kv_transfer_config.kv_role,
+            loads=not half.is_kv_producer,
+            hands_off=not half.is_kv_consumer,
+            load_fields=PULL_FIELDS,
+            hand_off_fields={"transfer_id": TEXT},
+            loads_and_hands_off=True,
+        )
+        super().__init__(connector, terms)
+        self._senders = Claims[HandedRequest]()
+        self._held: dict[str, Params] = {}
+        self._for_workers: dict[str, Fingerprint] = {}
+        wrap(connector, "build_connector_meta", self._tell_workers)
+        wrap(connector, "update_connector_output", self._on_report)
+
+    def decide(self, request: HandedRequest, params: Params) -> Decision:
+        decision = super().decide(request, params)
+        if decision.hands_off and not self._senders.take(check.name_of(self.terms, params), request):
+            decision.hands_off = False
+            decision.mistake = None if params.get(LISTED) else "another request has the same transfer_id"
+        return decision
+
+    def on_load(self, request: HandedRequest, wanted: int) -> None:
+        self._for_workers[request.request_id] = fingerprint.needed(self.prompt(request), wanted)
+
+    def finish(
+        self, inner: gate.Finisher, request: HandedRequest, blocks: Sequence[Any], hands_off: bool
+    ) -> gate.Finish:
+        if not hands_off:
+            return inner(request, blocks)
+        status, of_prompt = request.status, self._of_prompt(request, blocks)
+        if of_prompt is not None and status is type(status).FINISHED_STOPPED:
+            request.status = type(status).FINISHED_LENGTH_CAPPED
+        try:
+            holds, answer = inner(request, blocks if of_prompt is None else of_prompt)
+        finally:
+            request.status = status
+        params, length = request.kv_transfer_params or {}, request.num_prompt_tokens
+        if holds:
+            self._held[request.request_id] = params
+            self._for_workers[request.request_id] = fingerprint.offered(self.prompt(request), length)
+        else:
+            self._end_send(params)
+        return holds, answer
+
+    def _of_prompt(self, request: HandedRequest, blocks: Sequence[Any]) -> Sequence[Any] | None:
+        """None if a sliding window has moved past the prompt."""
+        if request.max_tokens == 1:
+            return blocks
+        if getattr(self._half, "_is_hma_required", False):
+            return blocks if request.num_computed_tokens <= request.num_prompt_tokens else None
+        parallel = self.config.parallel_config
+        shards = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+        count = -(-request.num_prompt_tokens // (self.config.cache_config.block_size * shards))
+        tables = fields.block_tables(blocks)
+        return tuple(table[:count] for table in tables) if tables is blocks else blocks[:count]
+
+    def _end_send(self, params: Params) -> None:
+        self._senders.end(check.name_of(self.terms, params), stays_taken=LISTED in params)
+
+    def _on_report(self, inner: Callable[[_SendReport], None], connector_output: _SendReport) -> None:
+        inner(connector_output)
+        for request_id in connector_output.finished_sending or ():
+            if params := self._held.pop(request_id, None):
+                self._end_send(params)
+
+    def _tell_workers(self, inner: Callable[[], object]) -> object:
+        metadata = inner()
+        if self._for_workers:
+            pulled_prompts.attach(metadata, self._for_workers)
+            self._for_workers = {}
+        return metadata
+
+
+_SEAMS = (
+    *members(SCHEDULER, "vllm_config", "is_kv_producer", "is_kv_consumer"),
+    *members("MooncakeConnector", "build_connector_meta(...)", "update_connector_output(connector_output)"),
+    *members("vllm.v1.request:RequestStatus", "FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"),
 )
-
-Answer = TypeVar("Answer")
-
-
-class Role(Protocol):
-    is_kv_producer: bool
-    is_kv_consumer: bool
-
-
-class ClientRequest(Protocol):
-    request_id: str
-    kv_transfer_params: dict[str, Any] | None
-
-
-def objections(role: Role, parameters: dict[str, Any]) -> dict[str, str]:
-    """Each flag that is set and cannot be honoured, with the reason."""
-    found, transfer_id = {}, parameters.get("transfer_id")
-    if parameters.get("do_remote_prefill"):
-        if role.is_kv_producer:
-            found["do_remote_prefill"] = "this server is a kv_producer"
-        elif unfit := [
-            name for name, kind in PULL_NEEDS.items() if not isinstance(parameters.get(name), kind)
-        ]:
-            found["do_remote_prefill"] = f"it needs text for {', '.join(unfit)}"
-        elif not transfer_id:
-            found["do_remote_prefill"] = "its transfer_id is empty"
-    if parameters.get("do_remote_decode"):
-        if role.is_kv_consumer:
-            found["do_remote_decode"] = "this server is a kv_consumer"
-        elif transfer_id and not isinstance(transfer_id, str):
-            found["do_remote_decode"] = "it needs text for transfer_id"
-    return found
-
-
-def _hide_unusable(inner: Callable[[ClientRequest], Answer], role: Role, request: ClientRequest) -> Answer:
-    """From this connector alone: under `MultiConnector`, the parameters may be a sibling's."""
-    parameters = request.kv_transfer_params
-    if parameters is None:
-        return inner(request)
-    # In place, since the connector keeps notes of its own among them.
-    hidden = {flag: parameters.pop(flag) for flag in objections(role, parameters)}
-    try:
-        return inner(request)
-    finally:
-        parameters.update(hidden)
-
-
-def _warn_on_admission(inner: Callable[[ClientRequest], None], role: Role, request: ClientRequest) -> None:
-    parameters = request.kv_transfer_params
-    if parameters and (found := objections(role, parameters)):
-        for flag, reason in found.items():
-            logger.warning(
-                "kv-patches: Mooncake ignores %s of request %r: %s", flag, request.request_id, reason
-            )
-        UNUSABLE.record("request %r", request.request_id)
-    _hide_unusable(inner, role, request)
-
-
-def _drop_other_types(inner: Callable[[], None], request: ClientRequest) -> None:
-    """`vllm_xargs` can put text or a number there, which the scheduler of 0.35 reads too."""
-    inner()
-    if not isinstance(request.kv_transfer_params, dict):
-        request.kv_transfer_params = None
-
-
-def _apply(module: ModuleType) -> None:
-    from vllm.v1 import request
-
-    wrap(own_class(request, "Request"), "__init__", _drop_other_types)
-    scheduler = own_class(module, SCHEDULER)
-    wrap(scheduler, "get_num_new_matched_tokens", _hide_unusable)
-    wrap(scheduler, "update_state_after_alloc", _warn_on_admission)
-    wrap(scheduler, "request_finished", _hide_unusable)
-
-
-def _apply_to_new_requests(module: ModuleType) -> None:
-    wrap(own_class(module, SCHEDULER), "on_new_request", _hide_unusable)
-
 
 PATCH = Patch(
     name="worker.mooncake-parameters",
-    symptom="With Mooncake, a request with unusable kv_transfer_params hangs, or kills the engine",
-    upstream=("https://github.com/vllm-project/vllm/issues/50719",),
+    symptom="With Mooncake, a request gets another prompt's KV, or its hand-off hangs or kills a server",
+    upstream=(
+        "https://github.com/vllm-project/vllm/issues/50719",
+        "https://github.com/vllm-project/vllm/issues/46008",
+    ),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
     hooks=(
-        Hook(
-            MODULE,
-            _apply,
-            seams=(
-                *members(
-                    SCHEDULER,
-                    "get_num_new_matched_tokens(request, ...)",
-                    "update_state_after_alloc(request, ...)",
-                    "request_finished(request, ...)",
-                    "is_kv_producer",
-                    "is_kv_consumer",
-                ),
-                *members("vllm.v1.request:Request", "__init__(...)", "kv_transfer_params"),
-            ),
-        ),
-        Hook(
-            MODULE,
-            _apply_to_new_requests,
-            seams=(f"{SCHEDULER}.on_new_request(request)",),
-            when=defines(f"{MODULE}:{SCHEDULER}.on_new_request"),
-        ),
+        gate.hook(MODULE, "MooncakeConnector", _MooncakeGate, _SEAMS),
+        expects(f"{MODULE}:{SCHEDULER}._is_hma_required", where=release(VLLM, ">=0.21")),
+        *pulled_prompts.HOOKS,
+        *gate.SHARED_HOOKS,
     ),
+    needs=(*gate.NEEDS, "worker.mooncake-failures"),
     connector="MooncakeConnector",
     messages=(
         "Got invalid KVTransferParams: ",
         "assert not self.is_kv_consumer",
         "assert not self.is_kv_producer",
+        Message("TypeError: unhashable type: 'list'", within="request_finished"),
     ),
     cause="The request's kv_transfer_params were incomplete, or meant for the other server",
 )

@@ -1,17 +1,14 @@
 from kv_patches.verify import Fault
-from kv_patches.verify.harness.reports.decoder import Decoder
-
-
-def server_with_request(parameters: object, role: str = "kv_consumer") -> Decoder:
-    server = Decoder(connector={"kv_connector": "MooncakeConnector", "kv_role": role})
-    sampling = {"extra_args": {"kv_transfer_params": parameters}}
-    server.add_request("a", [7] * 8, sampling=sampling)
-    return server
+from kv_patches.verify.harness.handoff.mooncake import RoutedMooncake
 
 
 def reproduce() -> str:
-    parameters = {"do_remote_prefill": True, "transfer_id": "a", "remote_engine_id": "prefill"}
-    step = server_with_request(parameters).scheduler.schedule()
-    if not step.num_scheduled_tokens and not step.kv_connector_metadata.reqs_to_recv:
-        raise Fault("a request without remote_bootstrap_addr waits for ever for a pull that never starts")
-    return "a request without remote_bootstrap_addr was computed on the decode server"
+    with RoutedMooncake() as pair:
+        incomplete = {"do_remote_prefill": True, "transfer_id": "a", "remote_engine_id": "prefill"}
+        if pair.finish(pair.post(pair.decode, {"prompt": [7] * 8}, incomplete)).outcome != "right":
+            raise Fault("a request without remote_bootstrap_addr waits for ever for a pull that never starts")
+        if pair.route({"prompt": [[1] * 10, [2] * 10]}).outcome != "right" or any(pair.taken_blocks()):
+            raise Fault("a list of two prompts got a wrong answer, or leaked blocks")
+        if pair.route({"prompt": [3] * 10}, {"prompt": [4] * 10}).outcome not in ("right", "error"):
+            raise Fault("a request was answered from the KV of another prompt")
+    return "incomplete parameters and a list of prompts were computed locally, and another's KV was refused"

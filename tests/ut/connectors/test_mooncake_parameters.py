@@ -6,11 +6,9 @@ from hypothesis import strategies as st
 
 pytest.importorskip("vllm.utils.hashing")
 
-from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector
-
+from kv_patches.verify.harness.handoff.pairs import unchecked
 from kv_patches.verify.harness.reports import stages
-from kv_patches.verify.harness.reports.decoder import Ending
-from kv_patches.verify.worker.mooncake_parameters import server_with_request
+from kv_patches.verify.harness.reports.decoder import Decoder, Ending
 
 pytestmark = pytest.mark.patch("worker.mooncake-parameters")
 NAMES = {"transfer_id": "t", "remote_engine_id": "prefill", "remote_bootstrap_addr": "http://127.0.0.1:1"}
@@ -20,6 +18,12 @@ UNUSABLE = [
     *({**PULL, name: value} for name in NAMES for value in (None, ["x"])),
 ]
 ODD = st.sampled_from([None, "", 0, 5, 1.5, True, ["x"], {"x": 1}])
+
+
+def server_with_request(parameters, role="kv_consumer"):
+    server = Decoder(connector={"kv_connector": "MooncakeConnector", "kv_role": role})
+    server.add_request("a", [7] * 8, sampling={"extra_args": {"kv_transfer_params": parameters}})
+    return server
 
 
 @st.composite
@@ -48,10 +52,7 @@ def test_a_sibling_connector_still_sees_the_parameters():
 
 def life(parameters, role, aborted_at, stock=False):
     """How the request ends, and the transfers that the ranks are given. Each of them succeeds."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name, method in vars(mooncake_connector.MooncakeConnectorScheduler).items():
-            if stock and hasattr(method, "__wrapped__"):
-                patch.setattr(mooncake_connector.MooncakeConnectorScheduler, name, method.__wrapped__)
+    with unchecked(stock):
         server, transfers = server_with_request(copy.deepcopy(parameters), role), []
         server.endings["a"] = Ending.WAITS
         for number in range(4):

@@ -55,9 +55,12 @@ class Server:
         unused = dict.fromkeys(("mm_features", "lora_request", "cache_salt", "data_parallel_rank"))
         kind = messages.EngineCoreRequest  # Looked up late, since importing vllm-omni rebinds it.
         request = kind(**fields, **unused, external_req_id=fields["request_id"])
-        received = copy.deepcopy(request)
-        self._processor.add_request(request, None, queue=receiver)
-        added, wave = self.core.preprocess_add_request(received)
+        return self.submit(request, receiver)
+
+    def submit(self, request: Any, receiver: Any, parent: Any = None, index: int = 0) -> Any:
+        """An `EngineCoreRequest`. One of `n` samples has a `ParentRequest`."""
+        self._processor.add_request(request, None, parent, index, receiver)
+        added, wave = self.core.preprocess_add_request(copy.deepcopy(request))
         self.core.add_request(added, wave)
         return added
 

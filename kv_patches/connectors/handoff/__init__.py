@@ -1,0 +1,9 @@
+"""The check of a hand-off, which the connectors share, and each connector's terms for it.
+
+Those of vLLM's Mooncake connector are in `mooncake/parameters.py`.
+"""
+
+from kv_patches.connectors.handoff import ascend, nixl, pause
+from kv_patches.runtime import Patch
+
+PATCHES: tuple[Patch, ...] = (nixl.PATCH, ascend.PATCH, pause.PATCH)

@@ -1,0 +1,136 @@
+"""Tells the engine which requests share one body's `kv_transfer_params`, which only the API server knows.
+
+A list of prompts, or `n` above 1, becomes several requests with the same parameters, and the answer has
+room for one hand-off. The notes are plain fields, which other connectors ignore.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Protocol
+
+from kv_patches.connectors.handoff.check import HAND_OFF, LISTED, LOAD, SAMPLE
+from kv_patches.connectors.handoff.fields import Params
+from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+
+_KEY = "kv_transfer_params"
+
+
+class _ExtraArguments(Protocol):
+    extra_args: dict[str, Any] | None
+
+
+class _CompletionBody(Protocol):
+    prompt: object
+    prompt_embeds: object
+
+
+class _CoreRequest(Protocol):
+    request_id: str
+    sampling_params: _ExtraArguments | None
+
+
+class _OutputStates(Protocol):
+    request_states: dict[str, object]
+
+
+def _params(sampling: _ExtraArguments | None) -> Any:
+    return sampling.extra_args.get(_KEY) if sampling and sampling.extra_args else None
+
+
+def _is_hand_off(params: object) -> bool:
+    return isinstance(params, dict) and bool(params.get(LOAD) or params.get(HAND_OFF))
+
+
+def _with(sampling: _ExtraArguments, params: Params | None) -> _ExtraArguments:
+    """The requests of one body share all three objects."""
+    changed = copy.copy(sampling)
+    changed.extra_args = {**(sampling.extra_args or {}), _KEY: params}
+    return changed
+
+
+def _count(prompts: object) -> int:
+    """A list of numbers is one prompt."""
+    if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
+        return len(prompts)
+    return bool(prompts)
+
+
+def _note_list(inner: Callable[[], _ExtraArguments], body: _CompletionBody) -> _ExtraArguments:
+    sampling = inner()
+    if _is_hand_off(params := _params(sampling)) and _count(body.prompt) + _count(body.prompt_embeds) > 1:
+        return _with(sampling, {**params, LISTED: True})
+    return sampling
+
+
+class _AnswerOfSamples:
+    """The engine answers with the `kv_transfer_params` of the sample that ends last, and only one has any."""
+
+    def __init__(self, parent: object) -> None:
+        self._params: Params | None = None
+
+    def make_output(
+        self,
+        inner: Callable[..., object],
+        new_token_ids: object,
+        pooling_output: object,
+        finish_reason: object,
+        stop_reason: object,
+        kv_transfer_params: Params | None = None,
+    ) -> object:
+        self._params = kv_transfer_params or self._params
+        params = None if finish_reason is None else self._params
+        return inner(new_token_ids, pooling_output, finish_reason, stop_reason, params)
+
+
+def _note_sample(
+    inner: Callable[[_CoreRequest, object, object, int], None],
+    processor: _OutputStates,
+    request: _CoreRequest,
+    prompt: object,
+    parent_req: object = None,
+    request_index: int = 0,
+) -> None:
+    """The request goes to the engine core next."""
+    sampling = request.sampling_params
+    params = _params(sampling)
+    is_sample = parent_req is not None and _is_hand_off(params)
+    if sampling and is_sample:
+        request.sampling_params = _with(sampling, {**params, SAMPLE: request_index})
+    elif sampling and not isinstance(params, dict | None):
+        request.sampling_params = _with(sampling, None)  # The output processor of 0.35 reads it.
+    inner(request, prompt, parent_req, request_index)
+    if is_sample:
+        answer = state_of(parent_req, _AnswerOfSamples)
+        wrap(processor.request_states[request.request_id], "make_request_output", answer.make_output)
+
+
+@functools.cache
+def _patch_completions(module: ModuleType) -> None:
+    wrap(own_class(module, "CompletionRequest"), "to_sampling_params", _note_list)
+
+
+@functools.cache
+def _patch_outputs(module: ModuleType) -> None:
+    wrap(own_class(module, "OutputProcessor"), "add_request", _note_sample)
+
+
+HOOKS = (
+    Hook(
+        "vllm.entrypoints.openai.completion.protocol",
+        _patch_completions,
+        members("CompletionRequest", "to_sampling_params(...)", "prompt", "prompt_embeds"),
+    ),
+    Hook(
+        "vllm.v1.engine.output_processor",
+        _patch_outputs,
+        (
+            "OutputProcessor.add_request(request, prompt, parent_req, request_index, ...)",
+            "OutputProcessor.request_states",
+            "RequestState.make_request_output(new_token_ids, pooling_output, finish_reason, stop_reason, "
+            "kv_transfer_params, ...)",
+            "vllm.sampling_params:SamplingParams.extra_args",
+        ),
+    ),
+)

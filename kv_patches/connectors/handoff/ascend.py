@@ -1,0 +1,144 @@
+"""Checks a hand-off before one of vllm-ascend's Mooncake connectors acts on it.
+
+Symptom: a list of prompts is answered from another prompt's KV. A request that is meant for the other
+server, or has a field of `kv_transfer_params` missing, kills the engine or keeps its blocks for ever.
+
+Cause: the connectors take every field on trust, and ask for their role only in the workers.
+
+Rule: `check`.
+"""
+
+import functools
+import sys
+from typing import Any, Protocol
+
+from kv_patches.connectors.handoff import fields, fingerprint, gate
+from kv_patches.connectors.handoff.check import BLOCKS, Extent, Pairing, Terms
+from kv_patches.connectors.handoff.fields import COUNT, PORT, TEXT, Params, omissible, optional
+from kv_patches.dcp.layout import MAX_STAGE_RANKS
+from kv_patches.runtime import ASCEND, Message, Patch, defines, members, release
+from kv_patches.scheduler.releases import expects
+
+_FOLDER = "vllm_ascend.distributed.kv_transfer.kv_p2p"
+_V1, _HYBRID = f"{_FOLDER}.mooncake_connector", f"{_FOLDER}.mooncake_hybrid_connector"
+_LAYERWISE = f"{_FOLDER}.mooncake_layerwise_connector"
+
+
+def _is_node(entry: object) -> bool:
+    named = {"host": omissible(TEXT), "engine_id": omissible(TEXT), "handshake_port": omissible(PORT)}
+    return isinstance(entry, dict) and not fields.malformed(entry, named)
+
+
+RANKS = fields.whole_number(1, MAX_STAGE_RANKS)
+NODES = fields.map_of("a host, an engine_id and a handshake_port for each rank", _is_node)
+_ADDRESS = {"remote_engine_id": TEXT, "remote_host": TEXT, "remote_port": PORT}
+FIELDS = {
+    BLOCKS: fields.BLOCK_IDS,
+    **_ADDRESS,
+    "remote_request_id": TEXT,
+    "remote_ptp_size": optional(RANKS),
+    "remote_dcp_size": omissible(RANKS),
+    "remote_pcp_size": omissible(RANKS),
+    "remote_block_size": optional(fields.whole_number(0, 1 << 24)),
+    "num_prompt_blocks": omissible(COUNT),
+    "remote_multi_nodes_meta_mapping": optional(NODES),
+    "remote_group_page_tokens": optional(fields.list_of(COUNT)),
+    "remote_group_first_pages": optional(fields.list_of(COUNT)),
+    fingerprint.FIELD: fingerprint.TYPE,
+}
+PUSH_FIELDS = {
+    BLOCKS: fields.BLOCK_TABLES,
+    **_ADDRESS,
+    "remote_cached_tokens": COUNT,
+    "remote_block_size": fields.list_of(fields.whole_number(1)),
+    "remote_tp_size": RANKS,
+    "remote_dcp_size": RANKS,
+    "remote_pcp_size": RANKS,
+}
+"""What a layerwise decode server has the proxy send to the prefill server."""
+_VIRTUAL_FIELDS = {
+    BLOCKS: fields.FieldType("more than nothing", bool),
+    **dict.fromkeys((*_ADDRESS, "remote_request_id"), fields.ANYTHING),
+}
+
+
+class _AscendSchedulerHalf(Protocol):
+    vllm_config: Any
+    block_size: int
+
+
+def _extent(half: _AscendSchedulerHalf, params: Params, wanted: int) -> Extent:
+    size = params.get("remote_block_size") or half.block_size
+    return Extent(blocks=params.get("num_prompt_blocks") or None, block_sizes=[size])
+
+
+def _install_pulling(connector: gate.GatedConnector) -> None:
+    """The worker of a kv_both server reports neither a load nor a release."""
+    half: _AscendSchedulerHalf = connector.connector_scheduler
+    role = half.vllm_config.kv_transfer_config.kv_role
+    has_virtual_loads = hasattr(sys.modules[type(half).__module__].ReqMeta, "do_virtual")
+    terms = Terms(
+        Pairing.BY_ANSWER,
+        role,
+        loads=role == "kv_consumer",
+        hands_off=role == "kv_producer",
+        load_fields=FIELDS,
+        extent=functools.partial(_extent, half),
+        virtual_fields=_VIRTUAL_FIELDS if has_virtual_loads else None,
+    )
+    gate.Gate(connector, terms)
+
+
+def _install_layerwise(connector: gate.GatedConnector) -> None:
+    role = connector.connector_scheduler.vllm_config.kv_transfer_config.kv_role
+    terms = Terms(
+        Pairing.BY_CALLBACK,
+        role,
+        loads=role != "kv_producer",
+        hands_off=role == "kv_producer",
+        load_fields={"metaserver": TEXT},
+        hand_off_fields=PUSH_FIELDS,
+        virtual_fields={},
+    )
+    gate.Gate(connector, terms)
+
+
+_PULLING_SEAMS = members("MooncakeConnectorScheduler", "vllm_config", "block_size")
+
+PATCH = Patch(
+    name="worker.ascend-parameters",
+    symptom="With vllm-ascend's Mooncake, a request gets another prompt's KV, or kills the wrong server",
+    upstream=("https://github.com/vllm-project/vllm-ascend/issues/16723",),
+    engine=ASCEND,
+    offered=">=0.18",
+    tested=ASCEND.tested(">=0.18"),
+    not_needed={},
+    hooks=(
+        gate.hook(_V1, "MooncakeConnector", _install_pulling, _PULLING_SEAMS),
+        gate.hook(
+            _HYBRID,
+            "MooncakeConnector",
+            _install_pulling,
+            _PULLING_SEAMS,
+            when=defines(_HYBRID) | release(ASCEND, ">=0.23"),
+        ),
+        gate.hook(
+            _LAYERWISE,
+            "MooncakeLayerwiseConnector",
+            _install_layerwise,
+            ("MooncakeLayerwiseConnectorScheduler.vllm_config",),
+        ),
+        expects(f"{_V1}:ReqMeta.do_virtual", where=release(ASCEND, ">=0.35")),
+        *gate.SHARED_HOOKS,
+    ),
+    needs=gate.NEEDS,
+    connector="MooncakeConnectorV1",
+    other_connectors=("MooncakeHybridConnector", "MooncakeLayerwiseConnector"),
+    messages=(
+        "Got invalid KVTransferParams",
+        "assert self.kv_recv_thread is not None",
+        "KeyError: 'remote_cached_tokens'",
+        Message("assert num_external_tokens == 0", is_common=True),
+    ),
+    cause="The request's kv_transfer_params were incomplete, or meant for the other server",
+)

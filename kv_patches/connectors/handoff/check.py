@@ -1,0 +1,190 @@
+"""The check of a hand-off. It comes before any block is allocated, and knows no engine.
+
+A request may ask to load KV (`do_remote_prefill`), and to hand its own off (`do_remote_decode`).
+
+1. The connector hears of either only if this server has that role, and every field that the connector
+   reads has its type. Otherwise the request is computed here like any other.
+2. One hand-off serves one request: the first that names it. Of `n` samples that is the first sample. The
+   prompts of a list share one `kv_transfer_params`, which cannot say whose KV it names, so none loads.
+3. KV is loaded only if it has the size of the request's prompt and, where the prefill server gives one,
+   its fingerprint. It has no logprobs, so a request for those of its prompt loads none.
+4. A request that could load, and must not, has the prefill server's blocks released.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
+
+from kv_patches.connectors.handoff import fields, fingerprint
+from kv_patches.connectors.handoff.fields import Fields, Params
+from kv_patches.connectors.handoff.fingerprint import Prompt
+
+LOAD, HAND_OFF, BLOCKS = "do_remote_prefill", "do_remote_decode", "remote_block_ids"
+SAMPLE = "kv_patches_sample"
+"""The API server's note on each request of a body with `n` above 1: its index."""
+LISTED = "kv_patches_listed"
+"""Its note on each request of a body with several prompts."""
+REMEMBERED = 1 << 14
+"""How many hand-offs that have ended stay taken."""
+
+Owner = TypeVar("Owner")
+
+
+class Pairing(Enum):
+    """How the two halves of a request find each other."""
+
+    BY_ANSWER = auto()
+    """The router passes the prefill server's answer on. Without one, the decode server computes."""
+    BY_TRANSFER_ID = auto()
+    """The router gives both one `transfer_id`, and the decode server pulls whatever happens."""
+    BY_CALLBACK = auto()
+    """The decode server allocates, and then has the proxy ask a prefill server, which holds nothing."""
+
+
+class Extent(NamedTuple):
+    """How much KV a hand-off says that it has. None where it does not say."""
+
+    tokens: int | None = None
+    blocks: int | None = None
+    block_sizes: Sequence[int] = ()
+    """Those that the prefill server may have."""
+    lookahead: int = 0
+    """How many slots it may have allocated beyond the prompt."""
+
+    def misfit(self, wanted: int) -> str | None:
+        if self.tokens not in (None, wanted):
+            return f"the hand-off has {self.tokens} tokens, and this prompt needs {wanted}"
+        if self.blocks is not None and not any(
+            -(-wanted // size) <= self.blocks <= -(-(wanted + self.lookahead) // size)
+            for size in self.block_sizes
+        ):
+            return f"the hand-off has {self.blocks} blocks, which does not fit a prompt of {wanted} tokens"
+        return None
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What one connector can do on one server."""
+
+    pairing: Pairing
+    role: str
+    loads: bool
+    hands_off: bool
+    load_fields: Fields
+    hand_off_fields: Fields = field(default_factory=dict)
+    extent: Callable[[Params, int], Extent] = lambda params, wanted: Extent()
+    loads_and_hands_off: bool = False
+    """For one request."""
+    loads_last_turn: bool = False
+    """A prefill server loads what the decode server has kept of a conversation."""
+    virtual_fields: Fields | None = None
+    """What it needs of a benchmark's `do_virtual` request, which only pretends to load, if it has such."""
+
+
+class Action(Enum):
+    LOAD = auto()
+    RELEASE = auto()
+    """The connector hears of the hand-off, with no token to load."""
+    IGNORE = auto()
+
+
+@dataclass
+class Decision:
+    load: Action = Action.IGNORE
+    hands_off: bool = False
+    mistake: str | None = None
+    """Why something that was asked for is not done, if a router or a client could do better."""
+    is_final: bool = False
+    """Rules 2 and 3 do not apply."""
+
+    def hidden(self, pairing: Pairing) -> tuple[str, ...] | None:
+        """The fields that the connector must not see. None stands for all."""
+        if self.load is not Action.IGNORE:
+            return () if self.hands_off else (HAND_OFF,)
+        if not self.hands_off:
+            return None
+        return (LOAD, BLOCKS) if pairing is Pairing.BY_ANSWER else (LOAD,)
+
+
+class Needs(NamedTuple):
+    """What a request's own content says about loading it."""
+
+    local_prefill: bool = False
+    remote_prefill: bool = False
+    """This server lacks an input, so the request loads as it would on stock."""
+
+
+def asks_to_load(terms: Terms, params: Params) -> bool:
+    return bool(params.get(LOAD) or (terms.loads_last_turn and params.get(HAND_OFF) and params.get(BLOCKS)))
+
+
+def on_arrival(terms: Terms, params: Params, needs: Needs) -> Decision:
+    """The rules, as far as one request shows by itself."""
+    if params.get(LOAD) and params.get("do_virtual") and terms.virtual_fields is not None:
+        mistake = _objection(terms, terms.loads, params, terms.virtual_fields, LOAD)
+        return Decision(Action.IGNORE if mistake else Action.LOAD, mistake=mistake, is_final=True)
+    decision = Decision(is_final=needs.remote_prefill)
+    # The proxy finds a request by its id, and a sample has another.
+    is_lost = terms.pairing is Pairing.BY_CALLBACK and SAMPLE in params
+    is_ambiguous = is_lost or bool(params.get(LISTED))
+    if asks_to_load(terms, params):
+        decision.mistake = _objection(terms, terms.loads, params, terms.load_fields, LOAD)
+        if not (decision.mistake or is_ambiguous or needs.local_prefill):
+            decision.load = Action.LOAD
+        elif not decision.mistake and terms.pairing is not Pairing.BY_CALLBACK:
+            decision.load = Action.RELEASE
+    if params.get(HAND_OFF):
+        mistake = _objection(terms, terms.hands_off, params, terms.hand_off_fields, HAND_OFF)
+        if decision.load is not Action.IGNORE and not terms.loads_and_hands_off:
+            mistake = mistake or f"this connector cannot do both {LOAD} and {HAND_OFF} for one request"
+        is_awaited = terms.pairing is Pairing.BY_TRANSFER_ID or not is_ambiguous
+        decision.hands_off = not mistake and is_awaited and not params.get(SAMPLE)
+        decision.mistake = decision.mistake or mistake
+    if not (params.get(LOAD) or decision.hands_off):
+        decision.load = Action.IGNORE  # The last turn is loaded only under HAND_OFF.
+    return decision
+
+
+def _objection(terms: Terms, has_role: bool, params: Params, listed: Fields, flag: str) -> str | None:
+    return fields.malformed(params, listed) if has_role else f"{flag} is not for a {terms.role}"
+
+
+def misfit(terms: Terms, params: Params, wanted: int, prompt: Callable[[], Prompt]) -> str | None:
+    """Rule 3, for a request whose first `wanted` tokens the connector would load."""
+    reason, offer = terms.extent(params, wanted).misfit(wanted), params.get(fingerprint.FIELD)
+    if reason or offer is None or terms.pairing is not Pairing.BY_ANSWER:
+        return reason
+    return fingerprint.mismatch(offer, fingerprint.needed(prompt(), wanted))
+
+
+def name_of(terms: Terms, params: Params) -> Hashable:
+    """Of a hand-off whose fields have their types. A prefill server may use a request's id again."""
+    if terms.pairing is Pairing.BY_TRANSFER_ID:
+        return hash(params["transfer_id"])
+    tables = map(tuple, fields.block_tables(params[BLOCKS]))
+    lease = str(params.get("remote_blocks_expiry_time"))
+    return hash((params["remote_engine_id"], params["remote_request_id"], lease, *tables))
+
+
+class Claims(Generic[Owner]):
+    """Rule 2: whose each hand-off is."""
+
+    def __init__(self) -> None:
+        self._owners: WeakValueDictionary[Hashable, Owner] = WeakValueDictionary()
+        self._ended: OrderedDict[Hashable, None] = OrderedDict()
+
+    def take(self, name: Hashable, owner: Owner) -> bool:
+        return name not in self._ended and self._owners.setdefault(name, owner) is owner
+
+    def owner(self, name: Hashable) -> Owner | None:
+        return self._owners.get(name)
+
+    def end(self, name: Hashable, stays_taken: bool) -> None:
+        del self._owners[name]
+        if stays_taken:
+            self._ended[name] = None
+        if len(self._ended) > REMEMBERED:
+            self._ended.popitem(last=False)

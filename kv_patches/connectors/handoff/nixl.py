@@ -1,0 +1,125 @@
+"""Checks a hand-off before `NixlConnector` acts on it.
+
+Symptom: a list of prompts is answered from another prompt's KV, which stays in the prefix cache. A longer
+prompt, or `kv_transfer_params` with a field missing or empty, kills the decode engine.
+
+Cause: the connector promises to load the whole prompt from whatever blocks the request names.
+
+Rule: `check`. NIXL lets a server of any role do either half. The push connector is left as it is.
+"""
+
+import functools
+from typing import Any, Protocol
+
+from kv_patches.connectors.handoff import fields, fingerprint, gate
+from kv_patches.connectors.handoff.check import BLOCKS, Extent, Pairing, Terms
+from kv_patches.connectors.handoff.fields import COUNT, NUMBER, TEXT, Params, omissible, optional
+from kv_patches.dcp.layout import MAX_STAGE_RANKS
+from kv_patches.runtime import VLLM, Hook, Message, Patch, Side, Sign, defines, members, release
+from kv_patches.scheduler.releases import expects
+
+_PACKAGE = "vllm.distributed.kv_transfer.kv_connector.v1"
+_SINGLE, _CONNECTOR = f"{_PACKAGE}.nixl_connector", f"{_PACKAGE}.nixl.connector"
+_PACKAGED = f"{_PACKAGE}.nixl.scheduler:NixlConnectorScheduler"
+_PULLING = f"{_PACKAGE}.nixl.pull_scheduler:NixlPullConnectorScheduler"
+
+_RANKS = omissible(fields.whole_number(1, MAX_STAGE_RANKS))
+FIELDS = {
+    "remote_engine_id": TEXT,
+    "remote_request_id": TEXT,
+    "remote_host": TEXT,
+    "remote_port": fields.PORT_OR_DIGITS,
+    "tp_size": _RANKS,
+    "pp_size": _RANKS,
+    "dcp_size": _RANKS,
+    "remote_num_tokens": optional(COUNT),
+    "remote_block_size": optional(COUNT),
+    "remote_blocks_expiry_time": optional(NUMBER),
+    "remote_lease_extension": optional(NUMBER),
+    "remote_registration_generation": omissible(COUNT),
+    fingerprint.FIELD: fingerprint.TYPE,
+}
+
+
+class _NixlSchedulerHalf(Protocol):
+    vllm_config: Any
+    block_size: int
+    use_host_buffer: bool
+    _is_hma_required: bool
+    blocks_per_sw: list[int]
+
+
+@functools.cache
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
+
+
+def _extent(half: _NixlSchedulerHalf, params: Params, wanted: int) -> Extent:
+    """A hand-off does not give its block size, which may be a fraction of this server's."""
+    tokens, [table, *others] = params.get("remote_num_tokens") or None, params[BLOCKS]
+    if half._is_hma_required or others:
+        return Extent(tokens)
+    parallel, drafts = half.vllm_config.parallel_config, half.vllm_config.speculative_config
+    size = half.block_size * parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    # The releases that give their DCP size also pair larger blocks with smaller ones.
+    if tokens and "dcp_size" in params and len(table) * size < wanted:
+        return Extent(tokens)
+    return Extent(tokens, len(table), _divisors(size), drafts.num_speculative_tokens + 1 if drafts else 0)
+
+
+def _install(connector: gate.GatedConnector) -> None:
+    half: _NixlSchedulerHalf = connector.connector_scheduler
+    # With a buffer on the host, the connector saves for a hand-off in place of starting the load.
+    does_both = not half.use_host_buffer
+    # Only an MLA model's cache groups may differ from those of its peer.
+    is_mla = half.vllm_config.model_config.use_mla
+    tables = fields.BLOCK_TABLES if is_mla else fields.block_tables_for(len(half.blocks_per_sw))
+    terms = Terms(
+        Pairing.BY_ANSWER,
+        half.vllm_config.kv_transfer_config.kv_role,
+        loads=True,
+        hands_off=True,
+        load_fields={BLOCKS: tables, **FIELDS},
+        extent=functools.partial(_extent, half),
+        loads_and_hands_off=does_both,
+        loads_last_turn=does_both and getattr(half, "is_bidirectional_kv_xfer_enabled", False),
+    )
+    gate.Gate(connector, terms)
+
+
+def _hook(module: str, connector: str, half: str, when: Sign) -> Hook:
+    seams = members(half, "vllm_config", "block_size", "use_host_buffer", "_is_hma_required", "blocks_per_sw")
+    return gate.hook(module, connector, _install, seams, when)
+
+
+_SPLIT = defines(f"{_PACKAGE}.nixl.pull_scheduler")
+
+PATCH = Patch(
+    name="worker.nixl-parameters",
+    symptom="With NIXL, a request gets another prompt's KV, or its kv_transfer_params kill the engine",
+    upstream=(),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.18"),
+    not_needed={},
+    hooks=(
+        _hook(_CONNECTOR, "NixlPullConnector", _PULLING, when=_SPLIT),
+        _hook(_CONNECTOR, "NixlConnector", _PACKAGED, when=defines(_CONNECTOR) & ~_SPLIT),
+        _hook(_SINGLE, "NixlConnector", "NixlConnectorScheduler", when=~defines(_CONNECTOR)),
+        expects(f"{_PULLING}.is_bidirectional_kv_xfer_enabled", where=_SPLIT),
+        expects(f"{_PACKAGED}.is_bidirectional_kv_xfer_enabled", where=release(VLLM, ">=0.21") & ~_SPLIT),
+        *gate.SHARED_HOOKS,
+    ),
+    needs=(*gate.NEEDS, "worker.nixl-failures"),
+    connector="NixlConnector",
+    messages=(
+        "Got invalid KVTransferParams: ",
+        "assert num_local_blocks <= len(remote_group)",
+        "assert num_local_blocks <= num_remote_blocks",
+        "assert num_decode_blocks <= len(prefill_group)",
+        Message("assert num_external_tokens == 0", is_common=True),
+        Message("KeyError: 'remote_...", within="add_new_req_to_recv"),
+    ),
+    cause="The request's kv_transfer_params were incomplete, or named the KV of another prompt",
+    side=Side.DECODE,
+)

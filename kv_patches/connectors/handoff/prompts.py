@@ -1,0 +1,110 @@
+"""Reads the engine's request as a `Prompt`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from kv_patches.connectors.handoff.check import Needs
+from kv_patches.connectors.handoff.fields import Params
+from kv_patches.connectors.handoff.fingerprint import Prompt
+from kv_patches.runtime import VLLM, members, release
+from kv_patches.scheduler.releases import expects
+
+_MEDIA, _SETTINGS = "vllm.multimodal.inputs", "vllm.config.multimodal:MultiModalConfig"
+SEAMS = (
+    *members(
+        "vllm.v1.request:Request",
+        "kv_transfer_params",
+        "prompt_token_ids",
+        "prompt_embeds",
+        "all_token_ids",
+        "num_prompt_tokens",
+        "num_computed_tokens",
+        "max_tokens",
+        "lora_request",
+        "mm_features",
+        "sampling_params",
+        "status",
+    ),
+    *members(f"{_MEDIA}:MultiModalFeatureSpec", "identifier", "mm_hash", "mm_position"),
+    *members(_SETTINGS, "mm_processor_cache_gb", "mm_processor_kwargs", "media_io_kwargs"),
+    f"{_MEDIA}:PlaceholderRange.offset",
+    "vllm.lora.request:LoRARequest.lora_name",
+    "vllm.sampling_params:SamplingParams.prompt_logprobs",
+    "vllm.v1.utils:tensor_data(tensor)",
+)
+HOOKS = (
+    expects(f"{_SETTINGS}.mm_hasher_algorithm", where=release(VLLM, ">=0.27")),
+    expects(f"{_MEDIA}:MultiModalFeatureSpec.is_metadata_only", where=release(VLLM, ">=0.35")),
+)
+
+
+class _Placeholder(Protocol):
+    offset: int
+
+
+class _MediaInput(Protocol):
+    identifier: str
+    mm_hash: str | None
+    mm_position: _Placeholder
+
+
+class _LoRA(Protocol):
+    lora_name: str
+
+
+class _PromptScoring(Protocol):
+    prompt_logprobs: int | None
+
+
+class HandedRequest(Protocol):
+    request_id: str
+    kv_transfer_params: Params | None
+    prompt_token_ids: Sequence[int] | None
+    prompt_embeds: Any
+    all_token_ids: Sequence[int]
+    num_prompt_tokens: int
+    num_computed_tokens: int
+    max_tokens: int
+    lora_request: _LoRA | None
+    mm_features: Sequence[_MediaInput]
+    sampling_params: _PromptScoring | None
+    status: Any
+
+
+def media_hashing(config: Any) -> str:
+    """Of a `VllmConfig`. With no cache for them, the engine numbers its inputs and does not hash them."""
+    import vllm
+
+    settings = config.model_config.multimodal_config
+    if settings is None or not (settings.mm_processor_cache_gb or config.cache_config.enable_prefix_caching):
+        return ""
+    algorithm = os.environ.get("VLLM_MM_HASHER_ALGORITHM"), getattr(settings, "mm_hasher_algorithm", None)
+    options = settings.mm_processor_kwargs, settings.media_io_kwargs
+    return repr((vllm.__version__, config.model_config.model, algorithm, options))
+
+
+def prompt_of(request: HandedRequest, hashing: str, length: int = 0) -> Prompt:
+    """With as much of its answer as makes `length` tokens."""
+    from vllm.v1.utils import tensor_data
+
+    def rows(start: int, end: int) -> memoryview:
+        return memoryview(tensor_data(request.prompt_embeds[start:end]))
+
+    has_answer = length > request.num_prompt_tokens
+    return Prompt(
+        request.all_token_ids[:length] if has_answer else request.prompt_token_ids or (),
+        request.lora_request.lora_name if request.lora_request else None,
+        [(each.mm_position.offset, each.mm_hash or each.identifier) for each in request.mm_features],
+        hashing,
+        None if request.prompt_embeds is None else rows,
+    )
+
+
+def needs_of(request: HandedRequest) -> Needs:
+    """No connector loads a prompt of only embeddings. From 0.35 a router may send only an image's shape."""
+    is_scored = request.sampling_params is not None and request.sampling_params.prompt_logprobs is not None
+    return Needs(
+        local_prefill=is_scored or request.prompt_token_ids is None,
+        remote_prefill=any(getattr(each, "is_metadata_only", False) for each in request.mm_features),
+    )
