@@ -99,8 +99,7 @@ def _probe(arguments: argparse.Namespace, report: ProbeReport, out: Console) -> 
     out.print(f"Prefill: {report.prefill}\nDecode:  {report.decode}\n")
     if report.prefill.version != report.decode.version:
         report.notes.append("The two servers do not show the same version of kv-patches")
-    if bootstrap and _look_swapped(prefill, decode, bootstrap):
-        raise CannotProbe("--prefill and --decode look swapped, which would kill a stock Mooncake server")
+    _refuse_swap(prefill, decode, bootstrap)
     report.model = _model(arguments.model, sides)
     sizes = [size for side in sides if (size := arguments.block_size or side.block_size)]
     if not sizes:
@@ -128,12 +127,16 @@ def _probe(arguments: argparse.Namespace, report: ProbeReport, out: Console) -> 
         _check_strength(prober, report)
 
 
-def _look_swapped(prefill: Endpoint, decode: Endpoint, bootstrap: Endpoint) -> bool:
-    """No server shows its role. But the bootstrap server runs on the prefill side, and only decode pulls."""
-    hosts = [urlsplit(each.url).hostname for each in (prefill, decode, bootstrap)]
+def _refuse_swap(prefill: Endpoint, decode: Endpoint, bootstrap: Endpoint | None) -> None:
+    """A swap would kill a stock Mooncake server, and no server shows its role."""
+    hosts = [urlsplit(each.url).hostname for each in (prefill, decode, bootstrap or prefill)]
     if hosts[0] != hosts[1] == hosts[2]:
-        return True
-    return pulls.loaded_share(prefill.metrics()) > 0.9 and not pulls.loaded_share(decode.metrics())
+        raise CannotProbe("--prefill and --decode look swapped: --bootstrap is on the host of --decode")
+    if pulls.has_loaded(prefill.metrics()) and not pulls.has_loaded(decode.metrics()):
+        raise CannotProbe(
+            "--prefill and --decode look swapped: only the first has ever loaded KV. "
+            "If they are right, send one request through your router first"
+        )
 
 
 def _model(wanted: str | None, sides: tuple[ServerIdentity, ServerIdentity]) -> str:

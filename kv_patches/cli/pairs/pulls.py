@@ -50,6 +50,5 @@ def evidence(before: MetricsPage, after: MetricsPage, cached_tokens: int | None,
     return PullEvidence.CONFIRMED if is_proof else PullEvidence.LIKELY
 
 
-def loaded_share(page: MetricsPage) -> float:
-    """Of all the prompt tokens that the server did not have in its own cache."""
-    return page.total(_LOADED) / max(1, page.total(_NEEDED))
+def has_loaded(page: MetricsPage) -> bool:
+    return page.total(_LOADED) > 0

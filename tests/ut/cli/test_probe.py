@@ -151,7 +151,7 @@ def test_with_mooncake_each_pull_names_the_dp_rank_that_was_asked_and_the_bootst
 
 
 def test_a_mooncake_pair_that_looks_swapped_gets_no_request(probe, prefill, decode):
-    prefill.counters.update(loaded=100, needed=100)
+    prefill.counters.update(loaded=100, needed=900)
     code, report = probe("--bootstrap", prefill.url)
     assert (code, completions(prefill) + completions(decode)) == (2, [])
     assert "swapped" in report["summary"]
