@@ -71,6 +71,8 @@ def _read(path: str, search: Search) -> None:
         for chunk in text.chunks(file):
             search.feed(chunk)
             bar.advance(task, len(chunk))
+    if not bar.tasks[0].completed:
+        err.print(f"{'Standard input' if is_input else display.printable(path)} is empty.", style="yellow")
 
 
 def _explain(log: str, finding: Finding, facts: Facts) -> Explanation:

@@ -330,7 +330,7 @@ PATCH = rule(
 
 KV_DELIVERY_PATCH = rule(
     name="scheduler.kv-delivery",
-    symptom="A prefill server under memory pressure answers 200, and the decode server waits for ever",
+    symptom="A prefill server under memory pressure answers 200, and the decode server hangs or dies",
     upstream=(Cure(releases.KV_DELIVERY_FIX),),
     tested=VLLM.tested(">=0.18,<0.27"),
     not_needed={"this build's scheduler honours requires_kv_delivery": releases.HONOURS_KV_DELIVERY},

@@ -211,6 +211,12 @@ def test_an_unreadable_log_is_named_and_the_others_are_still_read(tmp_path, caps
     assert "scheduler.kv-delivery" in shown.out
 
 
+def test_an_empty_log_is_not_taken_for_a_healthy_one(tmp_path, capsys):
+    (tmp_path / "log").touch()
+    assert main(["explain", str(tmp_path / "log")]) == 0
+    assert "log is empty" in capsys.readouterr().err
+
+
 def test_a_dash_reads_standard_input():
     arguments = [sys.executable, "-m", "kv_patches.cli", "explain", "--json", "-"]
     report = json.loads(subprocess.check_output(arguments, input=NO_BLOCKS.encode()))
