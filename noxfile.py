@@ -51,7 +51,9 @@ SERVER_SUITES = [
 ]
 MATRIX_SERVERS = {name: [PRESSURE, BACKLOG] for name in ("vllm-0.18.0", "vllm-0.23.0", VLLM, NEWEST)}
 MATRIX_SERVERS |= dict.fromkeys(("omni-0.28.0", "omni-0.30.0", "omni-0.32.0rc1"), OMNI_SERVERS)
-MATRIX_SERVERS |= dict.fromkeys(("ascend-0.18.0", "ascend-0.23.0.post1"), ASCEND_SERVERS)
+MATRIX_SERVERS |= {
+    name: [*ASCEND_SERVERS, "tests/ut/ascend_schedulers"] for name in ("ascend-0.18.0", "ascend-0.23.0.post1")
+}
 BENCHMARKS = [
     (VLLM, "scheduler_step"),
     (VLLM, "start_up"),

@@ -18,9 +18,8 @@ from kv_patches.scheduler.protocols import Scheduler
 
 NAME = "scheduler.ascend-producer-preemption"
 _DELIVERY = "scheduler.kv-delivery"
-_P2P = "vllm_ascend.distributed.kv_transfer.kv_p2p"
 
-PROVED = {f"{_P2P}.mooncake_connector", f"{_P2P}.mooncake_hybrid_connector"}
+PROVED = {*releases.ASCEND_MOONCAKE_MODULES}
 """By module, so a connector that derives from one of them is not among them."""
 
 

@@ -36,6 +36,9 @@ CONNECTOR = f"{CONNECTORS}.base:KVConnectorBase_V1"
 MULTI_CONNECTOR = f"{CONNECTORS}.multi_connector:MultiConnector"
 BALANCE_MODULE = "vllm_ascend.patch.platform.patch_balance_schedule"
 RECOMPUTE_MODULE = "vllm_ascend.core.recompute_scheduler"
+ASCEND_MOONCAKE_MODULES = tuple(
+    f"vllm_ascend.distributed.kv_transfer.kv_p2p.{name}_connector" for name in ("mooncake", "mooncake_hybrid")
+)
 OMNI_MODULE = "vllm_omni.core.sched.omni_ar_scheduler"
 OMNI_SCHEDULER = f"{OMNI_MODULE}:OmniARScheduler"
 

@@ -32,7 +32,9 @@ from kv_patches.runtime import (
     members,
     mentions,
     own_class,
+    wrap,
 )
+from kv_patches.runtime.patch import ServerConfig
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler import releases, waiting
 from kv_patches.scheduler.attach import rule
@@ -294,6 +296,21 @@ def _declare(address: str, *seams: str, optional: bool = False) -> Hook:
     return Hook(home, apply, (name, *seams), when=defines(home) if optional else ALWAYS)
 
 
+def _give_its_role(home: str) -> Hook:
+    """Up to 0.25 vllm-ascend's Mooncake connectors skip the base class's __init__, and so cannot say."""
+    address = f"{home}:MooncakeConnector.__init__"
+
+    def build(init: Callable[[ServerConfig], None], connector: object, vllm_config: ServerConfig) -> None:
+        init(vllm_config)
+        vars(connector)["_kv_transfer_config"] = vllm_config.kv_transfer_config
+
+    def apply(module: ModuleType) -> None:
+        wrap(own_class(module, "MooncakeConnector"), "__init__", build)
+
+    lacks_it = defines(address) & ~mentions(address, "super") & ~mentions(address, "_kv_transfer_config")
+    return Hook(home, apply, (f"{address}(vllm_config, ...)",), when=lacks_it)
+
+
 def _declare_over_backport(module: ModuleType) -> None:
     """vllm-ascend sets read-only properties that fail on a connector without a transfer config."""
     for name in _IN_BACKPORT:
@@ -342,6 +359,7 @@ KV_DELIVERY_PATCH = rule(
         _declare(releases.CONNECTOR, "KVConnectorBase_V1._kv_transfer_config"),
         _declare(releases.MULTI_CONNECTOR, "MultiConnector._connectors"),
         *(_declare(address, optional=True) for address in _BEST_EFFORT),
+        *map(_give_its_role, releases.ASCEND_MOONCAKE_MODULES),
         Hook(_ASCEND_BACKPORT, _declare_over_backport, _IN_BACKPORT, when=defines(_ASCEND_BACKPORT)),
     ),
     cause="The prefill server preempted the request in its last step, and handed off no blocks for it",

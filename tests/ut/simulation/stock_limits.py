@@ -24,7 +24,7 @@ def sends_back(setup):
 
 
 def spare_blocks(setup):
-    """vllm-ascend 0.23 admits a hybrid model's load only with room for one more state."""
+    """vllm-ascend 0.23 asks for one more state than a hybrid model uses."""
     return setup.npu and setup.recurrent and before("0.26")
 
 
