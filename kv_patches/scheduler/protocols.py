@@ -23,6 +23,8 @@ class Request(Protocol):
     num_output_placeholders: int
     num_preemptions: int
     kv_transfer_params: Any
+    block_hashes: list[bytes]
+    skip_reading_prefix_cache: bool
 
     def is_finished(self) -> bool: ...
 
@@ -40,6 +42,8 @@ class Block(Protocol):
     block_hash: bytes | None
     is_null: bool
 
+    def reset_hash(self) -> None: ...
+
 
 class KVCacheBlocks(Protocol):
     blocks: Sequence[Sequence[Block]]
@@ -48,6 +52,7 @@ class KVCacheBlocks(Protocol):
 class BlockPool(Protocol):
     blocks: list[Block]
     null_block: Block
+    hash_block_size: int
 
     def get_num_free_blocks(self) -> int: ...
     def touch(self, blocks: Sequence[Block]) -> None: ...
@@ -63,6 +68,7 @@ class CacheGroupManager(Protocol):
 class KVCacheCoordinator(Protocol):
     single_type_managers: Sequence[CacheGroupManager]
     get_num_blocks_to_allocate: Callable[..., int]
+    find_longest_cache_hit: Callable[[list[bytes], int], tuple[Sequence[Sequence[Block]], int]]
 
 
 class KVCacheManager(Protocol):

@@ -53,7 +53,8 @@ class Setup:
     windows: tuple[int | None, ...] = (None,)
     """One cache group each: a sliding window, or None for full attention."""
     recurrent: bool = False
-    """One more group, for the states of a hybrid model's Mamba or GDN layers."""
+    """One more group, for the states of a hybrid model's Mamba or GDN layers. With prefix caching, it
+    keeps the state at the end of a block, as `--mamba-cache-mode align` does."""
     pooling: bool = False
     """An embedding model."""
     transfer: dict[str, Any] | None = None
@@ -65,6 +66,10 @@ class Setup:
     @property
     def uses_v2_runner(self) -> bool:
         return self.v2_runner or not HAS_V1_RUNNER
+
+    @property
+    def recurrent_block_size(self) -> int | None:
+        return (self.block_size if self.prefix_caching else MAX_MODEL_LEN) if self.recurrent else None
 
 
 class _Weightless(torch.nn.Module):
@@ -155,7 +160,8 @@ def make_config(setup: Setup) -> Any:
             block_size=setup.block_size,
             num_gpu_blocks=setup.pool + 1,
             num_gpu_blocks_override=setup.pool + 1,
-            mamba_block_size=MAX_MODEL_LEN if setup.recurrent else None,
+            mamba_block_size=setup.recurrent_block_size,
+            mamba_cache_mode="align" if setup.recurrent and setup.prefix_caching else "none",
             enable_prefix_caching=setup.prefix_caching,
         ),
         parallel_config=changed(

@@ -14,6 +14,7 @@ from vllm.distributed import get_pp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
 from vllm.model_executor.layers.pooler import PoolingParamsUpdate
 from vllm.sequence import IntermediateTensors
 from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
@@ -181,6 +182,14 @@ class Recurrent(Layer, MambaBase):
 
     mamba_type = MambaSpec.mamba_type
 
+    def __init__(self, name: str, block_size: int, tokens_per_state: int | None) -> None:
+        super().__init__(name, block_size)
+        self._tokens_per_state = tokens_per_state or engine.MAX_MODEL_LEN
+
+    def _states_at(self, table: Sequence[int], end: int) -> Sequence[int]:
+        """The blocks of a request that has reached `end`. The runner copies its state there beforehand."""
+        return table[(end - 1) // self._tokens_per_state :]
+
     def get_attn_backend(self) -> type:
         return _RecurrentBackend
 
@@ -191,18 +200,18 @@ class Recurrent(Layer, MambaBase):
         return (torch.float32,)
 
     def run(self, row: Row, hidden: list[list[int]]) -> None:
-        cache = self.cache
-        state = int(cache[row.table[(row.accepted or 1) - 1], 0]) if row.context else START
+        cache, table = self.cache, self._states_at(row.table, row.context + len(row.tokens))
+        state = int(cache[table[(row.accepted or 1) - 1], 0]) if row.context else START
         for count, index in enumerate(row.tokens):
-            block = row.table[count if row.accepted else 0]
+            block = table[count if row.accepted else 0]
             cache[block, 0] = state = self.advance(hidden[index], state)
             self.written.add(block)
 
     def blocks(self, table: Sequence[int], positions: range) -> set[int]:
-        return {table[0]} if positions else set()
+        return {self._states_at(table, positions.stop)[0]} if positions else set()
 
     def load(self, table: Sequence[int], positions: range, chain: Sequence[int]) -> None:
-        self.cache[table[0], 0] = chain[positions.stop]
+        self.cache[self._states_at(table, positions.stop)[0], 0] = chain[positions.stop]
 
 
 class _LastToken(torch.nn.Module):
@@ -234,7 +243,7 @@ class ScriptedModel(torch.nn.Module):
         count = len(setup.windows) + setup.recurrent
         names = (f"layers.{self._stage.rank_in_group * count + index}" for index in range(count))
         self.stack: list[Layer] = [Attention(next(names), setup.block_size, each) for each in setup.windows]
-        self.stack += [Recurrent(name, setup.block_size) for name in names]
+        self.stack += [Recurrent(name, setup.block_size, setup.recurrent_block_size) for name in names]
         vllm_config.compilation_config.static_forward_context.update({each.name: each for each in self.stack})
         self.is_pooling_model = setup.pooling
         self.pooler = _LastToken()
@@ -265,6 +274,12 @@ class ScriptedModel(torch.nn.Module):
 
     def compute_logits(self, hidden_states: Any) -> Any:
         return _LOGITS[hidden_states[:, LIKELIEST].long()]
+
+    def get_mamba_state_copy_func(self) -> tuple[Any, ...]:
+        return (get_temporal_copy_spec,)
+
+    def get_mamba_state_copy_funcs(self, kinds: Sequence[object]) -> dict[object, tuple[Any, ...]]:
+        return dict.fromkeys(kinds, self.get_mamba_state_copy_func())
 
     def make_empty_intermediate_tensors(self, batch_size: int, **placement: object) -> Any:
         return IntermediateTensors({"hidden": torch.zeros(batch_size, engine.HIDDEN_SIZE)})

@@ -1,0 +1,144 @@
+"""Symptom: with prefix caching and any KV connector, a model with Mamba or GDN layers gives wrong tokens.
+
+Cause: with a connector, the scheduler looks up each cache group by itself and takes the longest hit. It
+counts on the connector to bring the recurrent state. If nothing is loaded, the request goes on from the
+attention layers' hit with a state that is empty.
+
+Rule: a hit goes beyond what every group has only for a request that loads its prompt from a prefill
+server, and only if the full-attention groups have all of it.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from types import ModuleType
+from weakref import WeakSet
+
+from kv_patches.runtime import (
+    VLLM,
+    Cure,
+    Hook,
+    Intervention,
+    Patch,
+    activity,
+    members,
+    mentions,
+    own_class,
+    wrap,
+)
+from kv_patches.scheduler import releases
+from kv_patches.scheduler.protocols import Block, KVCacheBlocks, Request, Result, Scheduler
+
+NAME = "scheduler.hybrid-hits"
+SHORTENED = Intervention("hits_shortened", "Prefix-cache hits that were cut to what every cache group has")
+
+Hits = tuple[Sequence[Sequence[Block]], Sequence[int]]
+"""The blocks and the tokens that were found, for each cache group."""
+
+
+class HybridHits:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._manager = scheduler, scheduler.kv_cache_manager
+        self._windows = releases.window_groups(scheduler)
+        self._needs_a_load: Request | None = None
+        self._had_no_load: WeakSet[Request] = WeakSet()
+        self._for_this_pass = ExitStack()
+        wrap(self._manager.coordinator, "find_longest_cache_hit_per_group", self._look_up)
+        wrap(scheduler, "schedule", self._schedule)
+
+    def _schedule(self, schedule: Callable[[], Result]) -> Result:
+        with self._for_this_pass:
+            return schedule()
+
+    def _look_up(
+        self,
+        look_up: Callable[[list[bytes], int], Hits],
+        block_hashes: list[bytes],
+        max_cache_hit_length: int,
+    ) -> Hits:
+        blocks, lengths = look_up(block_hashes, max_cache_hit_length)
+        self._needs_a_load = None
+        # vllm-ascend 0.24's own lookup gives one number, to its own schedulers.
+        if isinstance(lengths, int) or not max(lengths):
+            return blocks, lengths
+        requests = reversed(self._scheduler.requests.values())
+        request = next(each for each in requests if each.block_hashes is block_hashes)
+        if request.skip_reading_prefix_cache:
+            return self._manager.empty_kv_cache_blocks.blocks, [0]
+        if min(lengths) == max(lengths):
+            return blocks, lengths
+        if self._can_go_beyond(request, lengths):
+            self._needs_a_load = request
+            self._for_this_pass.close()
+            self._for_this_pass.enter_context(wrap(self._manager, "allocate_slots", self._allocate))
+            return blocks, lengths
+        blocks, length, *_ = self._manager.coordinator.find_longest_cache_hit(
+            block_hashes, max_cache_hit_length
+        )
+        SHORTENED.record(
+            "request %r has a hit of %d tokens, not %d", request.request_id, length, max(lengths)
+        )
+        return blocks, [length]
+
+    def _can_go_beyond(self, request: Request, lengths: Sequence[int]) -> bool:
+        params = request.kv_transfer_params
+        return (
+            isinstance(params, dict)
+            and bool(params.get("do_remote_prefill"))
+            and request not in self._had_no_load
+            and all(
+                length == max(lengths) for group, length in enumerate(lengths) if group not in self._windows
+            )
+        )
+
+    def _allocate(
+        self, allocate: Callable[..., KVCacheBlocks | None], request: Request, *args: object, **kwargs: object
+    ) -> KVCacheBlocks | None:
+        """The connector has had its say. If it loads nothing after all, the next pass looks up again."""
+        if request is self._needs_a_load and not kwargs.get("num_external_computed_tokens"):
+            self._had_no_load.add(request)
+            return None
+        return allocate(request, *args, **kwargs)
+
+
+def _build(init: Callable[..., None], scheduler: Scheduler, *args: object, **kwargs: object) -> None:
+    init(*args, **kwargs)
+    is_hybrid = hasattr(scheduler.kv_cache_manager.coordinator, "find_longest_cache_hit_per_group")
+    if scheduler.connector is not None and is_hybrid and vars(scheduler)["has_mamba_layers"]:
+        activity.mark(NAME)
+        HybridHits(scheduler)
+
+
+def _apply(module: ModuleType) -> None:
+    wrap(own_class(module, "Scheduler"), "__init__", _build)
+
+
+_SEAMS = (
+    *releases.WINDOW_SEAMS,
+    *members("Scheduler", "__init__(...)", "schedule(...)", "connector", "has_mamba_layers", "requests"),
+    *members(
+        "vllm.v1.core.kv_cache_coordinator:HybridKVCacheCoordinator",
+        "find_longest_cache_hit_per_group(block_hashes, max_cache_hit_length)",
+        "find_longest_cache_hit(block_hashes, max_cache_hit_length)",
+    ),
+    f"{releases.MANAGER}.allocate_slots(request, num_new_tokens, num_new_computed_tokens, "
+    "new_computed_blocks, num_lookahead_tokens, num_external_computed_tokens, ...)",
+    f"{releases.MANAGER}.empty_kv_cache_blocks",
+    *members(releases.REQUEST, "block_hashes", "kv_transfer_params", "skip_reading_prefix_cache"),
+)
+
+PATCH = Patch(
+    name=NAME,
+    symptom="With prefix caching and any connector, a model with Mamba or GDN layers gives wrong tokens",
+    upstream=(*releases.links("issues", 46453, 50454), *map(Cure, releases.links("pull", 48425))),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.24,<0.27"),
+    not_needed={
+        "this build takes a hit that every cache group has, unless a load brings the rest": mentions(
+            releases.SCHEDULER, "get_computed_blocks"
+        )
+        & ~mentions(releases.SCHEDULER, "find_longest_cache_hit_per_group")
+    },
+    hooks=(Hook(releases.MODULE, _apply, _SEAMS),),
+    active_if=activity.when_marked,
+)
