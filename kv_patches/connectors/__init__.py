@@ -5,10 +5,13 @@ from kv_patches.connectors import (
     ascend_mooncake,
     ascend_store,
     handoff,
+    lmcache,
     mooncake,
     mooncake_store,
     multi,
     nixl,
+    offloading,
+    simple_offload,
 )
 from kv_patches.runtime import Patch
 
@@ -17,6 +20,9 @@ PATCHES: tuple[Patch, ...] = (
     *handoff.PATCHES,
     *mooncake.PATCHES,
     *mooncake_store.PATCHES,
+    *offloading.PATCHES,
+    *simple_offload.PATCHES,
+    *lmcache.PATCHES,
     *nixl.PATCHES,
     *ascend_hybrid.PATCHES,
     *ascend_mooncake.PATCHES,

@@ -16,7 +16,7 @@ from typing import Protocol, TypeVar
 from kv_patches.runtime import Hook, Intervention, Sign, logger, members, own_class, state_of, wrap
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.signs import ALWAYS
-from kv_patches.scheduler import releases
+from kv_patches.scheduler import releases, sessions
 from kv_patches.scheduler.protocols import Block, BlockPool, Scheduler, SchedulerOutput
 from kv_patches.worker import preemption_order
 from kv_patches.worker.save_holds import SaveHolds
@@ -96,8 +96,7 @@ def scheduler_hook(
     def build(init: Callable[..., None], scheduler: Scheduler, *args: object, **kwargs: object) -> None:
         init(*args, **kwargs)
         for leaf in releases.leaf_connectors(scheduler.connector):
-            # By name, so that a server with another connector does not import this one.
-            if any(f"{cls.__module__}:{cls.__name__}" == connector for cls in type(leaf).__mro__):
+            if releases.is_instance(leaf, connector):
                 start(scheduler, leaf)  # type: ignore[arg-type]
 
     def apply(module: ModuleType) -> None:
@@ -111,6 +110,11 @@ def scheduler_hook(
         f"{connector}.build_connector_meta(scheduler_output)",
     )
     return Hook(releases.MODULE, apply, (*own, *seams), when)
+
+
+def sessions_hook(connector: str, when: Sign = ALWAYS) -> Hook:
+    """For a patch with which the connector never saves from blocks that a waiting request has given up."""
+    return Hook(releases.MODULE, lambda module: sessions.FORGETTING_CONNECTORS.add(connector), (), when)
 
 
 def worker_hooks(

@@ -312,6 +312,11 @@ def loader_of(connector: object, request_id: str) -> object:
     return connector if child is None else loader_of(vars(connector)["_connectors"][child], request_id)
 
 
+def is_instance(connector: object, address: str) -> bool:
+    """`address` is "module:Name", so that a server with another connector does not import this one."""
+    return any(f"{cls.__module__}:{cls.__name__}" == address for cls in type(connector).__mro__)
+
+
 def is_kind(connector: object, *prefixes: str) -> bool:
     """By name, since a class can come from the engine or from its maker's own package."""
     return any(cls.__name__.startswith(prefixes) for cls in type(connector).__mro__)

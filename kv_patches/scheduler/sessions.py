@@ -14,6 +14,9 @@ UNLOADED = Intervention(
     "sessions_unloaded", "Queued sessions that gave up their blocks so that something could run"
 )
 
+FORGETTING_CONNECTORS: set[str] = set()
+"""As "module:Name", those that a patch makes start from a request's real blocks at each admission."""
+
 _SEAMS = (
     *waiting.Unloading.SEAMS,
     "Scheduler._update_request_as_session(session, ...)",
@@ -90,7 +93,9 @@ class QueuedSessions:
 
 def _remembers_blocks(connector: object | None) -> bool:
     return any(
-        releases.is_kind(leaf, "LMCacheMP", "Offloading") for leaf in releases.leaf_connectors(connector)
+        releases.is_kind(leaf, "LMCacheMP", "Offloading")
+        and not any(releases.is_instance(leaf, address) for address in FORGETTING_CONNECTORS)
+        for leaf in releases.leaf_connectors(connector)
     )
 
 

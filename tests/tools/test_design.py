@@ -24,6 +24,7 @@ TREES = {
 }
 NOT_THE_ENGINES = {
     "add_argument_group",  # argparse's
+    "is_healthy",  # LMCache's
     "openapi",  # FastAPI's
     "with_soft_pin",  # Mooncake's
 }

@@ -21,7 +21,7 @@ BLOCK = 4
 _MARK = "results: "
 
 
-def draw(seed, hybrid=True, windows=True, chunks=True, failures=True):
+def draw(seed, hybrid=True, windows=True, chunks=True, failures=True, sync_failures=True):
     """A `Scenario` and its `CacheOptions`. Every fourth seed has room for all, and nothing goes wrong."""
     from kv_patches.verify.harness.cache.simulation import CacheOptions
     from kv_patches.verify.harness.engine import Setup
@@ -43,6 +43,9 @@ def draw(seed, hybrid=True, windows=True, chunks=True, failures=True):
         max_running=random.choice([2, 8, 8]),
         windows=random.choice(models),
     )
+    if hybrid and seed % 5 == 3 and not stock_limits.before("0.23"):
+        setup = replace(setup, windows=(None,), recurrent=True, prefix_caching=True, draft_tokens=0)
+        setup = replace(setup, v2_runner=setup.v2_runner and not stock_limits.before("0.26"))
     options = CacheOptions(
         blocks=256 if is_quiet else random.choice([8, 24, 64]),
         chunk=random.choice([1, 1, 2, 3]) if chunks else 1,
@@ -51,23 +54,26 @@ def draw(seed, hybrid=True, windows=True, chunks=True, failures=True):
         failing_saves=random.choice([0, 0, 0.3]) * (failures and not is_quiet),
         policy=random.choice(["recompute", "fail"]),
         beside_peer=random.random() < 0.3 and not is_quiet,
+        is_reset_too=random.random() < 0.3,
     )
     setup = stock_limits.within(setup)
-    texts = [random.choices(range(100), k=24) for _ in range(3)]
+    texts = [random.choices(range(100), k=24) for _ in range(2)]
     jobs = [
-        _job(random, index, random.choice(texts), options, is_quiet) for index in range(random.randint(5, 9))
+        _job(random, index, random.choice(texts), options, is_quiet, sync_failures)
+        for index in range(random.randint(5, 9))
     ]
     jobs = tuple(stock_limits.job_within(job, setup) for job in jobs)
-    pool = schedules.just_enough(setup, jobs) + (200 if is_quiet else random.choice([0, 1, 3, 8]))
+    pool = schedules.just_enough(setup, jobs) + 3 * setup.recurrent
+    pool += 200 if is_quiet else random.choice([0, 1, 3, 8])
     resets = () if is_quiet else tuple(random.sample(range(1, 25), random.choice([0, 0, 1, 3])))
     return Scenario(replace(setup, pool=pool), jobs, resets, seed), options
 
 
-def _job(random, index, text, options, is_quiet):
+def _job(random, index, text, options, is_quiet, sync_failures):
     from kv_patches.verify.harness.jobs import Job
     from kv_patches.verify.harness.peer import Load, Save, Transfers
 
-    arrives = random.choice([0, random.randint(0, 8), random.randint(8, 30)])
+    arrives = random.choice([0, random.randint(0, 8), random.randint(8, 20), random.randint(12, 30)])
     prompt = tuple(text[: random.choice([random.randint(3, 24), BLOCK * random.randint(1, 6)])])
     job = Job(f"r{index}", prompt, random.randint(1, 9), arrives=arrives, priority=random.randint(0, 2))
     if is_quiet:
@@ -75,12 +81,12 @@ def _job(random, index, text, options, is_quiet):
     job = replace(job, aborts=arrives + random.randint(1, 6) if random.random() < 0.25 else None)
     kind, ticks = random.random(), (random.randint(0, 3),)
     if options.beside_peer and kind < 0.5:
-        fails_on = random.choice([(), (), (0,)])
+        fails_on = random.choice([(), (), (0,) if sync_failures or kind >= 0.15 else ()])
         load = Load(random.randint(1, len(prompt) - 1), sync=kind < 0.15, ticks=ticks, fails_on=fails_on)
         return replace(job, transfers=Transfers(load))
     if options.beside_peer and kind < 0.7:
         return replace(job, transfers=Transfers(saves=(Save(ticks=ticks, hands_off=True),)))
-    if kind > 0.92:
+    if kind > 0.92 and options.policy == "recompute":  # After an error, a session's next turn starts afresh.
         return replace(job, later_chunks=(tuple(random.choices(range(100), k=6)),), max_tokens=3)
     return replace(job, prompt_logprobs=kind > 0.84)
 

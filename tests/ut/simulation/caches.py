@@ -25,4 +25,5 @@ def simple_offload(seed):
 def lmcache(seed):
     from kv_patches.verify.harness.cache.lmcache import LMCacheSimulation
 
-    return LMCacheSimulation(*draw(seed, hybrid=False))
+    # A save has reached the LMCache server by the time that another child's load fails in the same step.
+    return LMCacheSimulation(*draw(seed, hybrid=False, sync_failures=False))

@@ -13,6 +13,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest import mock
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import multi_connector
 
 from kv_patches.scheduler.releases import CONNECTORS
 from kv_patches.verify.harness import engine
@@ -41,7 +44,7 @@ class LoadStoreOp:
         return len(self.block_ids)
 
 
-class _Adapter:
+class _ScriptedAdapter:
     simulation: "LMCacheSimulation"
 
     def __init__(self, *args: object, **kwargs: object) -> None: ...
@@ -50,7 +53,7 @@ class _Adapter:
         return self.simulation.options.chunk
 
 
-class LookupAdapter(_Adapter):
+class LookupAdapter(_ScriptedAdapter):
     def __init__(self, *args: object, **kwargs: object) -> None:
         self.lookups: dict[str, tuple[int, int]] = {}
         """The tokens that were found, and the tick from which that is known."""
@@ -96,7 +99,7 @@ class _Future:
         return self.copy.done
 
 
-class CopyAdapter(_Adapter):
+class CopyAdapter(_ScriptedAdapter):
     use_mla, is_healthy = False, True
 
     def connect(self, simulation: "LMCacheSimulation", layer: Any) -> None:
@@ -126,7 +129,7 @@ class CopyAdapter(_Adapter):
                 self.simulation.stored += map(StoredBlock, (key[:end] for end in ends), values)
 
     def _retrieve(self, op: LoadStoreOp, succeeds: bool) -> None:
-        pairs = []
+        pairs: list[tuple[int, Any]] = []
         for key, blocks in self._chunks(op):
             self.simulation.locks[key] -= 1
             pairs += zip(blocks, self.values[key], strict=False)
@@ -187,7 +190,7 @@ def connector_module() -> ModuleType:
         "LMCacheMPSchedulerAdapter": LookupAdapter,
         "LMCacheMPWorkerAdapter": CopyAdapter,
         "LoadStoreOp": LoadStoreOp,
-        "ParallelStrategy": _Adapter,
+        "ParallelStrategy": _ScriptedAdapter,
     }
     with stand_ins(
         {
@@ -203,8 +206,9 @@ def connector_module() -> ModuleType:
 class LMCacheSimulation(CacheSimulation):
     def __init__(self, scenario: Scenario, options: CacheOptions) -> None:
         connector_module()
-        super().__init__(scenario, options)
-        # The simulation tells MultiConnector that every child takes several cache groups.
+        # In place of --disable-hybrid-kv-cache-manager, which MultiConnector asks for with this child.
+        with mock.patch.dict(vars(multi_connector), supports_hma=lambda connector: True):
+            super().__init__(scenario, options)
         vars(self.scheduler.connector)["_all_support_hma"] = False
         self.locks: Counter[Prefix] = Counter()
         self.stored: list[StoredBlock] = []

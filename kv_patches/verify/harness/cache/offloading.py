@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 from vllm.v1.kv_offload import cpu
 
-from kv_patches.runtime import wrap
+from kv_patches.runtime import state_of, wrap
 from kv_patches.scheduler.releases import CONNECTORS
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.cache.simulation import (
@@ -22,6 +22,7 @@ from kv_patches.verify.harness.cache.simulation import (
     CopyStream,
     StoredBlock,
 )
+from kv_patches.verify.harness.server.model import Attention
 from kv_patches.verify.harness.simulation import Scenario
 
 HAS_GROUPS = hasattr(cpu, "__path__")
@@ -103,11 +104,56 @@ class ScriptedCopier:
         return True
 
 
+class ManagerRecord:
+    """What the cache manager has been told. It lies beneath any patch's wrappers."""
+
+    def __init__(self, manager: object) -> None:
+        self.storing: dict[bytes, int] = {}
+        """The slot of each key that is being stored."""
+        self.published: dict[bytes, int] = {}
+        self.pins = 0
+        wrap(manager, "prepare_store", self._note_slots)
+        wrap(manager, "complete_store", self._publish)
+        wrap(manager, "prepare_load", functools.partial(self._pin, 1))
+        wrap(manager, "complete_load", functools.partial(self._pin, -1))
+        if hasattr(manager, "reset_cache"):
+            wrap(manager, "reset_cache", self._forget)
+
+    def _note_slots(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (output := prepare(*args, **kwargs)) is not None:
+            keys = output.keys_to_store if HAS_GROUPS else output.block_hashes_to_store
+            slots = output.store_spec.block_ids.tolist()
+            self.storing.update(zip(keys, slots, strict=True))
+            self.published = {key: slot for key, slot in self.published.items() if slot not in slots}
+        return output
+
+    def _publish(
+        self, complete: Callable[..., None], keys: Iterable[bytes], *args: Any, **kwargs: Any
+    ) -> None:
+        slots = {key: self.storing.pop(key) for key in keys if key in self.storing}
+        if kwargs.get("success", True):
+            self.published |= slots
+        complete(keys, *args, **kwargs)
+
+    def _pin(self, count: int, call: Callable[..., Any], keys: Iterable[bytes], *args: Any) -> Any:
+        self.pins += count * len(keys := list(keys))
+        return call(keys, *args)
+
+    def _forget(self, reset: Callable[[], None]) -> None:
+        self.storing, self.published, self.pins = {}, {}, 0
+        reset()
+
+
 class ScriptedSpec(_SPECS.CPUOffloadingSpec):  # type: ignore[name-defined]
     def __init__(self, *configs: Any) -> None:
         super().__init__(*configs)
         self.num_blocks = self.num_chunks = self.extra_config["slots"]
         self.copier = ScriptedCopier()
+
+    def get_manager(self) -> Any:
+        manager = super().get_manager()
+        state_of(manager, ManagerRecord)
+        return manager
 
     def get_worker(self, kv_caches: object) -> ScriptedCopier:
         return self.copier
@@ -117,23 +163,18 @@ class ScriptedSpec(_SPECS.CPUOffloadingSpec):  # type: ignore[name-defined]
         yield _SPECS.CPULoadStoreSpec, _SPECS.GPULoadStoreSpec, self.copier
 
 
+def _first_read(layer: Any, position: int) -> int:
+    """No request that loads a chunk reads what lies before this, for the chunk's last `position`."""
+    return int(layer.context(position).start) if isinstance(layer, Attention) else position
+
+
 class OffloadingSimulation(CacheSimulation):
     def __init__(self, scenario: Scenario, options: CacheOptions) -> None:
         super().__init__(scenario, options)
-        self.manager = self.cache.connector_scheduler.manager
+        self._record = state_of(self.cache.connector_scheduler.manager, ManagerRecord)
         self.copiers = [worker.connector_worker.spec.copier for worker, _ in self.workers]
         for copier, (_, layers) in zip(self.copiers, self.workers, strict=True):
             copier.connect(self, layers)
-        self._slots: dict[bytes, int] = {}
-        """The slot of each key that is being stored."""
-        self._published: dict[bytes, int] = {}
-        self._pins = 0
-        wrap(self.manager, "prepare_store", self._note_slots)
-        wrap(self.manager, "complete_store", self._publish)
-        wrap(self.manager, "prepare_load", functools.partial(self._pin, 1))
-        wrap(self.manager, "complete_load", functools.partial(self._pin, -1))
-        if hasattr(self.manager, "reset_cache"):
-            wrap(self.manager, "reset_cache", self._forget)
 
     def connector(self, setup: engine.Setup) -> dict[str, Any]:
         extra = {
@@ -152,35 +193,11 @@ class OffloadingSimulation(CacheSimulation):
         with by_id if hasattr(_WORKER, "resolve_device_pointers") else contextlib.nullcontext():
             super().step()
 
-    def _note_slots(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (output := prepare(*args, **kwargs)) is not None:
-            keys = output.keys_to_store if HAS_GROUPS else output.block_hashes_to_store
-            slots = output.store_spec.block_ids.tolist()
-            self._slots.update(zip(keys, slots, strict=True))
-            self._published = {key: slot for key, slot in self._published.items() if slot not in slots}
-        return output
-
-    def _publish(
-        self, complete: Callable[..., None], keys: Iterable[bytes], *args: Any, **kwargs: Any
-    ) -> None:
-        slots = {key: self._slots.pop(key) for key in keys if key in self._slots}
-        if kwargs.get("success", True):
-            self._published |= slots
-        complete(keys, *args, **kwargs)
-
-    def _pin(self, count: int, call: Callable[..., Any], keys: Iterable[bytes], *args: Any) -> Any:
-        self._pins += count * len(keys := list(keys))
-        return call(keys, *args)
-
-    def _forget(self, reset: Callable[[], None]) -> None:
-        self._slots, self._published, self._pins = {}, {}, 0
-        reset()
-
     def new_blocks(self) -> Iterator[StoredBlock]:
         # 0.18 offers a preempted request's keys at once, and the next step waits for their copies.
         if not HAS_GROUPS and self.server.has_work:
             return
-        published, self._published = self._published, {}
+        published, self._record.published = self._record.published, {}
         size, chunk = self.setup.block_size, self.options.chunk
         for key, slot in published.items():
             tokens, group = self.prefix(key[:_HASH_BYTES]), int.from_bytes(key[_HASH_BYTES:], "big")
@@ -188,8 +205,7 @@ class OffloadingSimulation(CacheSimulation):
                 for layer in (layer for at, layer in layers if at == group):
                     for place in range(chunk):
                         end = len(tokens) - (chunk - 1 - place) * size
-                        # No request reads what lies before the window of the chunk's last token.
-                        if end > layer.context(len(tokens) - 1).start:
+                        if end > _first_read(layer, len(tokens) - 1):
                             missing = np.full((size, 2), GARBAGE)
                             yield StoredBlock(
                                 tokens[:end], copier.slots.get(slot, {}).get((layer.name, place), missing)
@@ -199,6 +215,6 @@ class OffloadingSimulation(CacheSimulation):
         state = vars(self.cache.connector_scheduler)
         if requests := state["_req_status" if "_req_status" in state else "_requests"]:
             return f"the state of the requests {sorted(requests)}"
-        if self._slots or self._pins:
-            return f"{len(self._slots)} slots for saves and {self._pins} for loads"
+        if self._record.storing or self._record.pins:
+            return f"{len(self._record.storing)} slots for saves and {self._record.pins} for loads"
         return None

@@ -4,6 +4,7 @@ Besides what `Simulation` asks, `run` raises `Fault` unless every block that the
 is that key's KV, and the connector keeps nothing for a request that is gone.
 """
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +35,8 @@ class CacheOptions:
     policy: str = "recompute"
     beside_peer: bool = False
     """It is the second child of `MultiConnector`, after the scripted connector."""
+    is_reset_too: bool = False
+    """Each reset of the prefix cache also empties this one."""
     extra: tuple[tuple[str, object], ...] = ()
     """More of its `kv_connector_extra_config`."""
 
@@ -145,9 +148,16 @@ class CacheSimulation(Simulation):
         for tokens, value in self.new_blocks():
             chain, end = answers.states(tokens), len(tokens)
             right = [chain[at : at + 2] for at in range(end - self.setup.block_size, end)]
-            if value.reshape(-1, 2).tolist() != right:
+            is_state = value.ndim == 1
+            if (value[0] != chain[end]) if is_state else (value.reshape(-1, 2).tolist() != right):
                 raise Fault("the cache stored a block that is not the KV of its key")
             self.checked_blocks += 1
+
+    def _reset(self) -> None:
+        super()._reset()
+        if self.options.is_reset_too:
+            with contextlib.suppress(NotImplementedError):  # Its caller gets that, and the engine runs on.
+                self.server.core.reset_prefix_cache(reset_connector=True)
 
     def _run_step(self, run: Callable[[], Any], batch: Any) -> Any:
         def with_copies() -> Any:
@@ -171,6 +181,19 @@ class CacheSimulation(Simulation):
         if self.failed_copies and not self.scheduler.recompute_kv_load_failures:
             return None
         return super()._breach_of_policy(client)
+
+
+def run_cases(
+    kind: type[CacheSimulation], cases: dict[str, tuple[Scenario, CacheOptions]]
+) -> list[CacheSimulation]:
+    """`cases` are by their cause, in words that can follow "after"."""
+    runs = []
+    for cause, case in cases.items():
+        try:
+            runs.append(kind(*case).run())
+        except Fault as fault:
+            raise Fault(f"after {cause}, {fault}") from fault
+    return runs
 
 
 def _contexts(job: Job) -> Iterator[list[int]]:
