@@ -11,16 +11,19 @@ Rules:
 2. Each worker that is asked settles the load once: by its answer, or when `PullSocket` knows that it
    can no longer write. The load is finished when the last has settled, and only that frees its blocks.
 3. A request that fails takes no other with it.
+4. The pull of a request that has ended is withdrawn, which a patched prefill worker answers at once.
+5. A pull that has not been sent follows its worker to a new address (`peers`).
 """
 
-import asyncio
 import copy
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, Protocol, cast
 
 from kv_patches.connectors import abandoned_loads, load_failures
+from kv_patches.connectors.mooncake import departures
+from kv_patches.connectors.mooncake.peers import AskingWorker, PrefillAddress, PrefillServers
 from kv_patches.runtime import (
     VLLM,
     Cure,
@@ -32,6 +35,7 @@ from kv_patches.runtime import (
     members,
     mentions,
     own_class,
+    state_of,
     wrap,
 )
 
@@ -41,6 +45,7 @@ WORKER = "MooncakeConnectorWorker"
 
 class PullMeta(Protocol):
     local_block_ids: list[list[int]] | list[int]
+    remote_engine_id: str
     remote_bootstrap_addr: str
     pull_tasks_count: int
 
@@ -55,14 +60,11 @@ class PullResponse(Protocol):
     err_msg: str | None
 
 
-class DecodeWorker(Protocol):
+class DecodeWorker(AskingWorker, Protocol):
     async_zmq_ctx: Any
     finished_recving_reqs: set[str]
-    _remote_agents: dict[str, dict[int, dict[int, str]]]
-    _pending_bootstrap_queries: dict[str, asyncio.Event]
 
     def receive_kv(self, remote_engine_id: str, pull_metas: PullMetas) -> None: ...
-    async def _connect_to_prefiller_bootstrap(self, remote_bootstrap_addr: str) -> None: ...
 
 
 def block_groups(pull: PullMeta) -> list[list[int]]:
@@ -76,7 +78,9 @@ class Unsettled:
 
     def __init__(self, worker: DecodeWorker, pulls: PullMetas, address: str = "") -> None:
         self.pulls = dict(pulls)
-        self._worker, self._address = worker, address
+        self._worker = worker
+        engine_id = next((pull.remote_engine_id for pull in pulls.values()), "")
+        self._address = PrefillAddress(worker, engine_id, address)
         self._failed: set[str] = set()
 
     def count(self) -> int:
@@ -84,10 +88,19 @@ class Unsettled:
 
     def fail(self, reason: str) -> None:
         self._report(self.pulls, reason)
-        # The worker may come back on other ports, so the next pull asks the bootstrap server again.
-        for engine_id, ranks in list(self._worker._remote_agents.items()):
-            if any(self._address in stages.values() for stages in ranks.values()):
-                del self._worker._remote_agents[engine_id]
+        self._address.forget()
+
+    async def new_address(self) -> str | None:
+        has_moved = await self._address.has_moved(pull.remote_bootstrap_addr for pull in self.pulls.values())
+        return self._address.now if has_moved else None
+
+    async def departures(self) -> AsyncIterator[list[str]]:
+        loading = {name for name, pull in self.pulls.items() if any(block_groups(pull))}
+        while loading := loading & self.pulls.keys():
+            ended = await departures.first_to_end(self._worker, loading)
+            loading.difference_update(ended)
+            if unanswered := [name for name in ended if name in self.pulls]:
+                yield unanswered
 
     def settle_as_failed(self, request_ids: Collection[str], reason: str) -> None:
         pulls = {name: self.pulls.pop(name) for name in list(request_ids) if name in self.pulls}
@@ -156,30 +169,14 @@ def _start_pulls(
         _fail_unasked(worker, pull_metas, repr(error))
 
 
-async def _query(worker: DecodeWorker, address: str) -> None:
-    queries = worker._pending_bootstrap_queries
-    if address in queries:
-        await queries[address].wait()
-        return
-    queries[address] = asyncio.Event()
-    try:
-        await worker._connect_to_prefiller_bootstrap(address)
-    except Exception as error:
-        # The address comes from the client, and may not even be text.
-        logger.warning("kv-patches: cannot ask the bootstrap server %r: %r", address, error)
-        queries.pop(address).set()
-
-
 async def _find_engine(
     inner: object, worker: DecodeWorker, remote_engine_id: str, pull_metas: PullMetas
 ) -> None:
     """Replaces the connector's method, which asks only at the first request's address."""
     addresses = list(dict.fromkeys(pull.remote_bootstrap_addr for pull in pull_metas.values()))
-    for query in asyncio.as_completed([_query(worker, address) for address in addresses]):
-        await query
-        if remote_engine_id in worker._remote_agents:
-            worker.receive_kv(remote_engine_id, pull_metas)
-            return
+    if await state_of(worker, PrefillServers).find(remote_engine_id, addresses):
+        worker.receive_kv(remote_engine_id, pull_metas)
+        return
     logger.error("Failed to find remote engine_id %r from bootstrap servers %r", remote_engine_id, addresses)
     _fail_unasked(worker, pull_metas, "their prefill server was not found")
 
@@ -267,9 +264,16 @@ PATCH = Patch(
                     "_connect_to_prefiller_bootstrap(remote_bootstrap_addr)",
                     "finished_recving_reqs",
                     "_remote_agents",
+                    "_tp_size",
                     "_pending_bootstrap_queries",
                 ),
-                *members("PullReqMeta", "local_block_ids", "remote_bootstrap_addr", "pull_tasks_count"),
+                *members(
+                    "PullReqMeta",
+                    "local_block_ids",
+                    "remote_engine_id",
+                    "remote_bootstrap_addr",
+                    "pull_tasks_count",
+                ),
                 *members("MooncakeXferResponse", "ok_reqs", "err_reqs", "err_msg"),
             ),
         ),
@@ -295,6 +299,7 @@ PATCH = Patch(
                 f"{WORKER}.async_zmq_ctx",
             ),
         ),
+        departures.HOOK,
         *load_failures.hooks(MODULE, "MooncakeConnector"),
         *abandoned_loads.hooks(MODULE, "MooncakeConnector"),
     ),

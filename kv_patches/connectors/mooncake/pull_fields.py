@@ -13,6 +13,8 @@ from kv_patches.runtime import Hook, members, own_class, wrap
 
 MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 WORKER = "MooncakeConnectorWorker"
+WITHDRAWN = "kv_patches_withdrawn"
+"""Names requests of the last pull on the same socket. Its own pull has none, so stock does not answer it."""
 
 Fill = Callable[[Any, Any], object]
 """Gives a field's value, from the decode worker and the pull that it is about to send."""

@@ -1,8 +1,8 @@
 """The socket on which a decode rank asks one prefill worker for KV, and waits for its answers.
 
-Mooncake has no message that withdraws a pull. A worker that has been asked may write to the blocks
-until it has answered, however late. So the connector's loop is never told of a timeout or a lost
-connection while that is possible. Its `recv` raises only when nothing can write any more:
+A worker that has been asked may write to the blocks until it has answered, however late: a stock one
+ignores a withdrawal. So the connector's loop is never told of a timeout or a lost connection while
+that is possible. Its `recv` raises only when nothing can write any more:
 
 1. The pull was never sent. It is kept here until the worker has completed ZeroMQ's handshake.
 2. The worker's port refuses connections, so its process has gone.
@@ -15,13 +15,16 @@ reconnects under the same identity, so that a late answer still finds it.
 
 import asyncio
 import uuid
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
+import msgspec
 import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
+
+from kv_patches.connectors.mooncake.pull_fields import WITHDRAWN
 
 SOCKETS_PER_PULL = 5
 """Its own, both ends of its monitor, the connector's monitor, and one for a probe."""
@@ -30,6 +33,8 @@ PROBE = b"\xaakv-patches"
 PROBES_PER_TIMEOUT = 4
 LAST_BYTES_S = 0.5
 """For what a process had sent when it died."""
+LOOK_UP_S = 5
+"""How often the bootstrap server is asked for a worker whose address neither answers nor refuses."""
 
 _OPTIONS = {
     # A frozen worker accepts the connection, and completes the handshake when it wakes.
@@ -48,6 +53,12 @@ class AskedPulls(Protocol):
     def count(self) -> int:
         """How many have no answer yet. 0 if none of those has blocks."""
 
+    async def new_address(self) -> str | None:
+        """Where the worker is now, if its server has restarted."""
+
+    def departures(self) -> AsyncIterator[list[str]]:
+        """The requests that end before they are answered."""
+
 
 class PullSocket:
     """Use it in a `with` statement, as the socket itself."""
@@ -62,11 +73,13 @@ class PullSocket:
         """`connect(context)` is vLLM's way to make the socket and connect it."""
         self._context, self._address, self._pulls = context, address, pulls
         self._sent = False
+        self._old_addresses: set[bytes] = set()
         self._connected = asyncio.Event()
         self._has_broken = asyncio.Event()
         self._retries = True
         self._timeout_s = 0.0
         self._tasks: list[asyncio.Task[str]] = []
+        self._errands: list[asyncio.Task[None]] = []
         self._sockets: list[zmq.asyncio.Socket] = []
         try:
             connect(self)
@@ -95,7 +108,7 @@ class PullSocket:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for task in self._tasks:
+        for task in (*self._tasks, *self._errands):
             task.cancel()
         try:
             # ZeroMQ's I/O thread would block on an event that nobody can receive.
@@ -116,6 +129,7 @@ class PullSocket:
     async def send(self, pull: bytes) -> None:
         self._timeout_s = self._socket.rcvtimeo / 1000
         self._tasks = [asyncio.create_task(self._watch(pull)), asyncio.create_task(self._outlast_pull())]
+        self._errands.append(asyncio.create_task(self._look_up_while_silent()))
 
     async def recv(self) -> bytes:
         while True:
@@ -137,16 +151,20 @@ class PullSocket:
     async def _watch(self, pull: bytes) -> str:
         """Sends the pull. Returns, with the reason, if it cannot be sent or the worker has died."""
         while True:
-            event = parse_monitor_message(await self._events.recv_multipart())["event"]
+            message = parse_monitor_message(await self._events.recv_multipart())
+            event = message["event"]
+            if message["endpoint"] in self._old_addresses:
+                continue
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._connected.set()
                 if not self._sent:
                     self._sent = True
                     await self._socket.send(pull)
+                    self._errands.append(asyncio.create_task(self._withdraw(pull)))
                 continue
             self._connected.clear()
             if not self._sent:
-                if not self._retries or await self._is_refused():
+                if (not self._retries or await self._is_refused()) and not await self._follow():
                     return f"{self._address} cannot be reached"
             elif event == zmq.EVENT_DISCONNECTED:
                 # An answer that came just before is read first.
@@ -156,6 +174,31 @@ class PullSocket:
             elif await self._is_refused():
                 await asyncio.sleep(LAST_BYTES_S)
                 return f"the prefill worker at {self._address} has gone"
+
+    async def _follow(self) -> bool:
+        """Whether the worker has moved. Nothing has been sent to its old address."""
+        old, new = self._address, await self._pulls.new_address()
+        if new and not self._sent:
+            self._socket.disconnect(self._address)
+            self._old_addresses = self._old_addresses - {new.encode()} | {self._address.encode()}
+            self._socket.connect(new)
+            self._address = new
+        return self._address != old
+
+    async def _look_up_while_silent(self) -> None:
+        """A server that has restarted on another host leaves nothing behind that refuses."""
+        while True:
+            await asyncio.sleep(LOOK_UP_S)
+            if self._sent:
+                return
+            await self._follow()
+
+    async def _withdraw(self, pull: bytes) -> None:
+        async for names in self._pulls.departures():
+            fields = msgspec.msgpack.decode(pull) | {"req_blocks": {}, WITHDRAWN: names}
+            # The layerwise mode of 0.36 would answer it as if the pull were over.
+            if not fields.get("protocol_version"):
+                await self._socket.send(msgspec.msgpack.encode(fields))
 
     async def _is_refused(self) -> bool:
         """ZeroMQ does not say why it cannot connect, and an unreachable host may well be alive."""

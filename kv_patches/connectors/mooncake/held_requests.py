@@ -1,0 +1,111 @@
+"""Which request a prefill worker holds under each transfer id, when a router repeats a leg.
+
+The connector's table assumes one prefill request and one decode request for each id. Here:
+
+1. A request is not freed while a write reads it, however many pulls have been served.
+2. Of two finished requests under one id the newer is kept, as on stock, and the older is freed.
+3. An aborted request takes no other out of the table, and no entry stops the others of its step.
+4. An id is known to have ended when the scheduler has no request with it, and none is held.
+"""
+
+import asyncio
+import contextlib
+import copy
+from collections import Counter, OrderedDict
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from typing import Protocol
+
+REMEMBERED = 1 << 15
+RETRY_S = 3.0
+"""How long a pull waits for a router that sends the prefill leg again, under an id that has ended."""
+_OUT_OF_REACH = 1 << 30
+
+
+class SendMeta(Protocol):
+    p_req_id: str
+    transfer_id: str
+    ready: asyncio.Event
+    need_send: int
+    sent: int
+    sending: int
+
+
+class HoldingWorker(Protocol):
+    reqs_need_send: dict[str, SendMeta]
+    finished_sending_reqs: set[str]
+
+
+class SendNews(Protocol):
+    reqs_to_send: dict[str, tuple[str, list[int] | list[list[int]]]]
+    reqs_not_processed: set[str]
+
+
+class HeldRequests:
+    """Only the worker's sender loop uses it."""
+
+    def __init__(self, worker: HoldingWorker) -> None:
+        self._worker = worker
+        self._writes: Counter[int] = Counter()
+        self._ended: OrderedDict[str, float] = OrderedDict()
+
+    def get(self, transfer_id: str) -> SendMeta | None:
+        entry = self._worker.reqs_need_send.get(transfer_id)
+        return entry if entry and entry.ready.is_set() else None
+
+    def patience(self, transfer_id: str) -> float | None:
+        """How many seconds a pull waits for an id that is not held. None if its request may yet come."""
+        return self._ended.get(transfer_id)
+
+    def note(self, transfer_id: str, has_request: bool) -> None:
+        """What the scheduler says of an id."""
+        self._ended.pop(transfer_id, None)
+        if not has_request:
+            # One that is held ends with its last write, or else by expiry, long after any retry.
+            self._ended[transfer_id] = 0 if self.get(transfer_id) else RETRY_S
+            if len(self._ended) > REMEMBERED:
+                self._ended.popitem(last=False)
+
+    async def record(self, stock: Callable[[SendNews], Awaitable[None]], news: SendNews) -> None:
+        """`stock` is the worker's `record_send_reqs`, which never yields to the loop."""
+        table, one = self._worker.reqs_need_send, copy.copy(news)
+        one.reqs_not_processed = set()
+        for request_id, (transfer_id, blocks) in news.reqs_to_send.items():
+            if blocks and (older := self.get(transfer_id)) and older.p_req_id != request_id:
+                del table[transfer_id]
+                self._free_if_done(older)
+            # The first makes the entry, which the second expects.
+            for each in (blocks,) if transfer_id in table else (blocks[:0], blocks):
+                one.reqs_to_send = {request_id: (transfer_id, each)}
+                await stock(one)
+        for transfer_id in news.reqs_not_processed:
+            if not self.get(transfer_id):
+                table.pop(transfer_id, None)
+
+    @contextlib.contextmanager
+    def writing(self, entries: Collection[SendMeta]) -> Iterator[None]:
+        """The connector frees an entry when `sent` reaches `need_send`, or at expiry unless `sending`."""
+        for entry in entries:
+            self._writes[id(entry)] += 1
+            entry.sending += 1
+            entry.sent -= _OUT_OF_REACH
+        try:
+            yield
+        finally:
+            for entry in entries:
+                entry.sent += _OUT_OF_REACH
+                self._writes[id(entry)] -= 1
+                if not self._writes[id(entry)]:
+                    del self._writes[id(entry)]
+                    entry.sending = 0  # An error in a write leaves the connector's own count behind.
+                    self._free_if_done(entry)
+
+    def _free_if_done(self, entry: SendMeta) -> None:
+        if id(entry) in self._writes:
+            return
+        if self.get(entry.transfer_id) is entry:
+            if not 0 < entry.need_send <= entry.sent:
+                return
+            del self._worker.reqs_need_send[entry.transfer_id]
+            if entry.transfer_id in self._ended:
+                self._ended[entry.transfer_id] = RETRY_S
+        self._worker.finished_sending_reqs.add(entry.p_req_id)

@@ -1,0 +1,214 @@
+"""One event loop for all workers, whose clock moves only when it is run, and the transports on it."""
+
+import asyncio
+import contextvars
+import ctypes
+import itertools
+import json
+import selectors
+import struct
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+import httpx
+import zmq
+import zmq.asyncio
+from fastapi.encoders import jsonable_encoder
+
+RECONNECT_S = 0.1
+
+
+class _SkippingSelector(selectors.SelectSelector):
+    now = 0.0
+
+    def select(self, timeout: float | None = None) -> list[Any]:
+        self.now += timeout or 0
+        return []
+
+
+class SteppedLoop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        super().__init__(clock := _SkippingSelector())
+        self._clock, self.write_s = clock, lambda: 0.001
+
+    def time(self) -> float:
+        return self._clock.now
+
+    def advance(self, seconds: float = 1e-6) -> None:
+        self.run_until_complete(asyncio.sleep(seconds))
+
+    def _write_to_self(self) -> None:
+        """No other thread is there to wake."""
+
+    def run_in_executor(self, executor: object, function: Callable[..., Any], *args: Any) -> Any:
+        """A write reads its blocks at its end, which is as late as a real one can."""
+
+        async def write(seconds: float) -> Any:
+            await asyncio.sleep(seconds)
+            return function(*args)
+
+        return self.create_task(write(self.write_s()))
+
+    def run_at_once(self, coroutine: Coroutine[Any, Any, Any], loop: object) -> "asyncio.Task[Any]":
+        """In place of `run_coroutine_threadsafe`."""
+        task = self.create_task(coroutine, context=contextvars.Context())
+        self.advance()
+        return task
+
+
+class MemoryEngine:
+    """Mooncake's `TransferEngine`, for the workers of one server."""
+
+    def __init__(self) -> None:
+        self.fails: Callable[[], bool] = bool
+
+    def initialize(self, *args: object) -> int:
+        return 0
+
+    batch_register_memory = batch_unregister_memory = initialize
+
+    def get_rpc_port(self) -> int:
+        return 1
+
+    def batch_transfer_sync_write(self, session: str, *descriptors: Sequence[int]) -> int:
+        if self.fails():
+            return -1
+        for source, destination, length in zip(*descriptors, strict=True):
+            ctypes.memmove(int(destination), int(source), int(length))
+        return 0
+
+
+class QueueSocket:
+    """A ROUTER, a DEALER or a monitor, as far as the connector and the patches use one."""
+
+    def __init__(self, network: "MooncakeNetwork") -> None:
+        self._network, self._inbox = network, asyncio.Queue[list[bytes]]()
+        self.identity, self.rcvtimeo, self.address = b"%d" % next(network.numbers), -1, ""
+        self._router: QueueSocket | None = None
+        self._monitor: tuple[QueueSocket, int] | None = None
+        self._dealers: dict[bytes, QueueSocket] = {}
+        self._unsent: list[bytes] = []
+        self._next_try: asyncio.Handle | None = None
+
+    def __enter__(self) -> "QueueSocket":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def setsockopt(self, option: int, value: Any) -> None:
+        if option == zmq.RCVTIMEO:
+            self.rcvtimeo = value
+
+    def bind_to_random_port(self, host: str) -> int:
+        port = next(self._network.numbers)
+        self.address = f"{host}:{port}"
+        self._network.routers[self.address] = self
+        return port
+
+    def connect(self, address: str) -> None:
+        self.address, self._next_try = address, self._network.loop.call_soon(self._try_to_connect)
+
+    def _try_to_connect(self) -> None:
+        if self.address in self._network.vanished:
+            return
+        self._router = self._network.routers.get(self.address)
+        if self._router is None:
+            self._lose_contact(zmq.EVENT_CONNECT_RETRIED)
+            return
+        self._router._dealers[self.identity] = self
+        self._tell(zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        while self._unsent:
+            self._router._inbox.put_nowait([self.identity, self._unsent.pop(0)])
+
+    def _lose_contact(self, event: int) -> None:
+        self._router = None
+        self._tell(event)
+        # A stock socket has no monitor, and tries in vain until its timeout.
+        if self._monitor:
+            self._next_try = self._network.loop.call_later(RECONNECT_S, self._try_to_connect)
+
+    def disconnect(self, address: str) -> None:
+        if self._next_try:
+            self._next_try.cancel()
+        if self._router:
+            del self._router._dealers[self.identity]
+        self._router = None
+
+    def close(self, linger: int = 0) -> None:
+        self.disconnect(self.address)
+        if self._network.routers.get(self.address) is self:
+            del self._network.routers[self.address]
+            while self._dealers:
+                self._dealers.popitem()[1]._lose_contact(zmq.EVENT_DISCONNECTED)
+
+    def get_monitor_socket(self, events: int, address: str = "") -> "QueueSocket":
+        self._monitor = QueueSocket(self._network), events
+        return self._monitor[0]
+
+    def disable_monitor(self) -> None:
+        self._monitor = None
+
+    def _tell(self, event: int) -> None:
+        if self._monitor and event & self._monitor[1]:
+            self._monitor[0]._inbox.put_nowait([struct.pack("=hi", event, 0), self.address.encode()])
+
+    async def send(self, message: bytes) -> None:
+        if self._router:
+            self._router._inbox.put_nowait([self.identity, message])
+        else:
+            self._unsent.append(message)
+
+    async def send_multipart(self, frames: Sequence[bytes]) -> None:
+        if dealer := self._dealers.get(frames[0]):
+            dealer._inbox.put_nowait([frames[1]])
+
+    async def recv_multipart(self) -> list[bytes]:
+        return await self._inbox.get()
+
+    async def recv(self) -> bytes:
+        try:
+            return (await asyncio.wait_for(self._inbox.get(), self.rcvtimeo / 1000))[0]
+        except asyncio.TimeoutError:
+            raise zmq.Again from None
+
+
+class QueueContext(zmq.asyncio.Context):
+    network: "MooncakeNetwork"
+
+    def __init__(self) -> None:
+        """It has no I/O thread."""
+
+    def socket(self, kind: int) -> Any:
+        return QueueSocket(self.network)
+
+    def _does_nothing(self, *args: object) -> int:
+        return 0
+
+    get = set = term = __del__ = _does_nothing
+
+
+class MooncakeNetwork:
+    def __init__(self) -> None:
+        self.loop, self.numbers = SteppedLoop(), itertools.count(1024)
+        self.routers: dict[str, QueueSocket] = {}
+        self.vanished: set[str] = set()
+        """Addresses that neither answer nor refuse."""
+        self.bootstrap_servers: dict[int, Any] = {}
+
+    async def open_connection(self, host: str, port: int) -> None:
+        """The patches try this only where a socket could not connect."""
+        raise OSError if f"tcp://{host}:{port}" in self.vanished else ConnectionRefusedError
+
+    async def serve_http(self, request: httpx.Request) -> httpx.Response:
+        from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_utils import (
+            RegisterWorkerPayload,
+        )
+
+        server = self.bootstrap_servers.get(request.url.port or 0)
+        if server is None:
+            raise httpx.ConnectError("refused")
+        if request.method == "GET":
+            return httpx.Response(200, json=jsonable_encoder(await server.query()))
+        payload = RegisterWorkerPayload(**json.loads(request.content))
+        return httpx.Response(200, json=await server.register_worker(payload))

@@ -1,0 +1,142 @@
+"""A rank's connector and its share of the KV cache, in which every value says where it belongs."""
+
+import dataclasses
+import zlib
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from vllm import __version_tuple__
+from vllm.config import set_current_vllm_config
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector as module
+from vllm.v1 import kv_cache_interface as caches
+
+from kv_patches.verify.harness import engine
+from kv_patches.verify.harness.mooncake.network import MemoryEngine
+
+LAYERS = 8
+_KEYS_APART = __version_tuple__[:2] < (0, 26)
+
+
+class CacheShape(NamedTuple):
+    heads: int = 2
+    """KV heads in the whole model."""
+    is_mla: bool = False
+    kernel_blocks: int = 1
+    """In one of the scheduler's blocks."""
+    padding: int = 0
+    """Bytes after each page. Only the layers' specs show them."""
+
+
+def _backend(shape: CacheShape) -> Any:
+    def cache_shape(num_blocks: int, block_size: int, num_kv_heads: int, head_size: int) -> tuple[int, ...]:
+        if shape.is_mla:
+            return num_blocks, block_size, head_size
+        if _KEYS_APART:
+            return num_blocks, 2, block_size, num_kv_heads, head_size
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
+
+    return SimpleNamespace(get_name=lambda: "SCRIPTED", get_kv_cache_shape=cache_shape)
+
+
+def _cache_config(setup: engine.Setup, shape: CacheShape, names: list[str], heads: int) -> Any:
+    layer = engine.attention_layer(setup.block_size, None, heads)
+    is_spec = hasattr(caches, "FullAttentionSpec")
+    spec = layer if is_spec else layer.spec
+    if shape.is_mla:
+        spec = caches.MLAAttentionSpec(
+            block_size=setup.block_size, num_kv_heads=1, head_size=2, dtype=spec.dtype
+        )
+    if shape.padding:
+        spec = dataclasses.replace(spec, page_size_padded=spec.page_size_bytes + shape.padding)
+    if is_spec:
+        group = caches.KVCacheGroupSpec(names, spec)
+    else:
+        group = caches.KVCacheGroup.from_layers(dict.fromkeys(names, dataclasses.replace(layer, spec=spec)))
+    return caches.KVCacheConfig(num_blocks=setup.pool + 1, kv_cache_tensors=[], kv_cache_groups=[group])
+
+
+def mooncake_in(connector: Any) -> Any:
+    children = vars(connector).get("_connectors", [connector])
+    return next(each for each in children if isinstance(each, module.MooncakeConnector))
+
+
+class MooncakeRank:
+    def __init__(
+        self, setup: engine.Setup, shape: CacheShape, tp: int, pp: int, port: int, transport: MemoryEngine
+    ) -> None:
+        self._block_size = setup.block_size
+        count = max(1, shape.heads // setup.tp)
+        self._heads = np.arange(count) + tp * shape.heads // setup.tp
+        self._layers = range(-(-LAYERS * pp // setup.pp), -(-LAYERS * (pp + 1) // setup.pp))
+        names = [f"model.layers.{layer}.attention" for layer in self._layers]
+        rows, row_size = (setup.pool + 1) * shape.kernel_blocks, setup.block_size // shape.kernel_blocks
+        self._row_size, self._kernel_blocks = row_size, shape.kernel_blocks
+        self._views: list[Any] = []
+        """Each layer's cache, by kernel block, head, offset, and key or value."""
+        tensors = {name: self._make_cache(shape, rows, count, row_size) for name in names}
+
+        config, backend = engine.make_config(setup), _backend(shape)
+        config.cache_config.kv_cache_layout = "HND"
+        config.scheduler_config.disable_hybrid_kv_cache_manager = True
+        scripted = {
+            "TransferEngine": lambda: transport,
+            "current_platform": mock.NonCallableMock(),
+            "get_tensor_model_parallel_rank": lambda: tp,
+            "get_tensor_model_parallel_world_size": lambda: setup.tp,
+            "get_pp_group": lambda: SimpleNamespace(rank_in_group=pp),
+            "get_current_attn_backend": lambda config: backend,
+            "get_current_attn_backends": lambda config: [backend],
+            "get_current_attn_backends_and_specs": lambda *args: ([backend], [], []),
+            "check_compressed_kernel_split": lambda *args: None,
+            "select_common_block_size": lambda *args: row_size,
+            "get_kv_cache_layout": lambda: "HND",
+            "get_mooncake_bootstrap_addr": lambda config: ("127.0.0.1", port),
+        }
+        with (
+            set_current_vllm_config(config),
+            mock.patch.dict(vars(module), scripted),
+            mock.patch.object(type(config.model_config), "use_mla", shape.is_mla),
+            mock.patch.object(type(config.model_config), "get_total_num_kv_heads", lambda _: shape.heads),
+        ):
+            cache_config = _cache_config(setup, shape, names, count)
+            self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
+            self.worker = mooncake_in(self.connector).connector_worker
+            self.worker.shutdown = lambda: None  # It has no thread to end.
+            self.connector.register_kv_caches(tensors)
+
+    def _make_cache(self, shape: CacheShape, rows: int, heads: int, row_size: int) -> torch.Tensor:
+        if _KEYS_APART and not shape.is_mla:
+            tensor = torch.zeros(rows, 2, heads, row_size, 1)
+            self._views.append(np.moveaxis(tensor.numpy()[..., 0], 1, 3))
+            return tensor.transpose(2, 3)
+        tensor = torch.zeros(rows, heads, row_size, 2)
+        self._views.append(tensor.numpy())
+        return tensor[:, 0] if shape.is_mla else tensor
+
+    def compute(self, table: Sequence[int], tokens: Sequence[int], positions: range) -> None:
+        for view, slots, values in self._kv(table, tokens, positions):
+            view[slots] = values
+
+    def holds(self, table: Sequence[int], tokens: Sequence[int], positions: range) -> bool:
+        return all(
+            (view[slots] == values).all() for view, slots, values in self._kv(table, tokens, positions)
+        )
+
+    def _kv(self, table: Sequence[int], tokens: Sequence[int], positions: range) -> Iterator[tuple[Any, ...]]:
+        """A value depends on all tokens up to its own, on its layer and on its head."""
+        blocks, offsets = np.divmod(np.array(positions, int), self._block_size)
+        rows = np.array(table, int)[blocks] * self._kernel_blocks + offsets // self._row_size
+        prefixes = np.array([zlib.crc32(bytes(tokens[: at + 1])) % (1 << 15) for at in positions], int)
+        for layer, view in zip(self._layers, self._views, strict=True):
+            places = (layer * 32 + self._heads[:, None]) * 2 + np.arange(2)
+            yield (
+                view,
+                (rows, slice(None), offsets % self._row_size),
+                prefixes[:, None, None] * 512 + places + 1,
+            )
