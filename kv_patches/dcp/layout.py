@@ -44,6 +44,11 @@ class Layout(NamedTuple):
         pcp_rank, tp_rank = divmod(rank % self.stage_size, self.tp)
         return (tp_rank * self.pcp + pcp_rank) % self.dcp
 
+    def heads(self, rank: int, total: int) -> range:
+        """A rank's KV heads, of the model's `total`."""
+        first = rank % self.tp * total // self.tp
+        return range(first, first + max(1, total // self.tp))
+
     def first_port(self, kv_port: int, dp_rank: int) -> int:
         return kv_port + dp_rank * self.size
 

@@ -14,7 +14,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from kv_patches.dcp.blocks import series_by_source
-from kv_patches.dcp.layout import Group, Kind, Pair, Unservable
+from kv_patches.dcp.layout import Group, Kind, Layout, Pair, Unservable
 
 Holders = tuple[tuple[int, ...], ...]
 """For each group, the ranks of a PP stage that hold the request."""
@@ -73,6 +73,20 @@ def visits(pair: Pair, rank: int, holders: Holders | None = None, spread: int = 
     ]
 
 
+def head_copy(heads: int, prefill: Layout, source: int, decode: Layout, reader: int) -> tuple[int, int, int]:
+    """For a connector whose decode ranks ask the prefill ranks that have their attention heads.
+
+    Returns where the KV heads that `source` is to copy start on the two ranks, and their number. Of the
+    replicas that a reader asks, only the first copies any.
+    """
+    sent, wanted = prefill.heads(source, heads), decode.heads(reader, heads)
+    is_first_asked = source % max(1, prefill.tp // decode.tp) == 0
+    if not is_first_asked and prefill.heads(source - 1, heads) == sent:
+        return 0, 0, 0
+    shared = range(max(sent.start, wanted.start), min(sent.stop, wanted.stop))
+    return shared.start - sent.start, shared.start - wanted.start, len(shared)
+
+
 class _Demand(NamedTuple):
     contents: list[int]
     """For each rank of a prefill stage, a number that it shares with its replicas."""
@@ -96,7 +110,7 @@ def _group_demand(pair: Pair, index: int, group: Group) -> _Demand:
     sent, wanted = max(1, heads // prefill.tp), max(1, heads // decode.tp)
     shards = group.shards(prefill)
     contents = [
-        source % prefill.tp * heads // prefill.tp * shards + prefill.shard(source) % shards
+        prefill.heads(source, heads).start * shards + prefill.shard(source) % shards
         for source in range(prefill.stage_size)
     ]
     wants = []
@@ -105,7 +119,7 @@ def _group_demand(pair: Pair, index: int, group: Group) -> _Demand:
         own_shard = reader % group.shards(decode)
         for shard in [0] if group.kind is Kind.STATE else series_by_source(pair, group, own_shard):
             for offset in range(wanted // sent):
-                content = (reader * heads // decode.tp + offset * sent) * shards + shard
+                content = decode.heads(reader, heads)[offset * sent] * shards + shard
                 wants.append((reader, content, turns[content], Part(index, shard, offset, wanted // sent)))
                 turns[content] += 1
     return _Demand(contents, wants)

@@ -1,7 +1,7 @@
 """A prefill backlog outlasts the connector's timeout. No process is frozen, and no link fails.
 
-The prefill worker serves 20 pulls at a time, and a pull's timeout starts with its turn. So the decode
-server gives up on pulls that the prefill worker has yet to serve, and that it then writes to.
+Without `worker.mooncake-pulls` the prefill worker serves 20 pulls at a time, and a pull's timeout starts with
+its turn. So the decode server gives up on pulls that the worker has yet to serve, and that it then writes to.
 """
 
 import asyncio
@@ -19,6 +19,7 @@ from tests.e2e.workloads import pool
 TIMEOUT_S = 25
 GIVES_UP_S = TIMEOUT_S + 60
 """When the decode worker stops waiting for an answer."""
+IN_TURNS = "-worker.mooncake-pulls"
 BACKLOG = tiny_model.prompts(100, 30, 31, seed=30)
 # They stay in the prefix cache, in the blocks of the backlog if those have been freed.
 UNRELATED = tiny_model.prompts(14, 330, 331, seed=31)
@@ -29,7 +30,7 @@ def pair(model, device, logs):
     env = {**FORK, "VLLM_SERVER_DEV_MODE": "1", "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT": str(TIMEOUT_S)}
     blocks = pool(160 * (128 if device == "npu" else 32), device)
     with running(
-        PrefillServer(model, log=logs / "prefill-backlog.log", device=device, env=env),
+        PrefillServer(model, log=logs / "prefill-backlog.log", device=device, env=env, patches=IN_TURNS),
         DecodeServer(model, *blocks, log=logs / "decode-backlog.log", device=device, env=env),
     ) as servers:
         yield Pair(*servers)

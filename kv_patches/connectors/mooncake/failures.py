@@ -80,7 +80,7 @@ class Unsettled:
         self.pulls = dict(pulls)
         self._worker = worker
         engine_id = next((pull.remote_engine_id for pull in pulls.values()), "")
-        self._address = PrefillAddress(worker, engine_id, address)
+        self.address = PrefillAddress(worker, engine_id, address)
         self._failed: set[str] = set()
 
     def count(self) -> int:
@@ -88,11 +88,11 @@ class Unsettled:
 
     def fail(self, reason: str) -> None:
         self._report(self.pulls, reason)
-        self._address.forget()
+        self.address.forget()
 
     async def new_address(self) -> str | None:
-        has_moved = await self._address.has_moved(pull.remote_bootstrap_addr for pull in self.pulls.values())
-        return self._address.now if has_moved else None
+        has_moved = await self.address.has_moved(pull.remote_bootstrap_addr for pull in self.pulls.values())
+        return self.address.now if has_moved else None
 
     async def departures(self) -> AsyncIterator[list[str]]:
         loading = {name for name, pull in self.pulls.items() if any(block_groups(pull))}
@@ -228,7 +228,9 @@ def _watch_connections(module: ModuleType) -> None:
         unsettled = _asked.get(None)
         if unsettled is None or not isinstance(ctx, zmq.asyncio.Context):
             return inner(ctx, path)
-        return PullSocket(ctx, path, unsettled, connect=lambda context: inner(context, path))
+        # From 0.35 a pull may need a second socket, and by then the worker may have been found elsewhere.
+        address = unsettled.address.now
+        return PullSocket(ctx, address, unsettled, connect=lambda context: inner(context, address))
 
     def allow_as_many_pulls(inner: Callable[[], None], worker: DecodeWorker) -> None:
         inner()

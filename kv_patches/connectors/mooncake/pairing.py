@@ -66,7 +66,7 @@ class _PairedWorker(AnsweringWorker, Protocol):
     tp_size: int
 
 
-class _ShardedPull(Protocol):
+class ShardedPull(Protocol):
     remote_tp_rank: int
     req_blocks: dict[str, tuple[str, list[int] | list[list[int]]]]
     """On 0.18 a request has one list of blocks, and later one for each cache group."""
@@ -87,31 +87,33 @@ def _warn_of_stock_peer() -> None:
     )
 
 
+def refuse(worker: _PairedWorker, sock: RouterSocket, meta: ShardedPull, reason: str) -> RouterSocket:
+    """Takes the blocks out of a pull. Returns the socket on which the stock code is to answer it."""
+    message = f"{_REFUSAL} {reason}"
+    refused = {name for name, (_, blocks) in meta.req_blocks.items() if any(each != [] for each in blocks)}
+    for request in refused:
+        logger.error("%s (request %r)", message, request)
+        if worker.tp_rank == 0 and meta.remote_tp_rank == 0:
+            REFUSED.record("%s", message)
+        # A pull of no blocks is how the stock code is told to free a request.
+        meta.req_blocks[request] = meta.req_blocks[request][0], []
+    return RefusingSocket(worker, sock, refused, message)
+
+
 def _send(
-    send: Callable[[bytes, RouterSocket, _ShardedPull], Awaitable[None]],
+    send: Callable[[bytes, RouterSocket, ShardedPull], Awaitable[None]],
     worker: _PairedWorker,
     identity: bytes,
     sock: RouterSocket,
-    meta: _ShardedPull,
+    meta: ShardedPull,
 ) -> Awaitable[None]:
     prefill, decode = _sharding(worker), getattr(meta, _FIELD, None)
     if decode is None:
         if prefill.dcp > 1:
             _warn_of_stock_peer()
     elif reason := objection(prefill, decode):
-        message = (
-            f"{_REFUSAL} from TP{prefill.tp}/DCP{prefill.dcp} to TP{decode.tp}/DCP{decode.dcp}: {reason}"
-        )
-        refused = {
-            request for request, (_, blocks) in meta.req_blocks.items() if any(each != [] for each in blocks)
-        }
-        for request in refused:
-            logger.error("%s (request %r)", message, request)
-            if worker.tp_rank == 0 and meta.remote_tp_rank == 0:
-                REFUSED.record("%s", message)
-            # A pull of no blocks is how the stock code is told to free a request.
-            meta.req_blocks[request] = meta.req_blocks[request][0], []
-        sock = RefusingSocket(worker, sock, refused, message)
+        sides = f"from TP{prefill.tp}/DCP{prefill.dcp} to TP{decode.tp}/DCP{decode.dcp}"
+        sock = refuse(worker, sock, meta, f"{sides}: {reason}")
     return send(identity, sock, meta)
 
 

@@ -11,10 +11,11 @@
 import asyncio
 import re
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 from kv_patches.runtime import Intervention, logger, state_of
 
+SLOW_SERVER_S = 14.0
 REGISTERING_S = 3.0
 """A worker that found no bootstrap server tries again after a second or two."""
 RESTARTED = Intervention(
@@ -41,7 +42,7 @@ class _Listing:
         self._tp_size: dict[str, int] = {}
         self._pending_bootstrap_queries = {address: asyncio.Event()}
 
-    def __getattr__(self, name: str) -> object:
+    def __getattr__(self, name: str) -> Any:
         return getattr(self._worker, name)
 
 
@@ -94,6 +95,16 @@ class PrefillServers:
         return listed
 
     async def _listing(self, address: str) -> dict[str, Workers]:
+        """The connector gives a query 5 s, and a server that is registering memory may take longer."""
+        now = asyncio.get_running_loop().time
+        deadline = now() + SLOW_SERVER_S
+        while True:
+            start = now()
+            listed = await self._query(address)
+            if listed or now() < start + 1 or now() >= deadline:
+                return listed
+
+    async def _query(self, address: str) -> dict[str, Workers]:
         listing = _Listing(self._worker, address)
         try:
             await type(self._worker)._connect_to_prefiller_bootstrap(listing, address)

@@ -160,7 +160,7 @@ class _WaitingPull:
         ready, collected, pull = self._ready(), _CollectedAnswers(), self._pull
         part = {name: self._waiting.pop(name) for name in ready}
         with self._all.held.writing(ready.values()):
-            await send(self._asker, collected, msgspec.structs.replace(pull, req_blocks=part))  # type: ignore[type-var]
+            await send(self._asker, collected, msgspec.structs.replace(pull, req_blocks=part))
         answers: list[PullResponse] = [self._worker._xfer_resp_decoder.decode(each) for each in collected]
         statuses = self._module.MooncakeXferResponseStatus
         if answers and answers[-1].status not in (statuses.FINISH, statuses.CONTINUE):
@@ -232,7 +232,8 @@ def _has_another_protocol(worker: SendingWorker) -> bool:
 
 async def _listen(module: ModuleType, inner: Callable[[], Awaitable[None]], worker: SendingWorker) -> None:
     if _has_another_protocol(worker):
-        return await inner()
+        await inner()
+        return
     # On the instance, which puts them outside all other wrappers: none of those waits in a sender either.
     with (
         wrap(worker, "send_kv_to_decode", functools.partial(_take, module, worker)),
@@ -272,7 +273,7 @@ def _apply(module: ModuleType) -> None:
 
 PATCH = Patch(
     name="worker.mooncake-pulls",
-    symptom="With Mooncake, abandoned pulls stall all others, and a retried leg gets wrong KV or leaks blocks",
+    symptom="With Mooncake, abandoned pulls stall all others, and a retried leg gets wrong KV or leaks",
     upstream=("https://github.com/vllm-project/vllm/issues/50719",),
     engine=VLLM,
     offered=">=0.18",
@@ -312,7 +313,7 @@ PATCH = Patch(
     messages=(
         Message(
             "Timeout waiting for P side ready",
-            cause="A pull waited for a request that the prefill server never finished, and held up other pulls",
+            cause="A pull waited for a request that never finished here, and held up other pulls",
         ),
         "expired before sending on P side",
     ),

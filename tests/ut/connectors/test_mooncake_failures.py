@@ -293,11 +293,10 @@ def test_a_prefill_server_that_comes_back_on_other_ports_is_found(servers):
     pair.drained()
     pair.prefill.die()
     pair.prefill = mooncake.Prefill()
-    pair.add("b", pair.prefill)
-    pair.drained()
-    pair.ask("c")
-    pair.prefill.workers[0].answer(ok_reqs=["c"])
-    assert pair.drained() == {"a": Ending.RESUMED, "b": Ending.ERROR, "c": Ending.RESUMED}
+    for request_id in "bc":
+        pair.ask(request_id)
+        pair.prefill.workers[0].answer(ok_reqs=[request_id])
+    assert pair.drained() == dict.fromkeys("abc", Ending.RESUMED)
 
 
 def test_layouts_that_do_not_pair_fail_the_request(servers):

@@ -9,11 +9,12 @@ pytest.importorskip("vllm.distributed.kv_transfer.kv_connector.v1.mooncake")
 from kv_patches.connectors.mooncake.held_requests import RETRY_S
 from kv_patches.connectors.mooncake.peers import REGISTERING_S
 from kv_patches.connectors.mooncake.pull_socket import LOOK_UP_S
-from kv_patches.verify.harness.mooncake.fleet import TIMEOUT_S, LegResult, MooncakeFleet, module, prompt
+from kv_patches.verify.harness.mooncake.fleet import TIMEOUT_S, LegResult, MooncakeFleet, prompt
+from kv_patches.verify.harness.mooncake.ranks import TAKES_UNEQUAL_TP
 
 pytestmark = pytest.mark.patch("worker.mooncake-pulls")
 WAITS, RIGHT, ERROR = LegResult.WAITS, LegResult.RIGHT, LegResult.ERROR
-UNEQUAL_TP = pytest.mark.skipif(not hasattr(module, "_get_tp_ratio"), reason="this release needs equal TP")
+UNEQUAL_TP = pytest.mark.skipif(not TAKES_UNEQUAL_TP, reason="this release needs equal TP")
 SOON_S = 2 * RETRY_S
 
 
@@ -195,3 +196,10 @@ def test_a_server_that_restarts_with_another_tp_is_found(fleet, pair):
     new = fleet.restart(old, keeps_id=True, tp=2)
     assert fleet.result(decode.decode("first", prompt(2), new), 2 * REGISTERING_S) is ERROR
     assert fleet.through(new, decode, 3) is RIGHT
+
+
+def test_a_bootstrap_server_that_misses_one_query_is_asked_again(fleet, pair):
+    prefill, decode = pair
+    fleet.network.busy_until = fleet.loop.time() + 8
+    prefill.prefill("a", prompt(1))
+    assert fleet.result(decode.decode("a", prompt(1), prefill), 20) is RIGHT

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import importlib.util
-import sys
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,10 +13,6 @@ from unittest import mock
 
 import httpx
 import zmq.asyncio
-
-if importlib.util.find_spec("mooncake") is None:
-    sys.modules["mooncake.engine"] = SimpleNamespace(TransferEngine=None)  # type: ignore[assignment]
-
 from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector import factory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -28,7 +22,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_utils import
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.driver import Driver
-from kv_patches.verify.harness.mooncake.network import MemoryEngine, MooncakeNetwork, QueueContext
+from kv_patches.verify.harness.mooncake.network import LoopEvent, MemoryEngine, MooncakeNetwork, QueueContext
 from kv_patches.verify.harness.mooncake.ranks import CacheShape, MooncakeRank
 from kv_patches.verify.harness.reports import stages
 
@@ -171,10 +165,10 @@ class MooncakeFleet(contextlib.ExitStack):
         scripted = {
             "asyncio": _with(asyncio, new_event_loop=lambda: loop, run_coroutine_threadsafe=loop.run_at_once),
             "time": _with(module.time, perf_counter=loop.time),
+            "threading": _with(module.threading, Event=lambda: LoopEvent(loop)),
             "httpx": _with(httpx, AsyncClient=client),
             "_async_loop": id,
             "should_launch_bootstrap_server": lambda config: False,
-            # Expiry is checked after each step, and not 480 times in a timeout.
             "_SEND_EXPIRY_CHECK_INTERVAL_S": 10,
         }
         for patcher in (
@@ -202,17 +196,15 @@ class MooncakeFleet(contextlib.ExitStack):
         return self._start("kv_producer", replace(server.setup, **changes), server.port, engine_id)
 
     def _start(self, role: str, setup: engine.Setup, port: int, engine_id: str) -> MooncakeServer:
-        config: dict[str, Any] = {
-            "kv_connector": "MooncakeConnector",
-            "kv_role": role,
-            "engine_id": engine_id,
-        }
+        config: dict[str, Any] = {"kv_connector": "MooncakeConnector", "kv_role": role}
         if self._is_child:
             config = config | {
                 "kv_connector": "MultiConnector",
                 "kv_connector_extra_config": {"connectors": [config]},
             }
-        setup = replace(setup, transfer=config | {"kv_load_failure_policy": self._policy})
+        setup = replace(
+            setup, transfer=config | {"engine_id": engine_id, "kv_load_failure_policy": self._policy}
+        )
         self.servers.append(MooncakeServer(self.network, setup, self.shape, port))
         return self.servers[-1]
 

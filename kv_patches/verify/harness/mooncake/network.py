@@ -7,13 +7,17 @@ import itertools
 import json
 import selectors
 import struct
+import threading
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import httpx
 import zmq
 import zmq.asyncio
+from fastapi import HTTPException
 from fastapi.encoders import jsonable_encoder
+
+from kv_patches.verify import Fault
 
 RECONNECT_S = 0.1
 
@@ -29,7 +33,8 @@ class _SkippingSelector(selectors.SelectSelector):
 class SteppedLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         super().__init__(clock := _SkippingSelector())
-        self._clock, self.write_s = clock, lambda: 0.001
+        self._clock = clock
+        self.write_s: Callable[[], float] = lambda: 0.001
 
     def time(self) -> float:
         return self._clock.now
@@ -40,20 +45,36 @@ class SteppedLoop(asyncio.SelectorEventLoop):
     def _write_to_self(self) -> None:
         """No other thread is there to wake."""
 
-    def run_in_executor(self, executor: object, function: Callable[..., Any], *args: Any) -> Any:
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         """A write reads its blocks at its end, which is as late as a real one can."""
 
         async def write(seconds: float) -> Any:
             await asyncio.sleep(seconds)
-            return function(*args)
+            return func(*args)
 
         return self.create_task(write(self.write_s()))
 
     def run_at_once(self, coroutine: Coroutine[Any, Any, Any], loop: object) -> "asyncio.Task[Any]":
         """In place of `run_coroutine_threadsafe`."""
-        task = self.create_task(coroutine, context=contextvars.Context())
+        task = contextvars.Context().run(self.create_task, coroutine)
         self.advance()
         return task
+
+
+class LoopEvent(threading.Event):
+    """Whoever waits for it runs the loop."""
+
+    def __init__(self, loop: SteppedLoop) -> None:
+        super().__init__()
+        self._loop = loop
+
+    def wait(self, timeout: float | None = None) -> bool:
+        for _ in range(int(timeout or 600)):
+            if not self.is_set():
+                self._loop.advance(1)
+        if timeout is None and not self.is_set():
+            raise Fault("a prefill worker has not started after ten minutes, and has raised no error")
+        return self.is_set()
 
 
 class MemoryEngine:
@@ -195,6 +216,8 @@ class MooncakeNetwork:
         self.vanished: set[str] = set()
         """Addresses that neither answer nor refuse."""
         self.bootstrap_servers: dict[int, Any] = {}
+        self.busy_until = 0.0
+        """Until then a bootstrap server does what it is asked, but answers too late."""
 
     async def open_connection(self, host: str, port: int) -> None:
         """The patches try this only where a socket could not connect."""
@@ -208,7 +231,15 @@ class MooncakeNetwork:
         server = self.bootstrap_servers.get(request.url.port or 0)
         if server is None:
             raise httpx.ConnectError("refused")
-        if request.method == "GET":
-            return httpx.Response(200, json=jsonable_encoder(await server.query()))
-        payload = RegisterWorkerPayload(**json.loads(request.content))
-        return httpx.Response(200, json=await server.register_worker(payload))
+        try:
+            if request.method == "GET":
+                answer = await server.query()
+            else:
+                answer = await server.register_worker(RegisterWorkerPayload(**json.loads(request.content)))
+        except HTTPException as error:
+            return httpx.Response(error.status_code, text=error.detail)
+        limit = request.extensions["timeout"]["read"]
+        await asyncio.sleep(min(limit, self.busy_until - self.loop.time()))
+        if self.loop.time() < self.busy_until - 1e-6:
+            raise httpx.ReadTimeout("")
+        return httpx.Response(200, json=jsonable_encoder(answer))

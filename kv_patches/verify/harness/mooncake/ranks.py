@@ -20,7 +20,11 @@ from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.mooncake.network import MemoryEngine
 
 LAYERS = 8
+TAKES_UNEQUAL_TP = hasattr(module, "_get_tp_ratio")
+TAKES_PP = hasattr(module, "_align_transfer_regions")
+TAKES_STATE = hasattr(module, "MambaSpec")
 _KEYS_APART = __version_tuple__[:2] < (0, 26)
+_STATES_APART = __version_tuple__[:2] < (0, 29)
 
 
 class CacheShape(NamedTuple):
@@ -30,7 +34,9 @@ class CacheShape(NamedTuple):
     kernel_blocks: int = 1
     """In one of the scheduler's blocks."""
     padding: int = 0
-    """Bytes after each page. Only the layers' specs show them."""
+    """Bytes after each page."""
+    is_state: bool = False
+    """To the workers each layer is a Mamba layer. Keys and values stand for its two states."""
 
 
 def _backend(shape: CacheShape) -> Any:
@@ -52,6 +58,9 @@ def _cache_config(setup: engine.Setup, shape: CacheShape, names: list[str], head
         spec = caches.MLAAttentionSpec(
             block_size=setup.block_size, num_kv_heads=1, head_size=2, dtype=spec.dtype
         )
+    if shape.is_state:
+        shapes = ((heads, setup.block_size),) * 2
+        spec = caches.MambaSpec(block_size=setup.block_size, shapes=shapes, dtypes=(spec.dtype,) * 2)
     if shape.padding:
         spec = dataclasses.replace(spec, page_size_padded=spec.page_size_bytes + shape.padding)
     if is_spec:
@@ -110,12 +119,16 @@ class MooncakeRank:
             self.worker.shutdown = lambda: None  # It has no thread to end.
             self.connector.register_kv_caches(tensors)
 
-    def _make_cache(self, shape: CacheShape, rows: int, heads: int, row_size: int) -> torch.Tensor:
-        if _KEYS_APART and not shape.is_mla:
-            tensor = torch.zeros(rows, 2, heads, row_size, 1)
+    def _make_cache(self, shape: CacheShape, rows: int, heads: int, row_size: int) -> Any:
+        page = 2 * heads * row_size
+        pages = torch.zeros(rows, page + shape.padding // 4)[:, :page]
+        if shape.is_state or (_KEYS_APART and not shape.is_mla):
+            tensor = pages.view(rows, 2, heads, row_size, 1)
             self._views.append(np.moveaxis(tensor.numpy()[..., 0], 1, 3))
+            if shape.is_state:
+                return tensor.unbind(1) if _STATES_APART else tensor.view(rows, 1, 1, -1)
             return tensor.transpose(2, 3)
-        tensor = torch.zeros(rows, heads, row_size, 2)
+        tensor = pages.view(rows, heads, row_size, 2)
         self._views.append(tensor.numpy())
         return tensor[:, 0] if shape.is_mla else tensor
 

@@ -18,6 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector as module
 
+from kv_patches.connectors.mooncake.pull_fields import WITHDRAWN
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.reports import stages
 from kv_patches.verify.harness.reports.decoder import BLOCK_SIZE, ONE_GROUP, Decoder, Ending, only_rank, poll
@@ -34,15 +35,22 @@ class PrefillWorker:
     def __init__(self) -> None:
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
-        self._socket.setsockopt(zmq.RCVTIMEO, 20_000)
+        self._messages: list[list[bytes]] = []
         self.address = f"tcp://127.0.0.1:{self._socket.bind_to_random_port('tcp://127.0.0.1')}"
 
     def has_message(self) -> bool:
-        return bool(self._socket.poll(0))
+        """It drops a withdrawal, as a stock worker does."""
+        while self._socket.poll(0):
+            if WITHDRAWN.encode() not in (frames := self._socket.recv_multipart())[1]:
+                self._messages.append(frames)
+        return bool(self._messages)
 
     def take_message(self) -> bytes:
         """Answers go to its sender."""
-        self.asker, message = self._socket.recv_multipart()
+        while not self.has_message():
+            if not self._socket.poll(20_000):
+                raise TimeoutError("no pull has come")
+        self.asker, message = self._messages.pop(0)
         return message
 
     def await_pull(self) -> set[int]:

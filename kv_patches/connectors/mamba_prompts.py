@@ -1,0 +1,56 @@
+"""Has a prefill server cut a hybrid model's prompt before it looks in its prefix cache.
+
+Symptom: the engine dies at `assert num_new_tokens > 0` when it gets a prompt for the second time.
+
+Cause: the decode server computes the last token of such a prompt, so a connector drops it here. It does so
+after the scheduler has found its cache hit, which may be all that is left.
+
+Rule: the prompt is cut when the request arrives.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Protocol
+
+from kv_patches.runtime import Hook, Message, Sign, members, mentions, own_class, wrap
+from kv_patches.runtime.signs import ALWAYS
+
+MESSAGES = (Message("assert num_new_tokens > 0", is_common=True),)
+CAUSE = "The connector cut a hybrid model's prompt down to its hit in the prefix cache"
+_HALF = "MooncakeConnectorScheduler"
+
+
+class _ArrivingRequest(Protocol):
+    kv_transfer_params: object
+
+
+class _CuttingConnector(Protocol):
+    connector_scheduler: object
+
+
+def cuts_on_arrival(module: str, cut: str) -> Sign:
+    return mentions(f"{module}:{_HALF}.on_new_request", cut)
+
+
+def hook(module: str, flag: str, cut: str, when: Sign = ALWAYS) -> Hook:
+    """For a module's `MooncakeConnector`, whose scheduler half calls its method `cut` if `flag` is set."""
+
+    def on_new_request(
+        inner: Callable[[_ArrivingRequest], None], connector: _CuttingConnector, request: _ArrivingRequest
+    ) -> None:
+        half, params = connector.connector_scheduler, request.kv_transfer_params
+        params = params if isinstance(params, dict) else {}
+        if getattr(half, flag) and params.get("do_remote_decode") and not params.get("do_remote_prefill"):
+            # The connector notes that it has cut a prompt, and does not do it again.
+            getattr(half, cut)(request)
+        inner(request)
+
+    def apply(imported: ModuleType) -> None:
+        wrap(own_class(imported, "MooncakeConnector"), "on_new_request", on_new_request)
+
+    seams = (
+        "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1.on_new_request(request)",
+        "MooncakeConnector.connector_scheduler",
+        *members(_HALF, flag, f"{cut}(request)"),
+    )
+    return Hook(module, apply, seams, when)

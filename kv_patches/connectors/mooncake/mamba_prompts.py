@@ -1,0 +1,27 @@
+"""The rule of `connectors/mamba_prompts.py`, for vLLM's `MooncakeConnector`."""
+
+from kv_patches.connectors import mamba_prompts
+from kv_patches.connectors.mooncake.pull_fields import MODULE
+from kv_patches.runtime import VLLM, Cure, Patch, Side, defines, release
+
+_CUT = "_truncate_mamba_request_for_prefill"
+
+PATCH = Patch(
+    name="worker.mooncake-mamba-prompts",
+    symptom="With Mooncake and a hybrid model, a repeated prompt kills the prefill engine",
+    upstream=(Cure("https://github.com/vllm-project/vllm/pull/53663"),),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.25,<0.29"),
+    not_needed={
+        "its MooncakeConnector does not take hybrid models": release(VLLM, ">=0.18,<0.25")
+        & ~defines(f"{MODULE}:MooncakeConnectorScheduler.{_CUT}"),
+        "its MooncakeConnector cuts the prompt on arrival": mamba_prompts.cuts_on_arrival(MODULE, _CUT),
+    },
+    hooks=(mamba_prompts.hook(MODULE, "_has_mamba", _CUT),),
+    connector="MooncakeConnector",
+    messages=mamba_prompts.MESSAGES,
+    cause=mamba_prompts.CAUSE,
+    side=Side.PREFILL,
+    active_if=lambda config: config.kv_transfer_config.is_kv_producer,
+)

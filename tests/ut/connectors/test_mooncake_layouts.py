@@ -1,0 +1,99 @@
+"""Real bytes between servers that are laid out differently, through vLLM's MooncakeConnector."""
+
+import itertools
+
+import pytest
+
+pytest.importorskip("vllm.distributed.kv_transfer.kv_connector.v1.mooncake")
+
+from kv_patches.verify.harness.mooncake import ranks
+from kv_patches.verify.harness.mooncake.fleet import LegResult, MooncakeFleet, prompt
+from kv_patches.verify.harness.mooncake.ranks import CacheShape
+
+pytestmark = pytest.mark.patch("worker.mooncake-layouts")
+PP = pytest.mark.skipif(not ranks.TAKES_PP, reason="this release takes no PP")
+PAGES = pytest.mark.skipif(not ranks.TAKES_STATE, reason="this release does not know its layers' pages")
+MLA = CacheShape(heads=1, is_mla=True)
+
+
+def results(fleet, prefill, decode):
+    """The second prompt has the first one's start, which both servers have cached by then."""
+    found = set()
+    for length in (10, 21):
+        prefill.prefill(f"of{length}", prompt(1, length))
+        found.add(fleet.result(decode.decode(f"of{length}", prompt(1, length), prefill)))
+    fleet.check_drained()
+    return found
+
+
+@pytest.mark.parametrize("shape", [CacheShape(1), CacheShape(2), CacheShape(4), MLA], ids=str)
+def test_every_pair_of_tp_sizes_gets_each_head(shape):
+    with MooncakeFleet(shape) as fleet:
+        producers = [fleet.start("kv_producer", tp=tp) for tp in (1, 2, 4, 8)]
+        consumers = [fleet.start("kv_consumer", tp=tp, prefix_caching=False) for tp in (1, 2, 4, 8)]
+        for number, (prefill, decode) in enumerate(itertools.product(producers, consumers)):
+            assert fleet.through(prefill, decode, number) is LegResult.RIGHT, (
+                prefill.setup.tp,
+                decode.setup.tp,
+            )
+        fleet.check_drained()
+
+
+@PP
+@pytest.mark.parametrize(
+    ("prefill", "decode"),
+    [
+        ((1, 4), (1, 2)),
+        ((1, 2), (1, 4)),
+        ((1, 1), (1, 3)),
+        ((1, 3), (1, 2)),
+        ((1, 2), (1, 1)),
+        ((4, 2), (1, 3)),
+        ((1, 3), (4, 2)),
+    ],
+    ids=str,
+)
+def test_unequal_pp_gets_each_layer_and_frees_after_the_last_stage(prefill, decode):
+    with MooncakeFleet(is_child=prefill[1] == 3) as fleet:
+        fleet.loop.write_s = itertools.cycle([0.001, 0.03, 0.06]).__next__
+        sides = zip(("kv_producer", "kv_consumer"), (prefill, decode), strict=True)
+        servers = [fleet.start(role, tp=tp, pp=pp) for role, (tp, pp) in sides]
+        assert results(fleet, *servers) == {LegResult.RIGHT}
+
+
+@PAGES
+@pytest.mark.parametrize("shape", [MLA, CacheShape()], ids=["MLA", "GQA"])
+def test_a_block_of_two_kernel_blocks_does_not_overwrite_its_neighbour(shape):
+    with MooncakeFleet(shape._replace(kernel_blocks=2)) as fleet:
+        prefill, decode = fleet.start("kv_producer"), fleet.start("kv_consumer")
+        fleet.loop.write_s = lambda: 0.05
+        prefill.prefill("a", prompt(1, 8))
+        legs = [decode.decode("a", prompt(1, 8), prefill)]
+        fleet.step()
+        legs.append(decode.send(prompt(2), max_tokens=20))
+        assert [fleet.result(each, 60) for each in legs] == [LegResult.RIGHT] * 2
+
+
+@PAGES
+@pytest.mark.parametrize(
+    ("shape", "reason"), [(CacheShape(is_state=True), "Mamba state"), (CacheShape(padding=32), "padded")]
+)
+@pytest.mark.parametrize("sizes", [(2, 1), (1, 2)])
+def test_pages_that_cannot_be_cut_end_in_a_load_error_with_the_reason(shape, reason, sizes, log):
+    with MooncakeFleet(shape) as fleet:
+        prefill, decode = fleet.start("kv_producer", tp=sizes[0]), fleet.start("kv_consumer", tp=sizes[1])
+        assert fleet.through(prefill, decode, 1) is LegResult.ERROR
+    assert reason in log.text
+
+
+@PAGES
+def test_mamba_state_is_served_with_equal_tp():
+    with MooncakeFleet(CacheShape(is_state=True)) as fleet:
+        servers = fleet.start("kv_producer", tp=2), fleet.start("kv_consumer", tp=2)
+        assert results(fleet, *servers) == {LegResult.RIGHT}
+
+
+def test_another_block_size_is_an_error_also_with_replicated_heads():
+    with MooncakeFleet() as fleet:
+        prefill, decode = fleet.start("kv_producer", tp=4), fleet.start("kv_consumer", block_size=8)
+        assert fleet.through(prefill, decode, 1) is LegResult.ERROR
