@@ -48,6 +48,7 @@ class Gap:
 
 
 GAPS = (
+    Gap(("worker.ascend-mamba-prompts",), "<0.22", "their vLLM does not tell a connector of a new request"),
     Gap(
         ("dcp.block-mapping", "dcp.tp-mapping"),
         ">=0.21,<0.23",

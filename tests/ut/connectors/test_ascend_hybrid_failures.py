@@ -4,6 +4,7 @@ import pytest
 
 pytest.importorskip("vllm_ascend")
 
+from kv_patches.connectors.ascend_mooncake import leases
 from kv_patches.verify.harness.reports import ascend_hybrid
 from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Decoder, Ending
 
@@ -33,3 +34,17 @@ def test_a_read_that_fails_before_its_start_is_noted_is_still_reported():
     decoder.follow(connector)
     assert decoder.endings == {"a": Ending.ERROR}
     assert decoder.is_idle
+
+
+def test_a_read_of_kv_that_the_prefill_rank_has_freed_is_a_failed_load(mocker):
+    mocker.patch.object(ascend_hybrid.module, "get_ascend_config").return_value.enable_kv_nz = False
+    decoder = Decoder()
+    connector = ascend_hybrid.make_connector(decoder, lambda: 0)
+    memory, answers = leases._memory(1, [0]), [False, True]
+    connector.connector_worker.kv_recv_thread.engine.ask = lambda *_: leases.HoldAnswer(
+        answers.pop(0), memory
+    )
+    for request_id in "ab":
+        ascend_hybrid.start_load(connector, ascend_hybrid.metadata_of(request_id, decoder.admit(request_id)))
+        decoder.follow(connector)
+    assert decoder.endings == {"a": Ending.ERROR, "b": Ending.RESUMED}

@@ -1,0 +1,32 @@
+"""The rule of `connectors/mamba_prompts.py`, for `MooncakeConnectorV1` and `MooncakeHybridConnector`."""
+
+from kv_patches.connectors import mamba_prompts
+from kv_patches.connectors.ascend_hybrid.failures import MODULE as HYBRID
+from kv_patches.connectors.ascend_mooncake.releases import MODULE
+from kv_patches.runtime import ASCEND, Patch, Side, defines, release
+
+_CUT = "_truncate_request_for_prefill"
+_V1_IS_FIXED, _HYBRID_IS_FIXED = (mamba_prompts.cuts_on_arrival(each, _CUT) for each in (MODULE, HYBRID))
+
+PATCH = Patch(
+    name="worker.ascend-mamba-prompts",
+    symptom="With vllm-ascend's Mooncake and a hybrid model, a repeated prompt kills the prefill engine",
+    upstream=("https://github.com/vllm-project/vllm/issues/53514",),
+    engine=ASCEND,
+    offered=">=0.22",
+    tested=ASCEND.tested(">=0.22,<0.30"),
+    not_needed={
+        "its connectors cut no prompt": ~defines(HYBRID) & release(ASCEND, ">=0.18,<0.20"),
+        "its connectors cut the prompt on arrival": _V1_IS_FIXED & _HYBRID_IS_FIXED,
+    },
+    hooks=(
+        mamba_prompts.hook(MODULE, "need_truncate", _CUT, when=~_V1_IS_FIXED),
+        mamba_prompts.hook(HYBRID, "need_truncate", _CUT, when=~_HYBRID_IS_FIXED),
+    ),
+    connector="MooncakeConnectorV1",
+    other_connectors=("MooncakeHybridConnector",),
+    messages=mamba_prompts.MESSAGES,
+    cause=mamba_prompts.CAUSE,
+    side=Side.PREFILL,
+    active_if=lambda config: config.kv_transfer_config.is_kv_producer,
+)
