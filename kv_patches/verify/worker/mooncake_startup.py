@@ -1,10 +1,9 @@
 import socket
 import threading
 
-from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_utils import MooncakeBootstrapServer
-
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.mooncake.fleet import LegResult, MooncakeFleet
+from kv_patches.verify.harness.mooncake.network import make_bootstrap_server
 
 
 def reproduce() -> str:
@@ -17,7 +16,7 @@ def reproduce() -> str:
 
     def start(port: int) -> None:
         try:
-            MooncakeBootstrapServer("127.0.0.1", port).start()
+            make_bootstrap_server(port).start()
         except (OSError, RuntimeError) as error:
             errors.append(error)
 

@@ -17,12 +17,17 @@ from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector import factory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector as module
-from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_utils import MooncakeBootstrapServer
 
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.driver import Driver
-from kv_patches.verify.harness.mooncake.network import LoopEvent, MemoryEngine, MooncakeNetwork, QueueContext
+from kv_patches.verify.harness.mooncake.network import (
+    LoopEvent,
+    MemoryEngine,
+    MooncakeNetwork,
+    QueueContext,
+    make_bootstrap_server,
+)
 from kv_patches.verify.harness.mooncake.ranks import CacheShape, MooncakeRank
 from kv_patches.verify.harness.reports import stages
 
@@ -72,7 +77,7 @@ class MooncakeServer(Driver):
         )
         self.transport, self.is_running = MemoryEngine(), True
         self.legs: dict[str, Leg] = {}
-        network.bootstrap_servers[port] = MooncakeBootstrapServer("127.0.0.1", port)
+        network.bootstrap_servers[port] = make_bootstrap_server(port)
         places = [(tp, pp) for pp in range(setup.pp) for tp in range(setup.tp)]
         self.ranks = [MooncakeRank(setup, shape, tp, pp, port, self.transport) for tp, pp in places]
         self._aggregator = KVOutputAggregator(len(self.ranks))

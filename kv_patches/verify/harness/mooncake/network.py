@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import ctypes
+import inspect
 import itertools
 import json
 import selectors
@@ -16,6 +17,7 @@ import zmq
 import zmq.asyncio
 from fastapi import HTTPException
 from fastapi.encoders import jsonable_encoder
+from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_utils
 
 from kv_patches.verify import Fault
 
@@ -209,6 +211,14 @@ class QueueContext(zmq.asyncio.Context):
     get = set = term = __del__ = _does_nothing
 
 
+def make_bootstrap_server(port: int) -> Any:
+    """Early releases give it a config, which it does not read."""
+    unused = dict.fromkeys(
+        {"vllm_config"} & inspect.signature(mooncake_utils.MooncakeBootstrapServer).parameters.keys()
+    )
+    return mooncake_utils.MooncakeBootstrapServer(host="127.0.0.1", port=port, **unused)
+
+
 class MooncakeNetwork:
     def __init__(self) -> None:
         self.loop, self.numbers = SteppedLoop(), itertools.count(1024)
@@ -224,10 +234,6 @@ class MooncakeNetwork:
         raise OSError if f"tcp://{host}:{port}" in self.vanished else ConnectionRefusedError
 
     async def serve_http(self, request: httpx.Request) -> httpx.Response:
-        from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_utils import (
-            RegisterWorkerPayload,
-        )
-
         server = self.bootstrap_servers.get(request.url.port or 0)
         if server is None:
             raise httpx.ConnectError("refused")
@@ -235,7 +241,9 @@ class MooncakeNetwork:
             if request.method == "GET":
                 answer = await server.query()
             else:
-                answer = await server.register_worker(RegisterWorkerPayload(**json.loads(request.content)))
+                answer = await server.register_worker(
+                    mooncake_utils.RegisterWorkerPayload(**json.loads(request.content))
+                )
         except HTTPException as error:
             return httpx.Response(error.status_code, text=error.detail)
         limit = request.extensions["timeout"]["read"]
