@@ -115,18 +115,21 @@ def _pass_failures_at_once(
     return merged
 
 
+def instances_in(connector: object, module: str, name: str) -> list[object]:
+    """Of the connector class `name`, alone or under any `MultiConnector`."""
+    if any((cls.__module__, cls.__name__) == (module, name) for cls in type(connector).__mro__):
+        return [connector]
+    children = getattr(connector, "_connectors", ())
+    return [found for child in children for found in instances_in(child, module, name)]
+
+
 def hooks(module: str, name: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
     """For the connector class `name`."""
-
-    def loaders_in(connector: object) -> list[object]:
-        if any((cls.__module__, cls.__name__) == (module, name) for cls in type(connector).__mro__):
-            return [connector]
-        return [found for child in getattr(connector, "_connectors", ()) for found in loaders_in(child)]
 
     def on_init(inner: Callable[[], None], scheduler: Scheduler) -> None:
         inner()
         if scheduler.recompute_kv_load_failures:
-            for loader in loaders_in(scheduler.connector):
+            for loader in instances_in(scheduler.connector, module, name):
                 AbandonedLoads(scheduler, loader)
 
     def patch_scheduler(imported: ModuleType) -> None:

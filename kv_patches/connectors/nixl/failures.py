@@ -7,15 +7,17 @@ Cause: the worker marks no blocks as failed on a model with sliding windows or s
 It calls a load finished at its first failed read, while another still writes to the blocks, and
 again when that one ends.
 
-Rule: a failed load reports all its blocks. It finishes once, when none of its reads is left.
+Rule: a failed load reports all its blocks. It finishes once, when none of its reads is left. A load
+of no blocks never finishes, so it is not kept.
 """
 
 import queue
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Protocol
 
 from kv_patches.connectors import load_failures
+from kv_patches.connectors.nixl import releases
+from kv_patches.connectors.nixl.protocols import Handles, NixlStep, NixlWorker
 from kv_patches.runtime import (
     VLLM,
     Cure,
@@ -37,24 +39,6 @@ SPLIT = f"{PACKAGE}.nixl.base_worker"
 PACKAGED = f"{PACKAGE}.nixl.worker"
 SINGLE = f"{PACKAGE}.nixl_connector"
 CONNECTOR = f"{PACKAGE}.nixl.connector"
-
-Handles = dict[str, list[object]]
-"""NIXL's transfer handles, by request."""
-
-
-class NixlLoad(Protocol):
-    local_block_ids: list[list[int]]
-
-
-class NixlAgent(Protocol):
-    def release_xfer_handle(self, handle: object) -> None: ...
-
-
-class NixlWorker(Protocol):
-    nixl_wrapper: NixlAgent
-    _recving_metadata: dict[str, NixlLoad]
-    _recving_transfers: Handles
-    _failed_recv_reqs: queue.Queue[str] | set[str]
 
 
 def _failing(worker: NixlWorker) -> Handles:
@@ -132,6 +116,16 @@ def _finish_failed_loads(
     return sent, received
 
 
+def _keep_no_empty_loads(worker: NixlWorker) -> None:
+    def start(inner: Callable[[NixlStep], None], metadata: NixlStep) -> None:
+        inner(metadata)
+        for request_id, load in metadata.reqs_to_recv.items():
+            if not load.local_block_ids:
+                worker._recving_metadata.pop(request_id, None)
+
+    wrap(worker, "start_load_kv", start)
+
+
 def _hook(module_name: str, class_name: str, when: Sign) -> Hook:
     def apply(module: ModuleType) -> None:
         worker = own_class(module, class_name)
@@ -171,6 +165,7 @@ PATCH = Patch(
         _hook(SPLIT, "NixlBaseConnectorWorker", when=defines(SPLIT)),
         _hook(PACKAGED, "NixlConnectorWorker", when=defines(PACKAGED) & ~defines(SPLIT)),
         _hook(SINGLE, "NixlConnectorWorker", when=~defines(PACKAGED) & ~defines(SPLIT)),
+        *releases.on_each("worker", _keep_no_empty_loads, "start_load_kv(metadata)"),
         *load_failures.hooks(CONNECTOR, "NixlBaseConnector", when=defines(SPLIT)),
         *load_failures.hooks(CONNECTOR, "NixlConnector", when=defines(PACKAGED) & ~defines(SPLIT)),
         *load_failures.hooks(SINGLE, "NixlConnector", when=~defines(PACKAGED) & ~defines(SPLIT)),

@@ -1,19 +1,22 @@
+from dataclasses import replace
+
 from kv_patches.verify import Fault
-from kv_patches.verify.harness.reports import nixl
-from kv_patches.verify.harness.reports.decoder import TWO_GROUPS, Decoder, Ending, poll
+from kv_patches.verify.harness.jobs import job
+from kv_patches.verify.harness.nixl.fleet import REMOTE_DECODE, SETUP, Fleet
 
 
 def reproduce() -> str:
-    decoder = Decoder(TWO_GROUPS)
-    connector = nixl.make_connector(decoder)
-    first, second = nixl.start_reads(connector, "a", decoder.admit("a"), count=2)
-    first.state = "ERR"
-    decoder.hear(poll(connector))
-    if decoder.is_idle and decoder.endings["a"] is Ending.ERROR:
-        raise Fault("a read failed, and the request's blocks were freed under its other read")
-    second.state = "DONE"
-    if decoder.endings["a"] is not Ending.RESUMED:
-        decoder.hear(poll(connector))
-    if decoder.endings["a"] is not Ending.ERROR or not decoder.is_idle:
-        raise Fault(f"on a hybrid model, a read failed, and the request {decoder.endings['a'].value}")
-    return "on a hybrid model, a failed read ended the request with an error, and its other read was awaited"
+    with Fleet() as fleet:
+        prefill, decode = fleet.start("kv_producer", replace(SETUP, tp=2)), fleet.start("kv_consumer")
+        work = job("a", 10, 4)
+        client = decode.send(work, fleet.ask(prefill, work, REMOTE_DECODE).hand_off)
+        with fleet.network.congested():
+            first, _ = fleet.posted_reads(2)
+            first.state = "ERR"
+            fleet.run(lambda: False, steps=5)
+            if not decode.taken_blocks:
+                raise Fault("a read failed, and the request's blocks were freed under its other read")
+        fleet.run(lambda: client.done and not decode.taken_blocks)
+        if not client.failed or decode.taken_blocks:
+            raise Fault(client.complaint() or "a read failed, and the request or its blocks never ended")
+    return "a failed read ended the request with an error, and its other read was awaited"

@@ -22,7 +22,7 @@ from kv_patches.verify import Fault
 from kv_patches.verify.harness.engine import Setup, free_blocks
 from kv_patches.verify.harness.jobs import Client, Job, job
 from kv_patches.verify.harness.nixl import library, ranks
-from kv_patches.verify.harness.nixl.network import Host, Link, Network, Power, SideChannelSocket
+from kv_patches.verify.harness.nixl.network import Host, Link, Network, PostedRead, Power, SideChannelSocket
 from kv_patches.verify.harness.server import executor
 from kv_patches.verify.harness.server.core import Server
 
@@ -215,6 +215,12 @@ class Fleet(contextlib.ExitStack):
         caller = node.send(work, params, **sampling)
         self.run(lambda: caller.done)
         return caller
+
+    def posted_reads(self, count: int = 1) -> list[PostedRead]:
+        """Runs until so many are under way, which takes a frozen server or a congested network."""
+        if not self.run(lambda: len(self.network.reads) >= count):
+            raise Fault(f"{len(self.network.reads)} of {count} reads were posted")
+        return list(self.network.reads)
 
     def through(self, prefill: Node, decode: Node, work: Job) -> Caller:
         return self.ask(decode, work, self.ask(prefill, work, REMOTE_DECODE).hand_off)

@@ -7,7 +7,7 @@ been released. Once a connection has broken, NIXL does not know the peer until i
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -72,12 +72,19 @@ class Network:
         """Only the test moves the clock."""
 
     def deliver(self) -> None:
-        for read in list(self.reads):
+        for read in [read for read in self.reads if read.state == "PROC"]:
             if read.source.host.power is Power.OFF:
                 read.reader.lose(read.source)
             elif read.reader.host.power is read.source.host.power is Power.ON and self.lands(read):
                 read.reader.land(read)
         self.reads = [read for read in self.reads if read.state == "PROC"]
+
+    @contextlib.contextmanager
+    def congested(self) -> Iterator[None]:
+        """No read lands, and all else goes on."""
+        lands, self.lands = self.lands, lambda read: False
+        yield
+        self.lands = lands
 
     def cut(self, host: Host) -> None:
         """Breaks NIXL's connections to a host that goes on running."""

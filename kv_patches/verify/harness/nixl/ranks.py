@@ -5,6 +5,7 @@ right only if they all agree.
 """
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -101,7 +102,8 @@ class _OtherRank(_OnHost):
     layers: list[Any]
 
     def _start(self, cache_config: Any) -> None:
-        caches = {layer.name: torch.zeros_like(layer.tensor) for layer in self.layers}
+        # In one call, so that layers which share their memory still do.
+        caches = copy.deepcopy({layer.name: layer.tensor for layer in self.layers})
         for layer in self.layers:
             layer.of_other_ranks.append(caches[layer.name])
         self._runners_half = get_kv_connector(self.config, caches)

@@ -1,0 +1,224 @@
+"""Keeps a decode server serving when a prefill server freezes, dies or restarts.
+
+Symptom: requests wait without end for a frozen prefill server. After a restart under a fixed `engine_id`,
+or a broken connection, every request fails with NIXL_ERR_NOT_FOUND. Dead servers delay a healthy one.
+
+Cause: a worker shakes hands once for each engine id, on one thread, and a read has no time limit.
+
+Rules, beside those of `time_limit`:
+1. A hand-off with a lease is read only from the agents that it names, over a connection that NIXL still
+   has. Otherwise the worker waits for its reads from that engine id, and shakes hands again, once.
+2. A hand-off without one does not say which start of the server it is from. So it causes no second
+   handshake, and is not read once one has found a new start.
+3. A handshake does not wait for another server's, and one that fails leaves nothing in the way of the next.
+4. An engine is let go when another has its address, and never under a load or a heartbeat.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kv_patches.connectors.nixl import lease_field, releases, time_limit
+from kv_patches.connectors.nixl.lease_field import LeasedId
+from kv_patches.connectors.nixl.protocols import NixlLoad, NixlStep, NixlWorker, RemoteRank
+from kv_patches.connectors.nixl.side_channel import Address
+from kv_patches.runtime import VLLM, Intervention, Patch, Side, logger, wrap
+from kv_patches.scheduler.releases import expects
+
+RECONNECTED = Intervention("reconnected_peers", "Second NIXL handshakes with a restarted or cut-off server")
+HANDSHAKE_THREADS = 32
+
+
+@dataclass
+class _KnownEngine:
+    address: Address
+    agents: set[str] = field(default_factory=set)
+    """Their digests."""
+
+
+class _ParkedLoad(NamedTuple):
+    request_id: str
+    load: NixlLoad
+    since: float
+
+
+class PrefillPeers:
+    def __init__(self, worker: NixlWorker) -> None:
+        self._worker, self._limit = worker, time_limit.seconds(worker)
+        self._engines: dict[str, _KnownEngine] = {}
+        self._parked: list[_ParkedLoad] = []
+        self._replaced: set[str] = set()
+        self._first_agents: dict[str, set[str]] = {}
+        """Of each engine that has had a second handshake."""
+        self._adding = threading.Lock()
+        """Only the waiting is done side by side. NIXL's agents are added and removed one at a time."""
+        worker._handshake_initiation_executor = ThreadPoolExecutor(HANDSHAKE_THREADS, "nixl-handshake")
+        wrap(worker, "_nixl_handshake", self._shake_hands)
+        wrap(worker, "add_remote_agent", self._add_agent)
+        wrap(worker, "_read_blocks_for_req", self._post)
+        wrap(worker, "start_load_kv", self._start)
+
+    def _shake_hands(
+        self,
+        inner: Callable[[str, int, int, str], object],
+        host: str,
+        port: int,
+        remote_tp_size: int,
+        expected_engine_id: str,
+    ) -> object:
+        self._engines[expected_engine_id] = engine = _KnownEngine((host, port))
+        try:
+            agents = inner(host, port, remote_tp_size, expected_engine_id)
+        except Exception:
+            with self._adding:
+                del self._engines[expected_engine_id]
+                releases.forget_layout(self._worker, expected_engine_id)
+            raise
+        with self._adding:
+            others = self._engines.copy().items()
+            self._replaced |= {name for name, other in others if other.address == engine.address}
+            self._replaced.discard(expected_engine_id)
+        return agents
+
+    def _add_agent(self, inner: Callable[[RemoteRank], object], nixl_agent_meta: RemoteRank) -> object:
+        with self._adding:
+            if engine := self._engines.get(nixl_agent_meta.engine_id):
+                engine.agents.add(lease_field.digest(nixl_agent_meta.agent_metadata))
+            return inner(nixl_agent_meta)
+
+    def _post(self, inner: Callable[[str, NixlLoad], None], req_id: str, meta: NixlLoad) -> None:
+        worker, engine_id, lease = self._worker, meta.remote.engine_id, lease_field.lease_of(meta)
+        if lease is None and self._has_restarted(engine_id):
+            self._refuse(req_id, meta)
+        elif engine_id not in worker._remote_agents and not hasattr(worker, "_mark_remote_engine_invalid"):
+            self._connect(req_id, meta)
+        elif lease is None or engine_id not in worker._remote_agents or self._reaches(engine_id, lease):
+            inner(req_id, meta)
+        elif lease.has_reconnected:
+            self._refuse(req_id, meta)
+        else:
+            lease.has_reconnected = True
+            self._parked.append(_ParkedLoad(req_id, meta, time.monotonic()))
+
+    def _has_restarted(self, engine_id: str) -> bool:
+        if engine_id not in self._first_agents or engine_id not in self._worker._remote_agents:
+            return False
+        return self._engines[engine_id].agents != self._first_agents[engine_id]
+
+    def _reaches(self, engine_id: str, lease: LeasedId) -> bool:
+        engine, agents = self._engines.get(engine_id), self._worker._remote_agents[engine_id].values()
+        is_same_start = engine is None or engine.agents <= lease.agents
+        return is_same_start and all(map(self._worker.nixl_wrapper.check_remote_metadata, agents))
+
+    def _refuse(self, request_id: str, load: NixlLoad) -> None:
+        logger.warning(
+            "kv-patches: the load of request %r has failed, since engine %r has restarted or is cut off",
+            *(request_id, load.remote.engine_id),
+        )
+        releases.fail(self._worker, request_id, load)
+
+    def _connect(self, request_id: str, load: NixlLoad) -> None:
+        with self._worker._handshake_lock:
+            self._worker._background_nixl_handshake(request_id, load.remote.engine_id, load)
+
+    def _start(self, inner: Callable[[NixlStep], None], metadata: NixlStep) -> None:
+        inner(metadata)
+        if (self._parked or self._replaced) and self._adding.acquire(blocking=False):
+            try:
+                ready = self._let_go()
+            finally:
+                self._adding.release()
+            for request_id, load, _ in ready:
+                self._connect(request_id, load)
+
+    def _let_go(self) -> list[_ParkedLoad]:
+        """Returns the loads whose engine can now be connected to."""
+        worker, loads = self._worker, self._worker._recving_metadata
+        busy = {loads[name].remote.engine_id for name in worker._recving_transfers if name in loads}
+        busy.update(worker._handshake_futures.copy())
+        wanted = {each.load.remote.engine_id for each in self._parked} - busy
+        for engine_id in wanted | (self._replaced - busy):
+            self._replaced.discard(engine_id)
+            engine = self._engines.pop(engine_id, None)
+            # The newest releases connect again by themselves, and read any hand-off afterwards.
+            if engine and engine_id in wanted and not hasattr(worker, "_mark_remote_engine_invalid"):
+                self._first_agents.setdefault(engine_id, engine.agents)
+            if engine_id in worker._remote_agents:
+                releases.disconnect(worker, engine_id)
+        for engine_id in wanted:
+            RECONNECTED.record("engine %r", engine_id)
+
+        parked, self._parked, ready = self._parked, [], []
+        for each in parked:
+            if each.load.remote.engine_id in wanted:
+                ready.append(each)
+            elif time.monotonic() - each.since > self._limit:
+                self._refuse(each.request_id, each.load)
+            else:
+                self._parked.append(each)
+        return ready
+
+
+def _keep_busy_engines(worker: NixlWorker) -> None:
+    def touch(engine_ids: set[str]) -> None:
+        known = worker._engine_last_active
+        known.update(dict.fromkeys(filter(known.__contains__, engine_ids), time.perf_counter()))
+
+    def evict(inner: Callable[[], None]) -> None:
+        touch({load.remote.engine_id for load in worker._recving_metadata.values()})
+        inner()
+
+    def send_heartbeats(inner: Callable[[NixlStep], None], metadata: NixlStep) -> None:
+        if metadata.heartbeat_by_engine:
+            touch(set(metadata.heartbeat_by_engine))
+        inner(metadata)
+
+    wrap(worker, "_evict_stale_engines", evict)
+    wrap(worker, "_send_heartbeats", send_heartbeats)
+
+
+_RECONNECTS = releases.has("worker", "_mark_remote_engine_invalid")
+PATCH = Patch(
+    name="worker.nixl-peers",
+    symptom="With NIXL, requests hang on a frozen prefill server, or keep failing after it has restarted",
+    upstream=(),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.18"),
+    not_needed={},
+    hooks=(
+        *releases.on_each(
+            "worker",
+            PrefillPeers,
+            "_nixl_handshake(host, port, remote_tp_size, expected_engine_id)",
+            "add_remote_agent(nixl_agent_meta)",
+            "_read_blocks_for_req(req_id, meta)",
+            "start_load_kv(metadata)",
+            "_background_nixl_handshake(req_id, remote_engine_id, meta)",
+            "_handshake_initiation_executor",
+            "_handshake_futures",
+            "_handshake_lock",
+            "_recving_transfers",
+            *releases.FAILING,
+            *releases.FORGETTING,
+        ),
+        expects(releases.TOPOLOGY, where=releases.has("worker", "transfer_topo")),
+        *releases.on_each(
+            "worker",
+            _keep_busy_engines,
+            "_evict_stale_engines()",
+            "_send_heartbeats(metadata)",
+            "_engine_last_active",
+            when=releases.has("worker", "_evict_stale_engines") & ~_RECONNECTS,
+        ),
+        *time_limit.HOOKS,
+    ),
+    needs=("worker.nixl-leases",),
+    connector="NixlConnector",
+    messages=("NIXL_ERR_NOT_FOUND",),
+    cause="NIXL has dropped its connection to a prefill server, and the worker does not shake hands again",
+    side=Side.BOTH,
+)

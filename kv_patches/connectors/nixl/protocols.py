@@ -1,0 +1,82 @@
+"""vLLM's NIXL connector, as far as the patches use it."""
+
+import queue
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Protocol
+
+AgentName = str | bytes
+RankKey = int | tuple[int, int]
+"""A TP rank, or from 0.26 a PP rank and a TP rank."""
+Handles = dict[str, list[object]]
+"""NIXL's transfer handles, by request."""
+
+
+class RemoteKV(Protocol):
+    block_ids: Sequence[Sequence[int]]
+    engine_id: str
+    request_id: str
+    host: str
+    port: int
+
+
+class NixlLoad(Protocol):
+    local_block_ids: Sequence[Sequence[int]]
+    """Empty if it only tells the prefill server to free its blocks."""
+    remote: RemoteKV
+
+
+class NixlStep(Protocol):
+    reqs_to_recv: dict[str, NixlLoad]
+    reqs_to_send: dict[str, float]
+    heartbeat_by_engine: Mapping[str, object]
+
+
+class RemoteRank(Protocol):
+    """What a handshake tells about one rank of a prefill server."""
+
+    engine_id: str
+    agent_metadata: bytes
+    block_size: int
+
+
+class NixlAgent(Protocol):
+    def check_remote_metadata(self, agent: AgentName) -> bool: ...
+    def remove_remote_agent(self, agent: AgentName) -> None: ...
+    def release_dlist_handle(self, handle: object) -> None: ...
+    def release_xfer_handle(self, handle: object) -> None: ...
+    def send_notif(self, remote_agent_name: AgentName, notif_msg: bytes) -> None: ...
+
+
+class NixlSettings(Protocol):
+    def get_from_extra_config(self, key: str, default: object) -> object: ...
+
+
+class NixlTopology(Protocol):
+    _engines: dict[str | tuple[str, int], object]
+
+
+class NixlWorker(Protocol):
+    engine_id: str
+    block_size: int
+    kv_transfer_config: NixlSettings
+    nixl_wrapper: NixlAgent
+    transfer_topo: NixlTopology
+    dst_num_blocks: dict[str, int]
+    dst_xfer_side_handles: dict[str, dict[int, object]]
+    _tp_size: dict[str, int]
+    _block_size: dict[str, int]
+    _physical_blocks_per_logical_kv_block: int
+    _remote_agents: dict[str, dict[RankKey, AgentName]]
+    _engine_last_active: dict[str, float]
+    _handshake_initiation_executor: Executor
+    _handshake_futures: Mapping[str, object]
+    _handshake_lock: threading.RLock
+    _recving_metadata: dict[str, NixlLoad]
+    _recving_transfers: Handles
+    _failed_recv_reqs: queue.Queue[str] | set[str]
+    _reqs_to_send: dict[str, float]
+
+    def _background_nixl_handshake(self, req_id: str, remote_engine_id: str, meta: NixlLoad) -> None: ...
+    def _cleanup_remote_engine(self, engine_id: str, *, log_eviction: bool) -> None: ...
