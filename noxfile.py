@@ -24,6 +24,8 @@ ASCEND_SERVERS = ["tests/e2e/dcp"]
 PRESSURE = "tests/e2e/test_memory_pressure.py"
 # It waits for minutes, so only `make matrix` runs it.
 BACKLOG = "tests/e2e/test_prefill_backlog.py"
+NIXL_SERVERS = [f"tests/e2e/test_nixl_{name}.py" for name in ("pair", "unequal_tp", "stock_side")]
+ONLY_IN_MATRIX = [BACKLOG, *NIXL_SERVERS[1:]]
 SCHEDULER = ["tests/ut/scheduler", "tests/ut/simulation"]
 # The unit tests that run engine classes, by the kind of environment.
 UNIT = {
@@ -31,6 +33,7 @@ UNIT = {
         *SCHEDULER,
         "tests/ut/worker",
         "tests/ut/connectors",
+        "tests/ut/nixl",
         "tests/ut/dcp/test_mooncake_pairing.py",
     ],
     "ascend": [*SCHEDULER, "tests/ut/worker", "tests/ut/connectors", "tests/ut/dcp"],
@@ -45,11 +48,15 @@ UNIT_SUITES = [
 ]
 SERVER_SUITES = [
     (ASCEND, ASCEND_SERVERS),
-    (VLLM, ["tests/e2e", *(f"--ignore={path}" for path in (*OMNI_SERVERS, *ASCEND_SERVERS, BACKLOG))]),
+    (
+        VLLM,
+        ["tests/e2e", *(f"--ignore={path}" for path in (*OMNI_SERVERS, *ASCEND_SERVERS, *ONLY_IN_MATRIX))],
+    ),
     (NEWEST, [PRESSURE]),
     (OMNI, OMNI_SERVERS),
 ]
 MATRIX_SERVERS = {name: [PRESSURE, BACKLOG] for name in ("vllm-0.18.0", "vllm-0.23.0", VLLM, NEWEST)}
+MATRIX_SERVERS |= {name: [*MATRIX_SERVERS[name], *NIXL_SERVERS] for name in (VLLM, NEWEST)}
 MATRIX_SERVERS |= dict.fromkeys(("omni-0.28.0", "omni-0.30.0", "omni-0.32.0rc1"), OMNI_SERVERS)
 MATRIX_SERVERS |= {
     name: [*ASCEND_SERVERS, "tests/ut/ascend_schedulers"] for name in ("ascend-0.18.0", "ascend-0.23.0.post1")

@@ -4,7 +4,7 @@ import pytest
 
 from tests.e2e import tiny_model
 
-pytest.register_assert_rewrite("tests.e2e.checks", "tests.e2e.probe")
+pytest.register_assert_rewrite("tests.e2e.checks", "tests.e2e.nixl_faults", "tests.e2e.probe")
 
 
 @pytest.fixture(scope="session")

@@ -25,6 +25,8 @@ TREES = {
 NOT_THE_ENGINES = {
     "add_argument_group",  # argparse's
     "is_healthy",  # LMCache's
+    *("check_xfer_state", "make_prepped_xfer", "prep_xfer_dlist"),  # NIXL's
+    *("release_dlist_handle", "release_xfer_handle"),  # NIXL's
     "openapi",  # FastAPI's
     "with_soft_pin",  # Mooncake's
 }

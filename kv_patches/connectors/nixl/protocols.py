@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Protocol
 
+from kv_patches.runtime.patch import ServerConfig
+
 AgentName = str | bytes
 RankKey = int | tuple[int, int]
 """A TP rank, or from 0.26 a PP rank and a TP rank."""
@@ -61,6 +63,7 @@ class NixlWorker(Protocol):
     engine_id: str
     block_size: int
     kv_transfer_config: NixlSettings
+    vllm_config: ServerConfig
     nixl_wrapper: NixlAgent
     transfer_topo: NixlTopology
     dst_num_blocks: dict[str, int]
@@ -71,7 +74,7 @@ class NixlWorker(Protocol):
     _remote_agents: dict[str, dict[RankKey, AgentName]]
     _engine_last_active: dict[str, float]
     _handshake_initiation_executor: Executor
-    _handshake_futures: Mapping[str, object]
+    _handshake_futures: dict[str, object]
     _handshake_lock: threading.RLock
     _recving_metadata: dict[str, NixlLoad]
     _recving_transfers: Handles

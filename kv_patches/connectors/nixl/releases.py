@@ -32,13 +32,14 @@ class Home(NamedTuple):
 _V1 = "vllm.distributed.kv_transfer.kv_connector.v1"
 _ONE, _NIXL = f"{_V1}.nixl_connector", f"{_V1}.nixl"
 _IS_PACKAGE, _IS_SPLIT = defines(f"{_NIXL}.worker"), defines(f"{_NIXL}.base_worker")
+METADATA, BASE_WORKER = f"{_NIXL}.metadata", f"{_NIXL}.base_worker"
 HOMES = (
     Home(
         _IS_SPLIT,
         f"{_NIXL}.connector:NixlPullConnector",
         f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler",
         f"{_NIXL}.pull_worker:NixlPullConnectorWorker",
-        f"{_NIXL}.metadata:NixlConnectorMetadata",
+        f"{METADATA}:NixlConnectorMetadata",
         f"{_NIXL}.base_scheduler",
     ),
     Home(
@@ -46,7 +47,7 @@ HOMES = (
         f"{_NIXL}.connector:NixlConnector",
         f"{_NIXL}.scheduler:NixlConnectorScheduler",
         f"{_NIXL}.worker:NixlConnectorWorker",
-        f"{_NIXL}.metadata:NixlConnectorMetadata",
+        f"{METADATA}:NixlConnectorMetadata",
         f"{_NIXL}.scheduler",
     ),
     Home(
@@ -60,7 +61,7 @@ HOMES = (
 )
 _BASES = {
     "scheduler": f"{_NIXL}.base_scheduler:NixlBaseConnectorScheduler",
-    "worker": f"{_NIXL}.base_worker:NixlBaseConnectorWorker",
+    "worker": f"{BASE_WORKER}:NixlBaseConnectorWorker",
 }
 
 

@@ -18,5 +18,5 @@ def as_from_stock(hand_off):
 
 
 def assert_load_failed(client, policy="fail"):
-    assert client.complaint() is None
+    assert not client.complaint(), client.complaint()
     assert client.failed if policy == "fail" else client.is_right

@@ -105,10 +105,10 @@ def test_a_request_that_queues_late_in_its_lease_keeps_it(fleet):
     prefill, decode = fleet.start("kv_producer"), fleet.start("kv_consumer", extra={"kv_lease_duration": 60})
     late = prefilled(fleet, prefill, "a")
     fleet.through(prefill, decode, job("b", 10, 4))
-    fleet.wait(LEASE_S - 8)
+    fleet.wait(LEASE_S - 9)
     with fleet.network.congested():
         first = decode.send(*prefilled(fleet, prefill, "c"))
-        fleet.wait(2)
+        fleet.wait(1)
         client = decode.send(*late)
         fleet.wait(12)
         fleet.overwrite(prefill)

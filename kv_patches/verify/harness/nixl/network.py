@@ -43,6 +43,7 @@ class PostedRead:
     source: "Link"
     handle: object
     notification: bytes
+    remote_indices: list[int]
     state: str = "PROC"
     releasable: bool = True
     releases: int = 0
@@ -147,7 +148,7 @@ class Link:
         source = self._reach(remote_xfer_side.peer)
         local, remote = self.descriptors[local_xfer_side], self.descriptors[remote_xfer_side]
         handle = self.agent.make_prepped_xfer(operation, local, local_indices, remote, remote_indices)
-        return PostedRead(self, source, handle, notif_msg)
+        return PostedRead(self, source, handle, notif_msg, list(remote_indices))
 
     def transfer(self, handle: PostedRead) -> str:
         self._network.reads.append(handle)

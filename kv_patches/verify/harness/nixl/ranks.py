@@ -22,7 +22,7 @@ from kv_patches.verify.harness.nixl.network import Host, Network
 from kv_patches.verify.harness.server import model, ranks
 
 KV_HEADS = 4
-_KEYS_APART = __version_tuple__[:2] < (0, 26)
+KEYS_APART = __version_tuple__[:2] < (0, 26)
 
 
 class _HeadsBackend(model._Backend):
@@ -30,7 +30,7 @@ class _HeadsBackend(model._Backend):
     def get_kv_cache_shape(
         num_blocks: int, block_size: int, num_kv_heads: int = 1, *args: Any, **kwargs: Any
     ) -> tuple[int, ...]:
-        if _KEYS_APART:
+        if KEYS_APART:
             return num_blocks, 2, num_kv_heads, block_size, 1
         return num_blocks, num_kv_heads, block_size, 2
 
@@ -57,7 +57,7 @@ class ShardedAttention(model.Attention):
     def shards(self) -> list[Any]:
         """Each rank's cache, by block, head and offset."""
         arrays = [each.numpy() for each in (self.tensor, *self.of_other_ranks)]
-        return [np.moveaxis(each[..., 0], 1, 3) for each in arrays] if _KEYS_APART else arrays
+        return [np.moveaxis(each[..., 0], 1, 3) for each in arrays] if KEYS_APART else arrays
 
     @property
     def cache(self) -> Any:
