@@ -68,9 +68,7 @@ class RunHandler:
         releases.forget_speech_request(self._speech, request_id)
         # The handler may only now have read a voice that another server has stored.
         self._check_voice(body)
-        output = await _last(outputs)
-        if error := _failure(output, None, None):
-            raise error
+        output = await _last(outputs, None, None)
         return await self._reply(run, output, _merged(AudioOptions(), body), request_id)
 
     async def downstream(self, body: DownstreamRequest, request_id: str) -> Response:
@@ -96,9 +94,7 @@ class RunHandler:
         run = self._run(body.max_tokens or self.stage.config.max_tokens or DEFAULT_MAX_TOKENS)
         with run.current():
             outputs = self._client.generate(prompt, request_id=request_id, sampling_params_list=[params])
-        output = await _last(outputs)
-        if error := _failure(output, handle, limit):
-            raise error
+        output = await _last(outputs, handle, limit)
         return await self._reply(run, output, _merged(options, body), request_id)
 
     def _run(self, max_tokens: int | None) -> Run:
@@ -234,28 +230,32 @@ def _merged(earlier: AudioOptions, later: AudioOptions) -> AudioOptions:
     return AudioOptions(**earlier.model_dump() | given)
 
 
-async def _last(outputs: OmniRequestOutputs) -> OmniRequestOutput:
-    return [output async for output in outputs][-1]
-
-
-def _failure(output: OmniRequestOutput, handle: Handle | None, limit: int | None) -> StageError | None:
-    """Why the engine ended a request early, if it did."""
+async def _last(outputs: OmniRequestOutputs, handle: Handle | None, limit: int | None) -> OmniRequestOutput:
+    """Raises if the engine ended the request early."""
+    try:
+        output = [output async for output in outputs][-1]
+    except RuntimeError as error:
+        # From 0.30, a failed request has no output, and its stop reason is raised.
+        _check_stop_reason(str(error), handle, limit)
+        raise
     completion = output.outputs[0]
-    if handle and completion.stop_reason == wire.NO_PAYLOAD:
-        return StageError(
+    _check_stop_reason(completion.stop_reason, handle, limit)
+    if wire.MODEL_FAILED in (output.multimodal_output or ()):
+        raise StageError(500, "the model could not decode these codes, or others in their batch. See its log")
+    if completion.finish_reason in ("error", "abort"):
+        raise StageError(500, f"the engine ended the request: {completion.stop_reason or 'aborted'}")
+    return output
+
+
+def _check_stop_reason(reason: object, handle: Handle | None, limit: int | None) -> None:
+    if handle and reason == wire.NO_PAYLOAD:
+        raise StageError(
             504,
             f"no payload came from {handle.source_host}:{handle.source_port} within "
             "VLLM_OMNI_INPUT_WAIT_TIMEOUT_S: the sender is down, "
             "or the handle has expired or was already used",
         )
-    if completion.stop_reason == wire.PAYLOAD_TOO_LONG:
-        return StageError(400, f"the payload has more than the {limit:,} codes that this request can take")
-    if completion.stop_reason == wire.HANDLE_ALTERED:
-        return StageError(400, _ALTERED)
-    if wire.MODEL_FAILED in (output.multimodal_output or ()):
-        return StageError(
-            500, "the model could not decode these codes, or others in their batch. See its log"
-        )
-    if completion.finish_reason in ("error", "abort"):
-        return StageError(500, f"the engine ended the request: {completion.stop_reason or 'aborted'}")
-    return None
+    if reason == wire.PAYLOAD_TOO_LONG:
+        raise StageError(400, f"the payload has more than the {limit:,} codes that this request can take")
+    if reason == wire.HANDLE_ALTERED:
+        raise StageError(400, _ALTERED)

@@ -38,7 +38,6 @@ def test_the_error_names_both_flags(parse, flags, named):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("--stage-id -1", "0 or more"),
         ("--stage-id 0 --omni-master-port 9", "--omni-master-port"),
         ("--stage-id 0 --omni-dp-size-local 2", "--omni-dp-size-local"),
         ("--stage-id 0 --api-server-count 2", "--api-server-count"),
@@ -49,6 +48,13 @@ def test_the_error_names_both_flags(parse, flags, named):
 def test_what_a_stage_cannot_honour_is_refused(supported, parse, flags, named):
     with pytest.raises(ValueError, match=named):
         parse(f"--standalone {flags}")
+
+
+def test_a_negative_stage_id_is_refused(parse, capsys):
+    """From 0.32, vllm-omni's own parser does that."""
+    with pytest.raises((ValueError, SystemExit)) as refusal:
+        parse("--standalone --stage-id -1")
+    assert "0 or more" in str(refusal.value) or "non-negative" in capsys.readouterr().err
 
 
 def test_standalone_works_or_is_refused_with_the_reason(parse):
