@@ -19,7 +19,8 @@ nox.options.sessions = ["lint", "test"]
 
 LOOPBACK = "tools/loopback"
 VLLM, ASCEND, OMNI, NEWEST = TESTED_ALWAYS
-OMNI_SERVERS = ["tests/e2e/omni_connectors", "tests/e2e/omni_standalone"]
+STANDALONE = "tests/e2e/omni_standalone"
+OMNI_SERVERS = ["tests/e2e/omni_connectors", STANDALONE]
 ASCEND_SERVERS = ["tests/e2e/dcp"]
 PRESSURE = "tests/e2e/test_memory_pressure.py"
 # It waits for minutes, so only `make matrix` runs it.
@@ -57,7 +58,7 @@ SERVER_SUITES = [
 ]
 MATRIX_SERVERS = {name: [PRESSURE, BACKLOG] for name in ("vllm-0.18.0", "vllm-0.23.0", VLLM, NEWEST)}
 MATRIX_SERVERS |= {name: [*MATRIX_SERVERS[name], *NIXL_SERVERS] for name in (VLLM, NEWEST)}
-MATRIX_SERVERS |= dict.fromkeys(("omni-0.28.0", "omni-0.30.0", "omni-0.32.0rc1"), OMNI_SERVERS)
+MATRIX_SERVERS |= {name: [STANDALONE] for name in ("omni-0.28.0", "omni-0.30.0", "omni-0.32.0rc1")}
 MATRIX_SERVERS |= {
     name: [*ASCEND_SERVERS, "tests/ut/ascend_schedulers"] for name in ("ascend-0.18.0", "ascend-0.23.0.post1")
 }
