@@ -25,6 +25,7 @@ survey:
 backport: system
 	@lint=$$($(ENVIRONMENT) lint) && "$$lint/bin/python" -m tools.backport "$$TARGET" $${BASE:+--base "$$BASE"}
 
+# CONNECTOR is mooncake or nixl.
 example: system
 	@engine=$$($(ENVIRONMENT) vllm-0.26.0) && PATH="$$engine/bin:$$PATH" examples/prefill_decode/serve.sh
 

@@ -68,6 +68,7 @@ BENCHMARKS = [
     (VLLM, "explain_log"),
     (VLLM, "aggregation"),
     (VLLM, "starved_pair"),
+    (VLLM, "healthy_pair"),
     (ASCEND, "dcp_planning"),
     (OMNI, "omni_transfer"),
     (OMNI, "omni_stages"),

@@ -2,7 +2,33 @@
 
 from kv_patches.runtime import ASCEND, Unfixed
 
-_NIXL: tuple[Unfixed, ...] = ()
+_NIXL = (
+    Unfixed(
+        "With NIXL, a prefill server's pool fills with hand-offs that nobody reads",
+        cause="The decode leg of a request came late or never, so its blocks were held for the whole lease",
+        advice="Look for a router that queues or drops requests between the legs, and set kv_lease_duration",
+        messages=("Releasing expired KV blocks for request",),
+        connector="NixlConnector",
+    ),
+    Unfixed(
+        "With NIXL, servers with unequal block sizes transfer nothing",
+        cause="The connector of that release cannot pair their blocks for this model or these TP sizes",
+        advice="Use the same --block-size on both sides",
+        messages=(
+            "HMA does not support different remote block size yet",
+            "Different local/remote block sizes are not supported when P TP > D TP",
+            "Prefix caching with heterogeneous physical_blocks_per_logical is not supported",
+        ),
+        connector="NixlConnector",
+    ),
+    Unfixed(
+        "With NIXL under MultiConnector, the server does not start",
+        cause="MultiConnector gives every child the handshake of the first child that has one",
+        advice="List NixlConnector first, and no other connector that needs a handshake",
+        messages=("NixlConnectorScheduler expects NixlHandshakePayload for handshake metadata",),
+        connector="NixlConnector",
+    ),
+)
 
 
 _MOONCAKE = (
