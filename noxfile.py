@@ -26,7 +26,8 @@ PRESSURE = "tests/e2e/test_memory_pressure.py"
 # It waits for minutes, so only `make matrix` runs it.
 BACKLOG = "tests/e2e/test_prefill_backlog.py"
 NIXL_SERVERS = [f"tests/e2e/test_nixl_{name}.py" for name in ("pair", "unequal_tp", "stock_side")]
-ONLY_IN_MATRIX = [BACKLOG, *NIXL_SERVERS[1:]]
+STORE_BESIDE_NIXL = "tests/e2e/test_store_beside_nixl.py"
+ONLY_IN_MATRIX = [BACKLOG, STORE_BESIDE_NIXL, *NIXL_SERVERS[1:]]
 SCHEDULER = ["tests/ut/scheduler", "tests/ut/simulation"]
 # The unit tests that run engine classes, by the kind of environment.
 UNIT = {
@@ -59,6 +60,7 @@ SERVER_SUITES = [
 MATRIX_SERVERS = {name: [PRESSURE, BACKLOG] for name in ("vllm-0.18.0", "vllm-0.23.0", VLLM, NEWEST)}
 MATRIX_SERVERS |= {name: [*MATRIX_SERVERS[name], *NIXL_SERVERS] for name in (VLLM, NEWEST)}
 MATRIX_SERVERS |= {name: [STANDALONE] for name in ("omni-0.28.0", "omni-0.30.0", "omni-0.32.0rc1")}
+MATRIX_SERVERS[VLLM].append(STORE_BESIDE_NIXL)
 MATRIX_SERVERS |= {
     name: [*ASCEND_SERVERS, "tests/ut/ascend_schedulers"] for name in ("ascend-0.18.0", "ascend-0.23.0.post1")
 }

@@ -9,14 +9,19 @@ from kv_patches.catalogue import CATALOGUE
 from kv_patches.cli.logs.search import KnownLine
 from kv_patches.runtime import VLLM, Cure, Patch, Unfixed
 from kv_patches.runtime.counters import INTERVENTIONS
-from tools import support
+from tools import connectors, support
 from tools.environments import ROOT
 
 _NOTICE = "`make docs` writes this page from the declarations in the code.\n"
 
 
 def pages() -> dict[Path, str]:
-    lines = {"symptoms": _symptoms(), "patches": _catalogue(), "counters": _counters()}
+    lines = {
+        "symptoms": _symptoms(),
+        "patches": _catalogue(),
+        "counters": _counters(),
+        "connectors": _connectors(),
+    }
     written = {ROOT / f"docs/{name}.md": "\n".join(page).rstrip() + "\n" for name, page in lines.items()}
     return written | {support.PAGE: support.render(support.read())}
 
@@ -87,6 +92,11 @@ def _source_file(patch: Patch) -> Path:
     modules = (module for name, module in sorted(sys.modules.items()) if name.startswith("kv_patches."))
     home = next(module for module in modules if any(value is patch for value in vars(module).values()))
     return Path(inspect.getfile(home)).relative_to(ROOT)
+
+
+def _connectors() -> Iterator[str]:
+    yield f"# Connectors\n\n{_NOTICE}"
+    yield from connectors.table(_link)
 
 
 def _counters() -> Iterator[str]:

@@ -20,7 +20,7 @@ from kv_patches.runtime.engines import ENGINES, VLLM, Engine, within
 from kv_patches.runtime.errors import StartupRefused
 from kv_patches.runtime.selection import ALL
 from kv_patches.runtime.source import Source
-from tools import published, support
+from tools import connectors, published, support
 
 FIRST = ">=0.18"
 
@@ -140,6 +140,7 @@ def main(argv: list[str] | None = None) -> int:
     passed = survey(releases, value, show_states=bool(arguments.patches))
     if arguments.record:
         support.record_published({engine: list(map(str, versions)) for engine, versions in releases.items()})
+        connectors.record(releases, published.folder)
     return 0 if passed else 1
 
 

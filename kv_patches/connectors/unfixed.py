@@ -1,6 +1,6 @@
 """Faults that are known, leave a line in the log, and have no patch. `kv-patches explain` names them."""
 
-from kv_patches.runtime import ASCEND, Unfixed
+from kv_patches.runtime import ASCEND, Message, Unfixed
 
 _NIXL = (
     Unfixed(
@@ -70,7 +70,37 @@ _MOONCAKE = (
 _CACHES: tuple[Unfixed, ...] = ()
 
 
-_STORES: tuple[Unfixed, ...] = ()
+_STORES = (
+    Unfixed(
+        "With MooncakeStoreConnector, the engine dies at the first step",
+        cause="The connector can only load asynchronously",
+        advice="Leave load_async out of its kv_connector_extra_config",
+        messages=("load_async must be True for better performance",),
+        connector="MooncakeStoreConnector",
+    ),
+    Unfixed(
+        "With MooncakeStoreConnector on the V1 runner, a request with prompt embeddings kills the engine",
+        cause="The connector takes every prompt to have token ids",
+        advice="Do not use --enable-prompt-embeds with the store",
+        messages=(Message("assert request.prompt_token_ids is not None", within="_new_req_prefill_tokens"),),
+        connector="MooncakeStoreConnector",
+    ),
+    Unfixed(
+        "With MooncakeStoreConnector, a Mamba model with more TP ranks than KV heads has no hit in the store",
+        cause="Up to vLLM 0.26, ranks that share a KV head store their different states under one key",
+        advice="Use no more TP ranks than KV heads, or vLLM 0.27 or later with an empty store",
+        messages=("kv-patches: nothing is loaded from the store",),
+        connector="MooncakeStoreConnector",
+    ),
+    Unfixed(
+        "With AscendStoreConnector, a failed load gives wrong tokens",
+        cause="Before vllm-ascend 0.21, this backend keeps the result of a get to itself",
+        advice="Use the Mooncake or MemCache backend, without lazy initialization",
+        messages=("kv-patches: ... does not say when a load fails",),
+        connector="AscendStoreConnector",
+        engine=ASCEND,
+    ),
+)
 
 
 _ASCEND: tuple[Unfixed, ...] = ()

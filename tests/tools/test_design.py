@@ -29,6 +29,8 @@ NOT_THE_ENGINES = {
     *("release_dlist_handle", "release_xfer_handle"),  # NIXL's
     "openapi",  # FastAPI's
     "with_soft_pin",  # Mooncake's
+    *("batch_is_exist", "batch_put_from_multi_buffers", "batch_get_into_multi_buffers", "group_ids"),  # too
+    "batch_get_into_layers",  # MemCache's
 }
 
 

@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from kv_patches.catalogue import CATALOGUE
 from kv_patches.runtime.engines import within
-from tools import cures, manual, support
+from tools import connectors, cures, manual, support
 from tools.environments import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
@@ -43,3 +43,10 @@ def test_a_patch_has_a_reproduction_and_links_only_upstream(patch):
 def test_links_within_the_project_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_connector_table_has_each_connector_that_is_run_and_each_patch_that_names_one():
+    rows = connectors.read()
+    assert (connectors.REAL | connectors.SCRIPTED).keys() <= rows.keys()
+    listed = {name for row in rows for name in connectors.patches_of(*row)}
+    assert listed == {patch.name for patch in CATALOGUE.patches if patch.connectors}

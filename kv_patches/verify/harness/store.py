@@ -10,7 +10,6 @@ import json
 import os
 import pickle
 import re
-import sys
 import tempfile
 import threading
 import time
@@ -28,10 +27,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.store import worker as store_worker
 from vllm.v1.worker.gpu import kv_connector as runner_connector
 
-from kv_patches.connectors.mooncake_store.engine import stores
 from kv_patches.runtime import wrap
+from kv_patches.scheduler.releases import leaf_connectors
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.driver import Driver
+from kv_patches.verify.harness.stores.simulation import stand_in
 
 STORE = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
 RPC_FAILED = -900
@@ -135,8 +135,8 @@ class StoreServer(Driver):
             waited_for.cancel()
         stall.end()
         # Before a later step can put the right KV back.
-        [store] = stores(self.connector)
-        vars(store.connector_worker)["kv_send_thread"].request_queue.join()
+        [store] = leaf_connectors(self.connector)
+        vars(store)["connector_worker"].kv_send_thread.request_queue.join()
 
     def drain(self, seconds: float = 10) -> bool:
         """Steps until every request has ended and every block is free. False if that does not come."""
@@ -206,7 +206,7 @@ def store_server(setup: engine.Setup) -> Iterator[StoreServer]:
         mock.patch.dict(os.environ, MOONCAKE_CONFIG_PATH=f"{folder}/store.json", VLLM_RPC_BASE_PATH=folder),
         mock.patch.dict(vars(store_worker), ranks),
         mock.patch.object(torch.cuda, "Event"),
-        _module("mooncake.store", mooncake),
+        stand_in("mooncake.store", mooncake),
         wrap(engine, "make_config", _with_hybrid_manager_if_needed),
     ):
         Path(folder, "store.json").write_text(json.dumps({"protocol": "tcp"}))
@@ -215,17 +215,5 @@ def store_server(setup: engine.Setup) -> Iterator[StoreServer]:
             yield server
         finally:
             # The garbage collector would wait for ever on a socket that is left open.
-            for store in stores(server.scheduler.connector):
-                vars(store.connector_scheduler)["client"].close()
-
-
-@contextlib.contextmanager
-def _module(name: str, stand_in: Any) -> Iterator[None]:
-    """`mock.patch.dict` would also forget each module that is imported in the meantime."""
-    before, sys.modules[name] = sys.modules.get(name), stand_in
-    try:
-        yield
-    finally:
-        del sys.modules[name]
-        if before is not None:
-            sys.modules[name] = before
+            for store in leaf_connectors(server.scheduler.connector):
+                vars(store)["connector_scheduler"].client.close()

@@ -1,0 +1,62 @@
+"""Symptom: vllm-ascend's store gets the wrong KV, a request that resumes is answered wrongly or kills the
+engine, or blocks leak.
+
+Cause: the connector plans its saves and loads from its own copy of each request's state. That copy
+misses a window that moves, a hit that the scheduler declines, and several ways in which a request resumes.
+
+Rule: it plans from the scheduler's state, as `stores.steps` says.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+
+from kv_patches.connectors.ascend_store import releases, saves
+from kv_patches.connectors.stores import steps
+from kv_patches.connectors.stores.sending import THREAD
+from kv_patches.runtime import ASCEND, Hook, Patch, own_class, wrap
+from kv_patches.scheduler.protocols import Scheduler
+
+
+def _start(scheduler: Scheduler, connector: steps.StoreConnector) -> None:
+    store = connector.connector_scheduler
+    by_layer = bool(vars(store)["use_layerwise"])
+    steps.StoreSteps(scheduler, store, by_layer)
+    if not by_layer:
+        steps.end_hits_on_a_block(scheduler, store)
+
+
+def _in_every_group(skips: Callable[..., bool], _: object, *args: object, **kwargs: object) -> bool:
+    """Stock skips them for recurrent states, and stores them for a window."""
+    return True
+
+
+def _skip_null_blocks(module: ModuleType) -> None:
+    wrap(own_class(module, THREAD), "_skip_null_blocks", _in_every_group)
+
+
+PATCH = Patch(
+    name="worker.ascend-store-steps",
+    symptom="With AscendStoreConnector, a window or a resumption gives wrong KV or kills the engine",
+    upstream=(),
+    engine=ASCEND,
+    offered=">=0.18",
+    tested=ASCEND.tested("<0.35"),
+    not_needed={"its store follows the scheduler": releases.KNOWS_READMISSION},
+    hooks=(
+        *steps.hooks(releases.CONNECTOR, releases.SCHEDULER, _start, "KVPoolScheduler.use_layerwise"),
+        # The scheduler's tables have the null block for KV that is gone, which no put may read.
+        saves.GUARD_PUTS,
+        Hook(
+            releases.THREADS_MODULE,
+            _skip_null_blocks,
+            (f"{THREAD}._skip_null_blocks(...)",),
+            releases.CAN_SKIP_NULL_BLOCKS,
+        ),
+    ),
+    connector=releases.NAME,
+    cause="The store connector forgot a request that was preempted between two steps and resumed at once",
+    messages=(
+        "is not in _unfinished_requests, but it is scheduled",
+        "is not in _request_trackers, but it is scheduled",
+    ),
+)

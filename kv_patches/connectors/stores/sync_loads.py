@@ -1,0 +1,105 @@
+"""Finds the saves whose KV is computed from a synchronous load that may yet turn out to have failed.
+
+A step runs on its synchronous loads whether or not they succeed. A failure on one rank spoils the KV of
+every TP rank and of the later PP stages, and only the scheduler hears of it, when the step comes back.
+
+1. A request is in doubt while a step that loads for it is in flight. So is one that shares its blocks.
+2. A doubtful save is sound once all those steps have come back, and none has brought a failed load.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Protocol
+
+from kv_patches.connectors.stores.engine import StoreJob, StoreMetadata, tables_of
+from kv_patches.runtime import members, wrap
+from kv_patches.scheduler import releases
+from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
+from kv_patches.worker.save_holds import NULL_BLOCK
+
+SEAMS = (
+    "Scheduler.update_from_output(scheduler_output, model_runner_output)",
+    f"{releases.CONNECTORS}.base:KVConnectorBase_V1"
+    ".update_state_after_alloc(request, blocks, num_external_tokens)",
+    f"{releases.MANAGER}.get_block_ids(request_id)",
+    *members(f"{releases.OUTPUT}:SchedulerOutput", "num_scheduled_tokens", "kv_connector_metadata"),
+    "vllm.v1.outputs:ModelRunnerOutput.kv_connector_output",
+    "vllm.v1.outputs:KVConnectorOutput.invalid_block_ids",
+    "vllm.v1.outputs:KVConnectorOutput.failed_recving | vllm.v1.outputs:KVConnectorOutput",
+)
+
+
+class _StepOutput(Protocol):
+    kv_connector_output: object | None
+
+
+@dataclass
+class LoadingStep:
+    step: SchedulerOutput
+    blocks: set[int] = field(default_factory=set)
+    """Those of the requests that are in doubt because of it."""
+    is_sound: bool | None = None
+    """None while it is in flight."""
+
+
+class SyncLoads:
+    """For the store `connector`, whichever of the scheduler's connectors loads."""
+
+    def __init__(
+        self, scheduler: Scheduler, connector: object, on_doubt: Callable[[StoreJob, LoadingStep], None]
+    ) -> None:
+        """`on_doubt` gets each doubtful save as it is planned, with the last step that it depends on."""
+        self._scheduler, self._on_doubt = scheduler, on_doubt
+        self._hits: list[str] = []
+        self._in_flight: list[LoadingStep] = []
+        wrap(scheduler.connector, "update_state_after_alloc", self._admit)
+        wrap(connector, "build_connector_meta", self._build)
+        wrap(scheduler, "update_from_output", self._land)
+
+    def _admit(
+        self, admit: Callable[..., None], request: Request, blocks: object, num_external_tokens: int
+    ) -> None:
+        if num_external_tokens:
+            self._hits.append(request.request_id)
+        admit(request, blocks, num_external_tokens)
+
+    def _build(
+        self, build: Callable[[SchedulerOutput], StoreMetadata], scheduler_output: SchedulerOutput
+    ) -> StoreMetadata:
+        metadata, hits, self._hits = build(scheduler_output), self._hits, []
+        # A request whose load is asynchronous sits the step out.
+        if loading := [name for name in hits if name in scheduler_output.num_scheduled_tokens]:
+            tables = chain.from_iterable(map(self._scheduler.kv_cache_manager.get_block_ids, loading))
+            self._in_flight.append(LoadingStep(scheduler_output, set().union(*tables)))
+        for job in metadata.requests if self._in_flight else ():
+            blocks = set().union(*tables_of(job)) - {NULL_BLOCK}
+            causes = [each for each in self._in_flight if not blocks.isdisjoint(each.blocks)]
+            if job.can_save and causes:
+                causes[-1].blocks |= blocks
+                self._on_doubt(job, causes[-1])
+        return metadata
+
+    def _land(
+        self,
+        update: Callable[..., object],
+        scheduler_output: SchedulerOutput,
+        model_runner_output: _StepOutput,
+    ) -> object:
+        if self._in_flight:
+            report = model_runner_output.kv_connector_output
+            if report and (vars(report)["invalid_block_ids"] or vars(report).get("failed_recving")):
+                self._settle(len(self._in_flight), is_sound=False)
+            # The step may have been copied on its way here, but not its metadata.
+            elif _metadata(self._in_flight[0].step) is _metadata(scheduler_output):
+                self._settle(1, is_sound=True)
+        return update(scheduler_output, model_runner_output)
+
+    def _settle(self, count: int, is_sound: bool) -> None:
+        for each in self._in_flight[:count]:
+            each.is_sound = is_sound
+        del self._in_flight[:count]
+
+
+def _metadata(step: SchedulerOutput) -> object:
+    return vars(step)["kv_connector_metadata"]

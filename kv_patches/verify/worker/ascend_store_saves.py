@@ -1,0 +1,7 @@
+from kv_patches.verify.harness.stores import cases
+from kv_patches.verify.harness.stores.ascend import AscendStoreSimulation
+
+
+def reproduce() -> str:
+    cases.preemption_during_a_save(AscendStoreSimulation)
+    return "a request was preempted during its save, and every key in the store has its own KV"

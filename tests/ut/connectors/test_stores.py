@@ -1,0 +1,144 @@
+"""The installed engine's store connector, with both of its halves and the real runners."""
+
+import importlib.util
+import pickle
+import pickletools
+from dataclasses import replace
+
+import pytest
+
+from kv_patches.connectors.stores import lookups
+from kv_patches.runtime import wrap
+from kv_patches.verify.harness.jobs import Job
+from kv_patches.verify.harness.peer import Load, Transfers
+from kv_patches.verify.harness.stores import cases, mooncake
+from kv_patches.verify.harness.stores.cases import ASYNC_LOADS, FIRST, IN_ORDER, TEXT, prepare
+from tests.ut.simulation.stock_limits import WHOLE_PROMPTS, before
+
+IS_ASCEND = importlib.util.find_spec("vllm_ascend") is not None
+if IS_ASCEND:
+    from kv_patches.verify.harness.stores.ascend import AscendStoreSimulation as Store
+elif mooncake.IS_REGISTERED:
+    Store = mooncake.MooncakeStoreSimulation
+else:
+    pytest.skip("this release has no store connector", allow_module_level=True)
+
+HYBRID = replace(IN_ORDER, windows=(None, 6))
+OVERLAPPING = replace(IN_ORDER, async_scheduling=True)
+needs_groups = pytest.mark.skipif(before("0.22"), reason="this release's store has one cache group")
+loads_in_the_step = pytest.mark.skipif(not IS_ASCEND, reason="only vllm-ascend's store loads synchronously")
+bounded_by_the_patch = pytest.mark.skipif(not before("0.34"), reason="the connector bounds its own lookups")
+
+
+def test_a_request_resumes_right_after_a_cache_reset():
+    cases.reset_while_running(Store)
+
+
+def test_a_stored_prompt_still_gets_its_logprobs():
+    cases.prompt_logprobs_of_a_stored_prompt(Store)
+
+
+def test_a_request_that_is_preempted_during_its_save_stores_only_its_own_kv():
+    cases.preemption_during_a_save(Store)
+
+
+@pytest.mark.parametrize("leaves_after", range(1, 7))
+def test_a_client_may_leave_at_any_point_of_its_load(leaves_after):
+    job = Job("b", TEXT[:13], 4, arrives=12, aborts=12 + leaves_after)
+    assert prepare(Store, IN_ORDER, FIRST, job, ticks=(3,), extra=ASYNC_LOADS).run().loaded_blocks
+
+
+def test_a_client_may_leave_during_another_connectors_load():
+    job = Job("a", TEXT[:13], 4, Transfers(Load(12, ticks=(4,))), aborts=2)
+    prepare(Store, IN_ORDER, job, beside_peer=True).run()
+
+
+@pytest.mark.parametrize("policy", ["recompute", "fail"])
+@pytest.mark.parametrize("extra", [(), ASYNC_LOADS], ids=["default", "async-loads"])
+@pytest.mark.parametrize(
+    "setup", [OVERLAPPING, pytest.param(HYBRID, marks=needs_groups)], ids=["full", "hybrid"]
+)
+def test_a_failed_load_ends_as_the_policy_says(setup, extra, policy):
+    done = cases.failed_load(Store, setup, policy=policy, extra=extra)
+    assert done.errors == ({"b"} if policy == "fail" else set())
+
+
+def test_nothing_that_rests_on_another_connectors_failed_load_is_stored():
+    cases.failed_load_of_another_connector(Store)
+
+
+def test_nothing_is_stored_by_a_request_that_shares_the_blocks_of_a_failed_load():
+    loader = Job("a", TEXT[:13], 2, Transfers(Load(8, sync=True, fails_on=(0,))))
+    setup = replace(OVERLAPPING, prefix_caching=True)
+    prepare(Store, setup, loader, Job("b", TEXT[:21], 2), beside_peer=True, ticks=(0,)).run()
+
+
+@loads_in_the_step
+def test_a_later_stage_stores_nothing_from_a_load_that_failed_on_the_first():
+    setup = replace(IN_ORDER, pp=2, **WHOLE_PROMPTS)
+    simulation = prepare(Store, setup, FIRST, Job("b", TEXT[:21], 2, arrives=8), ticks=(0,))
+
+    def fail_first_stage(get, keys, buffers, sizes):
+        return [-1] * len(keys) if "@pp_rank:0" in keys[0] else get(keys, buffers, sizes)
+
+    wrap(simulation.store, "batch_get_into_multi_buffers", fail_first_stage)
+    assert simulation.run().loaded_blocks == 2
+
+
+@pytest.mark.parametrize("setup", [IN_ORDER, OVERLAPPING], ids=["in-order", "overlapping"])
+def test_what_follows_a_hit_is_stored_though_the_request_ends_at_once(setup):
+    # The last request takes the blocks that the second has just freed.
+    jobs = FIRST, Job("b", TEXT[:21], 1, arrives=8), Job("c", TEXT[20:23], 1, arrives=9)
+    done = prepare(Store, replace(setup, pool=6), *jobs, ticks=(0,)).run()
+    assert (done.loaded_blocks, len(done.store.values)) == (2, 5)
+
+
+@needs_groups
+def test_a_prompt_that_is_stored_to_its_last_token_is_answered_rightly_by_a_window():
+    first, again = Job("a", TEXT[:16], 2), Job("b", TEXT[:16], 2, arrives=10)
+    assert prepare(Store, HYBRID, first, again).run().loaded_blocks
+
+
+@bounded_by_the_patch
+def test_steps_go_on_while_the_store_is_frozen():
+    cases.frozen_store(Store)
+
+
+@bounded_by_the_patch
+def test_a_late_answer_is_not_taken_for_that_of_the_next_lookup():
+    with prepare(Store, IN_ORDER, FIRST, extra=(("lookup_timeout_s", 60),)) as simulation:
+        simulation.run()
+        socket = simulation.cache.connector_scheduler.client.socket
+        socket._seconds = 0.01
+        simulation.store.thawed.clear()
+        simulation.serve([Job("late", TEXT[:10], 1)])
+        simulation.store.thawed.set()
+        socket._seconds = 60
+        assert socket.poll(60_000)
+        simulation.serve([Job("other", TEXT[20:30], 1)])
+        assert not simulation.loaded_blocks
+        assert simulation.serve([Job("again", TEXT[:10], 1)]).loaded_blocks == 2
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [(2, 2), ("2.5", 2.5), (0, 1), (-1, 1), ("soon", 1), (None, 1), (True, 1), ("nan", 1)],
+)
+def test_a_lookup_timeout_that_is_no_positive_number_is_named_and_replaced(given, seconds, log):
+    assert lookups.timeout({"lookup_timeout_s": given}) == seconds
+    assert ("lookup_timeout_s must be a positive number" in log.text) == (seconds == 1)
+
+
+def test_a_worker_without_the_package_can_read_every_step():
+    simulation = prepare(Store, OVERLAPPING, FIRST, Job("b", TEXT[:21], 2, arrives=8))
+    texts = set()
+
+    def read(run, step, batch):
+        texts.update(
+            value for _, value, _ in pickletools.genops(pickle.dumps(batch)) if isinstance(value, str)
+        )
+        return run(step, batch)
+
+    wrap(simulation.server.executor, "around_step", read)
+    assert simulation.run().loaded_blocks
+    assert not [text for text in texts if text.startswith("kv_patches.")]
