@@ -56,16 +56,17 @@ class NixlFaults:
     prefill_tp = decode_tp = 1
 
     @pytest.fixture(scope="class")
-    def pair(self, model, device, logs):
+    @classmethod
+    def pair(cls, model, device, logs):
         def server(name, role, *arguments, **options):
-            log = logs / f"nixl-{self.prefill_tp}-{self.decode_tp}-{name}.log"
+            log = logs / f"nixl-{cls.prefill_tp}-{cls.decode_tp}-{name}.log"
             return NixlServer(
                 model, role, *arguments, lease_s=LEASE_S, log=log, device=device, env=FORK, **options
             )
 
         servers = (
-            server("prefill", "kv_producer", "-tp", self.prefill_tp, *starved_prefill(device), engine_id="p"),
-            server("decode", "kv_consumer", "-tp", self.decode_tp),
+            server("prefill", "kv_producer", "-tp", cls.prefill_tp, *starved_prefill(device), engine_id="p"),
+            server("decode", "kv_consumer", "-tp", cls.decode_tp),
             server("replica", "kv_consumer", on_failure="recompute", beside=[]),
         )
         # Each failure must reach the test, and a server that is frozen on purpose must stay in use.

@@ -20,7 +20,7 @@ def test_a_load_ends_once_after_its_last_read(fleet, setup, policy):
     prefill = fleet.start("kv_producer", replace(setup, tp=2))
     decode = fleet.start("kv_consumer", setup, kv_load_failure_policy=policy)
     for name, fails in zip("abcd", itertools.product((False, True), repeat=2), strict=True):
-        client = decode.send(*prefilled(fleet, prefill, name, 18))
+        client = decode.send(*prefilled(fleet, prefill, name, 17))
         with fleet.network.congested():
             reads = fleet.posted_reads(2)
             for read, is_failed in zip(reads, fails, strict=True):
