@@ -2,11 +2,11 @@
 hangs, gets wrong tokens or kills the engine.
 
 Cause: up to vllm-ascend 0.24 each is a copy of an older vLLM's scheduler, with one policy added.
-- The balance scheduler of 0.18 never looks at `skipped_waiting`, and forgets what a request has loaded.
+- Up to 0.21 the balance scheduler never looks at `skipped_waiting`, and forgets what a request has loaded.
 - The dynamic-batch scheduler calls methods that vLLM has changed, and preempts without telling anyone.
 - The recompute scheduler never finishes a request that it sends back to the proxy, so a step in flight
-  still updates it. It miscounts its padding for draft tokens after a prefix hit or a sync load, and that
-  of 0.18 takes every block of a load for full.
+  still updates it. It miscounts its padding for draft tokens after a prefix hit or a sync load, and up
+  to 0.21 takes every block of a load for full.
 
 Rule: where a copy has fallen behind, vLLM's own method runs, under the copy's policy.
 """
