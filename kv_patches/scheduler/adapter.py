@@ -20,7 +20,7 @@ from kv_patches.scheduler.deferred_frees import DeferredFrees, Shortage
 from kv_patches.scheduler.failed_loads import FailedLoads
 from kv_patches.scheduler.flight import Fate, Flight
 from kv_patches.scheduler.held_transfers import HeldTransfers
-from kv_patches.scheduler.load_deadlock import LoadOrder
+from kv_patches.scheduler.load_deadlock import RESERVING, LoadOrder
 from kv_patches.scheduler.protocols import (
     ModelRunnerOutput,
     OutputsByClient,
@@ -76,6 +76,7 @@ def rules_for(scheduler: Scheduler) -> dict[str, bool]:
         "worker.preemption-storm": lambda: loads_race_steps,
         "worker.failed-loads": lambda: transfers,
         "worker.load-deadlock": lambda: transfers,
+        RESERVING: lambda: transfers,
     }
     return {rule: rule in ENABLED and can_have_fault[rule]() for rule in can_have_fault}
 
@@ -103,7 +104,7 @@ class Adapter:
         self.ownership = on("worker.block-ownership", BlockOwnership)
         self.held = HeldTransfers(scheduler, self.ownership.holds) if self.ownership else None
         self.failed_loads = on("worker.failed-loads", FailedLoads, flight, stale, unloading, restarts)
-        self.load_order = on("worker.load-deadlock", LoadOrder, flight, unloading)
+        self.load_order = on("worker.load-deadlock", LoadOrder, flight, unloading, rules[RESERVING])
         # The other two rules that defer frees bring this one.
         self.frees = on("worker.preemption-storm", DeferredFrees, flight)
         self.shortage = on("worker.preemption-storm", Shortage, self.frees)

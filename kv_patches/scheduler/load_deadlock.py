@@ -19,14 +19,15 @@ from weakref import WeakSet
 
 from kv_patches.runtime import VLLM, Cure, Intervention, Side, members, wrap
 from kv_patches.scheduler import releases, waiting
-from kv_patches.scheduler.attach import ENABLED, enables, rule
+from kv_patches.scheduler.attach import enables, rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import KVCacheBlocks, Request, RequestQueue, Scheduler, SchedulerOutput
 
 GIVEN_UP = Intervention("loads_given_up", "Loaded requests that gave up their blocks to end a deadlock")
 
 _LOADING = "WAITING_FOR_REMOTE_KVS"
-_RESERVING = "reserving for loads"
+RESERVING = "reserving for loads"
+"""Rule 3, for a build whose vLLM has it but whose own schedulers do not."""
 
 
 class _LoadedFirst:
@@ -59,9 +60,11 @@ class LoadOrder:
         *members(releases.STATUS, _LOADING, "WAITING", "PREEMPTED"),
     )
 
-    def __init__(self, scheduler: Scheduler, flight: Flight, unloading: waiting.Unloading) -> None:
+    def __init__(
+        self, scheduler: Scheduler, flight: Flight, unloading: waiting.Unloading, reserves: bool
+    ) -> None:
         self._scheduler, self._flight, self._unloading = scheduler, flight, unloading
-        self._reserves = _RESERVING in ENABLED or not releases.reserves_for_loads(scheduler)
+        self._reserves = reserves or not releases.reserves_for_loads(scheduler)
         self._reserved_for: WeakSet[Request] = WeakSet()
         self._left_waiting: set[str] = set()
         """Loaded requests that the scheduler has taken note of, but found no room for."""
@@ -173,6 +176,6 @@ PATCH = rule(
     tested=VLLM.tested(">=0.18"),
     needs=("scheduler.negative-counter", "scheduler.ascend-copies"),
     seams=LoadOrder.SEAMS,
-    hooks=(*releases.WAITING_HOOKS, enables(_RESERVING, seams=(), when=releases.COPIES_RESERVE_NOTHING)),
+    hooks=(*releases.WAITING_HOOKS, enables(RESERVING, seams=(), when=releases.COPIES_RESERVE_NOTHING)),
     side=Side.DECODE,
 )
