@@ -38,7 +38,11 @@ def make_worker(config: Any, model: ScriptedModel, v2: bool) -> Any:
         "get_attn_backend": lambda *args, **kwargs: model.stack[0].get_attn_backend(),
         "init_speculator": drafter.Speculator,
     }
-    with mock.patch.dict(vars(module), scripted), mock.patch.dict(vars(vllm_v2), scripted):
+    with (
+        mock.patch.dict(vars(module), scripted),
+        mock.patch.dict(vars(vllm_v2), scripted),
+        mock.patch.object(torch.distributed, "get_backend", lambda group: "gloo"),
+    ):
         runner = module.NPUModelRunner(config, torch.device("cpu"))
         if vars(runner).get("drafter"):
             drafter.script_v1(runner.drafter)
@@ -60,4 +64,5 @@ def make_worker(config: Any, model: ScriptedModel, v2: bool) -> Any:
     made = object.__new__(worker.NPUWorker)  # Its `__init__` opens the device.
     vars(made).update(vllm_config=config, model_runner=runner, profiler=None, _pp_send_work=[])
     vars(made).update(log_memory_stats=device.do_nothing, use_v2_model_runner=v2)
+    made.parallel_config = config.parallel_config
     return made
