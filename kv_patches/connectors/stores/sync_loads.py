@@ -30,8 +30,12 @@ SEAMS = (
 )
 
 
+class _FailedBlocks(Protocol):
+    invalid_block_ids: set[int]
+
+
 class _StepOutput(Protocol):
-    kv_connector_output: object | None
+    kv_connector_output: _FailedBlocks | None
 
 
 @dataclass
@@ -88,7 +92,7 @@ class SyncLoads:
     ) -> object:
         if self._in_flight:
             report = model_runner_output.kv_connector_output
-            if report and (vars(report)["invalid_block_ids"] or vars(report).get("failed_recving")):
+            if report and (report.invalid_block_ids or getattr(report, "failed_recving", None)):
                 self._settle(len(self._in_flight), is_sound=False)
             # The step may have been copied on its way here, but not its metadata.
             elif _metadata(self._in_flight[0].step) is _metadata(scheduler_output):

@@ -30,5 +30,7 @@ def ascend_store(seed):
 
     scenario, options = draw(seed, chunks=False, hybrid=not before("0.22"))
     setup = stock_limits.within(replace(scenario.setup, npu=True))
+    if setup.pp > 1 and before("0.26"):  # There a `kv_both` server's last stage sends no sampled token back.
+        setup = replace(setup, async_scheduling=False)
     options = replace(options, extra=(("load_async", seed % 3 > 0),))
     return _with_outage(AscendStoreSimulation(replace(scenario, setup=setup), options), seed)

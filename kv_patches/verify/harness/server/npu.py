@@ -25,7 +25,11 @@ def _plain_caches(config: Any, *args: object, **kwargs: object) -> dict[str, tor
     for layer in layers.values():
         shape = (2 * layer.block_size,) if isinstance(layer, Recurrent) else (1, layer.block_size, 2)
         layer.kv_cache = torch.zeros(config.cache_config.num_gpu_blocks, *shape)
-    return {name: layer.kv_cache for name, layer in layers.items()}
+    caches = {name: layer.kv_cache for name, layer in layers.items()}
+    for layer in layers.values():
+        if isinstance(layer, Recurrent):  # It has a list of states.
+            layer.kv_cache = [layer.kv_cache]
+    return caches
 
 
 def make_worker(config: Any, model: ScriptedModel, v2: bool) -> Any:

@@ -173,12 +173,17 @@ def _place(key: str) -> Iterator[int]:
         yield int(found[1]) if (found := re.search(rf"@{field}:(\d+)", key)) else 0
 
 
-def _for_its_stage(create: Callable[..., object], _: type, config: Any, role: Any, *args: object) -> object:
+def _for_its_stage(
+    create: Callable[..., object], _: type, config: Any, role: Any, kv_cache_config: Any
+) -> object:
     """The ranks of a simulation share one config, and a store takes its PP stage from there."""
+    if len(kv_cache_config.kv_cache_groups) == 1:  # The first stores refuse the hybrid manager.
+        scheduling = engine.changed(config.scheduler_config, disable_hybrid_kv_cache_manager=True)
+        config = engine.changed(config, scheduler_config=scheduling)
     if role.name == "WORKER":
         parallel = engine.changed(config.parallel_config, rank=get_pp_group().rank)
         config = engine.changed(config, parallel_config=parallel)
-    return create(config, role, *args)
+    return create(config, role, kv_cache_config)
 
 
 @contextlib.contextmanager
