@@ -28,6 +28,7 @@ def _install_kernels():
     ops.cpu_attention_with_kv_cache = attention.attend
     torch.ops._C.compute_slot_mapping_kernel_impl = attention.compute_slot_mapping
     torch.ops._C.init_cpu_memory_env = _nothing
+    torch.ops._C.greedy_argmax = lambda logits: logits.argmax(dim=-1).view(-1)
     # Looked up when the layer is built, and never called while custom ops are off.
     torch.ops._C.silu_and_mul = None
     # The Mooncake connector asks for it.
