@@ -5,20 +5,18 @@ answers with wrong tokens. For a hybrid model, see `mamba`.
 
 Cause: the worker splits its blocks to the prefill server's size, and pairs the two lists from their ends.
 But its last block is only partly filled, so after a prefix hit they end at different tokens. From 0.26 the
-cache also has its heads before its tokens, and the functions that rearrange a load still take the old order.
+cache also has its heads before its tokens, and the code that rearranges a load still takes the old order.
 
 Rules:
 1. The blocks of a prefix hit are taken off the front of the prefill server's list, so both start together.
-2. Those functions get a view of the cache in the order that they take.
+2. That code gets a view of the cache in the order that it takes.
 """
 
 from collections.abc import Callable
-from types import ModuleType
-from typing import Protocol
 
 from kv_patches.connectors.nixl import mamba, releases
-from kv_patches.connectors.nixl.protocols import NixlLoad, NixlWorker, RemoteRank
-from kv_patches.runtime import VLLM, Hook, Patch, Side, defines, mentions, release, wrap
+from kv_patches.connectors.nixl.protocols import LayerCache, NixlLoad, NixlWorker, RemoteRank
+from kv_patches.runtime import VLLM, Patch, Side, defines, mentions, release, wrap
 from kv_patches.scheduler.releases import expects
 
 
@@ -55,28 +53,28 @@ class SmallerBlocks:
         inner(req_id, meta)
 
 
-class LayerCache(Protocol):
-    def transpose(self, dim0: int, dim1: int) -> "LayerCache": ...
+def _rearrange_tokens_first(worker: NixlWorker) -> None:
+    def view(cache: LayerCache) -> LayerCache:
+        return cache.transpose(1, 2) if not isinstance(cache, list) and cache.ndim == 4 else cache
+
+    def rearrange(inner: Callable[[], None]) -> None:
+        views: dict[str, object]
+        if hasattr(worker, "_attention_kv_caches"):
+            views = {"_attention_kv_caches": list(map(view, worker._attention_kv_caches))}
+        else:
+            views = {"device_kv_caches": {name: view(each) for name, each in worker.device_kv_caches.items()}}
+        caches = {name: vars(worker)[name] for name in views}
+        vars(worker).update(views)
+        try:
+            inner()
+        finally:
+            vars(worker).update(caches)
+
+    wrap(worker, "post_process_device_kv_on_receive", rearrange)
 
 
-_REARRANGING = (
-    "kv_postprocess_blksize_on_receive",
-    "kv_postprocess_layout_on_receive",
-    "kv_postprocess_blksize_and_layout_on_receive",
-)
-
-
-def _tokens_first(inner: Callable[[LayerCache], None], cache: LayerCache) -> None:
-    inner(cache.transpose(1, 2))
-
-
-def _in_worker_module(module: ModuleType) -> None:
-    for name in _REARRANGING:
-        wrap(module, name, _tokens_first)
-
-
-_UTILS = "vllm.distributed.kv_transfer.kv_connector.utils"
-_TAKES_THE_OLD_ORDER = release(VLLM, ">=0.26") & ~mentions(f"{_UTILS}:{_REARRANGING[2]}", "transpose")
+_REARRANGE = "vllm.distributed.kv_transfer.kv_connector.utils:kv_postprocess_blksize_and_layout_on_receive"
+_TAKES_THE_OLD_ORDER = release(VLLM, ">=0.26") & ~mentions(_REARRANGE, "transpose")
 _PAIRS_BY_TOKEN = defines(f"{releases.METADATA}:ReqMeta.covered_sub_blocks")
 PATCH = Patch(
     name="worker.nixl-blocks",
@@ -101,10 +99,11 @@ PATCH = Patch(
             where=release(VLLM, ">=0.22"),
         ),
         expects(f"{releases.METADATA}:ReqMeta.dcp_size", where=release(VLLM, ">=0.29")),
-        Hook(
-            releases.BASE_WORKER,
-            _in_worker_module,
-            tuple(f"{_UTILS}:{name}(cache, ...)" for name in _REARRANGING) + _REARRANGING,
+        *releases.on_each(
+            "worker",
+            _rearrange_tokens_first,
+            "post_process_device_kv_on_receive(...)",
+            "_attention_kv_caches | device_kv_caches",
             when=_TAKES_THE_OLD_ORDER,
         ),
         *mamba.HOOKS,

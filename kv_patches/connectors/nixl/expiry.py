@@ -46,14 +46,14 @@ def _use_own_clock(worker: NixlWorker) -> None:
 
 
 def _end_in_any_order(worker: NixlWorker) -> None:
-    def poll(inner: Callable[[], object]) -> object:
+    def start(inner: Callable[[], None]) -> None:
         """The worker stops at the first lease that has not ended."""
+        inner()
         ends = worker._reqs_to_send
         if ends and min(ends.values()) <= time.perf_counter():
             worker._reqs_to_send = dict(sorted(ends.items(), key=lambda lease: lease[1]))
-        return inner()
 
-    wrap(worker, "get_finished", poll)
+    wrap(worker, "start_load_kv", start)
 
 
 def _renew_soon(half: Heartbeats) -> None:
@@ -72,7 +72,7 @@ HOOKS = (
     *releases.on_each(
         "worker",
         _end_in_any_order,
-        "get_finished()",
+        "start_load_kv(...)",
         "_reqs_to_send",
         when=releases.has("worker", "_send_heartbeats")
         & ~releases.has("worker", "_reap_expired_send_leases"),

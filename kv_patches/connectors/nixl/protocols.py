@@ -59,6 +59,12 @@ class NixlTopology(Protocol):
     _engines: dict[str | tuple[str, int], object]
 
 
+class LayerCache(Protocol):
+    ndim: int
+
+    def transpose(self, dim0: int, dim1: int) -> "LayerCache": ...
+
+
 class NixlWorker(Protocol):
     engine_id: str
     block_size: int
@@ -66,6 +72,7 @@ class NixlWorker(Protocol):
     vllm_config: ServerConfig
     nixl_wrapper: NixlAgent
     transfer_topo: NixlTopology
+    device_kv_caches: dict[str, LayerCache]
     dst_num_blocks: dict[str, int]
     dst_xfer_side_handles: dict[str, dict[int, object]]
     _tp_size: dict[str, int]

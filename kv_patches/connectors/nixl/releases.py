@@ -32,7 +32,7 @@ class Home(NamedTuple):
 _V1 = "vllm.distributed.kv_transfer.kv_connector.v1"
 _ONE, _NIXL = f"{_V1}.nixl_connector", f"{_V1}.nixl"
 _IS_PACKAGE, _IS_SPLIT = defines(f"{_NIXL}.worker"), defines(f"{_NIXL}.base_worker")
-METADATA, BASE_WORKER = f"{_NIXL}.metadata", f"{_NIXL}.base_worker"
+METADATA = f"{_NIXL}.metadata"
 HOMES = (
     Home(
         _IS_SPLIT,
@@ -61,7 +61,7 @@ HOMES = (
 )
 _BASES = {
     "scheduler": f"{_NIXL}.base_scheduler:NixlBaseConnectorScheduler",
-    "worker": f"{BASE_WORKER}:NixlBaseConnectorWorker",
+    "worker": f"{_NIXL}.base_worker:NixlBaseConnectorWorker",
 }
 
 

@@ -69,12 +69,12 @@ def prefill_on(driver, name, length):
     ("theirs", "ours", "mode"), [(2, 0, "none"), (0, 2, "none"), (2, 2, "align")], ids=str
 )
 def test_the_state_is_paired_with_the_state_and_not_with_a_scratch_slot(theirs, ours, mode):
-    hand_off = prefill_on(hybrid("kv_producer", theirs, mode), "a", 9)
-    decode = hybrid("kv_consumer", ours, mode)
+    prefill, decode = hybrid("kv_producer", theirs, mode), hybrid("kv_consumer", ours, mode)
+    hand_off = prefill_on(prefill, "a", 9)
     load = send(decode, "a", 9, hand_off).kv_connector_metadata.reqs_to_recv["a"]
-    slots = decode.scheduler.kv_cache_manager.get_block_ids("a")[1]
+    source, slots = (each.scheduler.kv_cache_manager.get_block_ids("a")[1] for each in (prefill, decode))
     assert list(load.local_block_ids[1]) == [slots[-1 - ours]]
-    assert list(load.remote.block_ids[1]) == [hand_off["remote_block_ids"][1][-1 - theirs]]
+    assert list(load.remote.block_ids[1]) == [source[-1 - theirs]]
 
 
 def test_a_stock_prefill_servers_slots_are_paired_as_stock_pairs_them():
