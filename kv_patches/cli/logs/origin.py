@@ -22,9 +22,9 @@ START_UP_MARKS = (
 """Text around these is worth giving to `Facts.read`."""
 
 _LOGGER = re.compile(rb"(\w+)\.py:\d+\]")
-_FRAME = re.compile(rb'File "([^"]+)\.py", line \d+, in ([\w<>]+)')
+_FRAME = re.compile(rb'(File "([^"]+)\.py", line \d+, in [\w<>]+)')
 _LINES_TO_LAST_FRAME = 8
-_FRAMES = 4
+_FRAMES = 6
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,12 @@ class Origin:
         logger = _LOGGER.search(line)
         lines = [each for each in earlier.splitlines() if each and (not logger or logger[0] in each)]
         in_traceback = any(map(_FRAME.search, lines[-_LINES_TO_LAST_FRAME:]))
-        frames = _FRAME.findall(b"\n".join(lines))[-_FRAMES:] if in_traceback else []
-        owners = frozenset(owner for path, _ in frames if (owner := _owner_of(path)))
+        traceback = b"\n".join(lines).rpartition(b"Traceback (most recent call last)")[2]
+        frames = _FRAME.findall(traceback)[-_FRAMES:] if in_traceback else []
+        owners = frozenset(owner for _, path in frames if (owner := _owner_of(path)))
         if logger and not owners:
             owners = _with_file(logger[1].decode())
-        return cls(owners, b" ".join([line, *map(b" ".join, frames)]))
+        return cls(owners, b" ".join([line, *(frame for frame, _ in frames)]))
 
 
 @functools.lru_cache(maxsize=1024)

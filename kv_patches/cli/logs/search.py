@@ -21,7 +21,8 @@ _WORD = 8
 class KnownLine:
     fault: Patch | Unfixed
     message: Message
-    parts: tuple[bytes, ...]
+    needles: tuple[bytes, ...]
+    """It can only be in a text that has all of these."""
     pattern: re.Pattern[bytes]
     """It takes the rest of the line too, so that a line matches once."""
 
@@ -30,7 +31,8 @@ class KnownLine:
         message = declared if isinstance(declared, Message) else Message(declared)
         parts = tuple(part for part in message.encode().split(b"...") if part)
         pattern = (rb"[^\r\n]{0,%d}?" % _CONTEXT_BYTES).join(map(re.escape, parts))
-        return cls(fault, message, parts, re.compile(pattern + rb"[^\r\n]{0,%d}" % _CONTEXT_BYTES))
+        needles = (*parts, message.within.encode()) if message.within else parts
+        return cls(fault, message, needles, re.compile(pattern + rb"[^\r\n]{0,%d}" % _CONTEXT_BYTES))
 
     @property
     def connectors(self) -> list[KnownConnector]:
@@ -62,7 +64,7 @@ class Search:
     def __init__(self, catalogue: Catalogue) -> None:
         faults: tuple[Patch | Unfixed, ...] = (*catalogue.patches, *catalogue.unfixed)
         self._known = [KnownLine.of(fault, message) for fault in faults for message in fault.messages]
-        needles = {part for known in self._known for part in (*known.parts, known.message.unless.encode())}
+        needles = {part for known in self._known for part in (*known.needles, known.message.unless.encode())}
         self._sieve = Sieve(needles - {b""} | set(START_UP_MARKS))
         self._found: dict[tuple[KnownLine, Origin], Finding] = {}
         self._earlier = b""
@@ -77,7 +79,7 @@ class Search:
             if unless in present and whole.rfind(unless) + len(unless) > fresh:
                 start = whole.rfind(unless)
                 self._found = {key: each for key, each in self._found.items() if key[0] is not known}
-            if present.issuperset(known.parts):
+            if present.issuperset(known.needles):
                 self._collect(known, whole, start, fresh)
         # Reading facts is slow, and they come with the start-up or beside a fault.
         if not fresh or self._found.keys() - before or not present.isdisjoint(START_UP_MARKS):

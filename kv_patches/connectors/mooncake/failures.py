@@ -312,6 +312,8 @@ PATCH = Patch(
         "pulling kv_caches for ... failed",
         "MooncakeXferMetadata transfer failed for",
         "Failed to find remote engine_id",
+        "Failed to connect to bootstrap server",
+        "Sending to ... failed (ret=",
     ),
     cause="A pull from the prefill server failed, and the connector only logs that, so the request waits",
     side=Side.DECODE,

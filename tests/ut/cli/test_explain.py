@@ -147,6 +147,12 @@ def test_another_process_may_write_into_a_traceback(explain):
     assert "dcp.tp-mapping" not in patches(explain(lines))
 
 
+def test_an_earlier_traceback_says_nothing_about_the_next(explain):
+    earlier = traceback(f"{VLLM}/v1/core/sched/scheduler.py", "_handle_invalid_blocks", "RuntimeError")
+    later = traceback("/app/load.py", "main", "ValueError: too many values to unpack (expected 1)")
+    assert explain(earlier + later) == []
+
+
 def test_a_common_error_counts_only_where_it_can_be_the_fault(explain):
     full = ["OSError: [Errno 28] No space left on device"]
     assert explain(full) == []
@@ -188,8 +194,9 @@ def test_every_declared_message_is_found_and_has_a_cause(explain):
     for fault in (*CATALOGUE.patches, *CATALOGUE.unfixed):
         for known in (search.KnownLine.of(fault, message) for message in fault.messages):
             context = [fault.engine.package, *(each.name for each in known.connectors)]
-            line = f"{known.message.within} {known.message.replace('...', 'x')}"
-            found = {(each["symptom"], each["cause"]) for each in explain([*context, line])}
+            function = known.message.within.removeprefix("in ").replace(" ", "_") or "step"
+            lines = traceback(f"/{function}.py", function, known.message.replace("...", "x"))
+            found = {(each["symptom"], each["cause"]) for each in explain(context + lines)}
             assert (fault.symptom, known.message.cause or fault.cause) in found, known.message
 
 
