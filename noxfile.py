@@ -27,7 +27,8 @@ PRESSURE = "tests/e2e/test_memory_pressure.py"
 BACKLOG = "tests/e2e/test_prefill_backlog.py"
 NIXL_SERVERS = [f"tests/e2e/test_nixl_{name}.py" for name in ("pair", "unequal_tp", "stock_side")]
 STORE_BESIDE_NIXL = "tests/e2e/test_store_beside_nixl.py"
-ONLY_IN_MATRIX = [BACKLOG, STORE_BESIDE_NIXL, *NIXL_SERVERS[1:]]
+ODD_REQUESTS = "tests/e2e/test_odd_requests.py"
+ONLY_IN_MATRIX = [BACKLOG, ODD_REQUESTS, STORE_BESIDE_NIXL, *NIXL_SERVERS[1:]]
 SCHEDULER = ["tests/ut/scheduler", "tests/ut/simulation"]
 # The unit tests that run engine classes, by the kind of environment.
 UNIT = {
@@ -58,9 +59,11 @@ SERVER_SUITES = [
     (OMNI, OMNI_SERVERS),
 ]
 MATRIX_SERVERS = {name: [PRESSURE, BACKLOG] for name in ("vllm-0.18.0", "vllm-0.23.0", VLLM, NEWEST)}
-MATRIX_SERVERS |= {name: [*MATRIX_SERVERS[name], *NIXL_SERVERS] for name in (VLLM, NEWEST)}
+MATRIX_SERVERS |= {name: [*MATRIX_SERVERS[name], *NIXL_SERVERS, ODD_REQUESTS] for name in (VLLM, NEWEST)}
 MATRIX_SERVERS |= {name: [STANDALONE] for name in ("omni-0.28.0", "omni-0.30.0", "omni-0.32.0rc1")}
 MATRIX_SERVERS[VLLM].append(STORE_BESIDE_NIXL)
+for each in ("vllm-0.18.0", "vllm-0.23.0", NEWEST):
+    MATRIX_SERVERS[each].append("tests/ut/handoff")
 MATRIX_SERVERS |= {
     name: [*ASCEND_SERVERS, "tests/ut/ascend_schedulers"] for name in ("ascend-0.18.0", "ascend-0.23.0.post1")
 }
@@ -69,6 +72,7 @@ BENCHMARKS = [
     (VLLM, "start_up"),
     (VLLM, "explain_log"),
     (VLLM, "aggregation"),
+    (VLLM, "hand_off_check"),
     (VLLM, "starved_pair"),
     (VLLM, "healthy_pair"),
     (ASCEND, "dcp_planning"),

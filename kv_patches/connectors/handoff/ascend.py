@@ -22,6 +22,7 @@ from kv_patches.scheduler.releases import expects
 _FOLDER = "vllm_ascend.distributed.kv_transfer.kv_p2p"
 _V1, _HYBRID = f"{_FOLDER}.mooncake_connector", f"{_FOLDER}.mooncake_hybrid_connector"
 _LAYERWISE = f"{_FOLDER}.mooncake_layerwise_connector"
+_PULL, _PULL_HALF = f"{_FOLDER}.mooncake.connector", f"{_FOLDER}.mooncake.pull_scheduler"
 
 
 def _is_node(entry: object) -> bool:
@@ -56,6 +57,7 @@ PUSH_FIELDS = {
     "remote_pcp_size": RANKS,
 }
 """What a layerwise decode server has the proxy send to the prefill server."""
+_PROMPT_LENGTH = "remote_num_prompt_tokens"
 _VIRTUAL_FIELDS = {
     BLOCKS: fields.FieldType("more than nothing", bool),
     **dict.fromkeys((*_ADDRESS, "remote_request_id"), fields.ANYTHING),
@@ -85,6 +87,30 @@ def _install_pulling(connector: gate.GatedConnector) -> None:
         load_fields=FIELDS,
         extent=functools.partial(_extent, half),
         virtual_fields=_VIRTUAL_FIELDS if has_virtual_loads else None,
+    )
+    gate.Gate(connector, terms)
+
+
+def _install_pull(connector: gate.GatedConnector) -> None:
+    """The schedulers that offload sparse KV are left alone, and so is a benchmark, which forges hand-offs."""
+    half = connector.connector_scheduler
+    transfer = half.vllm_config.kv_transfer_config
+    if type(half).__module__ != _PULL_HALF or transfer.get_from_extra_config("local_decode_benchmark", False):
+        return
+    listed = {BLOCKS: fields.BLOCK_TABLES, **_ADDRESS, "remote_request_id": TEXT, _PROMPT_LENGTH: COUNT}
+    if lease := getattr(half, "_kv_lease_duration", None):
+        listed["remote_kv_lease_duration"] = fields.FieldType(
+            f"{lease}, as kv_lease_duration is here", lambda value: type(value) is int and value == lease
+        )
+    has_virtual_loads = hasattr(sys.modules[f"{_FOLDER}.mooncake.metadata"].ReqMeta, "do_virtual")
+    terms = Terms(
+        Pairing.BY_ANSWER,
+        transfer.kv_role,
+        loads=transfer.is_kv_consumer,
+        hands_off=transfer.is_kv_producer,
+        load_fields={**listed, fingerprint.FIELD: fingerprint.TYPE},
+        extent=lambda params, wanted: Extent(params[_PROMPT_LENGTH]),
+        virtual_fields={**_VIRTUAL_FIELDS, _PROMPT_LENGTH: COUNT} if has_virtual_loads else None,
     )
     gate.Gate(connector, terms)
 
@@ -128,13 +154,26 @@ PATCH = Patch(
             _install_layerwise,
             ("MooncakeLayerwiseConnectorScheduler.vllm_config",),
         ),
+        gate.hook(
+            _PULL,
+            "MooncakePullConnector",
+            _install_pull,
+            (
+                f"{_PULL_HALF}:MooncakePullConnectorScheduler.vllm_config",
+                f"{_FOLDER}.mooncake.metadata:ReqMeta",
+            ),
+            when=defines(_PULL) | release(ASCEND, ">=0.28"),
+        ),
+        expects(f"{_PULL_HALF}:MooncakePullConnectorScheduler._kv_lease_duration", release(ASCEND, ">=0.35")),
         expects(f"{_V1}:ReqMeta.do_virtual", where=release(ASCEND, ">=0.35")),
         *gate.SHARED_HOOKS,
     ),
     needs=gate.NEEDS,
     connector="MooncakeConnectorV1",
-    other_connectors=("MooncakeHybridConnector", "MooncakeLayerwiseConnector"),
+    other_connectors=("MooncakeHybridConnector", "MooncakeLayerwiseConnector", "MooncakePullConnector"),
     messages=(
+        "Producer Mooncake scheduler cannot acknowledge a receive request",
+        "Mooncake kv_lease_duration mismatch",
         "Got invalid KVTransferParams",
         "assert self.kv_recv_thread is not None",
         "KeyError: 'remote_cached_tokens'",

@@ -157,6 +157,8 @@ def misfit(terms: Terms, params: Params, wanted: int, prompt: Callable[[], Promp
     reason, offer = terms.extent(params, wanted).misfit(wanted), params.get(fingerprint.FIELD)
     if reason or offer is None or terms.pairing is not Pairing.BY_ANSWER:
         return reason
+    if not fingerprint.of_blocks(fields.block_tables(params[BLOCKS])).items() <= offer.items():
+        return f"{BLOCKS} is not what the prefill server gave"
     return fingerprint.mismatch(offer, fingerprint.needed(prompt(), wanted))
 
 

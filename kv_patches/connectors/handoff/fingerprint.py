@@ -44,6 +44,11 @@ def needed(prompt: Prompt, loaded: int) -> Fingerprint:
     return _take(prompt if prompt.media else prompt._replace(media_hashing=""), lengths)
 
 
+def of_blocks(tables: Sequence[Sequence[int]]) -> Fingerprint:
+    """Ties a fingerprint that passes through a router to the blocks that it came with."""
+    return {"blocks": _digest(*(hashlib.sha256(array("I", table)).digest() for table in tables))}
+
+
 def mismatch(offer: Fingerprint, need: Fingerprint) -> str | None:
     length = next((each for each in need if each in offer), None)
     if length is None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors.handoff import api_server, check, fingerprint, prompts
+from kv_patches.connectors.handoff import api_server, check, fields, fingerprint, prompts
 from kv_patches.connectors.handoff.check import LISTED, SAMPLE, Action, Claims, Decision, Pairing, Terms
 from kv_patches.connectors.handoff.fields import Params
 from kv_patches.connectors.handoff.fingerprint import Prompt
@@ -89,10 +89,11 @@ class Gate:
         self, inner: Finisher, request: HandedRequest, blocks: Sequence[Any], hands_off: bool
     ) -> Finish:
         holds, answer = inner(request, blocks)
-        if holds and answer:
+        if holds and answer and check.BLOCKS in answer:
             # A decode server that keeps its KV for the next turn has computed its answer too.
             length = request.num_prompt_tokens if hands_off else request.num_computed_tokens
-            answer[fingerprint.FIELD] = fingerprint.offered(self.prompt(request, length), length)
+            named = fingerprint.of_blocks(fields.block_tables(answer[check.BLOCKS]))
+            answer[fingerprint.FIELD] = fingerprint.offered(self.prompt(request, length), length) | named
         return holds, answer
 
     def prompt(self, request: HandedRequest, length: int = 0) -> Prompt:

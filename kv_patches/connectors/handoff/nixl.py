@@ -64,7 +64,9 @@ def _extent(half: _NixlSchedulerHalf, params: Params, wanted: int) -> Extent:
     # The releases that give their DCP size also pair larger blocks with smaller ones.
     if tokens and "dcp_size" in params and len(table) * size < wanted:
         return Extent(tokens)
-    return Extent(tokens, len(table), _divisors(size), drafts.num_speculative_tokens + 1 if drafts else 0)
+    # With nothing else to go by, twice as many blocks may be another prompt's.
+    sizes = _divisors(size) if tokens or params.get(fingerprint.FIELD) else [size]
+    return Extent(tokens, len(table), sizes, drafts.num_speculative_tokens + 1 if drafts else 0)
 
 
 def _install(connector: gate.GatedConnector) -> None:

@@ -1,9 +1,9 @@
-import importlib.util
-
 import pytest
 
 pytest.importorskip("vllm_ascend")
 
+from kv_patches.runtime import defines
+from kv_patches.runtime.build import Build
 from kv_patches.verify.harness.handoff.ascend import CLASSES, FOLDER, AscendScheduling
 
 pytestmark = pytest.mark.patch("worker.ascend-parameters")
@@ -11,7 +11,7 @@ LAYERWISE = "MooncakeLayerwiseConnector"
 PULLING = [
     name
     for name, (file, _) in CLASSES.items()
-    if name != LAYERWISE and importlib.util.find_spec(f"{FOLDER}.{file}")
+    if name != LAYERWISE and defines(f"{FOLDER}.{file}").holds(Build.installed())
 ]
 PROMPT = list(range(10))
 CALLBACK = {"do_remote_prefill": True, "metaserver": "http://127.0.0.1:1"}
@@ -38,7 +38,11 @@ def test_a_hand_off_that_cannot_be_used_is_released(pair, prompt, is_stock, samp
     prefill, decode = pair
     hand_off = {k: v for k, v in prefill.hand_off(PROMPT).items() if not (is_stock and "kv_patches" in k)}
     computed, load, _ = decode.send(prompt, hand_off, **sampling)
-    assert (computed, load.num_external_tokens) == (len(prompt), 0)
+    assert computed == len(prompt)
+    if load:
+        assert load.num_external_tokens == 0
+    else:  # MooncakePullConnector releases from its scheduler.
+        decode.half._recving_thread.add_request.assert_called_once()
 
 
 def test_a_half_at_the_wrong_server_reaches_no_worker_and_holds_nothing(pair):
@@ -51,7 +55,8 @@ def test_a_half_at_the_wrong_server_reaches_no_worker_and_holds_nothing(pair):
 def test_a_field_of_another_type_reaches_no_worker(pair):
     prefill, decode = pair
     hand_off = prefill.hand_off(PROMPT)
-    for name in hand_off.keys() - {"do_remote_prefill", "do_remote_decode", "last_token_id"}:
+    unread = {"last_token_id", "remote_prefill_cached_tokens"}
+    for name in hand_off.keys() - {"do_remote_prefill", "do_remote_decode", *unread}:
         assert decode.send(PROMPT, {**hand_off, name: [[None]]}) == (10, None, None), name
     assert decode.is_idle
 

@@ -1,10 +1,11 @@
 """A real scheduler with the scheduler half of one of vllm-ascend's Mooncake connectors. No worker runs."""
 
+import contextlib
 import importlib
 import importlib.util
 import json
 import sys
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -22,7 +23,23 @@ CLASSES = {
     "MooncakeConnectorV1": ("mooncake_connector", "MooncakeConnector"),
     "MooncakeHybridConnector": ("mooncake_hybrid_connector", "MooncakeConnector"),
     "MooncakeLayerwiseConnector": ("mooncake_layerwise_connector", "MooncakeLayerwiseConnector"),
+    "MooncakePullConnector": ("mooncake.connector", "MooncakePullConnector"),
 }
+
+
+def _without_threads_or_settings(module: ModuleType) -> contextlib.ExitStack:
+    settings = SimpleNamespace(kvpp_config=SimpleNamespace(size=1))
+    scripted = {
+        "init_ascend_config": mock.Mock(),
+        "get_ascend_config": lambda: settings,
+        "MooncakeHeartbeatThread": mock.Mock(),
+        "MooncakeSchedulerRecvingThread": lambda ready: mock.Mock(start=ready.set),
+    }
+    stack = contextlib.ExitStack()
+    for name, each in list(sys.modules.items()):
+        if name.startswith(module.__name__.removesuffix(".connector")):
+            stack.enter_context(mock.patch.dict(vars(each), scripted))
+    return stack
 
 
 class AscendScheduling(Driver):
@@ -32,7 +49,7 @@ class AscendScheduling(Driver):
         sizes = {side: {"tp_size": 1, "dp_size": 1} for side in ("prefill", "decode")}
         transfer = {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": sizes}
         with (
-            mock.patch.dict(vars(module), init_ascend_config=mock.Mock(), get_ascend_config=mock.Mock()),
+            _without_threads_or_settings(module),
             mock.patch.dict(
                 factory.KVConnectorFactory._registry, {name: lambda: getattr(module, class_name)}
             ),
@@ -41,6 +58,7 @@ class AscendScheduling(Driver):
             super().__init__(engine.Setup(async_scheduling=False, transfer=transfer))
         self.half = self.scheduler.connector.connector_scheduler
         self.half._access_metaserver = mock.Mock()
+        self.half._sending_thread = mock.Mock(get_and_clear_finished_requests=set)
         self._count = 0
 
     def send(self, prompt: list[int], params: Any, **sampling: Any) -> tuple[int, Any, Any]:

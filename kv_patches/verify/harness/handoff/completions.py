@@ -23,7 +23,7 @@ class _LastOutput:
         self.output = output
 
 
-class Completion:
+class CompletionCall:
     """One call. Its prompts are lists of token ids."""
 
     def __init__(self, server: Server, body: Body, **fields: Any) -> None:

@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector import factory
 
 from kv_patches.verify.harness.dcp import vllm_pair
 from kv_patches.verify.harness.engine import Setup, changed
-from kv_patches.verify.harness.handoff.completions import Body, Completion
+from kv_patches.verify.harness.handoff.completions import Body, CompletionCall
 from kv_patches.verify.harness.handoff.pairs import SETUP, RoutedPair, unchecked
 from kv_patches.verify.harness.nixl import ranks
 from kv_patches.verify.harness.nixl.network import Host, Network
@@ -80,7 +80,7 @@ class RoutedMooncake(RoutedPair):
             {"do_remote_decode": False, "do_remote_prefill": True, **named, **source},
         )
 
-    def route(self, to_prefill: Body, to_decode: Body | None = None) -> Completion:
+    def route(self, to_prefill: Body, to_decode: Body | None = None) -> CompletionCall:
         sending, pulling = self.legs()
         self.post(self.prefill, {**to_prefill, "max_tokens": 1}, sending)
         return self.finish(self.post(self.decode, to_decode or to_prefill, pulling))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kv_patches.verify.harness.engine import Setup
-from kv_patches.verify.harness.handoff.completions import Body, Completion
+from kv_patches.verify.harness.handoff.completions import Body, CompletionCall
 from kv_patches.verify.harness.handoff.pairs import SETUP, RoutedPair, unchecked
 from kv_patches.verify.harness.nixl.fleet import Fleet
 
@@ -30,5 +30,5 @@ class RoutedNixl(RoutedPair):
     def hand_off(self, body: Body, **fields: Any) -> Any:
         return self.finish(self.post(self.prefill, {**body, "max_tokens": 1}, TO_PREFILL, **fields)).hand_off
 
-    def route(self, to_prefill: Body, to_decode: Body | None = None) -> Completion:
+    def route(self, to_prefill: Body, to_decode: Body | None = None) -> CompletionCall:
         return self.finish(self.post(self.decode, to_decode or to_prefill, self.hand_off(to_prefill)))

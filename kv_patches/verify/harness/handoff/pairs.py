@@ -10,7 +10,7 @@ from unittest import mock
 from kv_patches.connectors.handoff import gate
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.engine import Setup, free_blocks
-from kv_patches.verify.harness.handoff.completions import Body, Completion
+from kv_patches.verify.harness.handoff.completions import Body, CompletionCall
 from kv_patches.verify.harness.server.core import Server
 
 SETUP = Setup(pool=24, prefix_caching=True)
@@ -23,15 +23,15 @@ class RoutedPair(contextlib.ExitStack):
     def step(self) -> None:
         raise NotImplementedError
 
-    def route(self, to_prefill: Body, to_decode: Body | None = None) -> Completion:
+    def route(self, to_prefill: Body, to_decode: Body | None = None) -> CompletionCall:
         """As vllm-router does, with the decode server's answer. A faulty router has two bodies."""
         raise NotImplementedError
 
-    def post(self, server: Server, body: Body, params: Any = None, **fields: Any) -> Completion:
+    def post(self, server: Server, body: Body, params: Any = None, **fields: Any) -> CompletionCall:
         with deaths_as_faults():
-            return Completion(server, {"max_tokens": 4, **body, "kv_transfer_params": params}, **fields)
+            return CompletionCall(server, {"max_tokens": 4, **body, "kv_transfer_params": params}, **fields)
 
-    def finish(self, completion: Completion) -> Completion:
+    def finish(self, completion: CompletionCall) -> CompletionCall:
         self.run(lambda: completion.done)
         return completion
 
@@ -53,17 +53,18 @@ class RoutedPair(contextlib.ExitStack):
         return taken()
 
     @contextlib.contextmanager
-    def counting_prefill(self) -> Iterator[list[int]]:
-        """Gives the number of tokens of each chunk that the decode server computes for a prompt."""
+    def counting_prefill(self, server: Server | None = None) -> Iterator[list[int]]:
+        """Gives the number of tokens in each request's first step, on `server` or the decode server."""
         chunks: list[int] = []
-        schedule = self.decode.scheduler.schedule
+        scheduler = (server or self.decode).scheduler
+        schedule = scheduler.schedule
 
         def count(*args: Any, **kwargs: Any) -> Any:
             step = schedule(*args, **kwargs)
             chunks.extend(step.num_scheduled_tokens[each.req_id] for each in step.scheduled_new_reqs)
             return step
 
-        with mock.patch.object(self.decode.scheduler, "schedule", count):
+        with mock.patch.object(scheduler, "schedule", count):
             yield chunks
 
 

@@ -2,11 +2,13 @@
 
 import functools
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
+from kv_patches.connectors.handoff import fingerprint
 from kv_patches.verify.harness.handoff.mooncake import RoutedMooncake
 from kv_patches.verify.harness.handoff.nixl import RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP
@@ -186,8 +188,64 @@ def test_text_in_place_of_the_parameters_is_ignored(make):
 
 @ALONE
 def test_a_hybrid_model_is_loaded_and_checked(make):
-    with make(replace(SETUP, windows=(None, 4)), kv_load_failure_policy="recompute") as pair:
+    with make(replace(SETUP, windows=(None, 8)), kv_load_failure_policy="recompute") as pair:
+        if not hasattr(pair.decode.scheduler.connector, "request_finished_all_groups"):
+            pytest.skip("this release's connector takes one cache group")
         with pair.counting_prefill() as chunks:
-            assert pair.route({"prompt": prompt(1, 14)}).outcome == "right"
-        assert pair.route({"prompt": prompt(2, 14)}, {"prompt": prompt(3, 14)}).outcome == "right"
+            assert pair.route({"prompt": prompt(1, 13)}).outcome == "right"
+        assert pair.route({"prompt": prompt(2, 13)}, {"prompt": prompt(3, 13)}).outcome == "right"
         assert (chunks, pair.taken_blocks()) == ([1], (0, 0))
+
+
+@ALONE
+def test_a_request_that_waits_for_blocks_has_its_prompt_read_once(make):
+    with (
+        make(replace(SETUP, pool=8)) as pair,
+        mock.patch.object(fingerprint, "needed", wraps=fingerprint.needed) as read,
+    ):
+        crowd = pair.post(pair.decode, {"prompt": prompt(1, 17), "max_tokens": 15})
+        assert pair.route({"prompt": prompt(50, 20)}).outcome == crowd.outcome == "right"
+        assert read.call_count == 1
+
+
+@ALONE
+def test_samples_go_on_when_the_first_one_is_aborted(make):
+    with make() as pair:
+        body = {"prompt": prompt(1), "n": 2}
+        if make is RoutedNixl:
+            params = pair.hand_off(body)
+        else:
+            sending, params = pair.legs()
+            pair.finish(pair.post(pair.prefill, {**body, "max_tokens": 1}, sending))
+        first, second = pair.post(pair.decode, body, params).requests
+        pair.decode.step()
+        pair.decode.abort(first.request_id)
+        pair.run(second.is_finished)
+        assert (list(second.output_token_ids), pair.taken_blocks()) == (answers.answer(prompt(1), 4), (0, 0))
+
+
+def test_nixl_still_loads_the_last_turn_of_a_conversation():
+    extra = {"bidirectional_kv_xfer": True, "kv_recompute_threshold": 0}
+    with RoutedNixl(replace(SETUP, prefix_caching=False), extra=extra) as pair:
+        kept = pair.route({"prompt": prompt(1)}).hand_off
+        if not kept:
+            pytest.skip("this release keeps no KV on the decode server")
+        second_turn = {"prompt": [*prompt(1), *answers.answer(prompt(1), 4), 5, 6], "max_tokens": 1}
+        with pair.counting_prefill(pair.prefill) as chunks:
+            assert pair.finish(pair.post(pair.prefill, second_turn, kept)).outcome == "right"
+        assert chunks == [3]
+
+
+@ALONE
+def test_a_prompt_that_is_cut_as_for_a_mamba_model_is_still_loaded(make):
+    with make(replace(SETUP, prefix_caching=False)) as pair, pair.counting_prefill() as chunks:
+        for server in (pair.prefill, pair.decode):
+            server.scheduler.connector.connector_scheduler._has_mamba = True
+        assert {pair.route({"prompt": prompt(1, length)}).outcome for length in (8, 9, 10)} == {"right"}
+        assert chunks == [1, 1, 1]
+
+
+def test_nixl_still_loads_with_draft_tokens():
+    with RoutedNixl(replace(SETUP, draft_tokens=2)) as pair, pair.counting_prefill() as chunks:
+        assert {pair.route({"prompt": prompt(length, length)}).outcome for length in (9, 10)} == {"right"}
+        assert max(chunks) < 8
