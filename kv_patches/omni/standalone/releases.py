@@ -1,5 +1,7 @@
 """Where the API servers of vllm-omni's releases differ. `configs` has the stages' configs."""
 
+from vllm import exceptions
+
 from kv_patches.omni.standalone.engine_types import OmniRequestOutput, SpeechHandler, StageRequestOutput
 
 
@@ -18,3 +20,12 @@ def cloned_voices(speech: SpeechHandler) -> set[str]:
 def forget_speech_request(speech: SpeechHandler, request_id: str) -> None:
     """From 0.30, the handler keeps a note on each request until it makes the audio itself."""
     getattr(speech, "_speech_output_policies", {}).pop(request_id, None)
+
+
+def refusal_status(error: Exception) -> int | None:
+    """If the engine has refused a request. From 0.27, vLLM's refusals are not ValueErrors."""
+    if status := getattr(error, "http_status", None):
+        return int(status)
+    return (
+        400 if isinstance(error, (ValueError, getattr(exceptions, "VLLMClientError", ValueError))) else None
+    )

@@ -16,7 +16,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from vllm_omni.config.endpoint_policy import build_rejection_handler
 from vllm_omni.entrypoints.openai import api_server
 
-from kv_patches.omni.standalone import chat, codes
+from kv_patches.omni.standalone import chat, codes, releases
 from kv_patches.omni.standalone.bodies import (
     REQUEST_ID,
     DownstreamRequest,
@@ -193,7 +193,7 @@ def _explain(error: Exception, request_id: str) -> tuple[int, str]:
         first = error.errors(include_input=False)[0]
         field, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
         return 400, f"{field}: {problem}" if field else problem
-    if isinstance(error, ValueError | ClientDisconnect):
-        return 400, str(error)
+    if status := 400 if isinstance(error, ClientDisconnect) else releases.refusal_status(error):
+        return status, str(error)
     logger.exception("kv-patches: request %r failed", request_id)
     return (503 if isinstance(error, EngineDeadError) else 500), f"{type(error).__name__}: {error}"

@@ -146,6 +146,8 @@ TYPED_CONFIGS = {
 """What a build that starts its stages from typed configs must have too."""
 
 OPTIONAL = (
+    "vllm.exceptions:VLLMClientError",
+    "vllm.exceptions:GracefulHTTPError.http_status",
     _BUILDS_FROM_TYPED,
     f"vllm_omni.config.omni_config:{_TYPED}.bypass_without_modalities",
     "vllm_omni.entrypoints.openai.serving_speech:OmniOpenAIServingSpeech._speech_output_policies",
