@@ -69,4 +69,5 @@ def test_no_answer_is_wrong_when_the_master_is_killed_or_afterwards(master, serv
     checks.assert_right_or_failed(failing, right)
     for server in servers:
         checks.assert_right(ask_all(Single(server).complete, prompts, max_tokens=2), right)
+        assert server.metric("kv_patches_store_outages_total")
     checks.assert_alive_and_drained(*servers, limit_s=60)

@@ -4,9 +4,11 @@ Cause: a failed get is only logged for a model with several cache groups, and in
 any. A step whose load has failed still saves what it computes from that load. A load that raises ends the
 receiving thread. The scheduler waits for each lookup without a limit.
 
-Rule: a load fails as a whole, as `stores.gets` says, and a lookup that is late is a miss, as
-`stores.lookups` says. What is computed from a synchronous load is stored only once the load is known
-to have succeeded on every rank, as `late_puts` says.
+Rules:
+1. A load fails as a whole, as `stores.gets` says.
+2. A lookup that is late is a miss, and a store that has gone is left alone: `stores.lookups` and `outages`.
+3. What is computed from a synchronous load is stored only once the load is known to have succeeded on
+   every rank, as `late_puts` says.
 """
 
 import copy
@@ -16,7 +18,7 @@ from typing import Protocol
 
 from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_store import late_puts, releases
-from kv_patches.connectors.stores import gets, lookups
+from kv_patches.connectors.stores import gets, lookups, outages
 from kv_patches.connectors.stores.engine import JOB_SEAMS, Forwarder, StoreJob, StoreMetadata
 from kv_patches.runtime import ASCEND, Hook, Message, Patch, logger, members, own_class, state_of, wrap
 
@@ -86,6 +88,8 @@ def _moves_whole_blocks(worker: _PoolWorker) -> bool:
 
 
 def _start(register: Callable[[], None], worker: _PoolWorker) -> None:
+    if _moves_whole_blocks(worker):
+        outages.StoreOutages(worker.m_store, "exists", "put")
     register()
     if not _moves_whole_blocks(worker):
         return
@@ -127,7 +131,7 @@ PATCH = Patch(
                 f"{_WORKER}._get_effective_group_block_size(group_id) | {_WORKER}.grouped_block_size"
                 f" | {_WORKER}.block_size",
                 f"{_WORKER}._invalid_block_ids | {releases.BACKEND}.store",
-                f"{releases.BACKEND}.get(...)",
+                *members(releases.BACKEND, "get(...)", "exists(keys)", "put(keys, ...)"),
             ),
         ),
         Hook(

@@ -3,9 +3,11 @@
 Cause: a failed get is reported in part, or on 0.21 not at all. A load that raises is never reported.
 The scheduler waits for each lookup without a limit.
 
-Rule: a load fails as a whole, as `stores.gets` says, and a lookup that is late is a miss, as
-`stores.lookups` says. A step saves nothing that it computes from another connector's synchronous load,
-which may have failed. The request's next chunk saves it, if there is one.
+Rules:
+1. A load fails as a whole, as `stores.gets` says.
+2. A lookup that is late is a miss, and a store that has gone is left alone: `stores.lookups` and `outages`.
+3. A step saves nothing that it computes from another connector's synchronous load, which may have failed.
+   The request's next chunk saves it, if there is one.
 """
 
 from collections.abc import Callable
@@ -14,7 +16,7 @@ from typing import Any, Protocol
 
 from kv_patches.connectors import load_failures, saves
 from kv_patches.connectors.mooncake_store import releases
-from kv_patches.connectors.stores import gets, lookups, sync_loads
+from kv_patches.connectors.stores import gets, lookups, outages, sync_loads
 from kv_patches.connectors.stores.engine import JOB_SEAMS, Forwarder, StoreJob
 from kv_patches.runtime import VLLM, Hook, Message, Patch, Sign, logger, members, own_class, wrap
 from kv_patches.scheduler.protocols import Scheduler
@@ -78,6 +80,22 @@ def _refuse_shared_states(module: ModuleType) -> None:
     wrap(own_class(module, _WORKER), "__init__", _check_keys)
 
 
+def _follow_outages(init: Callable[..., None], worker: object, *args: object, **kwargs: object) -> None:
+    init(*args, **kwargs)
+    client = Forwarder(vars(worker)["store"])
+    outages.StoreOutages(client, "batch_is_exist", "batch_put_from_multi_buffers")
+    for owner in filter(None, (worker, vars(worker).get("store_service"))):
+        vars(owner)["store"] = client
+
+
+def _during_outages(module: str, when: Sign) -> Hook:
+    def apply(imported: ModuleType) -> None:
+        wrap(own_class(imported, _WORKER), "__init__", _follow_outages)
+
+    seams = (*members(_WORKER, "__init__(...)", "store"), f"{_WORKER}.store_service | {_WORKER}.store")
+    return Hook(module, apply, seams, when)
+
+
 def _save_nothing(job: StoreJob, cause: sync_loads.LoadingStep) -> None:
     """The thread still gets the job, since the scheduler may hold blocks until it is reported."""
     saves.SKIPPED.record("a save of request %r rests on a load that may have failed", job.req_id)
@@ -130,6 +148,8 @@ PATCH = Patch(
         ),
         lookups.hook(releases.WORKER_MODULE, when=~releases.BOUNDS_LOOKUPS),
         *load_failures.hooks(f"{releases.STORE}.connector", releases.NAME, ~releases.REPORTS_EVERY_FAILURE),
+        _during_outages(releases.WORKER_MODULE, ~releases.WAS_RENAMED),
+        _during_outages(releases.RENAMED_WORKER_MODULE, releases.WAS_RENAMED),
         _beside_sync_loads(releases.CONNECTOR, ~releases.WAS_RENAMED),
         _beside_sync_loads(releases.RENAMED_CONNECTOR, releases.WAS_RENAMED),
     ),

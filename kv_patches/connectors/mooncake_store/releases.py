@@ -28,3 +28,4 @@ CUTS_WHOLE_HITS = ~_mentions("worker", "usable_length")
 SHARES_KEYS_ACROSS_RANKS = defines(f"{WORKER}.put_step") & defines(f"{WORKER}._kv_cache_groups")
 WAS_RENAMED = defines(_RENAMED)
 RENAMED_CONNECTOR = f"{_RENAMED}.connector:{NAME}"
+RENAMED_WORKER_MODULE = f"{_RENAMED}.worker"

@@ -8,11 +8,12 @@ The connector has its own copy of each request's block table, token count and st
 3. A hit counts only if the scheduler has taken it in this step. One that it has taken is loaded.
    A request that may not read the prefix cache, as for prompt logprobs, has no hit in the store either.
 4. A request has resumed when the step says so, even in the step that announces its preemption.
-5. A window or a recurrent state is stored for the end of a block, so that is where a hit ends.
+5. A window or a recurrent state is stored for the end of a block, so that is where a hit ends. A state
+   is saved only if a step has ended there.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, Protocol
@@ -21,9 +22,10 @@ import wrapt
 
 from kv_patches.connectors import saves
 from kv_patches.connectors.stores.engine import JOB_SEAMS, LoadSpec, StoreJob, StoreMetadata, set_tables
-from kv_patches.runtime import Hook, members, own_class, wrap
+from kv_patches.runtime import Hook, members, own_class, state_of, wrap
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.protocols import Request, SaveAnswer, Scheduler, SchedulerOutput
+from kv_patches.worker.save_holds import NULL_BLOCK
 
 
 class _StoreTracker(Protocol):
@@ -134,9 +136,26 @@ def _make_job(
     tracker.token_len = min(counted, request.num_computed_tokens + scheduled, request.num_tokens)
     job = make(tracker, *args, **options)
     tracker.token_len = counted
+    passed = state_of(tracker, _passed_states)
+    passed.update(_states_left_behind(scheduler, request.num_computed_tokens, scheduled))
     if job is not None and job.can_save:
-        set_tables(job, scheduler.kv_cache_manager.get_block_ids(tracker.req_id))
+        tables = scheduler.kv_cache_manager.get_block_ids(tracker.req_id)
+        for group, index in passed:
+            tables[group][index] = NULL_BLOCK
+        set_tables(job, tables)
     return job
+
+
+def _passed_states(tracker: _StoreTracker) -> set[tuple[int, int]]:
+    return set()
+
+
+def _states_left_behind(scheduler: Scheduler, start: int, count: int) -> Iterator[tuple[int, int]]:
+    """A chunk that starts within a block and ends past it leaves that block with its old state."""
+    for index, group in enumerate(scheduler.kv_cache_manager.coordinator.single_type_managers):
+        block, offset = divmod(start, group.block_size)
+        if offset and offset + count > group.block_size and releases.is_kind(group, "Mamba"):
+            yield index, block
 
 
 class _WithoutLastToken(wrapt.ObjectProxy):  # type: ignore[type-arg]

@@ -4,15 +4,17 @@ import importlib.util
 import pickle
 import pickletools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from kv_patches.connectors.stores import lookups
+from kv_patches.connectors.stores import lookups, outages
 from kv_patches.runtime import wrap
 from kv_patches.verify.harness.jobs import Job
 from kv_patches.verify.harness.peer import Load, Transfers
 from kv_patches.verify.harness.stores import cases, mooncake
 from kv_patches.verify.harness.stores.cases import ASYNC_LOADS, FIRST, IN_ORDER, TEXT, prepare
+from kv_patches.verify.harness.stores.client import ScriptedMooncake
 from tests.ut.simulation.stock_limits import WHOLE_PROMPTS, before
 
 IS_ASCEND = importlib.util.find_spec("vllm_ascend") is not None
@@ -99,6 +101,14 @@ def test_a_prompt_that_is_stored_to_its_last_token_is_answered_rightly_by_a_wind
     assert prepare(Store, HYBRID, first, again).run().loaded_blocks
 
 
+@pytest.mark.skipif(before("0.23"), reason="the simulation has no prefix caching of Mamba states there")
+def test_a_mamba_state_from_within_a_block_is_not_stored_for_its_end():
+    session = Job("a", TEXT[:4], 3, later_chunks=(TEXT[4:10],))
+    assert (
+        prepare(Store, replace(IN_ORDER, recurrent=True, prefix_caching=True), session).run().checked_blocks
+    )
+
+
 @bounded_by_the_patch
 def test_steps_go_on_while_the_store_is_frozen():
     cases.frozen_store(Store)
@@ -117,6 +127,25 @@ def test_a_late_answer_is_not_taken_for_that_of_the_next_lookup():
         assert socket.poll(60_000)
         simulation.serve([Job("other", TEXT[20:30], 1)])
         assert not simulation.loaded_blocks
+        assert simulation.serve([Job("again", TEXT[:10], 1)]).loaded_blocks == 2
+
+
+def test_a_store_that_is_slow_to_fail_is_left_alone_and_then_used_again(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(outages, "time", clock)
+    look_up = ScriptedMooncake.batch_is_exist
+
+    def slow_without_master(store, keys):
+        clock.now += 4.4 * (not store.has_master)
+        return look_up(store, keys)
+
+    monkeypatch.setattr(ScriptedMooncake, "batch_is_exist", slow_without_master)
+    jobs = [Job(f"r{start}", TEXT[start : start + 9], 1, arrives=start) for start in range(6)]
+    with prepare(Store, IN_ORDER, *jobs) as simulation:
+        simulation.outage = range(10_000)
+        assert simulation.run().store.lookups == 1
+        simulation.outage, clock.now = range(0), clock.now + lookups.PAUSE_SECONDS
+        simulation.serve([FIRST])
         assert simulation.serve([Job("again", TEXT[:10], 1)]).loaded_blocks == 2
 
 
