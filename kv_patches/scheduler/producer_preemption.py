@@ -19,7 +19,8 @@ from kv_patches.scheduler.protocols import Scheduler
 NAME = "scheduler.ascend-producer-preemption"
 _DELIVERY = "scheduler.kv-delivery"
 
-PROVED = {*releases.ASCEND_MOONCAKE_MODULES}
+_STORE = "vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.ascend_store_connector"
+PROVED = {*releases.ASCEND_MOONCAKE_MODULES, _STORE}
 """By module, so a connector that derives from one of them is not among them."""
 
 
@@ -61,7 +62,7 @@ PATCH = Patch(
     not_needed={
         "this build's prefill servers preempt": ~mentions(releases.BALANCE_MODULE, "_disable_preemption")
     },
-    needs=(_DELIVERY, "scheduler.stale-output", "worker.load-deadlock"),
+    needs=(_DELIVERY, "scheduler.stale-output", "worker.load-deadlock", "worker.ascend-store-steps"),
     hooks=(
         Hook(
             releases.BALANCE_MODULE,

@@ -95,6 +95,17 @@ def test_what_follows_a_hit_is_stored_though_the_request_ends_at_once(setup):
     assert (done.loaded_blocks, len(done.store.values)) == (2, 5)
 
 
+def test_a_consumer_loads_again_when_it_resumes():
+    prompts = TEXT[:9], TEXT[20:29]
+    stored = prepare(Store, IN_ORDER, *(Job(f"p{each[0]}", each, 1) for each in prompts)).run().store.values
+    jobs = [Job(f"d{each[0]}", each, 8) for each in prompts]
+    extra = (("consumer_is_to_load", True),)
+    consumer = prepare(Store, replace(IN_ORDER, pool=6), *jobs, role="kv_consumer", extra=extra)
+    consumer.store.values = dict(stored)
+    assert consumer.run().preemptions
+    assert consumer.loaded_blocks > len(stored)
+
+
 @needs_groups
 def test_a_prompt_that_is_stored_to_its_last_token_is_answered_rightly_by_a_window():
     first, again = Job("a", TEXT[:16], 2), Job("b", TEXT[:16], 2, arrives=10)
@@ -145,8 +156,7 @@ def test_a_store_that_is_slow_to_fail_is_left_alone_and_then_used_again(monkeypa
         simulation.outage = range(10_000)
         assert simulation.run().store.lookups == 1
         simulation.outage, clock.now = range(0), clock.now + lookups.PAUSE_SECONDS
-        simulation.serve([FIRST])
-        assert simulation.serve([Job("again", TEXT[:10], 1)]).loaded_blocks == 2
+        assert len(simulation.serve([FIRST]).store.values) == 2
 
 
 @pytest.mark.parametrize(

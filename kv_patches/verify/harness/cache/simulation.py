@@ -33,6 +33,7 @@ class CacheOptions:
     failing_saves: float = 0
     """The share of copies that fail."""
     policy: str = "recompute"
+    role: str = "kv_both"
     beside_peer: bool = False
     """It is the second child of `MultiConnector`, after the scripted connector."""
     is_reset_too: bool = False
@@ -100,7 +101,7 @@ class CacheSimulation(Simulation):
         self.streams: list[CopyStream] = []
         self.failed_copies = self.loaded_blocks = self.checked_blocks = 0
         self._prefixes: dict[bytes, list[int]] = {}
-        transfer = own = {**self.connector(scenario.setup), "kv_role": "kv_both"}
+        transfer = own = {**self.connector(scenario.setup), "kv_role": options.role}
         if options.beside_peer:
             children = {"connectors": [peer.transfer(), own]}
             transfer = {**peer.transfer(children=2), "kv_connector_extra_config": children}
