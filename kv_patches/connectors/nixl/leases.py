@@ -28,7 +28,7 @@ from weakref import WeakValueDictionary
 from kv_patches.connectors import abandoned_loads, load_failures
 from kv_patches.connectors.nixl import expiry, lease_field, releases, time_limit
 from kv_patches.connectors.nixl.protocols import AgentName, NixlLoad, NixlWorker, RankKey
-from kv_patches.connectors.nixl.side_channel import Address, AnsweringSocket, Questions
+from kv_patches.connectors.nixl.side_channel import Address, ListenerSocket, Questions
 from kv_patches.runtime import (
     VLLM,
     Hook,
@@ -220,7 +220,7 @@ def _open_socket(
 ) -> Iterator[object]:
     with inner() as socket:
         answers = _LISTENER.get(None)
-        yield AnsweringSocket(socket, *answers) if answers else socket
+        yield ListenerSocket(socket, *answers) if answers else socket
 
 
 def _in_listener(module: ModuleType) -> None:

@@ -22,7 +22,7 @@ _IDLE_SECONDS = 60
 Address = tuple[str, int]
 
 
-class AnsweringSocket:
+class ListenerSocket:
     """Stands in for the listener's socket, which gets only the handshakes that it survives."""
 
     def __init__(
