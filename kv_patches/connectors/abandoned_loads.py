@@ -22,6 +22,7 @@ from kv_patches.scheduler.protocols import Block, Request, Scheduler
 from kv_patches.worker.rank_count import Aggregator, loads_without_request
 from kv_patches.worker.runners import RankOutput, RankReport
 
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
 ABANDONED = Intervention(
     "abandoned_loads", "Failed loads whose blocks stayed taken while the request went on"
 )
@@ -123,6 +124,19 @@ def instances_in(connector: object, module: str, name: str) -> list[object]:
     return [found for child in children for found in instances_in(child, module, name)]
 
 
+def early_failures(module: str, when: Sign = ALWAYS) -> Hook:
+    """For a connector that fails a load before it finishes it. `hooks` includes this one."""
+
+    def patch_aggregator(imported: ModuleType) -> None:
+        """On the import of the connector's module, so that a server with other connectors does not run it."""
+        from vllm.distributed.kv_transfer.kv_connector import utils
+
+        wrap(own_class(utils, "KVOutputAggregator"), "aggregate", _pass_failures_at_once)
+
+    seams = members(f"{_CONNECTORS}.utils:KVOutputAggregator", "aggregate(...)", "_failed_recving_pending")
+    return Hook(module, patch_aggregator, seams, when & BY_REQUEST)
+
+
 def hooks(module: str, name: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
     """For the connector class `name`."""
 
@@ -135,13 +149,6 @@ def hooks(module: str, name: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
     def patch_scheduler(imported: ModuleType) -> None:
         wrap(own_class(imported, "Scheduler"), "__init__", on_init)
 
-    def patch_aggregator(imported: ModuleType) -> None:
-        """On the import of the connector's module, so that a server with other connectors does not run it."""
-        from vllm.distributed.kv_transfer.kv_connector import utils
-
-        wrap(own_class(utils, "KVOutputAggregator"), "aggregate", _pass_failures_at_once)
-
-    connectors = "vllm.distributed.kv_transfer.kv_connector"
     scheduler_seams = (
         *members(
             "Scheduler",
@@ -159,15 +166,12 @@ def hooks(module: str, name: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
             "update_connector_output(connector_output)",
             "get_num_new_matched_tokens(request, ...)",
         ),
-        f"{connectors}.v1.multi_connector:MultiConnector._connectors",
+        f"{_CONNECTORS}.v1.multi_connector:MultiConnector._connectors",
         *members("vllm.v1.core.kv_cache_manager:KVCacheManager", "get_blocks(request_id)", "block_pool"),
         *members("vllm.v1.core.block_pool:BlockPool", "touch(blocks)", "free_blocks(ordered_blocks)"),
         *members("vllm.v1.core.kv_cache_utils:KVCacheBlock", "is_null", "block_hash"),
     )
-    aggregator_seams = members(
-        f"{connectors}.utils:KVOutputAggregator", "aggregate(...)", "_failed_recving_pending"
-    )
     return (
         Hook("vllm.v1.core.sched.scheduler", patch_scheduler, scheduler_seams, when),
-        Hook(module, patch_aggregator, aggregator_seams, when & BY_REQUEST),
+        early_failures(module, when),
     )

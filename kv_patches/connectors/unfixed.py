@@ -57,6 +57,14 @@ _MOONCAKE = (
         connector="MooncakeConnector",
     ),
     Unfixed(
+        "With vllm-ascend's layerwise Mooncake, a decode server's pool fills with loads that have failed",
+        cause="The decode server does not know who may still write those blocks, so it keeps them",
+        advice="Mend the proxy or the prefill server, and restart the decode server if its pool fills",
+        messages=("Access metaserver fail", "Got FAILED_SENDING_MSG"),
+        connector="MooncakeLayerwiseConnector",
+        engine=ASCEND,
+    ),
+    Unfixed(
         "With vllm-ascend 0.26's Mooncake, a hybrid model's loads fail between unequal TP",
         cause="The connector splits Mamba state only if its convolution state has the length first",
         advice="Use the same TP on both sides",

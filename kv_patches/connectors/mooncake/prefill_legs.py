@@ -7,8 +7,9 @@ queued from one that has been aborted or sent. The news is plain data in the ste
 from collections import Counter
 from collections.abc import Callable
 from types import ModuleType
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from kv_patches.connectors.abandoned_loads import instances_in
 from kv_patches.connectors.mooncake.pull_fields import MODULE
 from kv_patches.runtime import Hook, members, own_class, wrap
 
@@ -52,13 +53,6 @@ class _PrefillLegs:
                 self.news[transfer_id] = False
 
 
-def _producers_in(connector: object) -> list[object]:
-    half = getattr(connector, "connector_scheduler", None)
-    if half and any((cls.__module__, cls.__name__) == (MODULE, _HALF) for cls in type(half).__mro__):
-        return [] if half.is_kv_consumer else [half]
-    return [found for child in getattr(connector, "_connectors", ()) for found in _producers_in(child)]
-
-
 def _watch(half: object, scheduler: _LegScheduler) -> None:
     legs = _PrefillLegs()
 
@@ -85,8 +79,10 @@ def _watch(half: object, scheduler: _LegScheduler) -> None:
 
 def _on_init(inner: Callable[[], None], scheduler: _LegScheduler) -> None:
     inner()
-    for half in _producers_in(scheduler.connector):
-        _watch(half, scheduler)
+    connectors: list[Any] = instances_in(scheduler.connector, MODULE, "MooncakeConnector")
+    for connector in connectors:
+        if not connector.connector_scheduler.is_kv_consumer:
+            _watch(connector.connector_scheduler, scheduler)
 
 
 def _apply(module: ModuleType) -> None:

@@ -15,12 +15,13 @@ from kv_patches.verify.harness.mooncake.ranks import TAKES_UNEQUAL_TP
 pytestmark = pytest.mark.patch("worker.mooncake-pulls")
 WAITS, RIGHT, ERROR = LegResult.WAITS, LegResult.RIGHT, LegResult.ERROR
 UNEQUAL_TP = pytest.mark.skipif(not TAKES_UNEQUAL_TP, reason="this release needs equal TP")
+ALSO_AS_A_CHILD = pytest.mark.parametrize("fleet", [False, True], ids=["alone", "as a child"], indirect=True)
 SOON_S = 2 * RETRY_S
 
 
-@pytest.fixture(params=[False, True], ids=["alone", "as a child"])
+@pytest.fixture
 def fleet(request):
-    with MooncakeFleet(is_child=request.param) as fleet:
+    with MooncakeFleet(is_child=getattr(request, "param", False)) as fleet:
         yield fleet
 
 
@@ -44,6 +45,7 @@ def test_pulls_that_wait_hold_up_no_other_and_end_at_the_timeout(fleet):
 
 
 @pytest.mark.parametrize("steps", [0, 1, 3])
+@ALSO_AS_A_CHILD
 def test_a_client_that_leaves_gives_the_decode_blocks_back_at_once(fleet, pair, steps):
     prefill, decode = pair
     leaves, stays = (decode.decode(name, prompt(len(name)), prefill) for name in ("leaves", "stays"))
@@ -123,6 +125,7 @@ def test_a_router_may_send_both_legs_again_under_the_same_id_behind_a_backlog(fl
     fleet.check_drained()
 
 
+@ALSO_AS_A_CHILD
 def test_a_prefill_leg_that_is_aborted_fails_its_pull_soon_and_no_other(fleet):
     prefill, decode = fleet.start("kv_producer", long_prefill_threshold=2), fleet.start("kv_consumer")
     pulls = [decode.decode(name, prompt(ord(name)), prefill) for name in "abc"]

@@ -60,7 +60,7 @@ class Leg:
 
 def prompt(number: int, length: int = 10) -> list[int]:
     """It shares no prefix with that of another number."""
-    return [number % 100 + 10, number // 100 + 10, *range(10, 8 + length)]
+    return [number % 100 + 10, number // 100 + 10, *(10 + at % 100 for at in range(length - 2))]
 
 
 class MooncakeServer(Driver):

@@ -1,7 +1,6 @@
 """One event loop for all workers, whose clock moves only when it is run, and the transports on it."""
 
 import asyncio
-import contextvars
 import ctypes
 import inspect
 import itertools
@@ -58,7 +57,7 @@ class SteppedLoop(asyncio.SelectorEventLoop):
 
     def run_at_once(self, coroutine: Coroutine[Any, Any, Any], loop: object) -> "asyncio.Task[Any]":
         """In place of `run_coroutine_threadsafe`."""
-        task = contextvars.Context().run(self.create_task, coroutine)
+        task = self.create_task(coroutine)
         self.advance()
         return task
 
