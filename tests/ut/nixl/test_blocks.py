@@ -1,3 +1,4 @@
+import inspect
 import json
 from dataclasses import replace
 from unittest import mock
@@ -8,6 +9,7 @@ pytest.importorskip("vllm.utils.hashing")
 
 import torch
 from vllm.v1 import kv_cache_interface as caches
+from vllm.v1.core.sched import scheduler
 
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.driver import Driver
@@ -70,6 +72,8 @@ def prefill_on(driver, name, length):
 )
 def test_the_state_is_paired_with_the_state_and_not_with_a_scratch_slot(theirs, ours, mode):
     prefill, decode = hybrid("kv_producer", theirs, mode), hybrid("kv_consumer", ours, mode)
+    if mode == "align" and "connector is not verified yet" in inspect.getsource(scheduler):
+        pytest.skip("this release's scheduler loads nothing in that mode")
     hand_off = prefill_on(prefill, "a", 9)
     load = send(decode, "a", 9, hand_off).kv_connector_metadata.reqs_to_recv["a"]
     source, slots = (each.scheduler.kv_cache_manager.get_block_ids("a")[1] for each in (prefill, decode))
