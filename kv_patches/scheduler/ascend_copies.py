@@ -6,7 +6,7 @@ Cause: up to vllm-ascend 0.24 each is a copy of an older vLLM's scheduler, with 
 - The dynamic-batch scheduler calls methods that vLLM has changed, and preempts without telling anyone.
 - The recompute scheduler never finishes a request that it sends back to the proxy, so a step in flight
   still updates it. It miscounts its padding for draft tokens after a prefix hit or a sync load, and up
-  to 0.21 takes every block of a load for full.
+  to 0.21 takes every block of a load for full. On 0.23 it has the fault of `hybrid_hits`, before vLLM did.
 
 Rule: where a copy has fallen behind, vLLM's own method runs, under the copy's policy.
 """
@@ -18,8 +18,20 @@ from types import ModuleType
 from typing import Protocol, SupportsInt
 from weakref import WeakKeyDictionary
 
-from kv_patches.runtime import ASCEND, Hook, Message, Patch, defines, members, mentions, own_class, wrap
-from kv_patches.scheduler import releases
+from kv_patches.runtime import (
+    ASCEND,
+    VLLM,
+    Hook,
+    Message,
+    Patch,
+    defines,
+    members,
+    mentions,
+    own_class,
+    release,
+    wrap,
+)
+from kv_patches.scheduler import hybrid_hits, releases
 from kv_patches.scheduler.protocols import Request, Result, Scheduler, SchedulerOutput
 from kv_patches.scheduler.releases import BALANCE_MODULE, RECOMPUTE_MODULE, SCHEDULER
 
@@ -139,6 +151,8 @@ _KEEPS_RECOMPUTED = (
     & ~defines(f"{_RECOMPUTE}._finish_recomputed_request")
 )
 _PADS = mentions(f"{_RECOMPUTE}.add_request", "is_mtp_kv_consumer")
+_PER_GROUP = "find_longest_cache_hit_per_group"
+_SKIPS_STATES = mentions(f"{_RECOMPUTE}.schedule", _PER_GROUP) & release(VLLM, "<0.24")
 _COUNTS_BLOCKS = mentions(f"{_RECOMPUTE}._update_waiting_for_remote_kv", "get_block_ids")
 
 PATCH = Patch(
@@ -150,7 +164,7 @@ PATCH = Patch(
     tested=ASCEND.tested("<0.24"),
     not_needed={
         "this build's copies of the scheduler keep up with vLLM's": ~(
-            _OLD_BALANCE | _OLD_DYNAMIC | _KEEPS_RECOMPUTED | _PADS | _COUNTS_BLOCKS
+            _OLD_BALANCE | _OLD_DYNAMIC | _KEEPS_RECOMPUTED | _PADS | _SKIPS_STATES | _COUNTS_BLOCKS
         )
     },
     hooks=(
@@ -196,6 +210,17 @@ PATCH = Patch(
                 f"{releases.REQUEST}.spec_token_ids",
             ),
             when=_PADS,
+        ),
+        Hook(
+            RECOMPUTE_MODULE,
+            _on(_RECOMPUTE, "__init__", hybrid_hits.build),
+            (
+                "vllm_ascend.patch.platform.patch_kv_cache_coordinator:"
+                f"AscendHybridKVCacheCoordinator.{_PER_GROUP}(block_hashes, max_cache_hit_length)",
+                f"{SCHEDULER}.has_mamba_layers",
+                *members(releases.REQUEST, "block_hashes", "skip_reading_prefix_cache"),
+            ),
+            when=_SKIPS_STATES,
         ),
     ),
     messages=(

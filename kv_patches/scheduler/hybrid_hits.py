@@ -23,6 +23,7 @@ from kv_patches.runtime import (
     members,
     mentions,
     own_class,
+    state_of,
     wrap,
 )
 from kv_patches.scheduler import releases
@@ -33,6 +34,8 @@ SHORTENED = Intervention("hits_shortened", "Prefix-cache hits that were cut to w
 
 Hits = tuple[Sequence[Sequence[Block]], Sequence[int]]
 """The blocks and the tokens that were found, for each cache group."""
+OneHit = tuple[Sequence[Sequence[Block]], int]
+"""Up to vllm-ascend 0.24, its own lookup passes over the recurrent states and gives one number."""
 
 
 class HybridHits:
@@ -51,14 +54,21 @@ class HybridHits:
 
     def _look_up(
         self,
-        look_up: Callable[[list[bytes], int], Hits],
+        look_up: Callable[[list[bytes], int], Hits | OneHit],
         block_hashes: list[bytes],
         max_cache_hit_length: int,
-    ) -> Hits:
+    ) -> Hits | OneHit:
         blocks, lengths = look_up(block_hashes, max_cache_hit_length)
+        if not isinstance(lengths, int):
+            return self._judge((blocks, lengths), block_hashes, max_cache_hit_length)
+        by_group = [lengths if found else 0 for found in blocks]
+        blocks, judged = self._judge((blocks, by_group), block_hashes, max_cache_hit_length)
+        return blocks, max(judged)
+
+    def _judge(self, hits: Hits, block_hashes: list[bytes], max_cache_hit_length: int) -> Hits:
+        blocks, lengths = hits
         self._needs_a_load = None
-        # vllm-ascend 0.24's own lookup gives one number, to its own schedulers.
-        if isinstance(lengths, int) or not max(lengths):
+        if not max(lengths):
             return blocks, lengths
         requests = reversed(self._scheduler.requests.values())
         request = next(each for each in requests if each.block_hashes is block_hashes)
@@ -100,16 +110,16 @@ class HybridHits:
         return allocate(request, *args, **kwargs)
 
 
-def _build(init: Callable[..., None], scheduler: Scheduler, *args: object, **kwargs: object) -> None:
+def build(init: Callable[..., None], scheduler: Scheduler, *args: object, **kwargs: object) -> None:
     init(*args, **kwargs)
     is_hybrid = hasattr(scheduler.kv_cache_manager.coordinator, "find_longest_cache_hit_per_group")
     if scheduler.connector is not None and is_hybrid and vars(scheduler)["has_mamba_layers"]:
         activity.mark(NAME)
-        HybridHits(scheduler)
+        state_of(scheduler, HybridHits)
 
 
 def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "Scheduler"), "__init__", _build)
+    wrap(own_class(module, "Scheduler"), "__init__", build)
 
 
 _SEAMS = (

@@ -69,3 +69,13 @@ def test_a_loaded_prompt_still_gets_its_padding():
     driver.add_request("a", range(8), 9, Transfers(Load(8)))
     driver.run_steps(finished_recving={"a"})
     assert driver.scheduler.schedule().scheduled_spec_decode_tokens == {"a": [-1, -1]}
+
+
+@pytest.mark.skipif(before("0.23"), reason="it looks up every cache group together")
+def test_a_hybrid_models_hit_needs_its_state_unless_a_load_brings_it():
+    setup = on("recompute", recurrent=True, prefix_caching=True, async_scheduling=False, transfer=CONSUMER)
+    simulate(
+        setup,
+        job("long", 0, 1, prompt=tuple(range(18))),
+        job("short", 0, 3, prompt=tuple(range(10)), arrives=3),
+    )
