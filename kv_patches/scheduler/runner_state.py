@@ -15,7 +15,7 @@ Rules:
 """
 
 from kv_patches.runtime import VLLM, Intervention, defines, members
-from kv_patches.scheduler import releases, waiting
+from kv_patches.scheduler import recurrent_index, releases, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
 
@@ -108,6 +108,7 @@ PATCH = rule(
     },
     seams=_SEAMS,
     hooks=(
+        recurrent_index.HOOK,
         *releases.RUNNER_HOOKS,
         *releases.COUNTER_HOOKS,
         *(releases.expects(seam, releases.HAS_V1_RUNNER) for seam in _V1_SEAMS),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from weakref import WeakSet
 
 from kv_patches.runtime import VLLM, Intervention, logger, members, mentions
-from kv_patches.scheduler import releases, stale_output, waiting
+from kv_patches.scheduler import recurrent_index, releases, stale_output, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import Request, Scheduler
@@ -143,5 +143,5 @@ QUEUED_SESSION_PATCH = rule(
     upstream=("https://github.com/vllm-project/vllm/pull/28973",),
     tested=VLLM.tested(">=0.18"),
     seams=(*_SEAMS, *releases.CHILDREN_SEAMS, f"{releases.STATUS}.WAITING"),
-    hooks=(*releases.WAITING_HOOKS, *releases.CHUNK_HOOKS),
+    hooks=(*releases.WAITING_HOOKS, *releases.CHUNK_HOOKS, recurrent_index.HOOK),
 )

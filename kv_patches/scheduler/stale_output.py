@@ -36,7 +36,7 @@ from kv_patches.runtime import (
 )
 from kv_patches.runtime.patch import ServerConfig
 from kv_patches.runtime.signs import ALWAYS
-from kv_patches.scheduler import releases, waiting
+from kv_patches.scheduler import recurrent_index, releases, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Fate, Flight
 from kv_patches.scheduler.protocols import (
@@ -393,7 +393,7 @@ REUSED_ID_PATCH = rule(
     upstream=(releases.STALE_OUTPUT_FIX,),
     tested=VLLM.tested(">=0.18"),
     seams=(*StaleOutputs.SEAMS, "Scheduler.add_request(request)", "Scheduler.finished_req_ids_dict"),
-    hooks=releases.NEXT_STAGE_HOOKS,
+    hooks=(*releases.NEXT_STAGE_HOOKS, recurrent_index.HOOK),
 )
 
 # These are copies of `schedule` from before vLLM's fix. They preempt without saying what becomes of

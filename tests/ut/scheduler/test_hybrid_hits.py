@@ -1,0 +1,60 @@
+"""A model with recurrent layers, prefix caching and a connector, on the real runners."""
+
+import pytest
+
+pytest.importorskip("vllm.utils.hashing")
+
+from kv_patches.runtime import wrap
+from kv_patches.verify.harness import peer
+from kv_patches.verify.harness.engine import Setup
+from kv_patches.verify.harness.jobs import job
+from kv_patches.verify.harness.simulation import prepare
+
+pytestmark = pytest.mark.patch("scheduler.hybrid-hits")
+
+SETUP = Setup(recurrent=True, prefix_caching=True, async_scheduling=False, transfer=peer.transfer())
+LONG = job("long", 0, 1, prompt=tuple(range(18)))
+"""It leaves attention blocks for 16 tokens, and a state only for the last of them."""
+
+
+def local_hits(length, transfers=peer.NO_TRANSFERS, params=None, **options):
+    """The hits with which the connector is asked about a second request, whose answer must be right."""
+    second = job("second", 0, 3, transfers, prompt=tuple(range(length)), arrives=3, **options)
+    run, hits = prepare(SETUP, LONG, second), []
+
+    def note(match, request, num_computed_tokens):
+        hits.extend([num_computed_tokens] * (request.request_id == "second"))
+        return match(request, num_computed_tokens)
+
+    def add(inner, request):
+        request.kv_transfer_params = params if request.request_id == "second" else None
+        inner(request)
+
+    wrap(run.scheduler.connector, "get_num_new_matched_tokens", note)
+    wrap(run.scheduler, "add_request", add)
+    run.run()
+    return hits
+
+
+def test_a_hit_that_every_group_has_is_kept():
+    assert local_hits(19) == [16]
+
+
+def test_a_hit_without_its_state_is_computed_again():
+    assert local_hits(11) == [0]
+
+
+def test_a_request_from_a_prefill_server_keeps_its_attention_blocks():
+    assert local_hits(11, peer.Transfers(peer.Load(10)), {"do_remote_prefill": True}) == [8]
+
+
+def test_a_request_from_a_prefill_server_that_loads_nothing_looks_up_again():
+    assert local_hits(11, params={"do_remote_prefill": True}) == [8, 0]
+
+
+def test_a_request_for_prompt_logprobs_takes_no_hit():
+    assert local_hits(19, prompt_logprobs=True) == [0]
+
+
+def test_a_request_that_reuses_an_id_does_not_go_on_from_the_last_ones_state():
+    prepare(SETUP, LONG, job("short", 3, 2, request_id="long", arrives=4)).run()
