@@ -21,8 +21,8 @@ SEAMS = (f"{releases.REQUEST}.skip_reading_prefix_cache | {releases.REQUEST}.ski
 
 
 def computes_whole_prompt(request: Request) -> bool:
-    """From 0.34 the scheduler sees to that itself."""
-    return bool(vars(request).get("skip_reading_prefix_cache"))
+    name = "skip_reading_external_kv"  # from 0.34
+    return bool(getattr(request, name if hasattr(request, name) else "skip_reading_prefix_cache"))
 
 
 def decline(request: Request, tokens: int) -> Offer:

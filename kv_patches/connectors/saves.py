@@ -42,10 +42,10 @@ class Allocations:
     def follow(self, pool: BlockPool) -> None:
         wrap(pool, "get_new_blocks", self._note)
 
-    def _note(self, allocate: Callable[[int], list[Block]], num_blocks: int) -> list[Block]:
-        blocks = allocate(num_blocks)
-        if blocks:
-            self.blocks += [block.block_id for block in blocks]
+    def _note(self, allocate: Callable[..., list[Block]], *args: object, **kwargs: object) -> list[Block]:
+        blocks = allocate(*args, **kwargs)
+        for block in blocks:
+            self.blocks.append(block.block_id)
         return blocks
 
     def send(self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:

@@ -75,7 +75,29 @@ _MOONCAKE = (
 )
 
 
-_CACHES: tuple[Unfixed, ...] = ()
+_CACHES: tuple[Unfixed, ...] = (
+    Unfixed(
+        symptom="LMCacheConnectorV1 with use_native dies at its first step",
+        cause="The connector asks vLLM's own LMCache adapter for KV events, which that adapter does not have",
+        advice="Leave use_native out, so that the lmcache package's adapter runs",
+        messages=("'LMCacheConnectorV1Impl' object has no attribute 'get_kv_events'",),
+        connector="LMCacheConnectorV1",
+    ),
+    Unfixed(
+        symptom="With OffloadingConnector and a synchronous load, a failed copy kills the engine",
+        cause="The step has already counted on the load, and the worker raises an error",
+        advice="Leave sync_load_budget_bytes at 0 with a medium that can fail",
+        messages=("RuntimeError: KV offload sync load job ... failed",),
+        connector="OffloadingConnector",
+    ),
+    Unfixed(
+        symptom="A reset of the connector's cache fails with SimpleCPUOffloadConnector",
+        cause="This release's connector cannot empty its cache",
+        advice="Restart the server after its weights change",
+        messages=("SimpleCPUOffloadConnector does not support reset_cache()",),
+        connector="SimpleCPUOffloadConnector",
+    ),
+)
 
 
 _STORES = (

@@ -60,6 +60,7 @@ class Holds:
     5. Stock frees at the first report, so some connectors send only one for a request that is aborted
        during its load. After that one, the other is awaited for as long as `_patience` says.
 
+    The save of a request that has not finished is held on the workers, by `worker/save_holds.py`.
     Steps in flight are not holds. The free itself waits for them, as it does after a preemption.
     """
 

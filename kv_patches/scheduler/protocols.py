@@ -105,6 +105,7 @@ class SchedulerOutput(Protocol):
     scheduled_spec_decode_tokens: dict[str, list[int]]
     num_common_prefix_blocks: list[int]
     preempted_req_ids: set[str] | None
+    finished_req_ids: set[str]
 
 
 class KVConnectorOutput(Protocol):

@@ -48,7 +48,7 @@ class _Verdicts:
         self._given_out.follow(scheduler.kv_cache_manager.block_pool)
         # The runner of a Mamba model writes to a step's new blocks before it binds the step's metadata.
         self._writes_early = bool(vars(scheduler)["needs_kv_cache_zeroing"])
-        sync_loads.SyncLoads(scheduler, connector, self._doubt)
+        sync_loads.SyncLoads(scheduler, connector, self._doubt, sync_loads.store_tables)
         wrap(connector, "build_connector_meta", self._send)
 
     def _doubt(self, job: StoreJob, cause: sync_loads.LoadingStep) -> None:

@@ -7,16 +7,18 @@ Rules:
 1. Each admission starts from a new lookup and from the request's real blocks.
 2. The connector loads only what the scheduler gives it to load. A lookup that ends in no load, also that of
    a request which leaves the queue, frees its locks.
-3. A save names only computed tokens, in blocks that the request still holds.
+3. A save names only computed tokens, in blocks that the request still holds. It waits for a later step
+   while they rest on another connector's synchronous load, which may have failed.
 4. A save holds its blocks, as `connectors/saves.py` says.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Protocol
 
 from kv_patches.connectors import cache_hits, saves
+from kv_patches.connectors.stores import sync_loads
 from kv_patches.runtime import VLLM, Hook, Message, Patch, Sign, defines, members, mentions, state_of, wrap
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.protocols import KVCacheBlocks, Request, Result, Scheduler, SchedulerOutput
@@ -79,8 +81,12 @@ class LMCacheRequests:
 
     def __init__(self, scheduler: Scheduler, connector: _MultiprocessConnector) -> None:
         self._scheduler, self._connector = scheduler, connector
+        self._has_window = bool(releases.window_groups(scheduler))
         self._awaiting_lookup: set[Request] = set()
         self._left_during_lookup: list[Request] = []
+        self._doubtful: set[str] = set()
+        if scheduler.connector is not connector:
+            sync_loads.SyncLoads(scheduler, connector, self._doubt, self._saved_tables)
         wrap(connector, "get_num_new_matched_tokens", self._offer)
         wrap(connector, "update_state_after_alloc", self._admit)
         wrap(connector, "request_finished", self._finish)
@@ -93,13 +99,14 @@ class LMCacheRequests:
         trackers = self._connector.request_trackers
         if (tracker := trackers.get(request.request_id)) and not _is_looking_up(tracker):
             del trackers[request.request_id]  # It has lost its blocks, as after a failed load.
+        if cache_hits.computes_whole_prompt(request):
+            self._connector._get_or_create_request_tracker(request)
+            return 0, False
         tokens, is_async = match(request, num_computed_tokens)
         if tokens is None:
             self._awaiting_lookup.add(request)
         else:
             self._awaiting_lookup.discard(request)
-        if tokens and cache_hits.computes_whole_prompt(request):
-            return cache_hits.decline(request, tokens)
         return tokens, is_async
 
     def _admit(
@@ -154,20 +161,29 @@ class LMCacheRequests:
                 for each in metadata.requests
                 if each.direction != "STORE" or self._may_save(each.request_id, each.op, scheduler_output)
             ]
+            self._doubtful.clear()
         return metadata
 
+    def _saved_tables(self, job: _RequestOperation) -> Sequence[list[int]]:
+        return (
+            self._scheduler.kv_cache_manager.get_block_ids(job.request_id) if job.direction == "STORE" else ()
+        )
+
+    def _doubt(self, job: _RequestOperation, cause: sync_loads.LoadingStep) -> None:
+        self._doubtful.add(job.request_id)
+
     def _may_save(self, request_id: str, save: _Operation, step: SchedulerOutput) -> bool:
-        start, end = (tokens // self._connector.vllm_block_size for tokens in (save.start, save.end))
-        if (
-            save.end
-            > self._scheduler.requests[request_id].num_computed_tokens + step.num_scheduled_tokens[request_id]
-        ):
-            self._connector.request_trackers[request_id].num_stored_blocks = start  # A later step saves them.
+        size, request = self._connector.vllm_block_size, self._scheduler.requests[request_id]
+        computed = request.num_computed_tokens + step.num_scheduled_tokens[request_id]
+        if save.end > computed or request_id in self._doubtful:
+            # A later step saves them.
+            self._connector.request_trackers[request_id].num_stored_blocks = save.start // size
             return False
-        held = self._scheduler.kv_cache_manager.get_block_ids(request_id)[0][start:end]
-        if held != save.block_ids or NULL_BLOCK in held:
-            saves.SKIPPED.record("request %r no longer holds the blocks of a save", request_id)
-            return False
+        if self._has_window:
+            table = self._scheduler.kv_cache_manager.get_block_ids(request_id)[0]
+            if NULL_BLOCK in table[save.start // size : save.end // size]:
+                saves.SKIPPED.record("blocks of request %r have left its window", request_id)
+                return False
         return True
 
 
@@ -221,6 +237,8 @@ def _hooks(name: str, when: Sign) -> tuple[Hook, ...]:
             releases.MANAGER, "get_blocks(request_id)", "get_block_ids(request_id)", "empty_kv_cache_blocks"
         ),
         *cache_hits.SEAMS,
+        *sync_loads.SEAMS,
+        *releases.WINDOW_SEAMS,
     )
     worker = members(name, "worker_adapter", "wait_for_save()", "_get_connector_metadata()")
     return (

@@ -108,7 +108,7 @@ def _save_nothing(job: StoreJob, cause: sync_loads.LoadingStep) -> None:
 def _follow_loads(scheduler: Scheduler, connector: object) -> None:
     # The store's own loads are asynchronous.
     if len(leaf_connectors(scheduler.connector)) > 1:
-        sync_loads.SyncLoads(scheduler, connector, _save_nothing)
+        sync_loads.SyncLoads(scheduler, connector, _save_nothing, sync_loads.store_tables)
 
 
 def _beside_sync_loads(connector: str, when: Sign) -> Hook:

@@ -48,6 +48,7 @@ class OffloadState(Protocol):
     group_states: Sequence[OffloadGroupState]
     max_offload_tokens: int | None
     transfer_jobs: set[int]
+    finished_signaled: bool
 
 
 class OffloadGroupConfig(Protocol):
@@ -65,11 +66,15 @@ class OffloadJob(Protocol):
     keys: Collection[OffloadKey]
 
 
+class OffloadManager(Protocol):
+    def on_request_finished(self, req_context: object) -> None: ...
+
+
 class OffloadPlanner(Protocol):
     """The connector's half in the scheduler."""
 
     config: OffloadConfig
-    manager: object
+    manager: OffloadManager
     _req_status: dict[str, OffloadState]
     _current_batch_load_jobs: dict[int, OffloadJob]
     _current_batch_jobs_to_flush: set[int]

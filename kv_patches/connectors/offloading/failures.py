@@ -11,6 +11,7 @@ Rules:
 """
 
 from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Protocol
@@ -118,13 +119,12 @@ class DiscardedSaves:
         self._planner = connector.connector_scheduler
         self._keys: set[OffloadKey] = set()
         wrap(self._planner, "update_connector_output", self._note_failures)
-        wrap(self._planner.manager, "complete_store", self._complete)
-        if engine.reports_by_job(self._planner):
-            wrap(self._planner, "build_connector_meta", self._announce)
+        wrap(self._planner, "build_connector_meta", self._build)
 
-    def _announce(
-        self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput
-    ) -> object:
+    def _build(self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:
+        if not engine.reports_by_job(self._planner):
+            with self._discarding():  # It completes a preempted request's saves here.
+                return build(scheduler_output)
         metadata = build(scheduler_output)
         setattr(metadata, TAKES_FAILURES, True)
         return metadata
@@ -138,7 +138,11 @@ class DiscardedSaves:
         elif reports is not None and (failed := vars(reports).get(FAILED)):
             jobs = engine.open_jobs(self._planner)
             self._keys.update(*(jobs[job_id].keys for job_id in failed if job_id in jobs))
-        update(connector_output)
+        with self._discarding():
+            update(connector_output)
+
+    def _discarding(self) -> AbstractContextManager[None]:
+        return wrap(self._planner.manager, "complete_store", self._complete) if self._keys else nullcontext()
 
     def _open_saves(self) -> Iterable[Collection[OffloadKey]]:
         if engine.reports_by_job(self._planner):
@@ -148,7 +152,7 @@ class DiscardedSaves:
     def _complete(
         self, complete: Callable[..., None], keys: Collection[OffloadKey], *args: object, **kwargs: object
     ) -> None:
-        if self._keys and not self._keys.isdisjoint(keys):
+        if not self._keys.isdisjoint(keys):
             saves.SKIPPED.record("%d chunks are discarded after a failed copy", len(keys))
             self._keys.difference_update(keys)
             kwargs["success"] = False

@@ -8,12 +8,13 @@ Rules:
 1. A finished request is saved as far as it was computed, and only if it still had its blocks.
 2. A chunk is saved only if the request still holds each block of it that a later request would read.
 3. A save holds its blocks, as `holds.py` says.
+4. It outlives its request's id, as `reused_ids.py` says.
 """
 
 from collections.abc import Callable, Sequence
 
 from kv_patches.connectors import saves
-from kv_patches.connectors.offloading import engine, holds
+from kv_patches.connectors.offloading import engine, holds, reused_ids
 from kv_patches.connectors.offloading.engine import (
     BY_DICTIONARIES,
     CONNECTOR,
@@ -175,6 +176,7 @@ PATCH = Patch(
         ),
         saves.sessions_hook(CONNECTOR),
         *holds.HOOKS,
+        *reused_ids.HOOKS,
         releases.expects(f"{STATES}:RequestOffloadState.max_offload_tokens", where=_SAVES_AT_FINISH),
         releases.expects(f"{PLANNER}._current_batch_allocated_block_ids", where=_SAVES_AT_FINISH),
         releases.expects(f"{STATES}:ReqContext.req_id", where=_SAVES_AT_FINISH),

@@ -7,12 +7,12 @@ every TP rank and of the later PP stages, and only the scheduler hears of it, wh
 2. A doubtful save is sound once all those steps have come back, and none has brought a failed load.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
-from kv_patches.connectors.stores.engine import StoreJob, StoreMetadata, tables_of
+from kv_patches.connectors.stores.engine import StoreJob, tables_of
 from kv_patches.runtime import members, wrap
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
@@ -28,6 +28,15 @@ SEAMS = (
     "vllm.v1.outputs:KVConnectorOutput.invalid_block_ids",
     "vllm.v1.outputs:KVConnectorOutput.failed_recving | vllm.v1.outputs:KVConnectorOutput",
 )
+
+
+Planned = TypeVar("Planned")
+Listed = TypeVar("Listed", covariant=True)
+
+
+class _PlannedJobs(Protocol[Listed]):
+    @property
+    def requests(self) -> Sequence[Listed]: ...
 
 
 class _FailedBlocks(Protocol):
@@ -47,14 +56,25 @@ class LoadingStep:
     """None while it is in flight."""
 
 
-class SyncLoads:
+def store_tables(job: StoreJob) -> Iterable[Iterable[int]]:
+    return tables_of(job) if job.can_save else ()
+
+
+class SyncLoads(Generic[Planned]):
     """For the store `connector`, whichever of the scheduler's connectors loads."""
 
     def __init__(
-        self, scheduler: Scheduler, connector: object, on_doubt: Callable[[StoreJob, LoadingStep], None]
+        self,
+        scheduler: Scheduler,
+        connector: object,
+        on_doubt: Callable[[Planned, LoadingStep], None],
+        saved_tables: Callable[[Planned], Iterable[Iterable[int]]],
     ) -> None:
-        """`on_doubt` gets each doubtful save as it is planned, with the last step that it depends on."""
-        self._scheduler, self._on_doubt = scheduler, on_doubt
+        """`on_doubt` gets each doubtful save as it is planned, with the last step that it depends on.
+
+        `saved_tables` gives the block tables of a job's request, or none if the job saves nothing.
+        """
+        self._scheduler, self._on_doubt, self._saved_tables = scheduler, on_doubt, saved_tables
         self._hits: list[str] = []
         self._in_flight: list[LoadingStep] = []
         wrap(scheduler.connector, "update_state_after_alloc", self._admit)
@@ -69,17 +89,17 @@ class SyncLoads:
         admit(request, blocks, num_external_tokens)
 
     def _build(
-        self, build: Callable[[SchedulerOutput], StoreMetadata], scheduler_output: SchedulerOutput
-    ) -> StoreMetadata:
+        self, build: Callable[[SchedulerOutput], _PlannedJobs[Planned]], scheduler_output: SchedulerOutput
+    ) -> _PlannedJobs[Planned]:
         metadata, hits, self._hits = build(scheduler_output), self._hits, []
         # A request whose load is asynchronous sits the step out.
         if loading := [name for name in hits if name in scheduler_output.num_scheduled_tokens]:
             tables = chain.from_iterable(map(self._scheduler.kv_cache_manager.get_block_ids, loading))
             self._in_flight.append(LoadingStep(scheduler_output, set().union(*tables)))
         for job in metadata.requests if self._in_flight else ():
-            blocks = set().union(*tables_of(job)) - {NULL_BLOCK}
+            blocks = set().union(*self._saved_tables(job)) - {NULL_BLOCK}
             causes = [each for each in self._in_flight if not blocks.isdisjoint(each.blocks)]
-            if job.can_save and causes:
+            if causes:
                 causes[-1].blocks |= blocks
                 self._on_doubt(job, causes[-1])
         return metadata

@@ -21,7 +21,7 @@ BLOCK = 4
 _MARK = "results: "
 
 
-def draw(seed, hybrid=True, windows=True, chunks=True, failures=True, sync_failures=True):
+def draw(seed, hybrid=True, windows=True, chunks=True, failures=True):
     """A `Scenario` and its `CacheOptions`. Every fourth seed has room for all, and nothing goes wrong."""
     from kv_patches.verify.harness.cache.simulation import CacheOptions
     from kv_patches.verify.harness.engine import Setup
@@ -59,8 +59,7 @@ def draw(seed, hybrid=True, windows=True, chunks=True, failures=True, sync_failu
     setup = stock_limits.within(setup)
     texts = [random.choices(range(100), k=24) for _ in range(2)]
     jobs = [
-        _job(random, index, random.choice(texts), options, is_quiet, sync_failures)
-        for index in range(random.randint(5, 9))
+        _job(random, index, random.choice(texts), options, is_quiet) for index in range(random.randint(5, 9))
     ]
     jobs = tuple(stock_limits.job_within(job, setup) for job in jobs)
     pool = schedules.just_enough(setup, jobs) + 3 * setup.recurrent
@@ -69,7 +68,7 @@ def draw(seed, hybrid=True, windows=True, chunks=True, failures=True, sync_failu
     return Scenario(replace(setup, pool=pool), jobs, resets, seed), options
 
 
-def _job(random, index, text, options, is_quiet, sync_failures):
+def _job(random, index, text, options, is_quiet):
     from kv_patches.verify.harness.jobs import Job
     from kv_patches.verify.harness.peer import Load, Save, Transfers
 
@@ -81,7 +80,7 @@ def _job(random, index, text, options, is_quiet, sync_failures):
     job = replace(job, aborts=arrives + random.randint(1, 6) if random.random() < 0.25 else None)
     kind, ticks = random.random(), (random.randint(0, 3),)
     if options.beside_peer and kind < 0.5:
-        fails_on = random.choice([(), (), (0,) if sync_failures or kind >= 0.15 else ()])
+        fails_on = random.choice([(), (), (0,)])
         load = Load(random.randint(1, len(prompt) - 1), sync=kind < 0.15, ticks=ticks, fails_on=fails_on)
         return replace(job, transfers=Transfers(load))
     if options.beside_peer and kind < 0.7:
@@ -91,39 +90,37 @@ def _job(random, index, text, options, is_quiet, sync_failures):
     return replace(job, prompt_logprobs=kind > 0.84)
 
 
-def compare(make, seeds):
-    """`make` is "module:function", which gives a seed's `CacheSimulation`. The results are by selection."""
-    command = [sys.executable, "-m", __name__, make, str(seeds)]
+def compare(names, seeds):
+    """`names` are those of functions in `caches`. The results are by selection, then name, then seed."""
+    command = [sys.executable, "-m", __name__, str(seeds), *names]
     done = subprocess.run(command, env={**os.environ, "KV_PATCHES": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.partition(_MARK)[2].splitlines()[0])
 
 
-def _simulate(selection, make, seeds):
+def outcome(simulation):
+    try:
+        run = simulation.run()
+    except Fault as fault:
+        return {"fault": str(fault)}
+    return {"loaded": run.loaded_blocks, "checked": run.checked_blocks, "preempted": run.preemptions}
+
+
+def _simulate(selection, names, seeds):
     os.environ["KV_PATCHES"] = selection
     kv_patches.register()
-    results = []
-    for seed in range(seeds):
-        try:
-            run = make(seed).run()
-            results.append(
-                {"loaded": run.loaded_blocks, "checked": run.checked_blocks, "preempted": run.preemptions}
-            )
-        except Fault as fault:
-            results.append({"fault": str(fault)})
-    return results
+    caches = vars(importlib.import_module("tests.ut.simulation.caches"))
+    return {name: [outcome(caches[name](seed)) for seed in range(seeds)] for name in names}
 
 
-def _main(address, seeds):
+def _main(seeds, *names):
     host.prepare(load_plugins=False)
     logging.disable(logging.ERROR)
-    module, _, name = address.partition(":")
-    make = getattr(importlib.import_module(module), name)
-    _simulate("0", make, 4)  # The forks share what these import.
+    _simulate("0", names, 2)  # The forks share what these import.
     results = {}
     for selection in ("0", "all"):
         with multiprocessing.get_context("fork").Pool(1) as pool:
-            results[selection] = pool.apply(_simulate, (selection, make, int(seeds)))
+            results[selection] = pool.apply(_simulate, (selection, names, int(seeds)))
     print(_MARK + json.dumps(results))
 
 

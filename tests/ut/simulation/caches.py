@@ -10,6 +10,13 @@ def offloading(seed):
     from kv_patches.verify.harness.cache.offloading import OffloadingSimulation
 
     scenario, options = draw(seed, hybrid=not before("0.21"))
+    if before("0.21"):  # A worker cannot report a failed save.
+        options = replace(options, failing_saves=0)
+    elif seed % 3 == 1:
+        reused = (
+            replace(job, request_id="reused") if index % 2 else job for index, job in enumerate(scenario.jobs)
+        )
+        scenario = replace(scenario, jobs=tuple(reused))
     options = replace(options, extra=(("offload_prompt_only", seed % 3 == 0),))
     return OffloadingSimulation(scenario, options)
 
@@ -25,5 +32,4 @@ def simple_offload(seed):
 def lmcache(seed):
     from kv_patches.verify.harness.cache.lmcache import LMCacheSimulation
 
-    # A save has reached the LMCache server by the time that another child's load fails in the same step.
-    return LMCacheSimulation(*draw(seed, hybrid=False, sync_failures=False))
+    return LMCacheSimulation(*draw(seed, hybrid=False))

@@ -110,7 +110,8 @@ class ManagerRecord:
     def __init__(self, manager: object) -> None:
         self.storing: dict[bytes, int] = {}
         """The slot of each key that is being stored."""
-        self.published: dict[bytes, int] = {}
+        self.published: dict[int, bytes] = {}
+        """The key in each slot that has come to be offered."""
         self.pins = 0
         wrap(manager, "prepare_store", self._note_slots)
         wrap(manager, "complete_store", self._publish)
@@ -124,13 +125,14 @@ class ManagerRecord:
             keys = output.keys_to_store if HAS_GROUPS else output.block_hashes_to_store
             slots = output.store_spec.block_ids.tolist()
             self.storing.update(zip(keys, slots, strict=True))
-            self.published = {key: slot for key, slot in self.published.items() if slot not in slots}
+            for slot in slots:
+                self.published.pop(slot, None)
         return output
 
     def _publish(
         self, complete: Callable[..., None], keys: Iterable[bytes], *args: Any, **kwargs: Any
     ) -> None:
-        slots = {key: self.storing.pop(key) for key in keys if key in self.storing}
+        slots = {self.storing.pop(key): key for key in keys if key in self.storing}
         if kwargs.get("success", True):
             self.published |= slots
         complete(keys, *args, **kwargs)
@@ -199,7 +201,7 @@ class OffloadingSimulation(CacheSimulation):
             return
         published, self._record.published = self._record.published, {}
         size, chunk = self.setup.block_size, self.options.chunk
-        for key, slot in published.items():
+        for slot, key in published.items():
             tokens, group = self.prefix(key[:_HASH_BYTES]), int.from_bytes(key[_HASH_BYTES:], "big")
             for copier, (_, layers) in zip(self.copiers, self.workers, strict=True):
                 for layer in (layer for at, layer in layers if at == group):

@@ -1,0 +1,74 @@
+"""`OffloadingConnector` in the cases that a seed rarely draws."""
+
+from dataclasses import replace
+
+import pytest
+
+pytest.importorskip("vllm.utils.hashing")
+
+from kv_patches.connectors.offloading.saves import held_tail
+from kv_patches.runtime import wrap
+from kv_patches.verify.harness.cache.offloading import OffloadingSimulation
+from kv_patches.verify.harness.cache.simulation import CacheOptions
+from kv_patches.verify.harness.engine import Setup
+from kv_patches.verify.harness.jobs import job
+from kv_patches.verify.harness.simulation import Scenario
+from tests.ut.simulation.stock_limits import before
+
+SETUP = Setup(async_scheduling=False)
+FIRST = job("a", 13, 1)
+AGAIN = job("b", 0, 2, prompt=FIRST.prompt, arrives=8)
+
+
+def prepare(*jobs, setup=SETUP, **options):
+    return OffloadingSimulation(Scenario(setup, jobs), CacheOptions(**options))
+
+
+def test_an_abort_between_prefill_chunks_offloads_only_what_was_computed():
+    run = prepare(replace(FIRST, aborts=2), AGAIN, setup=replace(SETUP, token_budget=4)).run()
+    assert run.loaded_blocks == 2
+
+
+def test_a_block_that_ends_with_the_last_sampled_token_is_not_offloaded():
+    run = prepare(job("a", 6, 2), extra=(("offload_prompt_only", False),)).run()
+    assert run.checked_blocks == 1
+
+
+@pytest.mark.parametrize(("policy", "errors"), [("recompute", set()), ("fail", {"b"})])
+def test_a_failed_load_ends_as_the_policy_says(policy, errors):
+    run = prepare(FIRST, AGAIN, failing_loads=1, policy=policy).run()
+    assert (run.failed_copies, run.errors) == (1, errors)
+
+
+@pytest.mark.skipif(before("0.21"), reason="a worker cannot report a failed save")
+def test_what_one_rank_failed_to_save_is_never_loaded():
+    run = prepare(FIRST, AGAIN, setup=replace(SETUP, pp=2))
+    run.copiers[1]._saves._failing = 1
+    assert run.run().failed_copies
+    assert not run.loaded_blocks
+
+
+@pytest.mark.skipif(
+    before("0.25") or not before("0.34"), reason="only these submit so, and assert on a refusal"
+)
+@pytest.mark.parametrize("method", ["submit_load", "submit_store"])
+def test_a_copy_that_is_refused_costs_a_recomputation(method):
+    run, refused = prepare(FIRST, AGAIN), []
+    wrap(run.copiers[0], method, lambda submit, job_id: refused.append(job_id))
+    assert not run.run().loaded_blocks
+    assert refused
+
+
+@pytest.mark.parametrize(
+    ("own", "true", "held"),
+    [([4, 5], [4, 5], 2), ([4, 5], [0, 5], 1), ([0, 5], [0, 5], 1), ([4, 5], [4, 9], 0), ([4, 5], [0, 0], 0)],
+)
+def test_a_chunk_is_held_from_its_end_up_to_the_first_block_that_is_gone(own, true, held):
+    assert held_tail(own, true) == held
+
+
+@pytest.mark.skipif(before("0.21"), reason="its workers report by request")
+@pytest.mark.parametrize("ticks", [0, 6])
+def test_a_new_request_may_take_the_id_of_one_whose_save_is_under_way(ticks):
+    run = prepare(FIRST, job("b", 9, 8, request_id="a"), ticks=(ticks,)).run()
+    assert run.checked_blocks == 3 + 2
