@@ -12,7 +12,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent))
 
 from tools import bench_report, manual, support
-from tools.environments import TESTED_ALWAYS, environment_name, set_up
+from tools.environments import TESTED_ALWAYS, environment_name, set_up, set_up_lmcache
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "test"]
@@ -28,7 +28,8 @@ BACKLOG = "tests/e2e/test_prefill_backlog.py"
 NIXL_SERVERS = [f"tests/e2e/test_nixl_{name}.py" for name in ("pair", "unequal_tp", "stock_side")]
 STORE_BESIDE_NIXL = "tests/e2e/test_store_beside_nixl.py"
 ODD_REQUESTS = "tests/e2e/test_odd_requests.py"
-ONLY_IN_MATRIX = [BACKLOG, ODD_REQUESTS, STORE_BESIDE_NIXL, *NIXL_SERVERS[1:]]
+LMCACHE_SERVERS = "tests/e2e/test_lmcache.py"
+ONLY_IN_MATRIX = [BACKLOG, LMCACHE_SERVERS, ODD_REQUESTS, STORE_BESIDE_NIXL, *NIXL_SERVERS[1:]]
 SCHEDULER = ["tests/ut/scheduler", "tests/ut/simulation"]
 # The unit tests that run engine classes, by the kind of environment.
 UNIT = {
@@ -69,6 +70,7 @@ MATRIX_SERVERS |= {
 }
 BENCHMARKS = [
     (VLLM, "scheduler_step"),
+    (VLLM, "caches"),
     (VLLM, "start_up"),
     (VLLM, "explain_log"),
     (VLLM, "aggregation"),
@@ -91,13 +93,20 @@ def lint(session: nox.Session) -> None:
         session.run(sys.executable, "-m", *command)
 
 
-def pytest(folder: Path, arguments: list[str]) -> list[str]:
+def pytest(folder: Path, arguments: list[str], **variables: str) -> list[str]:
     """Prints its output in one piece, as another job may run beside it. Returns what failed."""
     # Installing needs the package index.
     isolation = [] if folder.name == "lint" else [LOOPBACK]
     device = os.environ.get("DEVICE", "cpu").strip().lower()
     command = [*isolation, f"{folder}/bin/python", "-m", "pytest", "-q", f"--device={device}", *arguments]
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    done = subprocess.run(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+        env=os.environ | variables,
+    )
     title = f"{folder.name}: pytest {shlex.join(arguments)}"
     print(f"== {title}\n{done.stdout}", flush=True)
     return [f"{title} failed"] if done.returncode else []
@@ -140,6 +149,8 @@ def matrix(session: nox.Session) -> None:
         found += pytest(folder, ["-m", "not slow", "--all-selections", *UNIT[name.partition("-")[0]]])
         if name in MATRIX_SERVERS:
             found += pytest(folder, MATRIX_SERVERS[name])
+        if name == VLLM:
+            found += pytest(folder, [LMCACHE_SERVERS], PYTHONPATH=str(set_up_lmcache(folder)))
         if not found:
             support.record(name, report)
         failures += found

@@ -26,6 +26,7 @@ REAL = {
     (VLLM, "NixlPullConnector"): "tests/e2e/test_nixl_pair.py",
     (VLLM, "MooncakeConnector"): "tests/e2e/test_memory_pressure.py",
     (VLLM, "MooncakeStoreConnector"): "tests/e2e/test_mooncake_store.py",
+    (VLLM, "LMCacheMPConnector"): "tests/e2e/test_lmcache.py",
     (VLLM, "MultiConnector"): "tests/e2e/test_store_beside_nixl.py",
     (OMNI, "MooncakeTransferEngineConnector"): "tests/e2e/omni_connectors",
     (OMNI, "SharedMemoryConnector"): "tests/e2e/omni_standalone",
@@ -34,7 +35,6 @@ REAL = {
 SCRIPTED = {
     (VLLM, "OffloadingConnector"): f"{_HARNESS}/cache/offloading.py",
     (VLLM, "SimpleCPUOffloadConnector"): f"{_HARNESS}/cache/simple_offload.py",
-    (VLLM, "LMCacheMPConnector"): f"{_HARNESS}/cache/lmcache.py",
     (ASCEND, "MooncakeConnectorV1"): f"{_HARNESS}/dcp",
     (ASCEND, "MooncakeHybridConnector"): f"{_HARNESS}/reports/ascend_hybrid.py",
     (ASCEND, "AscendStoreConnector"): f"{_HARNESS}/stores/ascend.py",

@@ -21,6 +21,15 @@ PYTHON = "3.11"
 # Earlier builds return from a TCP write before the bytes land.
 MOONCAKE = "mooncake-transfer-engine-non-cuda==0.3.13.post1"
 ROUTER = "vllm-router==0.1.17"
+# With what it imports and vLLM lacks. Its other dependencies are large, and would replace some of vLLM's.
+LMCACHE = [
+    "lmcache==0.5.7.post1",
+    "aiofile",
+    "aiofiles",
+    "caio",
+    "redis",
+    "opentelemetry-exporter-prometheus",
+]
 LINT = ["ruff", "mypy", "nox", "matplotlib", "pypi-simple"]
 TESTED_ALWAYS = ("vllm-0.26.0", "ascend-0.26.0rc1", "omni-0.26.0", "vllm-0.35.0")
 ASCEND_WITHOUT_WHEEL = ("0.23.0.post1", "0.27.1rc1", "0.28.0rc1")
@@ -84,6 +93,13 @@ def set_up(name: str) -> Path:
     editable = [f"{ROOT}[test]", *(str(file.parent) for file in test_only)]
     uv("pip", "install", "--python", folder, *(f"--editable={path}" for path in editable))
     return folder
+
+
+def set_up_lmcache(folder: Path) -> Path:
+    """For PYTHONPATH. It stays out of the environment, where its connector would replace vLLM's."""
+    target = folder / "lmcache"
+    uv("pip", "install", "--python", folder, "--no-deps", "--target", target, *LMCACHE)
+    return target
 
 
 def make_room(name: str) -> None:

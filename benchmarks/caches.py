@@ -1,0 +1,143 @@
+"""What the patches cost a server with a KV cache connector, when nothing is preempted.
+
+Both halves of each real connector run in the simulation, with async scheduling and scripted copies.
+
+Hit rate: 48 requests ask for parts of four texts, one after another, from a pool that holds about one.
+The figure is the blocks that the patched server loads, over those that stock loads. `OffloadingConnector`
+has a model with a sliding window beside full attention, and two blocks under each key.
+
+Step: a stock and a patched server decode 256 requests and save their blocks. They take turns, and each
+`schedule` plus `update_from_output` is timed in CPU time. The figure is the median of the pairwise ratios.
+"""
+
+import gc
+import json
+import logging
+import os
+import statistics
+import time
+from dataclasses import replace
+from random import Random
+from unittest import mock
+
+import kv_patches
+from kv_patches.verify.harness import host
+
+RUNNING, STEPS = 256, 64
+
+
+def caches():
+    from kv_patches.verify.harness.cache.lmcache import LMCacheSimulation
+    from kv_patches.verify.harness.cache.offloading import OffloadingSimulation
+    from kv_patches.verify.harness.cache.simple_offload import SimpleOffloadSimulation
+
+    return {
+        "OffloadingConnector": OffloadingSimulation,
+        "SimpleCPUOffloadConnector": SimpleOffloadSimulation,
+        "LMCacheMPConnector": LMCacheSimulation,
+    }
+
+
+def loaded_blocks(name):
+    from kv_patches.verify.harness.cache.simulation import CacheOptions
+    from kv_patches.verify.harness.engine import Setup
+    from kv_patches.verify.harness.jobs import Job
+    from kv_patches.verify.harness.simulation import Scenario
+
+    random = Random(0)
+    texts = [random.choices(range(100), k=64) for _ in range(4)]
+    prompts = (tuple(random.choice(texts)[: random.randint(32, 64)]) for _ in range(48))
+    jobs = tuple(Job(f"r{n}", prompt, 4, arrives=12 * n) for n, prompt in enumerate(prompts))
+    setup, options = Setup(pool=20, prefix_caching=True), CacheOptions(blocks=256)
+    if name == "OffloadingConnector":
+        setup, options = replace(setup, pool=40, windows=(None, 16)), replace(options, chunk=2)
+    run = caches()[name](Scenario(setup, jobs), options).run()
+    assert not run.preemptions
+    return run.loaded_blocks
+
+
+class Decoding:
+    def __init__(self, name):
+        from kv_patches.verify.harness.cache.simulation import CacheOptions
+        from kv_patches.verify.harness.driver import Driver
+        from kv_patches.verify.harness.engine import Setup
+        from kv_patches.verify.harness.simulation import Scenario
+
+        pool = RUNNING * 24
+        setup = Setup(pool, 16, v2_runner=True, max_running=RUNNING, token_budget=8192, prefix_caching=True)
+        options = CacheOptions(blocks=pool, extra=(("offload_prompt_only", False),))
+        self.simulation = caches()[name](Scenario(setup, ()), options)
+        self.driver = Driver(setup)
+        self.driver.scheduler = self.scheduler = self.simulation.scheduler
+        for index in range(RUNNING):
+            self.driver.add_request(str(index), [index] * (1 + index % 16), 2 * STEPS)
+        self.in_flight = self.scheduler.schedule()
+
+    def report(self, batch):
+        """The connector's half in the worker does its part of a step, with no forward pass."""
+        self.simulation.tick = self.simulation.peer.tick = self.simulation.tick + 1
+        for stream in self.simulation.streams:
+            stream.run_due()
+        [rank] = self.simulation.server.executor.ranks
+        with rank.turn():
+            return rank.runner.kv_connector.no_forward(batch).kv_connector_output
+
+    def prepare(self):
+        self.output = self.driver.runner_output(
+            self.in_flight, kv_connector_output=self.report(self.in_flight)
+        )
+
+    def step(self):
+        oldest, start = self.in_flight, time.thread_time_ns()
+        self.in_flight = self.scheduler.schedule()
+        self.scheduler.update_from_output(oldest, self.output)
+        return time.thread_time_ns() - start
+
+
+def stock_decoding(name):
+    """The patches that a step meets attach to a scheduler and its connector as they are built."""
+    with (
+        mock.patch("kv_patches.scheduler.attach.attach"),
+        mock.patch("kv_patches.scheduler.releases.leaf_connectors", lambda connector: []),
+    ):
+        return Decoding(name)
+
+
+def step_ratio(name):
+    """Pairs are built in both orders, since where their objects lie in memory is worth a percent."""
+    ratios, pairs = [], []
+    for _ in range(2):
+        pairs += [(stock_decoding(name), Decoding(name)), (Decoding(name), stock_decoding(name))[::-1]]
+    for index in range(STEPS):
+        for stock, patched in pairs:
+            order = (stock, patched) if index % 2 else (patched, stock)
+            for each in order:
+                each.prepare()
+            cost = {each: each.step() for each in order}
+            ratios.append(cost[patched] / cost[stock])
+    return statistics.median(ratios), cost[stock] / 1000
+
+
+def main():
+    host.prepare(load_plugins=False)
+    logging.disable(logging.WARNING)
+    stock = {name: loaded_blocks(name) for name in caches()}
+    os.environ["KV_PATCHES"] = "1"
+    kv_patches.register()
+    gc.disable()
+    results = []
+    for name, stock_loads in stock.items():
+        loads = loaded_blocks(name)
+        step, stock_us = step_ratio(name)
+        print(
+            f"{name}: loaded {loads} blocks, stock {stock_loads}; a step is {step:.3f} of {stock_us:.0f} us"
+        )
+        results += [
+            {"name": f"Hit rate, {name}", "ratio": loads / stock_loads, "target": 0.98, "better": "higher"},
+            {"name": f"Scheduler step, {name}", "ratio": step, "target": 1.02, "better": "lower"},
+        ]
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
