@@ -58,7 +58,7 @@ class AudioOptions(BaseModel):
 
     response_format: Format | None = Field(default=None, description="wav by default")
     speed: Speed | None = Field(default=None, description="1 by default")
-    sample_rate: SampleRate | None = Field(default=None, description="From vllm-omni 0.30")
+    sample_rate: SampleRate | None = Field(default=None, description="From vllm-omni 0.29")
 
 
 class Handle(BaseModel):

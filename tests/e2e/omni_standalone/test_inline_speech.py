@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from kv_patches.runtime import OMNI, release
+from kv_patches.runtime.build import Build
 from tests.e2e.omni_standalone.rig import OmniServer, codes_in
 from tests.e2e.server import running
 
@@ -44,8 +46,7 @@ def test_the_entry_stage_runs_postprocess_and_gives_codes_but_no_handle(servers)
 def test_a_sample_rate_reaches_the_vocoder_of_a_release_that_resamples(servers):
     import soundfile
 
-    fields = servers.stock.get("/openapi.json").json()["components"]["schemas"]["OpenAICreateSpeechRequest"]
-    rate = 8000 if "sample_rate" in fields["properties"] else 16000
+    rate = 8000 if release(OMNI, ">=0.29").holds(Build.installed()) else 16000
     reply = servers.talker.run(**SPEECH).json()
     reply["stage_output"]["options"] = {"sample_rate": 8000}
     audio = soundfile.info(io.BytesIO(servers.vocoder.run(**reply).raise_for_status().content))
