@@ -3,7 +3,7 @@
 Those of vLLM's Mooncake connector are in `mooncake/parameters.py`.
 """
 
-from kv_patches.connectors.handoff import ascend, nixl, pause
+from kv_patches.connectors.handoff import ascend, nixl, pause, window
 from kv_patches.runtime import Patch
 
-PATCHES: tuple[Patch, ...] = (nixl.PATCH, ascend.PATCH, pause.PATCH)
+PATCHES: tuple[Patch, ...] = (nixl.PATCH, ascend.PATCH, pause.PATCH, window.PATCH)

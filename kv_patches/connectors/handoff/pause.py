@@ -59,6 +59,8 @@ PATCH = Patch(
     hooks=(
         Hook(_MODULE, _apply, members("EngineCoreProc", "pause_scheduler(...)", "_idle_state_callbacks")),
     ),
+    # The reset has preempted the running requests before it fails, and 0.18 then drops a token of each.
+    needs=("scheduler.stale-output",),
     messages=(
         Message(
             "Failed to reset KV cache even when all the running requests are preempted",

@@ -1,0 +1,46 @@
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+pytest.importorskip("vllm.utils.hashing")
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import SupportsHMA
+
+from kv_patches.connectors.handoff import window
+from kv_patches.verify.harness.handoff import mooncake
+from kv_patches.verify.harness.handoff.nixl import RoutedNixl
+from kv_patches.verify.harness.handoff.pairs import SETUP
+
+pytestmark = pytest.mark.patch("worker.window-hand-off")
+PAIRS = [RoutedNixl, mooncake.RoutedMooncake][
+    : 1 + issubclass(mooncake.module.MooncakeConnector, SupportsHMA)
+]
+
+
+@pytest.mark.parametrize("make", PAIRS)
+@pytest.mark.parametrize(("size", "prefix_caching"), [(8, True), (6, False)])
+def test_a_prompt_of_any_length_is_loaded_with_its_last_tokens_window(make, size, prefix_caching):
+    setup = replace(SETUP, windows=(None, size), prefix_caching=prefix_caching)
+    with make(setup) as pair, pair.counting_prefill() as chunks:
+        # The second round has prefix hits, and ends at other places in a block.
+        prompts = [[n] * n for n in range(10, 16)] + [[n] * (n + 5) for n in range(10, 14)]
+        assert {pair.route({"prompt": each}).outcome for each in prompts} == {"right"}
+        assert (set(chunks), pair.taken_blocks()) == ({1}, (0, 0))
+
+
+@pytest.mark.parametrize("make", PAIRS)
+@pytest.mark.parametrize("stock", ["kv_producer", "kv_consumer"])
+def test_with_a_stock_peer_every_load_succeeds(make, stock):
+    def unless_stock(scheduler, windows, patch=window._LastWindow):
+        if scheduler.vllm_config.kv_transfer_config.kv_role != stock:
+            patch(scheduler, windows)
+
+    with (
+        mock.patch.object(window, "_LastWindow", unless_stock),
+        make(replace(SETUP, windows=(None, 8))) as pair,
+    ):
+        outcomes = [pair.route({"prompt": [n] * n}).outcome for n in range(12, 16)]
+        assert outcomes[:2] == ["right", "right"]
+        assert set(outcomes) <= {"right", "wrong"}
+        assert pair.taken_blocks() == (0, 0)
