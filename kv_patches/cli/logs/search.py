@@ -1,7 +1,8 @@
 """One pass over a log for every message that a patch or an unfixed fault declares."""
 
+import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from kv_patches.cli.logs import text
@@ -22,7 +23,7 @@ class KnownLine:
     fault: Patch | Unfixed
     message: Message
     needles: tuple[bytes, ...]
-    """It can only be in a text that has all of these."""
+    """It can only be in a text that has all of these. The longest is first, as the quickest to rule out."""
     pattern: re.Pattern[bytes]
     """It takes the rest of the line too, so that a line matches once."""
 
@@ -31,7 +32,7 @@ class KnownLine:
         message = declared if isinstance(declared, Message) else Message(declared)
         parts = tuple(part for part in message.encode().split(b"...") if part)
         pattern = (rb"[^\r\n]{0,%d}?" % _CONTEXT_BYTES).join(map(re.escape, parts))
-        needles = (*parts, message.within.encode()) if message.within else parts
+        needles = tuple(sorted({*parts, message.within.encode()} - {b""}, key=len, reverse=True))
         return cls(fault, message, needles, re.compile(pattern + rb"[^\r\n]{0,%d}" % _CONTEXT_BYTES))
 
     @property
@@ -73,16 +74,16 @@ class Search:
 
     def feed(self, chunk: bytes) -> None:
         whole, fresh = self._earlier + chunk, len(self._earlier)
-        present, before = self._sieve.present_in(whole), set(self._found)
+        has, before = self._sieve.over(whole), set(self._found)
         for known in self._known:
             start, unless = 0, known.message.unless.encode()
-            if unless in present and whole.rfind(unless) + len(unless) > fresh:
+            if unless and has(unless) and whole.rfind(unless) + len(unless) > fresh:
                 start = whole.rfind(unless)
                 self._found = {key: each for key, each in self._found.items() if key[0] is not known}
-            if present.issuperset(known.needles):
+            if all(map(has, known.needles)):
                 self._collect(known, whole, start, fresh)
         # Reading facts is slow, and they come with the start-up or beside a fault.
-        if not fresh or self._found.keys() - before or not present.isdisjoint(START_UP_MARKS):
+        if not fresh or self._found.keys() - before or any(map(has, START_UP_MARKS)):
             self.facts.read(whole)
         self._line += chunk.count(b"\n")
         self._earlier = whole[-_CONTEXT_BYTES:]
@@ -128,13 +129,12 @@ class Sieve:
         self._ways = {needle: [set(_words(needle[skip:])) for skip in range(_WORD)] for needle in needles}
         self._words = {word for ways in self._ways.values() for way in ways for word in way}
 
-    def present_in(self, whole: bytes) -> set[bytes]:
+    def over(self, whole: bytes) -> Callable[[bytes], bool]:
+        """Returns the test for whether one of the strings is in `whole`."""
         words = self._words.intersection(_words(whole))
-        return {
-            needle
-            for needle, ways in self._ways.items()
-            if any(map(words.issuperset, ways)) and needle in whole
-        }
+        return functools.cache(
+            lambda needle: any(map(words.issuperset, self._ways[needle])) and needle in whole
+        )
 
 
 def _words(data: bytes) -> Iterator[int]:

@@ -21,8 +21,8 @@ _COLOURS = {
     for start in (b"\x1b", b"\\u001b", b"\\u001B", b"#033", b"^[")
 }
 # JSON inside JSON has several backslashes.
-_ESCAPE = re.compile(rb"""\\\\{0,7}(u00[2-7][0-9a-fA-F]|["'/nrt])""")
-_ESCAPED = {b"n": b"\r", b"r": b"\r", b"t": b" "}
+_LINE_BREAK = re.compile(rb"\\\\{0,7}[nr]")
+_ESCAPE = re.compile(rb"""\\\\{0,7}(u00[2-7][0-9a-fA-F]|["'/t])""")
 
 _JSON_END = re.compile(r'"\s*(,\s*"[\w@.-]+"\s*:|\}[\s},\]]*$)')
 _PREFIX = re.compile(
@@ -54,12 +54,12 @@ def _as_written(chunk: bytes) -> bytes:
     for start, colour in _COLOURS.items():
         if start[:1] in chunk and start in chunk:
             chunk = colour.sub(b"", chunk)
-    return _ESCAPE.sub(_unescape, chunk) if b"\\" in chunk else chunk
+    return _ESCAPE.sub(_unescape, _LINE_BREAK.sub(b"\r", chunk)) if b"\\" in chunk else chunk
 
 
 def _unescape(escape: re.Match[bytes]) -> bytes:
     code = escape[1]
-    return bytes([int(code[1:], 16)]) if code[1:] else _ESCAPED.get(code, code)
+    return bytes([int(code[1:], 16)]) if code[1:] else code.replace(b"t", b" ")
 
 
 def shown(before: bytes, rest: bytes) -> str:

@@ -247,4 +247,5 @@ def test_the_sieve_agrees_with_a_plain_search():
         whole = bytes(generator.choices(b"ab", k=generator.randrange(80)))
         needles = {whole[start : start + generator.randint(1, 40)] for start in range(0, len(whole), 3)}
         needles |= {needle + b"a" for needle in needles}
-        assert search.Sieve(needles).present_in(whole) == {needle for needle in needles if needle in whole}
+        has = search.Sieve(needles).over(whole)
+        assert set(filter(has, needles)) == {needle for needle in needles if needle in whole}
