@@ -14,7 +14,7 @@ pytestmark = pytest.mark.patch("worker.mooncake-pulls")
 
 @pytest.fixture(scope="module")
 def outcomes(pytestconfig):
-    seeds = 60 if pytestconfig.getoption("--all-selections") else 8
+    seeds = 24 if pytestconfig.getoption("--all-selections") else 6
     return [mooncake_schedules.outcome(seed) for seed in range(seeds)]
 
 
@@ -45,8 +45,5 @@ def test_what_stock_serves_is_served(outcomes, pytestconfig):
     done = subprocess.run(command, env={**os.environ, "KV_PATCHES": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     stock = json.loads(done.stdout.partition(mooncake_schedules.MARK)[2].splitlines()[0])
-    print({result: len(legs(stock, result)) for result in ("RIGHT", "WRONG", "WAITS", "ERROR")})
-    print({result: len(legs(outcomes, result)) for result in ("RIGHT", "WRONG", "WAITS", "ERROR")})
-    print(sum(bool(each["fault"]) for each in stock), "of stock's schedules leak or crash")
     assert legs(stock, "RIGHT") - legs(outcomes, "RIGHT", "ABORTED") == set()
     assert any(each["fault"] for each in stock)

@@ -237,9 +237,10 @@ class MooncakeFleet(contextlib.ExitStack):
         return self.result(decode.decode(f"transfer{number}", prompt(number), prefill))
 
     def overwrite(self, server: MooncakeServer) -> None:
-        """Another request uses each free block."""
+        """Other requests use each free block. One large one could block the queue for want of room."""
         free = server.setup.pool - server.taken_blocks
-        server.send(prompt(1000 + len(server.legs), free * server.setup.block_size - 1))
+        for used in range(0, free, 6):
+            server.send(prompt(1000 + len(server.legs), min(6, free - used) * server.setup.block_size - 1))
         server.step()
 
     def check_drained(self, within_s: float = 1) -> None:
