@@ -2,7 +2,7 @@
 
 The save runs as usual, so the connector counts and reports it as ever. Only its calls of the backend's
 `put` are kept. A later step brings the verdict, and makes those calls before it writes to any block.
-A save whose blocks the pool has given out in the meantime is dropped.
+A save whose blocks the pool has given out or reset in the meantime is dropped.
 """
 
 import functools
@@ -10,7 +10,7 @@ import itertools
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Protocol
 
@@ -22,7 +22,7 @@ from kv_patches.connectors.stores.sending import THREAD
 from kv_patches.connectors.stores.steps import StoreConnector
 from kv_patches.runtime import Hook, logger, own_class, state_of, wrap
 from kv_patches.scheduler.protocols import Scheduler, SchedulerOutput
-from kv_patches.scheduler.releases import leaf_connectors
+from kv_patches.scheduler.releases import POOL, leaf_connectors
 
 _NUMBER, _VERDICTS = "kv_patches_doubtful_save", "kv_patches_sound_saves"
 """On a job and on a step's metadata. A worker without the package ignores both."""
@@ -50,6 +50,13 @@ class _Verdicts:
         self._writes_early = bool(vars(scheduler)["needs_kv_cache_zeroing"])
         sync_loads.SyncLoads(scheduler, connector, self._doubt, sync_loads.store_tables)
         wrap(connector, "build_connector_meta", self._send)
+        wrap(scheduler.kv_cache_manager.block_pool, "reset_prefix_cache", self._reset)
+
+    def _reset(self, reset: Callable[[], bool]) -> bool:
+        """It comes before a sleep or new weights, after which no block holds the KV of these saves."""
+        for save in self._doubtful.values():
+            save.cause = replace(save.cause, is_sound=False)
+        return reset()
 
     def _doubt(self, job: StoreJob, cause: sync_loads.LoadingStep) -> None:
         setattr(job, _NUMBER, number := next(self._numbers))
@@ -153,6 +160,7 @@ HOOKS = (
         _start,
         (
             *sync_loads.SEAMS,
+            f"{POOL}.reset_prefix_cache()",
             "Scheduler.needs_kv_cache_zeroing",
             f"{releases.SCHEDULER}.use_layerwise",
             f"{releases.SCHEDULER}.load_async",

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from kv_patches.connectors.mooncake_store import releases
 from kv_patches.connectors.stores import lookups, outages
 from kv_patches.runtime import wrap
+from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.jobs import Job
 from kv_patches.verify.harness.peer import Load, Transfers
 from kv_patches.verify.harness.stores import cases, mooncake
@@ -65,6 +67,21 @@ def test_a_failed_load_ends_as_the_policy_says(setup, extra, policy):
     assert done.errors == ({"b"} if policy == "fail" else set())
 
 
+def test_a_load_that_raises_is_reported_and_the_next_one_runs():
+    jobs = FIRST, Job("b", TEXT[:13], 2, arrives=8), Job("c", TEXT[:11], 2, arrives=20)
+    simulation = prepare(Store, IN_ORDER, *jobs, extra=ASYNC_LOADS)
+
+    def spoil(build, scheduler_output):
+        metadata = build(scheduler_output)
+        for job in metadata.requests:
+            if job.req_id == "b" and job.load_spec:
+                job.block_hashes = 1
+        return metadata
+
+    wrap(simulation.cache, "build_connector_meta", spoil)
+    assert simulation.run().loaded_blocks == 2
+
+
 def test_nothing_that_rests_on_another_connectors_failed_load_is_stored():
     cases.failed_load_of_another_connector(Store)
 
@@ -77,14 +94,24 @@ def test_nothing_is_stored_by_a_request_that_shares_the_blocks_of_a_failed_load(
 
 @loads_in_the_step
 def test_a_later_stage_stores_nothing_from_a_load_that_failed_on_the_first():
-    setup = replace(IN_ORDER, pp=2, **WHOLE_PROMPTS)
-    simulation = prepare(Store, setup, FIRST, Job("b", TEXT[:21], 2, arrives=8), ticks=(0,))
-
-    def fail_first_stage(get, keys, buffers, sizes):
+    def fail_first_stage(get, store, keys, buffers, sizes):
         return [-1] * len(keys) if "@pp_rank:0" in keys[0] else get(keys, buffers, sizes)
 
-    wrap(simulation.store, "batch_get_into_multi_buffers", fail_first_stage)
-    assert simulation.run().loaded_blocks == 2
+    setup = replace(IN_ORDER, pp=2, **WHOLE_PROMPTS)
+    with wrap(ScriptedMooncake, "batch_get_into_multi_buffers", fail_first_stage):
+        done = prepare(Store, setup, FIRST, Job("b", TEXT[:21], 2, arrives=8), ticks=(0,)).run()
+    assert done.loaded_blocks == 2
+
+
+@loads_in_the_step
+def test_a_save_that_awaits_its_verdict_does_not_outlive_a_sleep():
+    with prepare(Store, IN_ORDER, FIRST, Job("b", TEXT[:21], 1, arrives=8), ticks=(0,)) as simulation:
+        while not simulation.clients[1].done:
+            simulation.step()
+        simulation.server.core.reset_prefix_cache()
+        for _, layer in simulation.workers[0][1]:
+            layer.cache[:] = 0
+        assert simulation.run().loaded_blocks == 2
 
 
 @pytest.mark.parametrize("setup", [IN_ORDER, OVERLAPPING], ids=["in-order", "overlapping"])
@@ -118,6 +145,17 @@ def test_a_mamba_state_from_within_a_block_is_not_stored_for_its_end():
     assert (
         prepare(Store, replace(IN_ORDER, recurrent=True, prefix_caching=True), session).run().checked_blocks
     )
+
+
+@pytest.mark.skipif(IS_ASCEND or before("0.23") or not before("0.27"), reason="these keys do not collide")
+@pytest.mark.parametrize(("ranks", "hit"), [(8, 8), (16, 0)])
+def test_ranks_that_share_a_kv_head_load_no_mamba_state(ranks, hit, monkeypatch):
+    worker = importlib.import_module(releases.WORKER_MODULE)
+    monkeypatch.setattr(worker, "get_tensor_model_parallel_world_size", lambda: ranks)
+    monkeypatch.setattr(ScriptedMooncake, "batch_is_exist", lambda store, keys: [1] * len(keys))
+    with prepare(Store, replace(IN_ORDER, recurrent=True, prefix_caching=True)) as simulation:
+        request = engine.make_request(simulation.setup, "a", TEXT[:9], 1)
+        assert simulation.cache.get_num_new_matched_tokens(request, 0)[0] == hit
 
 
 @bounded_by_the_patch
