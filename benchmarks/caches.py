@@ -10,6 +10,7 @@ Step: a stock and a patched server decode 256 requests and save their blocks. Th
 `schedule` plus `update_from_output` is timed in CPU time. The figure is the median of the pairwise ratios.
 """
 
+import contextlib
 import gc
 import json
 import logging
@@ -24,17 +25,21 @@ import kv_patches
 from kv_patches.verify.harness import host
 
 RUNNING, STEPS = 256, 64
+OPEN = contextlib.ExitStack()
+"""The simulations that have threads and sockets to end."""
 
 
 def caches():
     from kv_patches.verify.harness.cache.lmcache import LMCacheSimulation
     from kv_patches.verify.harness.cache.offloading import OffloadingSimulation
     from kv_patches.verify.harness.cache.simple_offload import SimpleOffloadSimulation
+    from kv_patches.verify.harness.stores.mooncake import MooncakeStoreSimulation
 
     return {
         "OffloadingConnector": OffloadingSimulation,
         "SimpleCPUOffloadConnector": SimpleOffloadSimulation,
         "LMCacheMPConnector": LMCacheSimulation,
+        "MooncakeStoreConnector": MooncakeStoreSimulation,
     }
 
 
@@ -67,6 +72,8 @@ class Decoding:
         setup = Setup(pool, 16, v2_runner=True, max_running=RUNNING, token_budget=8192, prefix_caching=True)
         options = CacheOptions(blocks=pool, extra=(("offload_prompt_only", False),))
         self.simulation = caches()[name](Scenario(setup, ()), options)
+        if isinstance(self.simulation, contextlib.AbstractContextManager):
+            OPEN.enter_context(self.simulation)
         self.driver = Driver(setup)
         self.driver.scheduler = self.scheduler = self.simulation.scheduler
         for index in range(RUNNING):
@@ -128,7 +135,8 @@ def main():
     results = []
     for name, stock_loads in stock.items():
         loads = loaded_blocks(name)
-        step, stock_us = step_ratio(name)
+        with OPEN:
+            step, stock_us = step_ratio(name)
         print(
             f"{name}: loaded {loads} blocks, stock {stock_loads}; a step is {step:.3f} of {stock_us:.0f} us"
         )

@@ -89,7 +89,7 @@ def _moves_whole_blocks(worker: _PoolWorker) -> bool:
 
 def _start(register: Callable[[], None], worker: _PoolWorker) -> None:
     if _moves_whole_blocks(worker):
-        outages.StoreOutages(worker.m_store, "exists", "put")
+        outages.StoreOutages(worker.m_store, "exists", "put", failed_put=False)
     register()
     if not _moves_whole_blocks(worker):
         return

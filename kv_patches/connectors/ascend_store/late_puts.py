@@ -88,7 +88,7 @@ class _LatePuts:
         with self._lock:
             if self._is_sound is None:
                 self._kept.append(call)
-        return call() if self._is_sound and call not in self._kept else [0] * count
+        return call() if self._is_sound and call not in self._kept else [True] * count
 
     def settle(self, is_sound: bool) -> None:
         with self._lock:

@@ -83,7 +83,7 @@ def _refuse_shared_states(module: ModuleType) -> None:
 def _follow_outages(init: Callable[..., None], worker: object, *args: object, **kwargs: object) -> None:
     init(*args, **kwargs)
     client = Forwarder(vars(worker)["store"])
-    outages.StoreOutages(client, "batch_is_exist", "batch_put_from_multi_buffers")
+    outages.StoreOutages(client, "batch_is_exist", "batch_put_from_multi_buffers", outages.RPC_FAILED)
     for owner in filter(None, (worker, vars(worker).get("store_service"))):
         vars(owner)["store"] = client
 

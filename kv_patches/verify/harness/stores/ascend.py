@@ -27,6 +27,14 @@ class AscendStoreSimulation(StoreSimulation):
     def __init__(self, scenario: Scenario, options: CacheOptions) -> None:
         setup = schedulers.variants()["vllm-ascend default"](scenario.setup)
         super().__init__(replace(scenario, setup=setup), options)
+        server = self.workers[0][0].lookup_server
+        if "_closed" in vars(server):  # The newest one ends its own thread and socket.
+            self._stack.callback(server.close)
+            self._stack.callback(self.store.thawed.set)
+
+    def _wait_for_last_step(self, wait: Callable[[], None], worker: object) -> None:
+        self._run_threads(is_hurried=True)
+        wait()
 
     def connector(self, setup: engine.Setup) -> dict[str, Any]:
         # On a busy host, a lookup that is late would change the schedule.
@@ -43,5 +51,7 @@ class AscendStoreSimulation(StoreSimulation):
         stack.enter_context(mock.patch.object(backend, "global_te"))
         stack.enter_context(mock.patch.object(backend.MooncakeBackend, "set_device", do_nothing))
         stack.enter_context(wrap(worker, "register_kv_caches", _as_tuples))
+        if hasattr(worker, "wait_for_previous_save"):
+            stack.enter_context(wrap(worker, "wait_for_previous_save", self._wait_for_last_step))
         # It asks for tensors that start on the NPU's pages.
         stack.enter_context(mock.patch.object(worker, "_align_kv_ptrs", do_nothing, create=True))

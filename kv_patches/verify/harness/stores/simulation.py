@@ -148,7 +148,10 @@ class StoreSimulation(CacheSimulation):
     def _close_socket(self, context: Any, socket: Any) -> None:
         """The garbage collector would wait for ever on one that is left open."""
         self.store.thawed.set()
-        if not socket.closed and socket.type == zmq.REQ:
+        if socket.closed:
+            context.term()
+            return
+        if socket.type == zmq.REQ:
             socket.close(linger=0)
         # The lookup server's thread waits in its socket, and gets an error.
         with wrap(threading, "excepthook", lambda report, error: socket.close(linger=0)):
