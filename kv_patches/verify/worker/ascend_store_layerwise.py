@@ -5,6 +5,7 @@ from vllm.distributed.kv_transfer.kv_connector import factory
 
 from kv_patches.connectors.ascend_store.releases import TRANSFER
 from kv_patches.verify import Fault
+from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.driver import Driver
 from kv_patches.verify.harness.stores import cases
 from kv_patches.verify.harness.stores.ascend import AscendStoreSimulation
@@ -29,7 +30,10 @@ def reproduce() -> str:
             "kv_connector_extra_config": {"connectors": children},
         }
         # In place of --disable-hybrid-kv-cache-manager, which 0.18's MultiConnector asks for.
-        with mock.patch.object(factory, "supports_hma", lambda connector: True):
+        with (
+            mock.patch.object(factory, "supports_hma", lambda connector: True),
+            mock.patch.object(engine, "make_cache_config", lambda setup: store.scheduler.kv_cache_config),
+        ):
             decoder = Driver(replace(store.setup, transfer=transfer))
         # With `do_virtual`, the connector does not call the proxy.
         request = decoder.add_request("a", _PROMPT)

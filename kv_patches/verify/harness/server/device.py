@@ -68,6 +68,7 @@ def _unpinned(make: Callable[..., Any], *args: Any, pin_memory: bool = False, **
 def _replace_torchs() -> None:
     vars(torch.cuda).update(STREAMS)
     vars(torch.accelerator).update(STREAMS, current_device_index=int)
+    torch.ops._C.greedy_argmax = lambda logits: logits.argmax(dim=-1).view(-1)  # 0.32's V1 sampler on a CPU
     vars(torch).update(Event=Event, Stream=Stream)
     for name in ("empty", "empty_like", "zeros", "ones", "full", "tensor", "arange"):
         wrap(torch, name, _unpinned)
