@@ -7,11 +7,12 @@ from kv_patches.verify.harness.simulation import Scenario
 
 
 def reproduce() -> str:
-    setup, first = Setup(async_scheduling=False), job("a", 9, 6)
-    again = job("b", 0, 2, prompt=first.prompt, arrives=5)
+    # Up to 0.20 a request's blocks are offered when it has ended, and only a busy engine hears of that.
+    setup, first, busy = Setup(async_scheduling=False), job("a", 9, 1), job("busy", 1, 8)
+    again = job("b", 0, 2, prompt=first.prompt, arrives=6)
     damaged = job("a", 9, 6, Transfers(Load(8, sync=True, fails_on=(0,))))
     cases = {
-        "a failed load": (Scenario(setup, (first, again)), CacheOptions(failing_loads=1)),
+        "a failed load": (Scenario(setup, (first, busy, again)), CacheOptions(failing_loads=1)),
         "another connector's failed load": (Scenario(setup, (damaged,)), CacheOptions(beside_peer=True)),
     }
     if not run_cases(OffloadingSimulation, cases)[0].failed_copies:

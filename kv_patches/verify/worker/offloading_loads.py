@@ -15,15 +15,16 @@ class _ResetTwice(OffloadingSimulation):
 
 def reproduce() -> str:
     setup, first = Setup(async_scheduling=False), job("a", 9, 8)
-    logprobs = job("b", 0, 1, prompt=first.prompt, arrives=4, prompt_logprobs=True)
+    short, busy = replace(first, max_tokens=1), job("busy", 1, 8)
+    logprobs = job("b", 0, 1, prompt=first.prompt, arrives=6, prompt_logprobs=True)
     cases = {
         "a hit for a request that wants prompt logprobs": (
-            Scenario(setup, (first, logprobs)),
+            Scenario(setup, (short, busy, logprobs)),
             CacheOptions(),
         ),
         "a load right after a reset": (Scenario(setup, (first,), resets=(5,)), CacheOptions()),
         "two resets during a save": (
-            Scenario(setup, (replace(first, max_tokens=1),), resets=(1,)),
+            Scenario(setup, (short,), resets=(1,)),
             CacheOptions(ticks=(4,), is_reset_too=True),
         ),
     }

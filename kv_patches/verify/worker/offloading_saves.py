@@ -22,6 +22,9 @@ def reproduce() -> str:
         ),
         "a session's second turn": (Scenario(setup, (job("a", 8, 1, later_chunks=((1,) * 8,)),)), slow),
     }
+    if release(VLLM, "<0.21").holds(Build.installed()):
+        reset = Scenario(replace(setup, pool=3), (job("a", 8, 4),), resets=(2,))
+        cases["a reset preempted a request during its save"] = reset, slow
     if release(VLLM, ">=0.26").holds(Build.installed()):
         hybrid = replace(setup, pool=5, v2_runner=True, recurrent=True, prefix_caching=True)
         cases["the blocks of a save were zeroed"] = (

@@ -129,6 +129,8 @@ class CacheSimulation(Simulation):
 
     def prefix(self, block_hash: bytes) -> list[int]:
         """The tokens that a block's hash stands for, from the answers that the jobs get alone."""
+        if block_hash not in self._prefixes:
+            raise Fault("the cache stored a block under the key of tokens that no request has")
         return self._prefixes[block_hash]
 
     def run(self) -> "CacheSimulation":
