@@ -11,7 +11,7 @@ from kv_patches.runtime import Hook, members, own_class, state_of, wrap
 _FINISHED = "kv_patches_finished_requests"
 
 
-class _LoadingWorker(Protocol):
+class _WithdrawingWorker(Protocol):
     receiver_loop: asyncio.AbstractEventLoop
 
 
@@ -48,13 +48,13 @@ def _tell(
     return metadata
 
 
-async def _end(worker: _LoadingWorker, request_ids: list[str]) -> None:
+async def _end(worker: _WithdrawingWorker, request_ids: list[str]) -> None:
     for name in request_ids:
         if ending := state_of(worker, _unfinished).pop(name, None):
             ending.set_result(None)
 
 
-def _start_step(inner: Callable[[object], None], worker: _LoadingWorker, metadata: object) -> None:
+def _start_step(inner: Callable[[object], None], worker: _WithdrawingWorker, metadata: object) -> None:
     # First, since a load of this step may have the id of a request that has just ended.
     if finished := getattr(metadata, _FINISHED, None):
         asyncio.run_coroutine_threadsafe(_end(worker, finished), worker.receiver_loop)
@@ -63,7 +63,7 @@ def _start_step(inner: Callable[[object], None], worker: _LoadingWorker, metadat
 
 async def _start_loads(
     inner: Callable[[object], Awaitable[None]],
-    worker: _LoadingWorker,
+    worker: _WithdrawingWorker,
     reqs_to_recv: Mapping[str, Mapping[str, _StartedLoad]],
 ) -> None:
     for loads in reqs_to_recv.values():
