@@ -54,8 +54,11 @@ _SEAMS = (
     f"{STATES}:TransferJobStatus.req_id",
     f"{releases.OUTPUT}:SchedulerOutput.finished_req_ids",
 )
+_DRAINS_REQUESTS = defines(f"{PLANNER}._draining_req_ids")
+"""From 0.36 more of a finished request's state goes by its id, and this rule does not cover that."""
+
 HOOKS = (
-    saves.scheduler_hook(CONNECTOR, ReusedOffloadIds, _SEAMS, when=~BY_REQUEST),
+    saves.scheduler_hook(CONNECTOR, ReusedOffloadIds, _SEAMS, when=~BY_REQUEST & ~_DRAINS_REQUESTS),
     releases.expects(
         f"{STATES}:OffloadingManager.on_request_finished",
         where=defines(f"{STATES}:RequestOffloadState.finished_signaled"),

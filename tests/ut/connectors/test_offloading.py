@@ -67,7 +67,7 @@ def test_a_chunk_is_held_from_its_end_up_to_the_first_block_that_is_gone(own, tr
     assert held_tail(own, true) == held
 
 
-@pytest.mark.skipif(before("0.21"), reason="its workers report by request")
+@pytest.mark.skipif(before("0.21") or not before("0.36"), reason="the rule does not cover this release")
 @pytest.mark.parametrize("ticks", [0, 6])
 def test_a_new_request_may_take_the_id_of_one_whose_save_is_under_way(ticks):
     run = prepare(FIRST, job("b", 9, 8, request_id="a"), ticks=(ticks,)).run()

@@ -12,7 +12,7 @@ def offloading(seed):
     scenario, options = draw(seed, hybrid=not before("0.21"))
     if before("0.21"):  # A worker cannot report a failed save.
         options = replace(options, failing_saves=0)
-    elif seed % 3 == 1:
+    elif seed % 3 == 1 and before("0.36"):
         reused = (
             replace(job, request_id="reused") if index % 2 else job for index, job in enumerate(scenario.jobs)
         )
