@@ -3,7 +3,8 @@
 The real scheduler half of `NixlConnector` gets a new request in each round, with the check and without,
 turn by turn in one process. The prefill server ends it and takes the fingerprint. The decode server is told
 of it and asked for its tokens, which checks the fields, 8,000 block ids, the size and the fingerprint. Then
-it is asked again, as in each step while it waits for blocks. A figure is the difference of the medians.
+it is asked again, as in each step while it waits for blocks. A figure is the difference of the medians of
+the CPU time.
 """
 
 import json
@@ -41,9 +42,9 @@ def one_round(name, prefill, decode):
     spent = {}
 
     def timed(part, call, *args):
-        start = time.perf_counter()
+        start = time.thread_time()
         result = call(*args)
-        spent[part] = spent.get(part, 0) + (time.perf_counter() - start) * 1e3
+        spent[part] = spent.get(part, 0) + (time.thread_time() - start) * 1e3
         return result
 
     request, blocks = (
