@@ -19,7 +19,7 @@ from kv_patches.verify.harness.server import grammar
 from kv_patches.verify.harness.server.device import do_nothing
 from kv_patches.verify.harness.server.executor import Executor
 
-_PLANNING = sys.modules[core.get_kv_cache_configs.__module__]
+_PLANNING = sys.modules[(vars(core).get("plan_kv_cache") or core.get_kv_cache_configs).__module__]
 _WITH_STATISTICS = {"log_stats", "collect_stats"} & inspect.signature(OutputProcessor).parameters.keys()
 
 

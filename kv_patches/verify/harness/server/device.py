@@ -70,6 +70,7 @@ def _replace_torchs() -> None:
     vars(torch.accelerator).update(STREAMS, current_device_index=int)
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(dim=-1).view(-1)  # 0.32's V1 sampler on a CPU
     vars(torch).update(Event=Event, Stream=Stream)
+    vars(torch.ops._C).update(greedy_argmax=lambda logits: logits.argmax(dim=-1).view(-1))
     for name in ("empty", "empty_like", "zeros", "ones", "full", "tensor", "arange"):
         wrap(torch, name, _unpinned)
     new_empty = torch.Tensor.new_empty
