@@ -96,19 +96,12 @@ def _start(register: Callable[[], None], worker: _PoolWorker) -> None:
     _watch_gets(worker)
     if not worker.load_async:
         wrap(worker, "start_load_kv", state_of(worker, _PoolLoads).load_now)
-
-
-def _start_thread(register: Callable[[], None], worker: _PoolWorker) -> None:
-    register()
-    if _moves_whole_blocks(worker) and worker.kv_recv_thread is not None:
+    elif worker.kv_recv_thread is not None:
         gets.follow(worker.kv_recv_thread, state_of(worker, _PoolLoads).note_failure)
 
 
-def _after_registration(wrapper: Callable[..., None]) -> Callable[[ModuleType], None]:
-    def apply(module: ModuleType) -> None:
-        wrap(own_class(module, _WORKER), "register_kv_caches", wrapper)
-
-    return apply
+def _apply(module: ModuleType) -> None:
+    wrap(own_class(module, _WORKER), "register_kv_caches", _start)
 
 
 PATCH = Patch(
@@ -122,7 +115,7 @@ PATCH = Patch(
     hooks=(
         Hook(
             releases.WORKER_MODULE,
-            _after_registration(_start),
+            _apply,
             (
                 *JOB_SEAMS,
                 *members(_WORKER, "register_kv_caches(...)", "start_load_kv(metadata)", "m_store"),
@@ -132,16 +125,9 @@ PATCH = Patch(
                 f" | {_WORKER}.block_size",
                 f"{_WORKER}._invalid_block_ids | {releases.BACKEND}.store",
                 *members(releases.BACKEND, "get(...)", "exists(keys)", "put(keys, ...)"),
-            ),
-        ),
-        Hook(
-            releases.WORKER_MODULE,
-            _after_registration(_start_thread),
-            (
                 f"{_WORKER}.kv_recv_thread",
                 *members(_THREAD, "_handle_request(req_meta)", "set_finished_request(req_id)"),
             ),
-            ~releases.FAILS_ASYNC_LOADS,
         ),
         *late_puts.HOOKS,
         lookups.hook(releases.SCHEDULER_MODULE, when=~releases.BOUNDS_LOOKUPS),

@@ -20,5 +20,4 @@ FILTERS_LOADS = defines(f"{SCHEDULER}._loading_req_ids")
 """The ranks report only the loads that the scheduler's half still lists."""
 FILTERS_SAVES = defines(f"{SCHEDULER}._delayed_free_req_ids")
 HEARS_OF_FAILED_GETS = mentions(WORKER_MODULE, "_invalid_block_ids")
-FAILS_ASYNC_LOADS = mentions(THREADS_MODULE, "_finish_failed_receives")
 BOUNDS_LOOKUPS = mentions(f"{SCHEDULER_MODULE}:LookupKeyClient", "RCVTIMEO")

@@ -93,6 +93,9 @@ def test_nothing_is_stored_by_a_request_that_shares_the_blocks_of_a_failed_load(
 
 
 @loads_in_the_step
+@pytest.mark.skipif(
+    not before("0.34"), reason="its PP stages meet at start-up, and the simulation's take turns"
+)
 def test_a_later_stage_stores_nothing_from_a_load_that_failed_on_the_first():
     def fail_first_stage(get, store, keys, buffers, sizes):
         return [-1] * len(keys) if "@pp_rank:0" in keys[0] else get(keys, buffers, sizes)
@@ -114,6 +117,7 @@ def test_a_save_that_awaits_its_verdict_does_not_outlive_a_sleep():
         assert simulation.run().loaded_blocks == 2
 
 
+@pytest.mark.skipif(IS_ASCEND and not before("0.34"), reason="there a step that loads saves nothing")
 @pytest.mark.parametrize("setup", [IN_ORDER, OVERLAPPING], ids=["in-order", "overlapping"])
 def test_what_follows_a_hit_is_stored_though_the_request_ends_at_once(setup):
     # The last request takes the blocks that the second has just freed.
@@ -126,7 +130,7 @@ def test_a_consumer_loads_again_when_it_resumes():
     prompts = TEXT[:9], TEXT[20:29]
     stored = prepare(Store, IN_ORDER, *(Job(f"p{each[0]}", each, 1) for each in prompts)).run().store.values
     jobs = [Job(f"d{each[0]}", each, 8) for each in prompts]
-    extra = (("consumer_is_to_load", True),)
+    extra = (("consumer_is_to_load" if before("0.34") else "enable_lookup", True),)
     consumer = prepare(Store, replace(IN_ORDER, pool=6), *jobs, role="kv_consumer", extra=extra)
     consumer.store.values = dict(stored)
     assert consumer.run().preemptions

@@ -13,6 +13,8 @@ def _draw(seed):
     scenario, options = draw(seed, chunks=False, hybrid=not before("0.22"))
     if seed % 2 == 0 and not scenario.setup.recurrent:  # Then every hit comes from the store.
         scenario = replace(scenario, setup=replace(scenario.setup, prefix_caching=False))
+    if not before("0.34"):  # PP stages exchange their keys at start-up, and the simulation's take turns.
+        scenario = replace(scenario, setup=replace(scenario.setup, pp=1))
     if seed % 3 == 1 and not options.beside_peer:
         options = replace(options, role="kv_producer")
     return scenario, options
@@ -32,10 +34,7 @@ def _prepared(simulation, seed):
 def mooncake_store(seed):
     from kv_patches.verify.harness.stores.mooncake import MooncakeStoreSimulation
 
-    scenario, options = _draw(seed)
-    if not before("0.34"):  # Its PP stages exchange their keys at start-up, and the simulation's take turns.
-        scenario = replace(scenario, setup=replace(scenario.setup, pp=1))
-    return _prepared(MooncakeStoreSimulation(scenario, options), seed)
+    return _prepared(MooncakeStoreSimulation(*_draw(seed)), seed)
 
 
 def ascend_store(seed):

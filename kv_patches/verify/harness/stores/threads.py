@@ -1,6 +1,5 @@
 """Runs a connector's real transfer thread in turns with the engine, so that a seed gives one schedule."""
 
-import queue
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -56,12 +55,10 @@ class ThreadTurns:
             self._is_over = True
             self._engines_turn.release()
 
-    def _next_job(self, get: Callable[..., object]) -> object:
-        while True:
-            try:
-                return get(block=False)
-            except queue.Empty:
-                self.pause()
+    def _next_job(self, get: Callable[..., object], block: bool = True) -> object:
+        while block and self._jobs.empty():
+            self.pause()
+        return get(block=False)
 
     def _join(self, join: Callable[[], None]) -> None:
         self.run(is_hurried=True)
