@@ -58,6 +58,16 @@ def post_update_cpu(
         computed[request] += end - start - rejected[row]
 
 
+def apply_logit_bias_cpu(logits, mapping, positions, num_allowed, _, num_biases, __, ___, *stopping):
+    """Only `min_tokens`, which vllm-router sets on a prefill leg."""
+    min_lens, num_stops, _, stops, _ = stopping
+    for row, request in enumerate(mapping.tolist()):
+        if num_allowed[request] or num_biases[request]:
+            raise NotImplementedError("this platform has no allowed_token_ids or logit_bias")
+        if positions[row] + 1 < min_lens[request]:
+            logits[row, stops[request, : num_stops[request]].long()] = -torch.inf
+
+
 def gumbel_sample_cpu(logits, *_):
     return logits.argmax(-1)
 
