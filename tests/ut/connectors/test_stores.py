@@ -117,7 +117,7 @@ def test_a_save_that_awaits_its_verdict_does_not_outlive_a_sleep():
         assert simulation.run().loaded_blocks == 2
 
 
-@pytest.mark.skipif(IS_ASCEND and not before("0.34"), reason="there a step that loads saves nothing")
+@pytest.mark.skipif(IS_ASCEND and not before("0.28"), reason="there a step that loads saves nothing")
 @pytest.mark.parametrize("setup", [IN_ORDER, OVERLAPPING], ids=["in-order", "overlapping"])
 def test_what_follows_a_hit_is_stored_though_the_request_ends_at_once(setup):
     # The last request takes the blocks that the second has just freed.
