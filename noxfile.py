@@ -68,6 +68,7 @@ for each in ("vllm-0.18.0", "vllm-0.23.0", NEWEST):
 MATRIX_SERVERS |= {
     name: [*ASCEND_SERVERS, "tests/ut/ascend_schedulers"] for name in ("ascend-0.18.0", "ascend-0.23.0.post1")
 }
+MATRIX_SERVERS["ascend-0.27.1rc1"] = ["tests/ut/ascend_schedulers/test_pipeline.py"]
 BENCHMARKS = [
     (VLLM, "scheduler_step"),
     (VLLM, "caches"),

@@ -191,9 +191,10 @@ class Adapter:
 
         if progress and progress.emptied:
             progress.stop_overlapping()
-        if self.resumes_as_new and batch.scheduled_cached_reqs.resumed_req_ids:
-            runner_state.resume_as_new(self.scheduler, batch)
         if self.sat_out:
+            if self.resumes_as_new and batch.scheduled_cached_reqs.resumed_req_ids:
+                self.sat_out.after_resuming(batch)
+                runner_state.resume_as_new(self.scheduler, batch)
             self.sat_out.after_pass(batch)
         if self.frees:
             self.frees.hide_common_prefix(batch)

@@ -11,7 +11,8 @@ Rules:
 2. A request that sits out a step goes on without drafts. If a hybrid model's state depends on how many
    it last accepted, it starts again.
 3. With more than two PP stages, it goes on only when its last token has reached the scheduler, since
-   the V1 runner has forgotten that token.
+   the V1 runner has forgotten that token. So does a request that has just resumed, with any PP:
+   vllm-ascend makes each request wait for its token, and takes a dropped output for that token.
 """
 
 from kv_patches.runtime import VLLM, Intervention, defines, members
@@ -85,6 +86,10 @@ class SatOut:
             elif self._is_async and request.spec_token_ids:
                 SAT_OUT.record("request %r sat out a step", request_id)
                 request.spec_token_ids = []
+
+    def after_resuming(self, batch: SchedulerOutput) -> None:
+        resumed = batch.scheduled_cached_reqs.resumed_req_ids
+        self.awaiting_tokens.update(self._scheduler.requests[request_id] for request_id in resumed)
 
     def _runner_forgets(self, request: Request) -> bool:
         """The V2 runner keeps a request's drafts, but then does not show them to its grammar."""

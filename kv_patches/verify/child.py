@@ -9,7 +9,9 @@ without harm to the next.
 import importlib
 import json
 import multiprocessing
+import os
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -62,6 +64,7 @@ def run(name: str) -> Outcome:
 def main(descriptor: str, *names: str) -> None:
     with open(int(descriptor), "w", buffering=1, encoding="utf-8") as results:
         host.prepare()
+        os.chdir(tempfile.gettempdir())  # vllm-ascend 0.35's runner writes a file where it runs.
         for name in names:
             outcome = run(name)
             print(json.dumps([outcome.result, outcome.detail]), file=results)

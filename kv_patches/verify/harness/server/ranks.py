@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib
+import importlib.util
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +21,13 @@ from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.server.model import Layer, ScriptedModel
 
 _NOTHING_TO_DO = ("notify_kv_cache_ready", "get_kv_connector_handshake_metadata")
+
+# Once, and not in each fork of `verify`. vllm-ascend must first patch what they import.
+if not importlib.util.find_spec("vllm_ascend"):
+    importlib.import_module("vllm.v1.worker.gpu_worker")
+    importlib.import_module("vllm.v1.worker.gpu.model_runner")
+    if engine.HAS_V1_RUNNER:
+        importlib.import_module("vllm.v1.worker.gpu_model_runner")
 
 
 class ProcessGroup:
