@@ -57,6 +57,10 @@ def _platform() -> object:
             """The official wheels have no CPU kernels, and no harness runs one."""
 
         @classmethod
+        def get_accelerator_view_from_cpu_tensor(cls, cpu_tensor: object) -> object:
+            return cpu_tensor
+
+        @classmethod
         def check_and_update_config(cls, vllm_config: object) -> None:
             """The CPU platform's own would turn async scheduling off."""
 

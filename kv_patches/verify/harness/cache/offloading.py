@@ -152,6 +152,10 @@ class ScriptedSpec(_SPECS.CPUOffloadingSpec):  # type: ignore[name-defined]
         self.num_blocks = self.num_chunks = self.extra_config["slots"]
         self.copier = ScriptedCopier()
 
+    @classmethod
+    def get_extra_config_keys(cls, extra_config: dict[str, Any]) -> frozenset[str]:
+        return frozenset(extra_config)
+
     def get_manager(self) -> Any:
         manager = super().get_manager()
         state_of(manager, ManagerRecord)

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from vllm import __version_tuple__
 from vllm.distributed import parallel_state
-from vllm.v1.worker.gpu.kv_connector import get_kv_connector
 
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.nixl.network import Host, Network
@@ -106,7 +105,7 @@ class _OtherRank(_OnHost):
         caches = copy.deepcopy({layer.name: layer.tensor for layer in self.layers})
         for layer in self.layers:
             layer.of_other_ranks.append(caches[layer.name])
-        self._runners_half = get_kv_connector(self.config, caches)
+        self._connect(cache_config, caches)
 
 
 def make_ranks(network: Network, host: Host, config: Any, setup: engine.Setup) -> list[ranks.Rank]:

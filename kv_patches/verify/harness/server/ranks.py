@@ -4,6 +4,7 @@ import contextlib
 import copy
 import importlib
 import importlib.util
+import inspect
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from vllm.v1.worker.gpu.kv_connector import get_kv_connector
 
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import engine
+from kv_patches.verify.harness.server.device import Stream
 from kv_patches.verify.harness.server.model import Layer, ScriptedModel
 
 _NOTHING_TO_DO = ("notify_kv_cache_ready", "get_kv_connector_handshake_metadata")
@@ -112,7 +114,12 @@ class Rank:
         self._start(cache_config)
 
     def _start(self, cache_config: Any) -> None:
-        self._runners_half = get_kv_connector(self.config, {})
+        self._connect(cache_config, {})
+
+    def _connect(self, cache_config: Any, caches: dict[str, Any]) -> None:
+        offered = {"kv_cache_config": cache_config, "kv_caches_dict": caches, "output_copy_stream": Stream()}
+        wanted = offered.keys() & inspect.signature(get_kv_connector).parameters
+        self._runners_half = get_kv_connector(self.config, **{name: offered[name] for name in wanted})
 
     def execute_model(self, batch: Any) -> Any:
         self._report = self._runners_half.no_forward(batch)
