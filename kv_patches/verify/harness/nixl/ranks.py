@@ -105,7 +105,7 @@ class _OtherRank(_OnHost):
         caches = copy.deepcopy({layer.name: layer.tensor for layer in self.layers})
         for layer in self.layers:
             layer.of_other_ranks.append(caches[layer.name])
-        self._connect(cache_config, caches)
+        self._runners_half = ranks.runners_half(self.config, cache_config, caches)
 
 
 def make_ranks(network: Network, host: Host, config: Any, setup: engine.Setup) -> list[ranks.Rank]:

@@ -73,6 +73,13 @@ def _broadcast(tensor: torch.Tensor, src: int, group: ProcessGroup, **options: o
     group.broadcast(tensor)
 
 
+def runners_half(config: Any, cache_config: Any, caches: dict[str, Any]) -> Any:
+    """What the V2 runner calls a rank's connector through."""
+    offered = {"kv_cache_config": cache_config, "kv_caches_dict": caches, "output_copy_stream": Stream()}
+    wanted = offered.keys() & inspect.signature(get_kv_connector).parameters
+    return get_kv_connector(config, **{name: offered[name] for name in wanted})
+
+
 class Rank:
     """A TP rank beside a stage's first. It has a connector of its own, and shares that one's forward pass."""
 
@@ -114,12 +121,7 @@ class Rank:
         self._start(cache_config)
 
     def _start(self, cache_config: Any) -> None:
-        self._connect(cache_config, {})
-
-    def _connect(self, cache_config: Any, caches: dict[str, Any]) -> None:
-        offered = {"kv_cache_config": cache_config, "kv_caches_dict": caches, "output_copy_stream": Stream()}
-        wanted = offered.keys() & inspect.signature(get_kv_connector).parameters
-        self._runners_half = get_kv_connector(self.config, **{name: offered[name] for name in wanted})
+        self._runners_half = runners_half(self.config, cache_config, {})
 
     def execute_model(self, batch: Any) -> Any:
         self._report = self._runners_half.no_forward(batch)
