@@ -155,6 +155,9 @@ def matrix(session: nox.Session) -> None:
         if not found:
             support.record(name, report)
         failures += found
+    if not wanted:
+        # Only from this release can two children of a MultiConnector share a load.
+        failures += pytest(set_up("vllm-0.36.0"), ["tests/ut/connectors/test_multi_connector_transfers.py"])
     if failures:
         session.error("\n".join(failures))
     if not wanted:

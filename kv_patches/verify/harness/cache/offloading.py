@@ -88,10 +88,8 @@ class ScriptedCopier:
 
     def get_finished(self) -> list[Any]:
         done = {job_id: self._jobs.pop(job_id) for job_id, copy in list(self._jobs.items()) if copy.done}
-        no_statistics = dict.fromkeys(("transfer_size", "transfer_time", "transfer_type"))
-        return [
-            SimpleNamespace(job_id=at, success=copy.succeeds, **no_statistics) for at, copy in done.items()
-        ]
+        unset = dict.fromkeys(("transfer_size", "transfer_time", "transfer_type", "fatal"))
+        return [SimpleNamespace(job_id=at, success=copy.succeeds, **unset) for at, copy in done.items()]
 
     def wait(self, job_ids: set[int]) -> None:
         for job_id in job_ids & self._jobs.keys():

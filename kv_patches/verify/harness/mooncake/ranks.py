@@ -24,6 +24,7 @@ TAKES_UNEQUAL_TP = hasattr(module, "_get_tp_ratio")
 TAKES_PP = hasattr(module, "_align_transfer_regions")
 TAKES_STATE = hasattr(module, "MambaSpec")
 _KEYS_APART = __version_tuple__[:2] < (0, 26)
+_BACKEND_LISTS = 2 if __version_tuple__[:2] < (0, 35) else 3
 _STATES_APART = __version_tuple__[:2] < (0, 29)
 
 
@@ -101,7 +102,7 @@ class MooncakeRank:
             "get_pp_group": lambda: SimpleNamespace(rank_in_group=pp),
             "get_current_attn_backend": lambda config: backend,
             "get_current_attn_backends": lambda config: [backend],
-            "get_current_attn_backends_and_specs": lambda *args: ([backend], [], []),
+            "get_current_attn_backends_and_specs": lambda *args: ([backend], [], [])[:_BACKEND_LISTS],
             "check_compressed_kernel_split": lambda *args: None,
             "select_common_block_size": lambda *args: row_size,
             "get_kv_cache_layout": lambda: "HND",
