@@ -9,10 +9,10 @@ if not ranks.TAKES_STATE:
 def reproduce() -> str:
     """The cache has attention layers alone, since the fault needs only the connector's cut and a hit."""
     with MooncakeFleet() as fleet:
-        prefill, decode = fleet.start("kv_producer"), fleet.start("kv_consumer")
-        for server in (prefill, decode):
+        prefill, *replicas = (fleet.start(role) for role in ("kv_producer", "kv_consumer", "kv_consumer"))
+        for server in (prefill, *replicas):
             ranks.mooncake_in(server.scheduler.connector).connector_scheduler._has_mamba = True
-        for name in ("first", "second"):
+        for name, decode in zip(("first", "second"), replicas, strict=True):
             prefill.prefill(name, prompt(1, length=9))
             try:
                 result = fleet.result(decode.decode(name, prompt(1, length=9), prefill))
