@@ -16,6 +16,7 @@ Rules:
 import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
+from itertools import compress
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
@@ -191,6 +192,14 @@ def _keep_within_blocks(
     return inner(base_addrs, block_lens, list(map(min, kv_block_lens, block_lens)))
 
 
+def _keep_own_layers(
+    inner: Callable[..., object], worker: LaidOutWorker, *columns: Sequence[object] | None
+) -> object:
+    """The connector looks each of the decode stage's layers up among its own. The fourth list names them."""
+    is_own = [name in worker._layer_specs for name in columns[3] or ()]
+    return inner(*(column and list(compress(column, is_own)) for column in columns))
+
+
 def _apply(module: ModuleType) -> None:
     wrap(own_class(module, WORKER), "__init__", _on_init)
     wrap(own_class(module, WORKER), "send_kv_to_decode", _send)
@@ -208,6 +217,10 @@ def _apply_stages(module: ModuleType) -> None:
 
 def _apply_kernel_blocks(module: ModuleType) -> None:
     wrap(own_class(module, WORKER), "_get_transfer_regions", _keep_within_blocks)
+
+
+def _apply_own_layers(module: ModuleType) -> None:
+    wrap(own_class(module, WORKER), "_get_transfer_regions", _keep_own_layers)
 
 
 _LACKS_STAGES = _KNOWS_LAYERS & ~defines(f"{MODULE}:MooncakeXferMetadata.{_PP_SIZE}")
@@ -273,6 +286,15 @@ PATCH = Patch(
                 "SendBlockMeta.need_send",
             ),
             when=_LACKS_STAGES,
+        ),
+        Hook(
+            MODULE,
+            _apply_own_layers,
+            (
+                f"{WORKER}._get_transfer_regions(base_addrs, block_lens, kv_block_lens, layer_names, "
+                "layer_indices, group_indices)",
+            ),
+            when=_LACKS_STAGES & mentions(f"{MODULE}:{WORKER}._get_transfer_regions", "_layer_specs"),
         ),
         Hook(
             MODULE,
