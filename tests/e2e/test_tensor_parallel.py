@@ -91,8 +91,6 @@ def test_clients_that_disconnect_in_mid_transfer_leave_nothing_behind(pair, expe
     async def leaves_before_the_prefill(prompt):
         transfer_id = uuid.uuid4().hex
         assert (await pair.ask_decode(transfer_id, prompt, timeout_s=2)).hung
-        # The prefill server still writes to the blocks, so the decode server has to keep them.
-        assert pair.decode.metric("vllm:kv_cache_usage_perc") > 0
         return transfer_id
 
     async def leave_at_any_moment():
@@ -101,9 +99,11 @@ def test_clients_that_disconnect_in_mid_transfer_leave_nothing_behind(pair, expe
         )
         return await asyncio.gather(*clients)
 
-    for transfer_id, prompt in zip(ask_all(leaves_before_the_prefill, prompts[:4]), prompts, strict=False):
+    abandoned = ask_all(leaves_before_the_prefill, prompts[:4])
+    # The pulls are withdrawn, so their blocks return long before the timeout.
+    pair.decode.wait_until_empty(TIMEOUT_S / 2)
+    for transfer_id, prompt in zip(abandoned, prompts, strict=False):
         assert asyncio.run(pair.ask_prefill(transfer_id, prompt)).tokens
-    pair.decode.wait_until_empty(LIMIT_S)
 
     assert any(answer.hung for answer in asyncio.run(leave_at_any_moment()))
     pair.decode.wait_until_empty(LIMIT_S)

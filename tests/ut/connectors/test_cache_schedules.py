@@ -30,7 +30,7 @@ def test_answers_and_stored_blocks_are_right_and_nothing_hangs_or_leaks(name):
 def test_the_patches_mend_the_seeds_that_stock_fails_and_keep_its_hits(pytestconfig):
     if not pytestconfig.getoption("--all-selections"):
         pytest.skip("`make matrix` runs it, with --all-selections")
-    results = cache_schedules.compare(NAMES, 24)
+    results = cache_schedules.compare("caches", NAMES, 24)
     for name in NAMES:
         stock, patched = results["0"][name], results["all"][name]
         assert faults(patched) == {}, name

@@ -90,9 +90,9 @@ def _job(random, index, text, options, is_quiet):
     return replace(job, prompt_logprobs=kind > 0.84)
 
 
-def compare(names, seeds):
-    """`names` are those of functions in `caches`. The results are by selection, then name, then seed."""
-    command = [sys.executable, "-m", __name__, str(seeds), *names]
+def compare(module, names, seeds):
+    """`names` are those of functions in `module`. The results are by selection, then name, then seed."""
+    command = [sys.executable, "-m", __name__, str(seeds), module, *names]
     done = subprocess.run(command, env={**os.environ, "KV_PATCHES": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.partition(_MARK)[2].splitlines()[0])
@@ -106,21 +106,21 @@ def outcome(simulation):
     return {"loaded": run.loaded_blocks, "checked": run.checked_blocks, "preempted": run.preemptions}
 
 
-def _simulate(selection, names, seeds):
+def _simulate(selection, module, names, seeds):
     os.environ["KV_PATCHES"] = selection
     kv_patches.register()
-    caches = vars(importlib.import_module("tests.ut.simulation.caches"))
+    caches = vars(importlib.import_module(f"tests.ut.simulation.{module}"))
     return {name: [outcome(caches[name](seed)) for seed in range(seeds)] for name in names}
 
 
-def _main(seeds, *names):
+def _main(seeds, module, *names):
     host.prepare(load_plugins=False)
     logging.disable(logging.ERROR)
-    _simulate("0", names, 2)  # The forks share what these import.
+    _simulate("0", module, names, 2)  # The forks share what these import.
     results = {}
     for selection in ("0", "all"):
         with multiprocessing.get_context("fork").Pool(1) as pool:
-            results[selection] = pool.apply(_simulate, (selection, names, int(seeds)))
+            results[selection] = pool.apply(_simulate, (selection, module, names, int(seeds)))
     print(_MARK + json.dumps(results))
 
 

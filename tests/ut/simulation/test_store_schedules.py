@@ -17,7 +17,8 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(scope="module")
 def results(pytestconfig):
     seeds = 40 if pytestconfig.getoption("--all-selections") else 12
-    return compare(f"tests.ut.simulation.stores:{'ascend_store' if IS_ASCEND else 'mooncake_store'}", seeds)
+    name = "ascend_store" if IS_ASCEND else "mooncake_store"
+    return {selection: runs[name] for selection, runs in compare("stores", [name], seeds).items()}
 
 
 def test_every_answer_and_every_stored_block_is_right_and_nothing_leaks(results):

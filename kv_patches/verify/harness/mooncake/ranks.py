@@ -35,7 +35,7 @@ class CacheShape(NamedTuple):
     kernel_blocks: int = 1
     """In one of the scheduler's blocks."""
     padding: int = 0
-    """Bytes after each page."""
+    """Bytes after each page, for each of its heads. The connector's check of lengths then passes."""
     is_state: bool = False
     """To the workers each layer is a Mamba layer. Keys and values stand for its two states."""
 
@@ -63,7 +63,7 @@ def _cache_config(setup: engine.Setup, shape: CacheShape, names: list[str], head
         shapes = ((heads, setup.block_size),) * 2
         spec = caches.MambaSpec(block_size=setup.block_size, shapes=shapes, dtypes=(spec.dtype,) * 2)
     if shape.padding:
-        spec = dataclasses.replace(spec, page_size_padded=spec.page_size_bytes + shape.padding)
+        spec = dataclasses.replace(spec, page_size_padded=spec.page_size_bytes + heads * shape.padding)
     if is_spec:
         group = caches.KVCacheGroupSpec(names, spec)
     else:
@@ -122,7 +122,7 @@ class MooncakeRank:
 
     def _make_cache(self, shape: CacheShape, rows: int, heads: int, row_size: int) -> Any:
         page = 2 * heads * row_size
-        pages = torch.zeros(rows, page + shape.padding // 4)[:, :page]
+        pages = torch.zeros(rows, page + heads * shape.padding // 4)[:, :page]
         if shape.is_state or (_KEYS_APART and not shape.is_mla):
             tensor = pages.view(rows, 2, heads, row_size, 1)
             self._views.append(np.moveaxis(tensor.numpy()[..., 0], 1, 3))
