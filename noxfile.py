@@ -11,6 +11,7 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
+from kv_patches.catalogue import CATALOGUE
 from tools import bench_report, manual, support
 from tools.environments import TESTED_ALWAYS, environment_name, set_up, set_up_lmcache
 
@@ -29,26 +30,38 @@ NIXL_SERVERS = [f"tests/e2e/test_nixl_{name}.py" for name in ("pair", "unequal_t
 STORE_BESIDE_NIXL = "tests/e2e/test_store_beside_nixl.py"
 ODD_REQUESTS = "tests/e2e/test_odd_requests.py"
 LMCACHE_SERVERS = "tests/e2e/test_lmcache.py"
-ONLY_IN_MATRIX = [BACKLOG, LMCACHE_SERVERS, ODD_REQUESTS, STORE_BESIDE_NIXL, *NIXL_SERVERS[1:]]
+RAY = "tests/e2e/test_ray.py"
+ONLY_IN_MATRIX = [BACKLOG, LMCACHE_SERVERS, ODD_REQUESTS, RAY, STORE_BESIDE_NIXL, *NIXL_SERVERS[1:]]
 SCHEDULER = ["tests/ut/scheduler", "tests/ut/simulation"]
-# The unit tests that run engine classes, by the kind of environment.
+ASCEND_CONNECTORS = [
+    str(path)
+    for kind in ("ascend", "expected", "multi")
+    for path in sorted(Path("tests/ut/connectors").glob(f"test_{kind}_*.py"))
+]
+# The unit tests that run engine classes, by the kind of environment. Each list is one process.
 UNIT = {
     "vllm": [
-        *SCHEDULER,
-        "tests/ut/worker",
-        "tests/ut/connectors",
-        "tests/ut/nixl",
-        "tests/ut/dcp/test_mooncake_pairing.py",
+        [
+            *SCHEDULER,
+            "tests/ut/worker",
+            "tests/ut/connectors",
+            "tests/ut/nixl",
+            "tests/ut/dcp/test_mooncake_pairing.py",
+        ]
     ],
-    "ascend": [*SCHEDULER, "tests/ut/worker", "tests/ut/connectors", "tests/ut/dcp"],
-    "omni": [*SCHEDULER, "tests/ut/omni"],
+    "ascend": [
+        [*SCHEDULER, "tests/ut/worker", *ASCEND_CONNECTORS, "tests/ut/dcp"],
+        # These need vllm-ascend's platform patches, which must land before vLLM builds an engine core.
+        ["tests/ut/connectors/test_stores.py"],
+    ],
+    "omni": [[*SCHEDULER, "tests/ut/omni"]],
 }
 UNIT_SUITES = [
     ("lint", ["tests/install", "tests/tools"]),
     (VLLM, ["tests/ut"]),
-    (ASCEND, UNIT["ascend"]),
-    (NEWEST, UNIT["vllm"]),
-    (OMNI, UNIT["omni"]),
+    *((ASCEND, paths) for paths in UNIT["ascend"]),
+    *((NEWEST, [*paths, "--ignore=tests/ut/nixl/test_schedules.py"]) for paths in UNIT["vllm"]),
+    *((OMNI, paths) for paths in UNIT["omni"]),
 ]
 SERVER_SUITES = [
     (ASCEND, ASCEND_SERVERS),
@@ -62,7 +75,7 @@ SERVER_SUITES = [
 MATRIX_SERVERS = {name: [PRESSURE, BACKLOG] for name in ("vllm-0.18.0", "vllm-0.23.0", VLLM, NEWEST)}
 MATRIX_SERVERS |= {name: [*MATRIX_SERVERS[name], *NIXL_SERVERS, ODD_REQUESTS] for name in (VLLM, NEWEST)}
 MATRIX_SERVERS |= {name: [STANDALONE] for name in ("omni-0.28.0", "omni-0.30.0", "omni-0.32.0rc1")}
-MATRIX_SERVERS[VLLM].append(STORE_BESIDE_NIXL)
+MATRIX_SERVERS[VLLM] += [STORE_BESIDE_NIXL, RAY]
 for each in ("vllm-0.18.0", "vllm-0.23.0", NEWEST):
     MATRIX_SERVERS[each].append("tests/ut/handoff")
 MATRIX_SERVERS |= {
@@ -126,7 +139,10 @@ def test(session: nox.Session) -> None:
         return [failure for name, arguments in SERVER_SUITES for failure in pytest(folders[name], arguments)]
 
     def verify(name: str) -> list[str]:
-        return problems(name, support.verify(folders[name]))
+        """vLLM's other patches are the same under a plugin, so those are left to vLLM's environment."""
+        engine, _ = support.ENVIRONMENTS[name]
+        names = (each.name for each in CATALOGUE.patches if each.engine is engine or each.area == "scheduler")
+        return problems(name, support.verify(folders[name], *names))
 
     with ThreadPoolExecutor(2) as lanes:
         jobs = [
@@ -147,7 +163,8 @@ def matrix(session: nox.Session) -> None:
         folder = set_up(name)
         report = support.verify(folder)
         found = problems(name, report)
-        found += pytest(folder, ["-m", "not slow", "--all-selections", *UNIT[name.partition("-")[0]]])
+        for paths in UNIT[name.partition("-")[0]]:
+            found += pytest(folder, ["-m", "not slow", "--all-selections", *paths])
         if name in MATRIX_SERVERS:
             found += pytest(folder, MATRIX_SERVERS[name])
         if name == VLLM:

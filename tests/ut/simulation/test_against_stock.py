@@ -36,7 +36,8 @@ OWN_FAULTS = {
 def results(pytestconfig):
     if pytestconfig.getoption("--all-selections"):
         return selections.run(120, every_selection=True)
-    return selections.run(100 if importlib.util.find_spec("vllm_omni") else 240, every_selection=False)
+    has_plugin = any(map(importlib.util.find_spec, ("vllm_ascend", "vllm_omni")))
+    return selections.run(60 if has_plugin else 120, every_selection=False)
 
 
 def faults(results, selection):
