@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from kv_patches.runtime import VLLM, release
+from kv_patches.runtime import ASCEND, VLLM, release
 from kv_patches.runtime.build import Build
 from kv_patches.verify.harness.cache.offloading import OffloadingSimulation
 from kv_patches.verify.harness.cache.simulation import CacheOptions, run_cases
@@ -25,7 +25,8 @@ def reproduce() -> str:
     if release(VLLM, "<0.21").holds(Build.installed()):
         reset = Scenario(replace(setup, pool=3), (job("a", 8, 4),), resets=(2,))
         cases["a reset preempted a request during its save"] = reset, slow
-    if release(VLLM, ">=0.26").holds(Build.installed()):
+    # vllm-ascend runs no hybrid model on the V2 runner.
+    if release(VLLM, ">=0.26").holds(Build.installed()) and ASCEND not in Build.installed().versions:
         hybrid = replace(setup, pool=5, v2_runner=True, recurrent=True, prefix_caching=True)
         cases["the blocks of a save were zeroed"] = (
             Scenario(hybrid, (job("a", 8, 1), job("b", 12, 1, arrives=1))),

@@ -34,5 +34,6 @@ def test_loads_that_only_half_fit_do_not_preempt_each_other_for_ever():
 
 def test_loads_that_leave_no_room_for_lookahead_slots_all_end():
     before = GIVEN_UP.count
-    simulate(Setup(pool=4, draft_tokens=2), *(job(name, 8, 1, Transfers(Load(8))) for name in "ab"))
-    assert GIVEN_UP.count == before + 1
+    run = simulate(Setup(pool=4, draft_tokens=2), *(job(name, 8, 1, Transfers(Load(8))) for name in "ab"))
+    # The newest releases keep room for the slots, and so start one load at a time.
+    assert GIVEN_UP.count == before + (not hasattr(run.scheduler, "_spec_decode_step_blocks"))
