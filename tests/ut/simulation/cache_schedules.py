@@ -103,7 +103,8 @@ def outcome(simulation):
         run = simulation.run()
     except Fault as fault:
         return {"fault": str(fault)}
-    return {"loaded": run.loaded_blocks, "checked": run.checked_blocks, "preempted": run.preemptions}
+    counts = {"loaded": run.loaded_blocks, "checked": run.checked_blocks, "preempted": run.preemptions}
+    return counts | {"full_attention": not (any(run.setup.windows) or run.setup.recurrent)}
 
 
 def _simulate(selection, module, names, seeds):

@@ -28,8 +28,8 @@ def test_every_answer_and_every_stored_block_is_right_and_nothing_leaks(results)
 
 
 def test_with_room_for_all_the_store_gives_as_much_as_on_stock(results):
-    quiet = [
-        pair for pair in zip(results["0"][::4], results["all"][::4], strict=True) if "fault" not in pair[0]
-    ]
+    """Other models get one block less for a prompt that is stored whole, which stock can answer wrongly."""
+    pairs = zip(results["0"][::4], results["all"][::4], strict=True)
+    quiet = [pair for pair in pairs if pair[0].get("full_attention")]
     stock, patched = (sum(run["loaded"] for run in runs) for runs in zip(*quiet, strict=True))
     assert patched >= 0.98 * stock > 0
