@@ -39,7 +39,7 @@ SCRIPTED = {
     (ASCEND, "MooncakeHybridConnector"): f"{_HARNESS}/reports/ascend_hybrid.py",
     (ASCEND, "AscendStoreConnector"): f"{_HARNESS}/stores/ascend.py",
     (ASCEND, "MooncakeConnectorStoreV1"): f"{_HARNESS}/stores/ascend.py",
-    (ASCEND, "MooncakeLayerwiseConnector"): "kv_patches/verify/worker/ascend_store_layerwise.py",
+    (ASCEND, "MooncakeLayerwiseConnector"): f"{_HARNESS}/handoff/layerwise.py",
     (ASCEND, "MultiConnector"): "kv_patches/verify/worker/ascend_store_layerwise.py",
     (OMNI, "MooncakeStoreConnector"): "tests/ut/omni/connectors/test_store.py",
 }

@@ -2,6 +2,7 @@
 
 from kv_patches.connectors import (
     ascend_hybrid,
+    ascend_layerwise,
     ascend_mooncake,
     ascend_store,
     handoff,
@@ -25,6 +26,7 @@ PATCHES: tuple[Patch, ...] = (
     *lmcache.PATCHES,
     *nixl.PATCHES,
     *ascend_hybrid.PATCHES,
+    *ascend_layerwise.PATCHES,
     *ascend_mooncake.PATCHES,
     *ascend_store.PATCHES,
 )

@@ -17,7 +17,7 @@ from kv_patches.runtime.signs import ALWAYS
 
 MESSAGES = (Message("assert num_new_tokens > 0", is_common=True),)
 CAUSE = "The connector cut a hybrid model's prompt down to its hit in the prefix cache"
-_HALF = "MooncakeConnectorScheduler"
+_USUAL = "MooncakeConnector"
 
 
 class _ArrivingRequest(Protocol):
@@ -28,12 +28,12 @@ class _CuttingConnector(Protocol):
     connector_scheduler: object
 
 
-def cuts_on_arrival(module: str, cut: str) -> Sign:
-    return mentions(f"{module}:{_HALF}.on_new_request", cut)
+def cuts_on_arrival(module: str, cut: str, name: str = _USUAL) -> Sign:
+    return mentions(f"{module}:{name}Scheduler.on_new_request", cut)
 
 
-def hook(module: str, flag: str, cut: str, when: Sign = ALWAYS) -> Hook:
-    """For a module's `MooncakeConnector`, whose scheduler half calls its method `cut` if `flag` is set."""
+def hook(module: str, flag: str, cut: str, when: Sign = ALWAYS, name: str = _USUAL) -> Hook:
+    """For a module's connector class `name`, whose scheduler half calls its method `cut` if `flag` is set."""
 
     def on_new_request(
         inner: Callable[[_ArrivingRequest], None], connector: _CuttingConnector, request: _ArrivingRequest
@@ -46,11 +46,11 @@ def hook(module: str, flag: str, cut: str, when: Sign = ALWAYS) -> Hook:
         inner(request)
 
     def apply(imported: ModuleType) -> None:
-        wrap(own_class(imported, "MooncakeConnector"), "on_new_request", on_new_request)
+        wrap(own_class(imported, name), "on_new_request", on_new_request)
 
     seams = (
         "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1.on_new_request(request)",
-        "MooncakeConnector.connector_scheduler",
-        *members(_HALF, flag, f"{cut}(request)"),
+        f"{name}.connector_scheduler",
+        *members(f"{name}Scheduler", flag, f"{cut}(request)"),
     )
     return Hook(module, apply, seams, when)

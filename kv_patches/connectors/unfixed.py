@@ -57,10 +57,10 @@ _MOONCAKE = (
         connector="MooncakeConnector",
     ),
     Unfixed(
-        "With vllm-ascend's layerwise Mooncake, a decode server's pool fills with loads that have failed",
+        "With vllm-ascend's layerwise Mooncake, a decode server's pool fills with loads that never came",
         cause="The decode server does not know who may still write those blocks, so it keeps them",
         advice="Mend the proxy or the prefill server, and restart the decode server if its pool fills",
-        messages=("Access metaserver fail", "Got FAILED_SENDING_MSG"),
+        messages=("Access metaserver fail",),
         connector="MooncakeLayerwiseConnector",
         engine=ASCEND,
     ),

@@ -15,7 +15,6 @@ Rules:
 3. The question is a request for the handshake, with more fields. A stock rank answers with the handshake, and
    its reads are as on stock.
 4. A prefill rank times a request by its own clock, and not by that of its scheduler's host.
-5. A layerwise load, which the prefill server writes, has a time limit (`layerwise_loads`).
 """
 
 import contextlib
@@ -29,7 +28,6 @@ from types import ModuleType
 from typing import Any, NamedTuple, Protocol, TypedDict
 
 from kv_patches.connectors import load_failures
-from kv_patches.connectors.ascend_mooncake import layerwise_loads
 from kv_patches.runtime import (
     ASCEND,
     Hook,
@@ -296,11 +294,10 @@ PATCH = Patch(
     hooks=(
         _hook(_V1),
         _hook(_HYBRID, when=defines(_HYBRID) | release(ASCEND, ">=0.20")),
-        *layerwise_loads.HOOKS,
     ),
     needs=(*load_failures.NEEDS, "worker.ascend-hybrid-failures"),
     connector="MooncakeConnectorV1",
-    other_connectors=("MooncakeHybridConnector", "MooncakeLayerwiseConnector"),
+    other_connectors=("MooncakeHybridConnector",),
     messages=(
         Message("Force freed expired request", cause="KV expired, and a decode server may still read it"),
         Message("Force freed request", cause="KV expired, and a decode server may still read it"),

@@ -1,6 +1,6 @@
 """The check of a hand-off, which the connectors share, and each connector's terms for it.
 
-Those of vLLM's Mooncake connector are in `mooncake/parameters.py`.
+Those of vLLM's Mooncake connector and of the layerwise one are the `parameters.py` of their own folders.
 """
 
 from kv_patches.connectors.handoff import ascend, nixl, pause, window

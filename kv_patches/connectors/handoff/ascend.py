@@ -12,6 +12,7 @@ import functools
 import sys
 from typing import Any, Protocol
 
+from kv_patches.connectors.ascend_layerwise import parameters as layerwise
 from kv_patches.connectors.handoff import fields, fingerprint, gate
 from kv_patches.connectors.handoff.check import BLOCKS, Extent, Pairing, Terms
 from kv_patches.connectors.handoff.fields import COUNT, PORT, TEXT, Params, omissible, optional
@@ -21,7 +22,6 @@ from kv_patches.scheduler.releases import expects
 
 _FOLDER = "vllm_ascend.distributed.kv_transfer.kv_p2p"
 _V1, _HYBRID = f"{_FOLDER}.mooncake_connector", f"{_FOLDER}.mooncake_hybrid_connector"
-_LAYERWISE = f"{_FOLDER}.mooncake_layerwise_connector"
 _PULL, _PULL_HALF = f"{_FOLDER}.mooncake.connector", f"{_FOLDER}.mooncake.pull_scheduler"
 
 
@@ -47,16 +47,6 @@ FIELDS = {
     "remote_group_first_pages": optional(fields.list_of(COUNT)),
     fingerprint.FIELD: fingerprint.TYPE,
 }
-PUSH_FIELDS = {
-    BLOCKS: fields.BLOCK_TABLES,
-    **_ADDRESS,
-    "remote_cached_tokens": COUNT,
-    "remote_block_size": fields.list_of(fields.whole_number(1)),
-    "remote_tp_size": RANKS,
-    "remote_dcp_size": RANKS,
-    "remote_pcp_size": RANKS,
-}
-"""What a layerwise decode server has the proxy send to the prefill server."""
 _PROMPT_LENGTH = "remote_num_prompt_tokens"
 _VIRTUAL_FIELDS = {
     BLOCKS: fields.FieldType("more than nothing", bool),
@@ -115,20 +105,6 @@ def _install_pull(connector: gate.GatedConnector) -> None:
     gate.Gate(connector, terms)
 
 
-def _install_layerwise(connector: gate.GatedConnector) -> None:
-    role = connector.connector_scheduler.vllm_config.kv_transfer_config.kv_role
-    terms = Terms(
-        Pairing.BY_CALLBACK,
-        role,
-        loads=role != "kv_producer",
-        hands_off=role == "kv_producer",
-        load_fields={"metaserver": TEXT},
-        hand_off_fields=PUSH_FIELDS,
-        virtual_fields={},
-    )
-    gate.Gate(connector, terms)
-
-
 _PULLING_SEAMS = members("MooncakeConnectorScheduler", "vllm_config", "block_size")
 
 PATCH = Patch(
@@ -148,12 +124,7 @@ PATCH = Patch(
             _PULLING_SEAMS,
             when=defines(_HYBRID) | release(ASCEND, ">=0.23"),
         ),
-        gate.hook(
-            _LAYERWISE,
-            "MooncakeLayerwiseConnector",
-            _install_layerwise,
-            ("MooncakeLayerwiseConnectorScheduler.vllm_config",),
-        ),
+        *layerwise.HOOKS,
         gate.hook(
             _PULL,
             "MooncakePullConnector",

@@ -1,34 +1,39 @@
-import importlib
-from unittest import mock
-
-from vllm.distributed.kv_transfer.kv_connector import factory
-
-from kv_patches.connectors.ascend_mooncake.releases import MODULE
 from kv_patches.verify import Fault, NotApplicable
 from kv_patches.verify.harness import engine
-from kv_patches.verify.harness.dcp import servers
-from kv_patches.verify.harness.dcp.copy_engine import CopyEngine
-from kv_patches.verify.harness.driver import Driver
+from kv_patches.verify.harness.handoff.ascend import AscendScheduling
 
-connector = importlib.import_module(MODULE)
-if not hasattr(connector.MooncakeConnectorScheduler, "_truncate_request_for_prefill"):
-    raise NotApplicable("this release's MooncakeConnectorV1 cuts no prompt")
+_PROMPT = range(10, 19)
+_LAYERWISE = "MooncakeLayerwiseConnector"
 
 
-def reproduce() -> str:
+def _cuts_twice(name: str) -> bool:
     """The cache has attention layers alone, since the fault needs only the connector's cut and a hit."""
-    transfer = {"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_producer"}
-    known = {"MooncakeConnectorV1": lambda: connector.MooncakeConnector}
-    with servers.scripted_host(CopyEngine()), mock.patch.dict(factory.KVConnectorFactory._registry, known):
-        prefill = Driver(engine.Setup(async_scheduling=False, prefix_caching=True, transfer=transfer))
-    prefill.scheduler.connector.connector_scheduler.need_truncate = True
-    for name in ("first", "second"):
-        sampling = {"extra_args": {"kv_transfer_params": {"do_remote_decode": True}}}
-        request = prefill.add_request(name, range(10, 19), sampling=sampling)
+    prefill = AscendScheduling(name, "kv_producer", engine.Setup(async_scheduling=False, prefix_caching=True))
+    if not hasattr(prefill.half, "need_truncate"):
+        return False
+    prefill.half.need_truncate = True
+    params = {"do_remote_decode": True}
+    if name == _LAYERWISE:
+        decode = AscendScheduling(name, "kv_consumer")
+        decode.send(list(_PROMPT[:-1]), {"do_remote_prefill": True, "metaserver": "scripted"})
+        decode.half.executor.shutdown()
+        params = decode.half._access_metaserver.call_args.kwargs["message"]
+    for turn in ("first", "second"):
+        request = prefill.add_request(
+            turn, _PROMPT, sampling={"extra_args": {"kv_transfer_params": dict(params)}}
+        )
         try:
             prefill.run_steps()
         except AssertionError:
-            raise Fault("a prompt came a second time, and the prefill engine died at an assertion") from None
-        if not request.is_finished() or request.num_prompt_tokens != 8:
-            raise Fault(f"the {name} request was not computed without its last token")
+            raise Fault(
+                f"a prompt came a second time to {name}, and the engine died at an assertion"
+            ) from None
+        if not request.is_finished() or request.num_prompt_tokens != len(_PROMPT) - 1:
+            raise Fault(f"with {name}, the {turn} request was not computed without its last token")
+    return True
+
+
+def reproduce() -> str:
+    if not sum(map(_cuts_twice, ("MooncakeConnectorV1", _LAYERWISE))):
+        raise NotApplicable("this release's connectors cut no prompt")
     return "a prompt of two blocks and one token was handed off twice"

@@ -1,6 +1,7 @@
 """A real scheduler with the scheduler half of one of vllm-ascend's Mooncake connectors. No worker runs."""
 
 import contextlib
+import dataclasses
 import importlib
 import importlib.util
 import json
@@ -25,6 +26,7 @@ CLASSES = {
     "MooncakeLayerwiseConnector": ("mooncake_layerwise_connector", "MooncakeLayerwiseConnector"),
     "MooncakePullConnector": ("mooncake.connector", "MooncakePullConnector"),
 }
+_SETUP = engine.Setup(async_scheduling=False)
 
 
 def _without_threads_or_settings(module: ModuleType) -> contextlib.ExitStack:
@@ -43,11 +45,12 @@ def _without_threads_or_settings(module: ModuleType) -> contextlib.ExitStack:
 
 
 class AscendScheduling(Driver):
-    def __init__(self, name: str, role: str) -> None:
+    def __init__(self, name: str, role: str, setup: engine.Setup = _SETUP) -> None:
         file, class_name = CLASSES[name]
         module = importlib.import_module(f"{FOLDER}.{file}")
         sizes = {side: {"tp_size": 1, "dp_size": 1} for side in ("prefill", "decode")}
         transfer = {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": sizes}
+        transfer |= setup.transfer or {}
         with (
             _without_threads_or_settings(module),
             mock.patch.dict(
@@ -55,7 +58,7 @@ class AscendScheduling(Driver):
             ),
             mock.patch.object(factory, "supports_hma", return_value=True),
         ):
-            super().__init__(engine.Setup(async_scheduling=False, transfer=transfer))
+            super().__init__(dataclasses.replace(setup, transfer=transfer))
         self.half = self.scheduler.connector.connector_scheduler
         self.half._access_metaserver = mock.Mock()
         self.half._sending_thread = mock.Mock(get_and_clear_finished_requests=set)

@@ -1,0 +1,30 @@
+"""Ends a failed `MooncakeLayerwiseConnector` transfer as a failed load.
+
+Symptom: after a write has failed, the request gets wrong tokens (before 0.26), or hangs and keeps its blocks.
+After a decode server has restarted under the same engine id, every write to it fails.
+
+Cause: the prefill rank does not always report a failure. The decode rank never finishes a load that has
+failed, and waits for ever for one that does not come. The prefill rank keeps its first handshake.
+
+Rules: `writes.py` has the prefill side's, and `loads.py` the decode side's.
+"""
+
+from kv_patches.connectors import load_failures
+from kv_patches.connectors.ascend_layerwise import loads, writes
+from kv_patches.runtime import ASCEND, Patch, Side
+
+PATCH = Patch(
+    name="worker.ascend-layerwise-failures",
+    symptom="With vllm-ascend's layerwise Mooncake, a failed write yields wrong tokens, a hang or a leak",
+    upstream=(),
+    engine=ASCEND,
+    offered=">=0.18",
+    tested=ASCEND.tested(),
+    not_needed={},
+    hooks=(*loads.HOOKS, *writes.HOOKS),
+    needs=load_failures.NEEDS,
+    connector="MooncakeLayerwiseConnector",
+    messages=("Got FAILED_SENDING_MSG", "Mooncake transfer failed for send requests"),
+    cause="A write to the decode server failed, and its load never ends or is taken for complete",
+    side=Side.BOTH,
+)

@@ -1,0 +1,137 @@
+"""The terms of `worker.ascend-parameters` for the layerwise connector. The rules are in `handoff/check.py`.
+
+Here the decode server names its blocks first, and the proxy passes that on with the prompt. So:
+
+1. The decode server adds its prompt's fingerprint.
+2. The prefill server compares that, and the number of blocks, with its own prompt.
+3. If they differ it writes nothing, and tells each decode rank that the load has failed. It does so when
+   the request ends, as it would send the done signal: a decode rank ignores a signal that is too early.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from typing import Any, Protocol
+
+from kv_patches.connectors.ascend_layerwise import signals
+from kv_patches.connectors.handoff import fields, fingerprint, gate
+from kv_patches.connectors.handoff.check import BLOCKS, Decision, Extent, Pairing, Terms
+from kv_patches.connectors.handoff.fields import COUNT, PORT, TEXT, Params
+from kv_patches.connectors.handoff.prompts import HandedRequest
+from kv_patches.dcp.layout import MAX_STAGE_RANKS
+from kv_patches.runtime import ASCEND, members, release, state_of, wrap
+from kv_patches.scheduler.releases import expects
+
+_HALF = "MooncakeLayerwiseConnectorScheduler"
+_RANKS = fields.whole_number(1, MAX_STAGE_RANKS)
+FIELDS = {
+    BLOCKS: fields.BLOCK_TABLES,
+    "remote_engine_id": TEXT,
+    "remote_host": TEXT,
+    "remote_port": PORT,
+    "remote_cached_tokens": COUNT,
+    "remote_block_size": fields.list_of(fields.whole_number(1)),
+    "remote_tp_size": _RANKS,
+    "remote_dcp_size": _RANKS,
+    "remote_pcp_size": _RANKS,
+    fingerprint.FIELD: fingerprint.TYPE,
+}
+"""What the proxy passes on to the prefill server."""
+
+
+class _PushingSchedulerHalf(Protocol):
+    vllm_config: Any
+    kv_cache_config: Any
+    executor: Executor
+
+
+def _ranks_to_tell(request: HandedRequest) -> list[tuple[str, int]]:
+    """The host and port of each decode rank that waits for a request which is refused here."""
+    return []
+
+
+def _tell(ranks: list[tuple[str, int]], request_id: str) -> None:
+    for host, port in ranks:
+        if not signals.send_failure(host, port, request_id, senders=1, sender="scheduler"):
+            return
+
+
+class _LayerwiseGate(gate.Gate):
+    def __init__(self, connector: gate.GatedConnector) -> None:
+        self._half: _PushingSchedulerHalf = connector.connector_scheduler
+        role = self._half.vllm_config.kv_transfer_config.kv_role
+        terms = Terms(
+            Pairing.BY_CALLBACK,
+            role,
+            loads=role != "kv_producer",
+            hands_off=role == "kv_producer",
+            load_fields={"metaserver": TEXT},
+            hand_off_fields=FIELDS,
+            virtual_fields={},
+        )
+        if terms.loads:
+            wrap(connector, "update_state_after_alloc", self._ask_proxy)
+        super().__init__(connector, terms)
+
+    def _length(self, request: HandedRequest) -> int:
+        """Of the KV that is sent. A hybrid model's lacks the last token."""
+        is_cut = getattr(self._half, "need_truncate", False) and request.num_prompt_tokens > 1
+        return request.num_prompt_tokens - is_cut
+
+    def _ask_proxy(self, inner: Callable[[HandedRequest], None], request: HandedRequest) -> None:
+        def submit(inner: Callable[..., object], post: object, *, message: Params) -> object:
+            needed = fingerprint.needed(self.prompt(request), self._length(request))
+            return inner(post, message=message | {fingerprint.FIELD: needed})
+
+        if not self._params(request):
+            return inner(request)
+        with wrap(self._half.executor, "submit", submit):
+            return inner(request)
+
+    def decide(self, request: HandedRequest, params: Params) -> Decision:
+        decision = super().decide(request, params)
+        if decision.hands_off and (mistake := self._misfit(request, params)):
+            decision.hands_off, decision.mistake = False, mistake
+            ports = range(params["remote_port"], params["remote_port"] + params["remote_tp_size"])
+            state_of(request, _ranks_to_tell).extend((params["remote_host"], port) for port in ports)
+        return decision
+
+    def _misfit(self, request: HandedRequest, params: Params) -> str | None:
+        from vllm.v1.kv_cache_interface import MambaSpec
+
+        length, groups = self._length(request), self._half.kv_cache_config.kv_cache_groups
+        tables, sizes = params[BLOCKS], params["remote_block_size"]
+        if min(len(tables), len(sizes)) < len(groups):
+            return f"the decode server has fewer cache groups than this one's {len(groups)}"
+        ranks = params["remote_dcp_size"] * params["remote_pcp_size"]
+        for group, table, size in zip(groups, tables, sizes, strict=False):
+            # A decode server may take one block for draft tokens. Other layouts may take any number more.
+            spare = size if len(groups) == ranks == 1 else len(table) * size * ranks
+            extent = Extent(blocks=len(table), block_sizes=[size * ranks], lookahead=spare)
+            if not isinstance(group.kv_cache_spec, MambaSpec) and (reason := extent.misfit(length)):
+                return reason
+        if needed := params.get(fingerprint.FIELD):
+            return fingerprint.mismatch(fingerprint.offered(self.prompt(request), length), needed)
+        return None
+
+    def finish(
+        self, inner: gate.Finisher, request: HandedRequest, blocks: Sequence[Any], hands_off: bool
+    ) -> gate.Finish:
+        if ranks := state_of(request, _ranks_to_tell):
+            self._half.executor.submit(_tell, ranks, request.request_id)
+        return super().finish(inner, request, blocks, hands_off)
+
+
+HOOKS = (
+    gate.hook(
+        signals.MODULE,
+        "MooncakeLayerwiseConnector",
+        _LayerwiseGate,
+        (
+            *signals.SEAMS,
+            *members(_HALF, "vllm_config", "kv_cache_config", "executor"),
+            f"{_HALF}._access_metaserver(url, message)",
+            "vllm.v1.kv_cache_interface:MambaSpec",
+        ),
+    ),
+    expects(f"{signals.MODULE}:{_HALF}.need_truncate", where=release(ASCEND, ">=0.23")),
+)

@@ -1,0 +1,172 @@
+"""The prefill side of `worker.ascend-layerwise-failures`.
+
+1. A request with any layer unwritten ends with a failed signal, and no other request does. vllm-ascend has
+   that rule from 0.26. Before, it says that such a request is done, or blames the last one of the step.
+2. After a failed signal, the next request for that decode rank starts with a handshake.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any, Protocol
+
+from kv_patches.connectors.ascend_layerwise import signals
+from kv_patches.runtime import Hook, defines, members, own_class, state_of, wrap
+
+REMEMBERED = 4096
+"""An aborted request sends no signal, so its failure is only forgotten in time."""
+_WORKER, _WRITER = "MooncakeLayerwiseConnectorWorker", "KVCacheSendingLayerThread"
+
+
+class _Destination(Protocol):
+    remote_engine_id: str
+    remote_host: str
+    remote_port: int
+    remote_te_rpc_port: int
+    trans_count: list[int]
+
+
+class _LayerTask(Protocol):
+    send_request: dict[str, _Destination]
+
+
+class _LayerWriter(Protocol):
+    engine: Any
+
+
+class _PushingWorker(Protocol):
+    kv_send_layer_thread: _LayerWriter
+    remote_layer_metadata: dict[str, dict[int, object]]
+    side_channel_host: str
+    handshake_port: int
+
+
+class _CheckedWrites:
+    """Of one prefill rank. It stands for the transfer engine, to see which writes fail."""
+
+    def __init__(self, writer: _LayerWriter) -> None:
+        self._engine, writer.engine = writer.engine, self
+        self._requests: dict[str, _Destination] = {}
+        self.failed: OrderedDict[str, bool] = OrderedDict()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def note(self, request_ids: Iterable[str]) -> None:
+        self.failed.update(dict.fromkeys(request_ids, True))
+        while len(self.failed) > REMEMBERED:
+            self.failed.popitem(last=False)
+
+    def write_layer(self, write: Callable[[_LayerTask], None], task: _LayerTask) -> None:
+        self._requests = task.send_request
+        try:
+            write(task)
+        except Exception:
+            self.note(task.send_request)
+            raise
+
+    def batch_transfer_sync_write(self, session: str, *descriptors: object) -> int:
+        result: int = self._engine.batch_transfer_sync_write(session, *descriptors)
+        if result < 0:
+            sessions = {
+                name: f"{to.remote_host}:{to.remote_te_rpc_port}" for name, to in self._requests.items()
+            }
+            self.note(name for name in sessions if sessions[name] == session)
+        return result
+
+
+def _outdated(worker: object) -> set[tuple[str, int]]:
+    """The engine id and port of each decode rank that may have restarted."""
+    return set()
+
+
+def _on_signal(
+    inner: Callable[..., None],
+    worker: _PushingWorker,
+    req_id: str,
+    req_meta: _Destination,
+    group_idx: int,
+    trans_flag: bool = True,
+) -> None:
+    if not trans_flag:
+        state_of(worker, _outdated).add((req_meta.remote_engine_id, req_meta.remote_port))
+    inner(req_id, req_meta, group_idx, trans_flag=trans_flag)
+
+
+def _on_unchecked_signal(
+    inner: Callable[[str, _Destination, int], None],
+    worker: _PushingWorker,
+    req_id: str,
+    req_meta: _Destination,
+    group_idx: int,
+    trans_flag: bool = True,
+) -> None:
+    if not state_of(worker.kv_send_layer_thread, _CheckedWrites).failed.pop(req_id, False):
+        inner(req_id, req_meta, group_idx)
+        return
+    state_of(worker, _outdated).add((req_meta.remote_engine_id, req_meta.remote_port))
+    sender, senders = f"{worker.side_channel_host}:{worker.handshake_port}", req_meta.trans_count[group_idx]
+    signals.send_failure(req_meta.remote_host, req_meta.remote_port, req_id, senders, sender)
+
+
+def _shake_hands_again(
+    inner: Callable[[str, _Destination], object], worker: _PushingWorker, req_id: str, req_meta: _Destination
+) -> object:
+    """On the thread that reads the handshakes, and not on the one that sends the signals."""
+    outdated = state_of(worker, _outdated)
+    while outdated:
+        engine_id, port = outdated.pop()
+        worker.remote_layer_metadata.get(engine_id, {}).pop(port, None)
+    return inner(req_id, req_meta)
+
+
+def _note_failed_handshake(
+    inner: Callable[[str, _Destination], object], worker: _PushingWorker, req_id: str, req_meta: _Destination
+) -> object:
+    try:
+        return inner(req_id, req_meta)
+    except Exception:
+        state_of(worker.kv_send_layer_thread, _CheckedWrites).note([req_id])
+        raise
+
+
+def _check_writes(inner: Callable[[], None], writer: _LayerWriter) -> None:
+    inner()
+    state_of(writer, _CheckedWrites)
+
+
+def _write_layer(inner: Callable[[_LayerTask], None], writer: _LayerWriter, send_task: _LayerTask) -> None:
+    state_of(writer, _CheckedWrites).write_layer(inner, send_task)
+
+
+def _apply(module: ModuleType) -> None:
+    wrap(own_class(module, _WORKER), "update_decoder_info", _shake_hands_again)
+    wrap(own_class(module, _WORKER), "send_done_send_signal", _on_signal)
+
+
+def _apply_with_checks(module: ModuleType) -> None:
+    wrap(own_class(module, _WORKER), "update_decoder_info", _shake_hands_again)
+    wrap(own_class(module, _WORKER), "update_decoder_info", _note_failed_handshake)
+    wrap(own_class(module, _WORKER), "send_done_send_signal", _on_unchecked_signal)
+    wrap(own_class(module, _WRITER), "__init__", _check_writes)
+    wrap(own_class(module, _WRITER), "_transfer_kv_cache", _write_layer)
+
+
+_SEAMS = (
+    *members(_WORKER, "update_decoder_info(req_id, req_meta)", "remote_layer_metadata"),
+    *members("ReqMeta", "remote_engine_id", "remote_port"),
+)
+_CHECK_SEAMS = (
+    *signals.SEAMS,
+    *members(_WORKER, "kv_send_layer_thread", "side_channel_host", "handshake_port"),
+    f"{_WORKER}.send_done_send_signal(req_id, req_meta, group_idx, ...)",
+    *members(_WRITER, "__init__(...)", "_transfer_kv_cache(send_task)", "engine"),
+    *members("ReqMeta", "remote_host", "remote_te_rpc_port", "trans_count"),
+    "SendTask.send_request",
+)
+_CHECKS_WRITES = defines(f"{signals.MODULE}:SendTask.failed_requests")
+_FLAGGED_SIGNAL = f"{_WORKER}.send_done_send_signal(req_id, req_meta, group_idx, trans_flag)"
+HOOKS = (
+    Hook(signals.MODULE, _apply, (*_SEAMS, _FLAGGED_SIGNAL), _CHECKS_WRITES),
+    Hook(signals.MODULE, _apply_with_checks, (*_SEAMS, *_CHECK_SEAMS), ~_CHECKS_WRITES),
+)
