@@ -6,27 +6,22 @@ Hit rate: 48 requests ask for parts of four texts, one after another, from a poo
 The figure is the blocks that the patched server loads, over those that stock loads. `OffloadingConnector`
 has a model with a sliding window beside full attention, and two blocks under each key.
 
-Step: a stock and a patched server decode 256 requests and save their blocks. They take turns, and each
-`schedule` plus `update_from_output` is timed in CPU time. The figure is the median of the pairwise ratios.
+Step: a stock and a patched server decode 256 requests and save their blocks. They are timed as in
+`scheduler_step`.
 """
 
 import contextlib
-import gc
+import functools
 import json
 import logging
-import os
-import statistics
 import time
 from dataclasses import replace
 from random import Random
-from unittest import mock
 
-import kv_patches
+from benchmarks import paired_steps
 from kv_patches.verify.harness import host
 
-RUNNING, STEPS = 256, 64
-OPEN = contextlib.ExitStack()
-"""The simulations that have threads and sockets to end."""
+RUNNING, PAIRS, STEPS = 256, 24, 32
 
 
 def caches():
@@ -72,9 +67,13 @@ class Decoding:
         setup = Setup(pool, 16, v2_runner=True, max_running=RUNNING, token_budget=8192, prefix_caching=True)
         options = CacheOptions(blocks=pool, extra=(("offload_prompt_only", False),))
         self.simulation = caches()[name](Scenario(setup, ()), options)
+        self.open = contextlib.ExitStack()
+        self.close = self.open.close
         if isinstance(self.simulation, contextlib.AbstractContextManager):
-            OPEN.enter_context(self.simulation)
+            self.open.enter_context(self.simulation)
         self.driver = Driver(setup)
+        # Stock's would be freed here and the patched one later, and the holes are worth a percent.
+        self.unused = self.driver.scheduler
         self.driver.scheduler = self.scheduler = self.simulation.scheduler
         for index in range(RUNNING):
             self.driver.add_request(str(index), [index] * (1 + index % 16), 2 * STEPS)
@@ -101,48 +100,27 @@ class Decoding:
         return time.thread_time_ns() - start
 
 
-def stock_decoding(name):
-    """The patches that a step meets attach to a scheduler and its connector as they are built."""
-    with (
-        mock.patch("kv_patches.scheduler.attach.attach"),
-        mock.patch("kv_patches.scheduler.releases.leaf_connectors", lambda connector: []),
-    ):
-        return Decoding(name)
-
-
-def step_ratio(name):
-    """Pairs are built in both orders, since where their objects lie in memory is worth a percent."""
-    ratios, pairs = [], []
-    for _ in range(2):
-        pairs += [(stock_decoding(name), Decoding(name)), (Decoding(name), stock_decoding(name))[::-1]]
-    for index in range(STEPS):
-        for stock, patched in pairs:
-            order = (stock, patched) if index % 2 else (patched, stock)
-            for each in order:
-                each.prepare()
-            cost = {each: each.step() for each in order}
-            ratios.append(cost[patched] / cost[stock])
-    return statistics.median(ratios), cost[stock] / 1000
+def patched_loaded_blocks(name):
+    paired_steps.turn_on()
+    return loaded_blocks(name)
 
 
 def main():
     host.prepare(load_plugins=False)
     logging.disable(logging.WARNING)
-    stock = {name: loaded_blocks(name) for name in caches()}
-    os.environ["KV_PATCHES"] = "1"
-    kv_patches.register()
-    gc.disable()
     results = []
-    for name, stock_loads in stock.items():
-        loads = loaded_blocks(name)
-        with OPEN:
-            step, stock_us = step_ratio(name)
-        print(
-            f"{name}: loaded {loads} blocks, stock {stock_loads}; a step is {step:.3f} of {stock_us:.0f} us"
-        )
+    for name in caches():
+        hits = paired_steps.in_a_fork(patched_loaded_blocks, name) / loaded_blocks(name)
+        step, note = paired_steps.compare(functools.partial(Decoding, name), PAIRS, STEPS)
         results += [
-            {"name": f"Hit rate, {name}", "ratio": loads / stock_loads, "target": 0.98, "better": "higher"},
-            {"name": f"Scheduler step, {name}", "ratio": step, "target": 1.02, "better": "lower"},
+            {"name": f"Hit rate, {name}", "ratio": hits, "target": 0.98, "better": "higher"},
+            {
+                "name": f"Scheduler step, {name}",
+                "ratio": step,
+                "target": 1.02,
+                "better": "lower",
+                "note": f"{name}: {note}.",
+            },
         ]
     print(json.dumps(results))
 

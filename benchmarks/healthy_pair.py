@@ -16,7 +16,7 @@ from tests.e2e import checks, tiny_model
 from tests.e2e.pair import NixlPair, NixlServer, ask_all
 from tests.e2e.server import FORK, running
 
-ROUNDS = 25
+ROUNDS = 60
 PROMPTS = 32
 
 

@@ -1,8 +1,9 @@
 """The cost of the patches in the scheduler, with every patch on.
 
-Step: a stock and a patched scheduler run the same decoding requests in one process, on a `kv_both`
-connector with async scheduling. They take turns, step by step, and each `schedule` plus
-`update_from_output` is timed in CPU time. The figure is the median of the pairwise ratios.
+Step: a stock and a patched scheduler, each in a process of its own, run the same decoding requests on a
+`kv_both` connector with async scheduling. They take turns on one core, and each `schedule` plus
+`update_from_output` is timed in CPU time. A pair's figure is the median of its steps' ratios. Where a
+process's memory lies is worth a percent or two, so the result is the mean of many pairs.
 
 Memory: requests go through a starved patched server in the simulation, with preemptions, aborts, loads and
 hand-offs. The figure is the growth of Python's count of allocated blocks for each request, from the
@@ -11,6 +12,7 @@ hand-offs. The figure is the growth of Python's count of allocated blocks for ea
 Off: the time to import the entry module and call it with KV_PATCHES unset, in a fresh process.
 """
 
+import functools
 import gc
 import json
 import logging
@@ -20,11 +22,12 @@ import subprocess
 import sys
 import time
 from collections import deque
-from unittest import mock
 
+from benchmarks import paired_steps
 from kv_patches.verify.harness import host
 
-STEPS = {256: 240, 2560: 32}
+RUNS = {256: (64, 32), 2560: (16, 12)}
+"""For each number of running requests: the pairs, and the steps of each."""
 
 
 class Decoding:
@@ -43,34 +46,18 @@ class Decoding:
             self.driver.add_request(str(index), [1] * (1 + index % 16), 2000)
         self.in_flight = deque([self.scheduler.schedule()])
 
+    def close(self):
+        self.scheduler.shutdown()
+
+    def prepare(self):
+        self.output = self.driver.runner_output(self.in_flight[0])
+
     def step(self):
         oldest = self.in_flight.popleft()
-        output = self.driver.runner_output(oldest)
         start = time.thread_time_ns()
         self.in_flight.append(self.scheduler.schedule())
-        self.scheduler.update_from_output(oldest, output)
+        self.scheduler.update_from_output(oldest, self.output)
         return time.thread_time_ns() - start
-
-
-def stock_decoding(running):
-    """The patches that a step meets attach to a scheduler as it is built."""
-    with mock.patch("kv_patches.scheduler.attach.attach"):
-        return Decoding(running)
-
-
-def step_ratio(running):
-    """Pairs are built in both orders, since where their objects lie in memory is worth a percent."""
-    pairs = []
-    for _ in range(2):
-        pairs.append((stock_decoding(running), Decoding(running)))
-        pairs.append((Decoding(running), stock_decoding(running))[::-1])
-    ratios, times = [], []
-    for index in range(STEPS[running]):
-        for stock, patched in pairs:
-            cost = {each: each.step() for each in ((stock, patched) if index % 2 else (patched, stock))}
-            ratios.append(cost[patched] / cost[stock])
-            times.append(cost[stock])
-    return statistics.median(ratios), statistics.median(times) / 1000
 
 
 def memory_ratio():
@@ -111,16 +98,15 @@ def off_cost_ms():
 
 
 def main():
-    os.environ["KV_PATCHES"] = "1"
-    host.prepare()
+    host.prepare(load_plugins=False)
     logging.disable(logging.WARNING)
+    Decoding(1).prepare()  # So that no fork has to import the engine.
     results = []
-    gc.disable()
-    for running in STEPS:
-        ratio, stock_us = step_ratio(running)
-        print(f"{running} running: stock {stock_us:.0f} us a step, patched {ratio:.3f} times that")
-        results.append({"name": f"Scheduler step, {running:,} running", "ratio": ratio, "target": 1.01})
-    gc.enable()
+    for running, (pairs, steps) in RUNS.items():
+        ratio, note = paired_steps.compare(functools.partial(Decoding, running), pairs, steps)
+        name = f"Scheduler step, {running:,} running"
+        results.append({"name": name, "ratio": ratio, "target": 1.01, "note": f"{name}: {note}."})
+    paired_steps.turn_on()
     results.append({"name": "Objects kept for each request", "ratio": memory_ratio(), "target": 0.3})
     print(f"off: {off_cost_ms():.2f} ms")
     print(json.dumps([{**result, "better": "lower"} for result in results]))

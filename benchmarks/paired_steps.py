@@ -1,0 +1,69 @@
+"""Times the steps of a stock and a patched scheduler in turns, for the benchmarks that compare them.
+
+Each is built in a fork of this process, which must not have loaded the patches. In one process, the scheduler
+that was built second would be some 5% faster, since its objects lie closer together.
+"""
+
+import gc
+import multiprocessing
+import os
+import statistics
+from contextlib import closing, contextmanager
+
+import kv_patches
+from kv_patches.runtime.reuse import VARIABLE as CHECKED
+
+WARM_UP = 6
+
+
+def turn_on():
+    os.environ["KV_PATCHES"] = "1"
+    kv_patches.register()
+    return os.environ[CHECKED]
+
+
+def in_a_fork(function, *arguments):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def serve(build, is_patched, pipe):
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    if is_patched:
+        turn_on()
+    gc.disable()
+    with closing(build()) as contender:
+        while pipe.recv():
+            contender.prepare()
+            pipe.send(contender.step())
+
+
+@contextmanager
+def started(build, is_patched):
+    """Gives a function that runs one step, and returns its time."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(target=serve, args=(build, is_patched, theirs))
+    process.start()
+    theirs.close()
+    try:
+        yield lambda: ours.send(True) or ours.recv()
+    finally:
+        ours.send(False)
+        process.join()
+
+
+def one_pair(build, steps):
+    with started(build, False) as stock, started(build, True) as patched:
+        times = [(stock(), patched()) for _ in range(WARM_UP + steps)][WARM_UP:]
+    return statistics.median(ours / theirs for theirs, ours in times), statistics.median(t for t, _ in times)
+
+
+def compare(build, pairs, steps):
+    """The mean of the pairs' ratios, and a note on its precision and on stock's time."""
+    # As in a server, only the first process reads the engine's source.
+    os.environ[CHECKED] = in_a_fork(turn_on)
+    ratios, times = zip(*(one_pair(build, steps) for _ in range(pairs)), strict=True)
+    error, stock_ms = statistics.stdev(ratios) / pairs**0.5, statistics.median(times) / 1e6
+    return statistics.mean(
+        ratios
+    ), f"stock takes {stock_ms:.1f} ms, and the ratio's standard error is {error:.3f}"
