@@ -1,5 +1,6 @@
 """The engines that can be patched, and the releases of each that the matrix runs."""
 
+import functools
 from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet
@@ -14,7 +15,12 @@ class Engine:
 
     def tested(self, specifier: str = "") -> tuple[str, ...]:
         """The matrix's releases within `specifier`, such as ">=0.18,<0.27"."""
-        return tuple(name for name in self.releases if within(Version(name), specifier))
+        return _select(self.releases, specifier)
+
+
+@functools.cache
+def _select(releases: tuple[str, ...], specifier: str) -> tuple[str, ...]:
+    return tuple(name for name in releases if within(Version(name), specifier))
 
 
 def within(version: Version, specifier: str) -> bool:

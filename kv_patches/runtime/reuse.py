@@ -69,6 +69,9 @@ def _digest(result: bytes, catalogue: Catalogue, build: Build, selection: Select
 
 
 def _package_files() -> list[str]:
-    files = sorted(Path(kv_patches.__file__).parent.rglob("*.py"))
+    """Those that a server can import."""
+    root = Path(kv_patches.__file__).parent
+    folders = [each for each in root.glob("*/") if each.name not in ("cli", "verify")]
+    files = sorted([*root.glob("*.py"), *(file for each in folders for file in each.rglob("*.py"))], key=str)
     # With no source to compare, as in a zip, nothing can match.
     return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files] or [os.urandom(16).hex()]

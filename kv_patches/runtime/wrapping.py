@@ -2,12 +2,15 @@
 
 A wrapper names the arguments that it uses, in the engine's order and with the engine's names. Any
 others, such as one that a vendor's build has added, go past it to the function that it wraps.
+
+Neither calls `vars` on an instance. That gives it a dictionary, which slows every use of its attributes.
 """
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import wrapt
@@ -17,6 +20,7 @@ Kept = TypeVar("Kept")
 AnyCallable = Callable[..., Any]
 
 _STATES = "_kv_patches"
+_FIRST_STATE = threading.RLock()
 
 
 class Wrapped:
@@ -27,7 +31,7 @@ class Wrapped:
 
     def __init__(self, target: object, name: str) -> None:
         self.is_on = True
-        self._target, self._name, self._before = target, name, vars(target).get(name)
+        self._target, self._name, self._before = target, name, _own(target, name)
 
     def install(self, outer: object) -> None:
         self._outer = outer
@@ -39,10 +43,9 @@ class Wrapped:
     def __exit__(self, *error: object) -> None:
         self.is_on = False
         _ended[id(self._outer)] = self
-        while outermost := _ended.pop(id(vars(self._target).get(self._name)), None):
-            del (
-                outermost._outer
-            )  # It refers back, and a block at every step must not feed the cycle collector.
+        while outermost := _ended.pop(id(_own(self._target, self._name)), None):
+            # It refers back, and a block at every step must not feed the cycle collector.
+            del outermost._outer
             if outermost._before is None:
                 delattr(self._target, self._name)
             else:
@@ -50,6 +53,14 @@ class Wrapped:
 
 
 _ended: dict[int, Wrapped] = {}
+
+
+def _own(target: object, name: str) -> object:
+    """The function that `target` itself has. None for its class's, which each lookup binds anew."""
+    if isinstance(target, type):
+        return vars(target).get(name)
+    found = getattr(target, name, None)
+    return found if found is getattr(target, name, None) else None
 
 
 def wrap(target: object, name: str, wrapper: AnyCallable) -> Wrapped:
@@ -94,13 +105,13 @@ def state_of(owner: Owner, kind: Callable[[Owner], Kept]) -> Kept:
     `kind` is the key, so it is a class or a named function. Two threads that get here at once may each
     make one, and are both given the same.
     """
-    attributes = vars(owner)
-    states = attributes.get(_STATES)
+    states = getattr(owner, _STATES, None)
     if type(states) is not _States:
-        if states is not None:
-            attributes[_STATES] = _States()
-        states = attributes.setdefault(_STATES, _States())
-    return states[kind] if kind in states else states.setdefault(kind, kind(owner))
+        with _FIRST_STATE:
+            if type(states := getattr(owner, _STATES, None)) is not _States:
+                object.__setattr__(owner, _STATES, states := _States())
+    kept: Kept = states[kind] if kind in states else states.setdefault(kind, kind(owner))
+    return kept
 
 
 def _on_class(cls: type, name: str, call: AnyCallable, wrapped: Wrapped) -> object:
@@ -124,19 +135,16 @@ def _on_module(module: ModuleType, name: str, call: AnyCallable, wrapped: Wrappe
 
 
 def _on_instance(instance: object, name: str, call: AnyCallable, wrapped: Wrapped) -> object:
-    def of_its_class(*args: Any, **kwargs: Any) -> Any:
-        # Looked up on each call: vllm-ascend wraps methods of a class after the instance is built.
-        return getattr(type(instance), name)(instance, *args, **kwargs)
-
     def outer(*args: Any, **kwargs: Any) -> Any:
+        # Looked up on each call: vllm-ascend wraps methods of a class after the instance is built.
+        inner = MethodType(getattr(type(instance), name), instance) if is_method else current
         return call(inner, *args, **kwargs) if wrapped.is_on else inner(*args, **kwargs)
 
     current = getattr(instance, name)
-    is_method = name not in vars(instance) and inspect.ismethod(current) and current.__self__ is instance
-    inner = of_its_class if is_method else current
+    is_method = _own(instance, name) is None and inspect.ismethod(current) and current.__self__ is instance
     # For those who ask for its name or its signature.
     outer.__name__ = name
-    vars(outer)["__wrapped__"] = vars(of_its_class)["__wrapped__"] = current
+    vars(outer)["__wrapped__"] = current
     return outer
 
 
@@ -147,6 +155,8 @@ def _passing_on(wrapper: AnyCallable, own: int) -> AnyCallable:
         return wrapper
 
     def call(inner: AnyCallable, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and (count is None or len(args) <= own + count):
+            return wrapper(inner, *args)
         more = () if count is None else args[own + count :]
         unknown = {} if names is None or not kwargs else {n: kwargs.pop(n) for n in kwargs.keys() - names}
         if not (more or unknown):

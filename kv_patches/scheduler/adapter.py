@@ -196,7 +196,7 @@ class Adapter:
                 self.sat_out.after_resuming(batch)
                 runner_state.resume_as_new(self.scheduler, batch)
             self.sat_out.after_pass(batch)
-        if self.frees:
+        if self.frees and any(batch.num_common_prefix_blocks):
             self.frees.hide_common_prefix(batch)
         if self.overlap:
             self.flight.launch(batch)
@@ -254,15 +254,19 @@ class Adapter:
         else:
             results = update(batch, output, *args, **kwargs)
 
+        if self.failed_loads:
+            # Freed a step later, a batch would no longer be in the CPU's cache.
+            del self.failed_loads.landing
         if self.logprobs:
             self.logprobs.hold_back_undelivered(output, results, fates)
         if self.progress and self.progress.one_at_a_time:
             self.progress.note_outputs(results)
         if self.ownership and self.ownership.holds.by_request:
-            self.ownership.end_overdue_holds()
+            if self.ownership.holds.deadlines:
+                self.ownership.end_overdue_holds()
             if self.rules[POLLING] and not batch.total_num_scheduled_tokens:
                 self.ownership.rest_while_polling()
-        if self.frees:
+        if self.frees and self.frees.pending:
             self.frees.release_landed()
         if self.held:
             self.held.after_step()

@@ -129,6 +129,8 @@ class BlockOwnership:
     def __init__(self, scheduler: Scheduler) -> None:
         self.holds = Holds()
         self._scheduler = scheduler
+        self._judged: object = None
+        self._is_judging = False
 
     def finish(
         self, finish: Callable[[Request, bool], Result], request: Request, delay_free_blocks: bool = False
@@ -164,11 +166,15 @@ class BlockOwnership:
         loaded, saved = output.finished_recving, output.finished_sending
         if not (loaded or saved or self.holds.by_request):
             return take(output)
-        # Reports are judged after the connector has seen them, since it may add its own.
+        # Reports are judged after the connector has seen them, since it or another patch may add its own.
+        if self._judged is not (connector := self._scheduler.connector):
+            self._judged = connector
+            wrap(connector, "update_connector_output", self._judge)
+        self._is_judging = True
         try:
-            with wrap(self._scheduler.connector, "update_connector_output", self._judge):
-                return take(output)
+            return take(output)
         finally:
+            self._is_judging = False
             output.finished_recving, output.finished_sending = loaded, saved
 
     def _judge(
@@ -176,6 +182,8 @@ class BlockOwnership:
     ) -> None:
         output = connector_output
         update(output)
+        if not (self._is_judging and (output.finished_recving or output.finished_sending)):
+            return
         loaded = dict.fromkeys(output.finished_recving or ())
         saved = dict.fromkeys(output.finished_sending or ())
         output.finished_recving = [name for name in loaded if self._acts_on_load(name)]

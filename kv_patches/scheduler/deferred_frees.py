@@ -66,7 +66,7 @@ class DeferredFrees:
     def __init__(self, scheduler: Scheduler, flight: Flight) -> None:
         self._scheduler, self._manager, self._flight = scheduler, scheduler.kv_cache_manager, flight
         self._take, self._release = self._manager.block_pool.touch, self._manager.block_pool.free_blocks
-        self._deferred: deque[tuple[SchedulerOutput, list[Block]]] = deque()
+        self.pending: deque[tuple[SchedulerOutput, list[Block]]] = deque()
         """The last batch that may use some blocks, and the blocks in the order in which to free them."""
 
     def free_request(self, free: Callable[[Request], None], request: Request) -> None:
@@ -85,15 +85,15 @@ class DeferredFrees:
         if real := [block for block in blocks if not block.is_null]:
             DEFERRED_FREES.record("%d blocks stay taken for a step in flight", len(real))
             self._take(real)
-            self._deferred.append((self._flight.steps[-1].batch, real))
+            self.pending.append((self._flight.steps[-1].batch, real))
 
     def release_landed(self) -> None:
-        while self._deferred and self._flight.find(self._deferred[0][0]) is None:
-            self._release(self._deferred.popleft()[1])
+        while self.pending and self._flight.find(self.pending[0][0]) is None:
+            self._release(self.pending.popleft()[1])
 
     def deferred(self) -> list[Sequence[Block]]:
         """The blocks of each free that is deferred, here or by the engine."""
-        return [*releases.deferred_by_engine(self._scheduler), *(blocks for _, blocks in self._deferred)]
+        return [*releases.deferred_by_engine(self._scheduler), *(blocks for _, blocks in self.pending)]
 
     @contextmanager
     def in_the_pool(self) -> Iterator[None]:
@@ -114,7 +114,7 @@ class DeferredFrees:
 
     def hide_common_prefix(self, batch: SchedulerOutput) -> None:
         """Cascade attention goes by a block's count of references, which a deferred free adds to."""
-        if any(batch.num_common_prefix_blocks) and self.deferred():
+        if self.deferred():
             batch.num_common_prefix_blocks = [0] * len(batch.num_common_prefix_blocks)
 
 

@@ -40,14 +40,14 @@ class HeldTransfers:
         self._scheduler, self._holds = scheduler, holds
         self._left_behind = state_of(scheduler, blocks_left_behind)
         self._seen: dict[tuple[Request, Hold], _Seen] = {}
+        self._loads = releases.load_queue(scheduler)
         self._sizes = (0, 0, 0, 0)
         self._looked_at = 0.0
 
     def after_step(self) -> None:
-        scheduler = self._scheduler
         sizes = (
-            len(releases.load_queue(scheduler)),
-            len(scheduler.finished_recving_kv_req_ids),
+            len(self._loads),
+            len(self._scheduler.finished_recving_kv_req_ids),
             len(self._holds.by_request),
             len(self._left_behind),
         )

@@ -25,8 +25,8 @@ class Heartbeats(Protocol):
 
 
 def _tell_the_time(half: object) -> None:
-    def build(inner: Callable[[], NixlStep]) -> NixlStep:
-        step = inner()
+    def build(inner: Callable[[object], NixlStep], scheduler_output: object) -> NixlStep:
+        step = inner(scheduler_output)
         if step.reqs_to_send:
             vars(step)[_CLOCK] = time.perf_counter()
         return step
@@ -46,9 +46,9 @@ def _use_own_clock(worker: NixlWorker) -> None:
 
 
 def _end_in_any_order(worker: NixlWorker) -> None:
-    def start(inner: Callable[[], None]) -> None:
+    def start(inner: Callable[[NixlStep], None], metadata: NixlStep) -> None:
         """The worker stops at the first lease that has not ended."""
-        inner()
+        inner(metadata)
         ends = worker._reqs_to_send
         if ends and min(ends.values()) <= time.perf_counter():
             worker._reqs_to_send = dict(sorted(ends.items(), key=lambda lease: lease[1]))
@@ -67,12 +67,12 @@ def _renew_soon(half: Heartbeats) -> None:
 
 _ONE_CLOCK = ~releases.has("step", "scheduler_clock")
 HOOKS = (
-    *releases.on_each("scheduler", _tell_the_time, "build_connector_meta(...)", when=_ONE_CLOCK),
+    *releases.on_each("scheduler", _tell_the_time, "build_connector_meta(scheduler_output)", when=_ONE_CLOCK),
     *releases.on_each("worker", _use_own_clock, "start_load_kv(metadata)", "_reqs_to_send", when=_ONE_CLOCK),
     *releases.on_each(
         "worker",
         _end_in_any_order,
-        "start_load_kv(...)",
+        "start_load_kv(metadata)",
         "_reqs_to_send",
         when=releases.has("worker", "_send_heartbeats")
         & ~releases.has("worker", "_reap_expired_send_leases"),

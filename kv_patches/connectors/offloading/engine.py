@@ -108,17 +108,18 @@ class CopyResult(Protocol):
 
 
 def reports_by_job(planner: OffloadPlanner) -> bool:
-    return "_reqs_being_stored" not in vars(planner)
+    return not hasattr(planner, "_reqs_being_stored")
 
 
 def open_jobs(planner: OffloadPlanner) -> dict[int, OffloadJob]:
     """For a connector that `reports_by_job`."""
-    return vars(planner)["_jobs" if "_jobs" in vars(planner) else "_job_statuses"]
+    jobs: dict[int, OffloadJob] = getattr(planner, "_jobs" if hasattr(planner, "_jobs") else "_job_statuses")
+    return jobs
 
 
 def knows_allocations(planner: OffloadPlanner) -> bool:
     """From 0.23 it notes the blocks that a step is given, and leaves out or flushes the saves of those."""
-    return "_current_batch_allocated_block_ids" in vars(planner)
+    return hasattr(planner, "_current_batch_allocated_block_ids")
 
 
 def blocks_per_chunk(planner: OffloadPlanner) -> int:

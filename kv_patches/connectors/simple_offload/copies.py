@@ -45,7 +45,7 @@ class SimpleOffload:
         self._pool, self._planner = scheduler.kv_cache_manager.block_pool, planner
         # The lookup counts from the local hit, as if the request began there.
         groups = scheduler.kv_cache_manager.coordinator.single_type_managers
-        chunks = (vars(group).get("attention_chunk_size", 1) for group in groups)
+        chunks = (getattr(group, "attention_chunk_size", 1) for group in groups)
         self._aligned_to = math.lcm(*releases.block_sizes(scheduler), *chunks)
         wrap(planner, "get_num_new_matched_tokens", self._offer)
         wrap(planner, "_process_store_completion", self._publish)

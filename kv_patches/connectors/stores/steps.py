@@ -54,7 +54,7 @@ class StoreSteps:
         """A store that moves KV `by_layer` has other uses for its counts and tables, which stay its own."""
         self._scheduler, self._store, self._by_layer = scheduler, store, by_layer
         self._admitted: set[str] = set()
-        self._preempted: set[str] | None = vars(store).get("_preempted_req_ids")
+        self._preempted: set[str] | None = getattr(store, "_preempted_req_ids", None)
         wrap(store, "get_num_new_matched_tokens", _match)
         wrap(store, "update_state_after_alloc", self._admit)
         wrap(store, "build_connector_meta", self._build)

@@ -1,8 +1,11 @@
 """Makes this process a host for engine classes: no accelerator, no network, the plugin loaded."""
 
+import contextlib
 import importlib.util
 import os
+import random
 import socket
+from collections import deque
 
 ENVIRONMENT = {
     # Keeps hardware plugins out.
@@ -20,12 +23,27 @@ ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
     "HUMMING_DISABLE_PARALLEL_BUILD": "1",
 }
+_given_out: deque[int] = deque(maxlen=256)
+
+
+def free_ports(count: int) -> int:
+    """The first of `count` free loopback ports in a row.
+
+    They lie above Mooncake's range and below the kernel's, so nothing takes one before its server starts.
+    """
+    for _ in range(100):
+        first = random.SystemRandom().randrange(20000, 32000 - count)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            for port in range(first, first + count):
+                stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            if first not in _given_out:
+                _given_out.append(first)
+                return first
+    raise OSError(f"found no {count} free ports in a row on 127.0.0.1")
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return free_ports(1)
 
 
 def prepare(load_plugins: bool = True) -> None:

@@ -1,9 +1,6 @@
 """The transport between ranks in one process. It keeps a record of every copy."""
 
-import contextlib
 import ctypes
-import random
-import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -51,14 +48,3 @@ class CopyEngine:
 
     def _owner(self, address: int, length: int) -> Any:
         return next((owner for start, end, owner in self.regions if start <= address <= end - length), None)
-
-
-def free_ports(count: int) -> int:
-    """The first of `count` free loopback ports in a row, below the range that clients are given."""
-    for _ in range(100):
-        first = random.SystemRandom().randrange(12000, 32000 - count)
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            for port in range(first, first + count):
-                stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
-            return first
-    raise OSError(f"found no {count} free ports in a row on 127.0.0.1")

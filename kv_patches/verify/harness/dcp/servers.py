@@ -22,7 +22,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from kv_patches.dcp.layout import Layout
 from kv_patches.verify.harness.dcp.caches import LAYERS, ONE_CACHE_GROUP, Caches, Model
-from kv_patches.verify.harness.dcp.copy_engine import CopyEngine, free_ports
+from kv_patches.verify.harness.dcp.copy_engine import CopyEngine
+from kv_patches.verify.harness.host import free_ports
 
 if importlib.util.find_spec("mooncake") is None:
     sys.modules["mooncake.engine"] = SimpleNamespace(TransferEngine=CopyEngine)  # type: ignore[assignment]

@@ -21,9 +21,9 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from kv_patches.verify.harness import engine
-from kv_patches.verify.harness.dcp.copy_engine import free_ports
 from kv_patches.verify.harness.handoff.ascend import CLASSES, FOLDER, AscendScheduling
 from kv_patches.verify.harness.handoff.pairs import deaths_as_faults
+from kv_patches.verify.harness.host import free_ports
 from kv_patches.verify.harness.reports import stages
 from kv_patches.verify.harness.reports.decoder import only_rank, poll
 
