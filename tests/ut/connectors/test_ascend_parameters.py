@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 pytest.importorskip("vllm_ascend")
@@ -17,9 +19,10 @@ PROMPT = list(range(10))
 CALLBACK = {"do_remote_prefill": True, "metaserver": "http://127.0.0.1:1"}
 
 
-@pytest.fixture(params=PULLING)
+@pytest.fixture(params=list(itertools.product(PULLING, [False, True])), ids=str)
 def pair(request):
-    return AscendScheduling(request.param, "kv_producer"), AscendScheduling(request.param, "kv_consumer")
+    name, under_multi = request.param
+    return [AscendScheduling(name, role, under_multi=under_multi) for role in ("kv_producer", "kv_consumer")]
 
 
 @pytest.mark.parametrize("is_stock", [False, True])

@@ -12,6 +12,7 @@ from unittest import mock
 
 from vllm.distributed.kv_transfer.kv_connector import factory
 
+from kv_patches.scheduler.releases import leaf_connectors
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.driver import Driver
 from kv_patches.verify.harness.handoff.pairs import deaths_as_faults
@@ -45,12 +46,19 @@ def _without_threads_or_settings(module: ModuleType) -> contextlib.ExitStack:
 
 
 class AscendScheduling(Driver):
-    def __init__(self, name: str, role: str, setup: engine.Setup = _SETUP) -> None:
+    def __init__(self, name: str, role: str, setup: engine.Setup = _SETUP, under_multi: bool = False) -> None:
         file, class_name = CLASSES[name]
         module = importlib.import_module(f"{FOLDER}.{file}")
         sizes = {side: {"tp_size": 1, "dp_size": 1} for side in ("prefill", "decode")}
         transfer = {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": sizes}
         transfer |= setup.transfer or {}
+        if under_multi:
+            children = {**sizes, "connectors": [transfer]}
+            transfer = {
+                "kv_connector": "MultiConnector",
+                "kv_role": role,
+                "kv_connector_extra_config": children,
+            }
         with (
             _without_threads_or_settings(module),
             mock.patch.dict(
@@ -59,7 +67,8 @@ class AscendScheduling(Driver):
             mock.patch.object(factory, "supports_hma", return_value=True),
         ):
             super().__init__(dataclasses.replace(setup, transfer=transfer))
-        self.half = self.scheduler.connector.connector_scheduler
+        [connector] = leaf_connectors(self.scheduler.connector)
+        self.half = vars(connector)["connector_scheduler"]
         self.half._access_metaserver = mock.Mock()
         self.half._sending_thread = mock.Mock(get_and_clear_finished_requests=set)
         self._count = 0
@@ -75,7 +84,8 @@ class AscendScheduling(Driver):
             step = self.scheduler.schedule()
             outputs = [each for each in self.end_step(step) if each.request_id == name]
         hand_off = json.loads(json.dumps(outputs[0].kv_transfer_params)) if outputs else None
-        return step.num_scheduled_tokens.get(name, 0), step.kv_connector_metadata.requests.get(name), hand_off
+        [metadata] = getattr(step.kv_connector_metadata, "metadata", [step.kv_connector_metadata])
+        return step.num_scheduled_tokens.get(name, 0), metadata.requests.get(name), hand_off
 
     def hand_off(self, prompt: list[int]) -> Any:
         return self.send(prompt, {"do_remote_decode": True})[2]
