@@ -8,13 +8,14 @@ Here the decode server names its blocks first, and the proxy passes that on with
    the request ends, as it would send the done signal: a decode rank ignores a signal that is too early.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any, Protocol
 
 from kv_patches.connectors.ascend_layerwise import signals
 from kv_patches.connectors.handoff import fields, fingerprint, gate
-from kv_patches.connectors.handoff.check import BLOCKS, Decision, Extent, Pairing, Terms
+from kv_patches.connectors.handoff.check import BLOCKS, Decision, Pairing, Terms
 from kv_patches.connectors.handoff.fields import COUNT, PORT, TEXT, Params
 from kv_patches.connectors.handoff.prompts import HandedRequest
 from kv_patches.dcp.layout import MAX_STAGE_RANKS
@@ -40,7 +41,7 @@ FIELDS = {
 
 class _PushingSchedulerHalf(Protocol):
     vllm_config: Any
-    kv_cache_config: Any
+    block_size: list[int]
     executor: Executor
 
 
@@ -72,9 +73,13 @@ class _LayerwiseGate(gate.Gate):
             wrap(connector, "update_state_after_alloc", self._ask_proxy)
         super().__init__(connector, terms)
 
+    @property
+    def _is_hybrid(self) -> bool:
+        return getattr(self._half, "need_truncate", False)
+
     def _length(self, request: HandedRequest) -> int:
         """Of the KV that is sent. A hybrid model's lacks the last token."""
-        is_cut = getattr(self._half, "need_truncate", False) and request.num_prompt_tokens > 1
+        is_cut = self._is_hybrid and request.num_prompt_tokens > 1
         return request.num_prompt_tokens - is_cut
 
     def _ask_proxy(self, inner: Callable[[HandedRequest], None], request: HandedRequest) -> None:
@@ -96,19 +101,19 @@ class _LayerwiseGate(gate.Gate):
         return decision
 
     def _misfit(self, request: HandedRequest, params: Params) -> str | None:
-        from vllm.v1.kv_cache_interface import MambaSpec
-
-        length, groups = self._length(request), self._half.kv_cache_config.kv_cache_groups
+        length, groups = self._length(request), len(self._half.block_size)
         tables, sizes = params[BLOCKS], params["remote_block_size"]
-        if min(len(tables), len(sizes)) < len(groups):
-            return f"the decode server has fewer cache groups than this one's {len(groups)}"
+        if min(len(tables), len(sizes)) < groups:
+            return f"the decode server has fewer cache groups than this one's {groups}"
         ranks = params["remote_dcp_size"] * params["remote_pcp_size"]
-        for group, table, size in zip(groups, tables, sizes, strict=False):
-            # A decode server may take one block for draft tokens. Other layouts may take any number more.
-            spare = size if len(groups) == ranks == 1 else len(table) * size * ranks
-            extent = Extent(blocks=len(table), block_sizes=[size * ranks], lookahead=spare)
-            if not isinstance(group.kv_cache_spec, MambaSpec) and (reason := extent.misfit(length)):
-                return reason
+        drafts = self._half.vllm_config.speculative_config
+        for table, size in zip(tables, sizes, strict=False):
+            spare = len(table) - math.ceil(length / (size * ranks))
+            # The decode server drops a block of a hybrid model's table, and takes more for draft tokens.
+            is_short = spare < -self._is_hybrid
+            is_long = groups == ranks == 1 and spare > 1 + (drafts.num_speculative_tokens if drafts else 0)
+            if is_short or is_long:
+                return f"the hand-off has {len(table)} blocks, which does not fit a prompt of {length} tokens"
         if needed := params.get(fingerprint.FIELD):
             return fingerprint.mismatch(fingerprint.offered(self.prompt(request), length), needed)
         return None
@@ -128,9 +133,8 @@ HOOKS = (
         _LayerwiseGate,
         (
             *signals.SEAMS,
-            *members(_HALF, "vllm_config", "kv_cache_config", "executor"),
+            *members(_HALF, "vllm_config", "block_size", "executor"),
             f"{_HALF}._access_metaserver(url, message)",
-            "vllm.v1.kv_cache_interface:MambaSpec",
         ),
     ),
     expects(f"{signals.MODULE}:{_HALF}.need_truncate", where=release(ASCEND, ">=0.23")),

@@ -7,6 +7,7 @@ import importlib.util
 import json
 import os
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -189,15 +190,15 @@ def attention_layer(block_size: int, window: int | None, heads: int = 1) -> Any:
     return caches.KVCacheLayerConfig(config, caches.AttentionSpec(**shape))
 
 
-def _cache_group(name: str, block_size: int, window: int | None) -> Any:
+def cache_group(layers: Sequence[str], block_size: int, window: int | None = None) -> Any:
     layer = attention_layer(block_size, window)
     if hasattr(caches, "FullAttentionSpec"):
-        return caches.KVCacheGroupSpec([name], layer)
-    return caches.KVCacheGroup.from_layers({name: layer})
+        return caches.KVCacheGroupSpec(list(layers), layer)
+    return caches.KVCacheGroup.from_layers(dict.fromkeys(layers, layer))
 
 
 def make_cache_config(setup: Setup) -> Any:
-    groups = [_cache_group(f"layer.{i}", setup.block_size, window) for i, window in enumerate(setup.windows)]
+    groups = [cache_group([f"layer.{i}"], setup.block_size, window) for i, window in enumerate(setup.windows)]
     return caches.KVCacheConfig(num_blocks=setup.pool + 1, kv_cache_tensors=[], kv_cache_groups=groups)
 
 

@@ -12,6 +12,9 @@ def _cuts_twice(name: str) -> bool:
     if not hasattr(prefill.half, "need_truncate"):
         return False
     prefill.half.need_truncate = True
+    prefill.scheduler.kv_cache_config.hash_block_size = (
+        prefill.setup.block_size
+    )  # As 0.35's engine core does.
     params = {"do_remote_decode": True}
     if name == _LAYERWISE:
         decode = AscendScheduling(name, "kv_consumer")

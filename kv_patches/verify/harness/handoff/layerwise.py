@@ -76,7 +76,7 @@ class LayerwiseServer(AscendScheduling):
 
     def _start_rank(self, wire: Wire) -> Any:
         config, caches = self.scheduler.vllm_config, engine.make_cache_config(self.setup)
-        caches.kv_cache_groups[0].layer_names = list(LAYERS)
+        caches.kv_cache_groups = [engine.cache_group(LAYERS, self.setup.block_size)]
         settings = SimpleNamespace(pd_head_ratio=1, num_head_replica=1)
         with (
             only_rank(
@@ -163,6 +163,9 @@ class LayerwiseServer(AscendScheduling):
                     socket.connect(f"tcp://{HOST}:{self.worker.handshake_port}")
                     socket.send(msgspec.msgpack.encode((module.DONE_SENDING_MSG, "", 1, "")))
             thread.join(5)
+        # Each handshake leaves a context open, and the collector would hang on it.
+        for socket, _ in self.worker.remote_poller.sockets:
+            socket.context.destroy(linger=0)
 
 
 def _at_once(function: Callable[..., object], *args: object, **kwargs: object) -> object:
