@@ -11,7 +11,9 @@ judges each report, and the scheduler sees only those that it should act on. The
 import math
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from enum import Enum, auto
+from typing import Any
 
 from kv_patches.runtime import VLLM, Intervention, Message, logger, members, wrap
 from kv_patches.scheduler import releases
@@ -129,7 +131,8 @@ class BlockOwnership:
     def __init__(self, scheduler: Scheduler) -> None:
         self.holds = Holds()
         self._scheduler = scheduler
-        self._judged: object = None
+        self._on_connector = ExitStack()
+        self._outermost: object = None
         self._is_judging = False
 
     def finish(
@@ -166,16 +169,23 @@ class BlockOwnership:
         loaded, saved = output.finished_recving, output.finished_sending
         if not (loaded or saved or self.holds.by_request):
             return take(output)
-        # Reports are judged after the connector has seen them, since it or another patch may add its own.
-        if self._judged is not (connector := self._scheduler.connector):
-            self._judged = connector
-            wrap(connector, "update_connector_output", self._judge)
+        self._wrap_connector(self._scheduler.connector)
         self._is_judging = True
         try:
             return take(output)
         finally:
             self._is_judging = False
             output.finished_recving, output.finished_sending = loaded, saved
+
+    def _wrap_connector(self, connector: Any) -> None:
+        """Reports are judged after the connector and its wrappers, which may add their own.
+
+        The wrapper stays on while it is outermost: an engine that polls comes here every millisecond.
+        """
+        if connector.update_connector_output is not self._outermost:
+            self._on_connector.close()
+            self._on_connector.enter_context(wrap(connector, "update_connector_output", self._judge))
+            self._outermost = connector.update_connector_output
 
     def _judge(
         self, update: Callable[[KVConnectorOutput], None], connector_output: KVConnectorOutput

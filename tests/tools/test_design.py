@@ -28,6 +28,7 @@ NOT_THE_ENGINES = {
     *("check_xfer_state", "make_prepped_xfer", "prep_xfer_dlist"),  # NIXL's
     *("release_dlist_handle", "release_xfer_handle"),  # NIXL's
     "openapi",  # FastAPI's
+    "submit",  # concurrent.futures'
     "with_soft_pin",  # Mooncake's
     *("batch_is_exist", "batch_put_from_multi_buffers", "batch_get_into_multi_buffers", "group_ids"),  # too
     "batch_get_into_layers",  # MemCache's

@@ -185,7 +185,7 @@ def _drain(writer: Any) -> None:
             raise TimeoutError("the prefill rank is still writing after 30 s")
 
 
-class Fleet:
+class LayerwiseFleet:
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self.wire, self._stack = Wire(), stack
 
@@ -199,6 +199,6 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def fleet() -> Iterator[Fleet]:
+def fleet() -> Iterator[LayerwiseFleet]:
     with contextlib.ExitStack() as stack:
-        yield Fleet(stack)
+        yield LayerwiseFleet(stack)
