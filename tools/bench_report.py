@@ -36,8 +36,8 @@ def write(outputs: dict[str, str]) -> list[str]:
     results = {name: json.loads(output.strip().splitlines()[-1]) for name, output in outputs.items()}
     lines = [
         "# Benchmarks\n",
-        f"`make bench` writes this page and the chart. These figures are from one run on {os.cpu_count()} "
-        f"{platform.machine()} cores with no accelerator. Each ratio's two sides come from that run.\n",
+        f"`make bench` writes this page and the chart. These figures are from {os.cpu_count()} "
+        f"{platform.machine()} cores with no accelerator. Each ratio's two sides come from the same run.\n",
         "![The results as a chart](benchmarks.svg)\n",
     ]
     for name, found in results.items():

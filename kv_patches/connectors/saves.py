@@ -42,8 +42,8 @@ class Allocations:
     def follow(self, pool: BlockPool) -> None:
         wrap(pool, "get_new_blocks", self._note)
 
-    def _note(self, allocate: Callable[..., list[Block]], *args: object, **kwargs: object) -> list[Block]:
-        blocks = allocate(*args, **kwargs)
+    def _note(self, allocate: Callable[[int], list[Block]], num_blocks: int) -> list[Block]:
+        blocks = allocate(num_blocks)
         for block in blocks:
             self.blocks.append(block.block_id)
         return blocks

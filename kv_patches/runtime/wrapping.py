@@ -76,7 +76,7 @@ def wrap(target: object, name: str, wrapper: AnyCallable) -> Wrapped:
     elif isinstance(target, ModuleType):
         wrapped.install(_on_module(target, name, _passing_on(wrapper, 0), wrapped))
     else:
-        wrapped.install(_on_instance(target, name, _passing_on(wrapper, 0), wrapped))
+        wrapped.install(_on_instance(target, name, wrapper, wrapped))
     return wrapped
 
 
@@ -134,12 +134,18 @@ def _on_module(module: ModuleType, name: str, call: AnyCallable, wrapped: Wrappe
     return wrapt.FunctionWrapper(getattr(module, name), outer)
 
 
-def _on_instance(instance: object, name: str, call: AnyCallable, wrapped: Wrapped) -> object:
+def _on_instance(instance: object, name: str, wrapper: AnyCallable, wrapped: Wrapped) -> object:
     def outer(*args: Any, **kwargs: Any) -> Any:
         # Looked up on each call: vllm-ascend wraps methods of a class after the instance is built.
         inner = MethodType(getattr(type(instance), name), instance) if is_method else current
-        return call(inner, *args, **kwargs) if wrapped.is_on else inner(*args, **kwargs)
+        if not wrapped.is_on:
+            return inner(*args, **kwargs)
+        # These run in every step, where each Python call is worth a thousandth of the step.
+        if len(args) == 1 and takes_one and not kwargs:
+            return wrapper(inner, args[0])
+        return call(inner, *args, **kwargs)
 
+    call, takes_one = _passing_on(wrapper, 0), _taken_by(wrapper, 1)[0] != 0
     current = getattr(instance, name)
     is_method = _own(instance, name) is None and inspect.ismethod(current) and current.__self__ is instance
     # For those who ask for its name or its signature.

@@ -264,8 +264,8 @@ class Adapter:
         if self.ownership and self.ownership.holds.by_request:
             if self.ownership.holds.deadlines:
                 self.ownership.end_overdue_holds()
-            if self.rules[POLLING] and not batch.total_num_scheduled_tokens:
-                self.ownership.rest_while_polling()
+            if not batch.total_num_scheduled_tokens:
+                self.ownership.rest_while_polling(is_ours=self.rules[POLLING])
         if self.frees and self.frees.pending:
             self.frees.release_landed()
         if self.held:

@@ -125,7 +125,8 @@ class BlockOwnership:
         f"{releases.MANAGER}.get_blocks(request_id)",
         f"{releases.REQUEST}.kv_transfer_params",
         "vllm.v1.core.kv_cache_utils:KVCacheBlock.is_null",
-        "vllm.config.parallel:ParallelConfig.world_size",
+        "Scheduler.has_unfinished_requests()",
+        *members("vllm.config.parallel:ParallelConfig", "world_size", "data_parallel_size"),
     )
 
     def __init__(self, scheduler: Scheduler) -> None:
@@ -265,17 +266,21 @@ class BlockOwnership:
             return True
         return bool(self.holds.by_request) and self._scheduler.pause_state.name == "UNPAUSED"
 
-    def rest_while_polling(self) -> None:
-        """After an empty step. The engine yields to the connector's threads only for unfinished requests.
+    def rest_while_polling(self, is_ours: bool) -> None:
+        """After an empty step. 0.18 yields to the connector's threads only for unfinished requests.
+
+        A later release polls and rests by itself. The patches make each poll dearer, so it rests twice
+        as long, unless other DP ranks keep step with it.
 
         This is not a wrapper on the engine's loop, since Ray's actors run a copy of that without wrappers.
         """
-        if not self._scheduler.has_unfinished_requests():
+        is_alone = self._scheduler.vllm_config.parallel_config.data_parallel_size == 1
+        if (is_ours or is_alone) and not self._scheduler.has_unfinished_requests():
             time.sleep(0.001)
 
 
 _POLLING_SEAMS = (
-    *members("Scheduler", "has_finished_requests()", "has_unfinished_requests()", "pause_state"),
+    *members("Scheduler", "has_finished_requests()", "pause_state"),
     "vllm.v1.core.sched.interface:PauseState.UNPAUSED",
 )
 

@@ -85,10 +85,10 @@ class DeferredFrees:
         if real := [block for block in blocks if not block.is_null]:
             DEFERRED_FREES.record("%d blocks stay taken for a step in flight", len(real))
             self._take(real)
-            self.pending.append((self._flight.steps[-1].batch, real))
+            self.pending.append((self._flight.steps[-1], real))
 
     def release_landed(self) -> None:
-        while self.pending and self._flight.find(self.pending[0][0]) is None:
+        while self.pending and not self._flight.has(self.pending[0][0]):
             self._release(self.pending.popleft()[1])
 
     def deferred(self) -> list[Sequence[Block]]:

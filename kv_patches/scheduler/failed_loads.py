@@ -185,7 +185,7 @@ class FailedLoads:
         scheduler = self._scheduler
         pool = scheduler.kv_cache_manager.block_pool
         sizes, null = releases.block_sizes(scheduler), pool.null_block.block_id
-        tables = tables_in_use(scheduler, [self.landing, *(step.batch for step in self._flight.steps)])
+        tables = tables_in_use(scheduler, [self.landing, *self._flight.steps])
         found = trace(invalid_block_ids, tables, sizes, null)
         requests = [scheduler.requests[name] for name in found.valid_tokens if name in scheduler.requests]
         damaged = {request.request_id: request for request in requests if not request.is_finished()}

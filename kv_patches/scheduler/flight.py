@@ -11,7 +11,6 @@ the request has lost the state that the step was planned on. Then:
 """
 
 from collections import deque
-from dataclasses import dataclass, field
 from enum import IntEnum
 
 from kv_patches.scheduler.protocols import SchedulerOutput
@@ -25,51 +24,41 @@ class Fate(IntEnum):
     ORPHAN = 3
 
 
-@dataclass(slots=True)
-class Step:
-    batch: SchedulerOutput
-    fates: dict[str, Fate] = field(default_factory=dict)
-    """By request id, for the stale outputs alone."""
-
-
 class Flight:
     def __init__(self) -> None:
-        self.steps: deque[Step] = deque()
-        self.has_stale = False
+        self.steps: deque[SchedulerOutput] = deque()
+        self.stale: dict[int, dict[str, Fate]] = {}
+        """By the `id` of a step's batch, and then by request id. Only stale outputs are in it."""
 
     def launch(self, batch: SchedulerOutput) -> None:
         if batch.num_scheduled_tokens:
-            self.steps.append(Step(batch))
+            self.steps.append(batch)
 
-    def find(self, batch: SchedulerOutput) -> Step | None:
-        for step in self.steps:
-            if step.batch is batch:
-                return step
-        return None
+    def has(self, batch: SchedulerOutput) -> bool:
+        return any(step is batch for step in self.steps)
 
     def land(self, batch: SchedulerOutput) -> dict[str, Fate]:
         """Forgets the batch and any before it. Gives the fates of its stale outputs."""
         steps = self.steps
-        if not (steps and (steps[0].batch is batch or self.find(batch))):
+        if not (steps and (steps[0] is batch or self.has(batch))):
             return {}
-        while (step := steps.popleft()).batch is not batch:
-            pass
-        self.has_stale = self.has_stale and any(other.fates for other in steps)
-        return step.fates
+        while (step := steps.popleft()) is not batch:
+            self.stale.pop(id(step), None)
+        return self.stale.pop(id(batch), {})
 
     def mark(self, request_id: str, fate: Fate) -> None:
         """Makes all of the request's output in flight stale."""
         for step in self.steps:
-            if request_id in step.batch.num_scheduled_tokens:
-                step.fates[request_id] = max(fate, step.fates.get(request_id, fate))
-                self.has_stale = True
+            if request_id in step.num_scheduled_tokens:
+                fates = self.stale.setdefault(id(step), {})
+                fates[request_id] = max(fate, fates.get(request_id, fate))
 
     def kept(self) -> set[str]:
         """The requests that wait for a kept output."""
-        return {name for step in self.steps for name, fate in step.fates.items() if fate is Fate.KEEP}
+        return {name for fates in self.stale.values() for name in fates if fates[name] is Fate.KEEP}
 
     def awaits(self, request_id: str) -> bool:
-        return any(step.fates.get(request_id) is Fate.KEEP for step in self.steps)
+        return any(fates.get(request_id) is Fate.KEEP for fates in self.stale.values())
 
     def carries(self, request_id: str) -> bool:
-        return any(request_id in step.batch.num_scheduled_tokens for step in self.steps)
+        return any(request_id in step.num_scheduled_tokens for step in self.steps)

@@ -45,6 +45,8 @@ class HeldTransfers:
         self._looked_at = 0.0
 
     def after_step(self) -> None:
+        if not (self._seen or self._loads or self._holds.by_request or self._left_behind):
+            return
         sizes = (
             len(self._loads),
             len(self._scheduler.finished_recving_kv_req_ids),

@@ -124,7 +124,7 @@ class StaleOutputs:
                     self.decide(request, Cause.CACHE_RESET)
 
     def may_be_blocked(self, is_blocked: Callable[[Enum], bool], status: Enum) -> bool:
-        return (self._flight.has_stale and status.name == "PREEMPTED") or is_blocked(status)
+        return (bool(self._flight.stale) and status.name == "PREEMPTED") or is_blocked(status)
 
     def may_resume(self, promote: Callable[[Request], bool], request: Request) -> bool:
         if request.status.name == "PREEMPTED":
