@@ -120,9 +120,10 @@ class DiscardedSaves:
         self._keys: set[OffloadKey] = set()
         wrap(self._planner, "update_connector_output", self._note_failures)
         wrap(self._planner, "build_connector_meta", self._build)
+        self._by_job = engine.reports_by_job(self._planner)
 
     def _build(self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:
-        if not engine.reports_by_job(self._planner):
+        if not self._by_job:
             with self._discarding():  # It completes a preempted request's saves here.
                 return build(scheduler_output)
         metadata = build(scheduler_output)
@@ -135,17 +136,19 @@ class DiscardedSaves:
         reports = connector_output.kv_connector_worker_meta
         if connector_output.invalid_block_ids:
             self._keys.update(*self._open_saves())
-        elif reports is not None and (failed := vars(reports).get(FAILED)):
+        elif reports is not None and (failed := getattr(reports, FAILED, None)):
             jobs = engine.open_jobs(self._planner)
             self._keys.update(*(jobs[job_id].keys for job_id in failed if job_id in jobs))
+        if not self._keys:
+            return update(connector_output)
         with self._discarding():
-            update(connector_output)
+            return update(connector_output)
 
     def _discarding(self) -> AbstractContextManager[None]:
         return wrap(self._planner.manager, "complete_store", self._complete) if self._keys else nullcontext()
 
     def _open_saves(self) -> Iterable[Collection[OffloadKey]]:
-        if engine.reports_by_job(self._planner):
+        if self._by_job:
             return [job.keys for job in engine.open_jobs(self._planner).values() if job.is_store]
         return vars(self._planner)["_reqs_being_stored"].values()
 

@@ -36,6 +36,8 @@ class ReusedOffloadIds:
 
     def _build(self, build: Callable[[SchedulerOutput], Result], scheduler_output: SchedulerOutput) -> Result:
         """The step tells of the old request's finish, which the connector would take for the new one's."""
+        if not scheduler_output.finished_req_ids:
+            return build(scheduler_output)
         step, states = scheduler_output, self._planner._req_status
         if live := {
             name for name in step.finished_req_ids if name in states and not states[name].req.is_finished()
