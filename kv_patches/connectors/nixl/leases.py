@@ -38,6 +38,7 @@ from kv_patches.runtime import (
     logger,
     members,
     own_class,
+    state_of,
     wrap,
 )
 from kv_patches.scheduler.protocols import Request, Scheduler
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 
 LAPSED = Intervention("lapsed_leases", "NIXL reads that were discarded because their KV was no longer held")
 ASK_AGAIN_SECONDS = 1
+LOOK_AGAIN_SECONDS = 0.002
 # NIXL's states of a transfer, and two more. The worker logs any other than the first two as a failure.
 IN_PROGRESS, DONE = "PROC", "DONE"
 NOT_HELD, UNANSWERED = "KV_NO_LONGER_HELD", "LEASE_NOT_CONFIRMED"
@@ -57,6 +59,10 @@ Finish = tuple[bool, dict[str, object] | None]
 
 class Handshake(Protocol):
     agent_metadata_bytes: bytes
+
+
+class _ReadingConnector(Protocol):
+    connector_worker: NixlWorker | None
 
 
 _LISTENER: ContextVar[tuple[Container[RankKey], Callable[[bytes], bool]]] = ContextVar("listener")
@@ -113,6 +119,8 @@ class _LeasedRead:
     state: str = IN_PROGRESS
     landed_at: float | None = None
     next_question: float = 0
+    failure: str | Exception | None = None
+    """What NIXL said of it during a forward pass, until the worker asks."""
 
 
 class ConfirmedReads:
@@ -121,6 +129,7 @@ class ConfirmedReads:
     def __init__(self, worker: NixlWorker) -> None:
         self._worker, self._limit = worker, time_limit.seconds(worker)
         self._questions, self._numbers = Questions(), itertools.count()
+        self._next_look = 0.0
         self._posting: NixlLoad | None = None
         self._sources: dict[object, AgentName] = {}
         """By NIXL's handle for a list of descriptors."""
@@ -172,10 +181,29 @@ class ConfirmedReads:
         )
         return handle
 
+    def between_layers(self, inner: Callable[..., None], *args: object, **kwargs: object) -> None:
+        """The worker polls after the forward pass. A question that is asked during it saves a step."""
+        inner(*args, **kwargs)
+        if not self._reads or time.monotonic() < self._next_look:
+            return
+        for handle, read in self._reads.items():
+            if read.landed_at is None and read.failure is None:
+                try:
+                    state = self._worker.nixl_wrapper.check_xfer_state(handle)
+                    read.failure = None if state == IN_PROGRESS else state
+                except Exception as error:
+                    read.failure = error
+        self._next_look = time.monotonic() + LOOK_AGAIN_SECONDS
+
     def _check(self, inner: Callable[[object], str], handle: object) -> str:
         read = self._reads.get(handle)
         if read is None:
             return inner(handle)
+        failure, read.failure = read.failure, None
+        if isinstance(failure, Exception):
+            raise failure
+        if failure:
+            return failure
         now = time.monotonic()
         if read.landed_at is None:
             if (state := inner(handle)) != DONE:
@@ -212,6 +240,12 @@ class ConfirmedReads:
     def _shut_down(self, inner: Callable[[], None]) -> None:
         inner()
         self._questions.close()
+
+
+def _look_between_layers(connector: _ReadingConnector) -> None:
+    if connector.connector_worker is not None:
+        reads = state_of(connector.connector_worker, ConfirmedReads)
+        wrap(connector, "save_kv_layer", reads.between_layers)
 
 
 @contextlib.contextmanager
@@ -267,13 +301,14 @@ PATCH = Patch(
         *(hook for home in releases.HOMES for hook in _prefill_hooks(home)),
         *releases.on_each(
             "worker",
-            ConfirmedReads,
+            lambda worker: state_of(worker, ConfirmedReads),
             "_read_blocks_for_req(req_id, meta)",
             "shutdown()",
             "nixl_wrapper",
             "_remote_agents",
             *time_limit.SETTINGS,
         ),
+        *releases.on_each("connector", _look_between_layers, "connector_worker", "save_kv_layer(...)"),
         *lease_field.HOOKS,
         *expiry.HOOKS,
     ),

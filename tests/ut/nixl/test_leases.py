@@ -126,3 +126,34 @@ def test_a_handshake_for_a_rank_that_is_not_there_does_not_end_the_side_channel(
     work, hand_off = prefilled(fleet, prefill, "a")
     assert_load_failed(fleet.ask(wide, work, hand_off | {"tp_size": 2}))
     assert fleet.through(prefill, decode, job("b", 10, 4)).is_right
+
+
+def between_layers(node):
+    """As an attention layer does, in a forward pass that no CUDA graph has captured."""
+    for rank in node.server.executor.ranks:
+        rank.connector.save_kv_layer("layer.0", None, None)
+
+
+def test_a_read_that_lands_during_a_forward_pass_is_confirmed_in_that_step(fleet):
+    prefill, decode = fleet.start("kv_producer"), fleet.start("kv_consumer")
+    client = decode.send(*prefilled(fleet, prefill, "a"))
+    with fleet.network.congested():
+        [read] = fleet.posted_reads()
+    fleet.network.deliver()
+    between_layers(decode)
+    decode.step()
+    assert read.releases == 1
+    fleet.check_drained()
+    assert client.is_right
+
+
+def test_a_failure_that_shows_during_a_forward_pass_reaches_the_worker(fleet):
+    prefill, decode = fleet.start("kv_producer"), fleet.start("kv_consumer")
+    client = decode.send(*prefilled(fleet, prefill, "a"))
+    with fleet.network.congested():
+        [read] = fleet.posted_reads()
+    read.state = "NIXL_ERR_BACKEND"
+    between_layers(decode)
+    read.state = "DONE"
+    fleet.run(lambda: client.done)
+    assert_load_failed(client)
