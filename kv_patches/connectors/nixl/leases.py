@@ -242,10 +242,13 @@ class ConfirmedReads:
         self._questions.close()
 
 
+def _reads_of(worker: NixlWorker) -> ConfirmedReads:
+    return state_of(worker, ConfirmedReads)
+
+
 def _look_between_layers(connector: _ReadingConnector) -> None:
     if connector.connector_worker is not None:
-        reads = state_of(connector.connector_worker, ConfirmedReads)
-        wrap(connector, "save_kv_layer", reads.between_layers)
+        wrap(connector, "save_kv_layer", _reads_of(connector.connector_worker).between_layers)
 
 
 @contextlib.contextmanager
@@ -301,7 +304,7 @@ PATCH = Patch(
         *(hook for home in releases.HOMES for hook in _prefill_hooks(home)),
         *releases.on_each(
             "worker",
-            lambda worker: state_of(worker, ConfirmedReads),
+            _reads_of,
             "_read_blocks_for_req(req_id, meta)",
             "shutdown()",
             "nixl_wrapper",
