@@ -3,7 +3,8 @@
 A stock and a patched pair of `vllm serve` processes run on CPU with a tiny Llama and ample blocks, joined by
 NIXL over TCP. A round sends each pair the same 32 prompts of 40 to 400 tokens, 16 at a time, for 8 tokens
 each. The pairs take turns at going first, after a round of warm-up. The result is the median of the rounds'
-ratios. So small a model leaves the patches' share of a step as large as it can be.
+ratios. So small a model leaves the patches' share of a step as large as it can be. Two starts of the same
+servers can differ by a few percent.
 """
 
 import json
