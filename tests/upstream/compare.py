@@ -4,12 +4,14 @@
 
 The tests come from the installed release's source distribution, which `--fetch` downloads first,
 together with the packages that they need. Those that need an accelerator or a real model fail or
-skip both ways. It exits 1 if any test that passes with patches off does not pass with them on.
+skip both ways. It exits 1 if any test that passes with patches off does not pass with them on, unless
+`differences.py` says which patch differs and why, and the test passes with that patch left out.
 """
 
 import importlib.metadata
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,8 +20,10 @@ from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
+from kv_patches.catalogue import CATALOGUE
 from tests.e2e import tiny_model
 from tests.e2e.server import environment
+from tests.upstream.differences import DIFFERENCES
 from tools.environments import ROOT, sources, uv
 
 ENGINE = next(
@@ -51,7 +55,8 @@ MODELS = ("facebook/opt-125m", "Qwen/Qwen3-0.6B")
 
 
 def outcomes(folder, paths, patches):
-    report = folder / f"report-{patches}.xml"
+    report = folder / "report.xml"
+    report.unlink(missing_ok=True)
     plugins = "kv_patches" if ENGINE == "vllm-ascend" else "kv_patches,torch_cpu_platform"
     # A copy of the plugin, since the engine's `tests` package hides this one.
     shutil.copy(Path(__file__).with_name("plugin.py"), folder / "upstream_plugin.py")
@@ -70,6 +75,25 @@ def outcomes(folder, paths, patches):
     return found
 
 
+def explained(folder, paths, broken):
+    """For each known difference, those of its tests that pass without its patch."""
+    known = {each: [name for name in broken if re.search(each.tests, name)] for each in DIFFERENCES}
+    known = {each: names for each, names in known.items() if names}
+    if not known:
+        return {}
+    wanted = {name.partition("::")[2].partition("[")[0] for names in known.values() for name in names}
+    left_out = {patch for each in known for patch in each.patches}
+    # A rule still runs while another patch needs it.
+    while more := {each.name for each in CATALOGUE.patches if left_out & set(each.needs)} - left_out:
+        left_out |= more
+    selection = ",".join(["all", *(f"-{patch}" for patch in left_out)])
+    without = outcomes(folder, [*paths, "-k", " or ".join(wanted)], selection)
+    return {
+        each: [n for n in names if without.get(n, ("absent",))[0] == "passed"]
+        for each, names in known.items()
+    }
+
+
 def main(arguments):
     release = importlib.metadata.version(ENGINE)
     tree = sources(ENGINE, release)
@@ -85,6 +109,8 @@ def main(arguments):
             tiny_model.write(folder / model)
         paths = arguments or [path for path in SUITES[ENGINE] if (folder / path).exists()]
         off, on = (outcomes(folder, paths, patches) for patches in "01")
+        broken = [name for name in off if off[name][0] == "passed" != on.get(name, ("absent",))[0]]
+        differences = explained(folder, paths, broken)
     for label, found in (("off", off), ("on", on)):
         print(f"{ENGINE} {release}, patches {label}: {dict(Counter(result for result, _ in found.values()))}")
     causes = Counter(
@@ -92,7 +118,9 @@ def main(arguments):
     )
     for cause, count in causes.most_common(8):
         print(f"  {count} do not pass on stock here: {cause}")
-    broken = [name for name, (result, _) in off.items() if result == "passed" != on.get(name, ("absent",))[0]]
+    for each, names in differences.items():
+        print(f"  {len(names)} differ by {', '.join(each.patches)}: {each.reason}")
+        broken = [name for name in broken if name not in names]
     for name in broken:
         print(f"\nPasses only with patches off: {name}\n{on.get(name, ('', 'not collected'))[1][-1200:]}")
     return 1 if broken or not any(result == "passed" for result, _ in off.values()) else 0

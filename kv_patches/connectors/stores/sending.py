@@ -6,6 +6,7 @@
 """
 
 import bisect
+import contextlib
 import functools
 import queue
 from collections.abc import Callable, Sequence
@@ -59,13 +60,15 @@ class QueuedSaves:
 
     @property
     def is_cancelled(self) -> bool:
-        return self.holds.saves[0].cancelled
+        return bool(self.holds.saves) and self.holds.saves[0].cancelled
 
     def put(
         self, put: Callable[..., object], keys: list[str], addresses: Addresses, sizes: Addresses
     ) -> dict[int, int]:
         """The store's result for each key that was not left out, by index, if it gives results."""
-        with self.holds.reading(self.holds.saves[0], self._blocks(addresses)) as readable:
+        saving = self.holds.saves
+        everything = contextlib.nullcontext(list(range(len(keys))))
+        with self.holds.reading(saving[0], self._blocks(addresses)) if saving else everything as readable:
             if len(readable) < len(keys):
                 saves.SKIPPED.record("%d of %d blocks are not stored", len(keys) - len(readable), len(keys))
             columns: tuple[Sequence[object], ...] = (keys, addresses, sizes)
@@ -93,6 +96,9 @@ def _queue(add: Callable[[StoreJob], None], thread: SendingThread, request: Stor
 
 def _run(run: Callable[[StoreJob], None], thread: SendingThread, req_meta: StoreJob) -> None:
     queued = state_of(thread, QueuedSaves)
+    if not queued.holds.saves:
+        run(req_meta)  # The engines' own tests run a job that was never queued.
+        return
     queued.is_counted_off = not hasattr(thread, _COUNT_OFF)
     try:
         if queued.is_cancelled:
