@@ -141,11 +141,13 @@ def _write_layer(inner: Callable[[_LayerTask], None], writer: _LayerWriter, send
 
 def _apply(module: ModuleType) -> None:
     wrap(own_class(module, _WORKER), "update_decoder_info", _shake_hands_again)
+
+
+def _follow_signals(module: ModuleType) -> None:
     wrap(own_class(module, _WORKER), "send_done_send_signal", _on_signal)
 
 
-def _apply_with_checks(module: ModuleType) -> None:
-    wrap(own_class(module, _WORKER), "update_decoder_info", _shake_hands_again)
+def _check_signals(module: ModuleType) -> None:
     wrap(own_class(module, _WORKER), "update_decoder_info", _note_failed_handshake)
     wrap(own_class(module, _WORKER), "send_done_send_signal", _on_unchecked_signal)
     wrap(own_class(module, _WRITER), "__init__", _check_writes)
@@ -167,6 +169,7 @@ _CHECK_SEAMS = (
 _CHECKS_WRITES = defines(f"{signals.MODULE}:SendTask.failed_requests")
 _FLAGGED_SIGNAL = f"{_WORKER}.send_done_send_signal(req_id, req_meta, group_idx, trans_flag)"
 HOOKS = (
-    Hook(signals.MODULE, _apply, (*_SEAMS, _FLAGGED_SIGNAL), _CHECKS_WRITES),
-    Hook(signals.MODULE, _apply_with_checks, (*_SEAMS, *_CHECK_SEAMS), ~_CHECKS_WRITES),
+    Hook(signals.MODULE, _apply, _SEAMS),
+    Hook(signals.MODULE, _follow_signals, (_FLAGGED_SIGNAL,), _CHECKS_WRITES),
+    Hook(signals.MODULE, _check_signals, _CHECK_SEAMS, ~_CHECKS_WRITES),
 )
