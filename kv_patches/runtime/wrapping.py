@@ -8,6 +8,7 @@ Neither calls `vars` on an instance. That gives it a dictionary, which slows eve
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from types import FunctionType, MethodType, ModuleType
@@ -19,6 +20,7 @@ Owner = TypeVar("Owner")
 Kept = TypeVar("Kept")
 AnyCallable = Callable[..., Any]
 
+_ANY_NUMBER = sys.maxsize
 _STATES = "_kv_patches"
 _FIRST_STATE = threading.RLock()
 
@@ -72,9 +74,9 @@ def wrap(target: object, name: str, wrapper: AnyCallable) -> Wrapped:
     """
     wrapped = Wrapped(target, name)
     if isinstance(target, type):
-        wrapped.install(_on_class(target, name, _passing_on(wrapper, 1), wrapped))
+        wrapped.install(_on_class(target, name, wrapper, wrapped))
     elif isinstance(target, ModuleType):
-        wrapped.install(_on_module(target, name, _passing_on(wrapper, 0), wrapped))
+        wrapped.install(_on_module(target, name, wrapper, wrapped))
     else:
         wrapped.install(_on_instance(target, name, wrapper, wrapped))
     return wrapped
@@ -82,7 +84,7 @@ def wrap(target: object, name: str, wrapper: AnyCallable) -> Wrapped:
 
 def with_arguments(wrapper: AnyCallable) -> AnyCallable:
     """Makes `wrapper(inner, instance, *args)` a wrapper in wrapt's form. Patches use `wrap` instead."""
-    call = _passing_on(wrapper, 1)
+    _, call = _passing_on(wrapper, 1)
 
     @functools.wraps(wrapper)
     def from_wrapt(*given: Any) -> Any:
@@ -114,22 +116,27 @@ def state_of(owner: Owner, kind: Callable[[Owner], Kept]) -> Kept:
     return kept
 
 
-def _on_class(cls: type, name: str, call: AnyCallable, wrapped: Wrapped) -> object:
+def _on_class(cls: type, name: str, wrapper: AnyCallable, wrapped: Wrapped) -> object:
     _, _, original = wrapt.resolve_path(cls, name)
     is_inherited = name not in vars(cls) and isinstance(original, FunctionType)
+    most, passing_on = _passing_on(wrapper, 1)
 
     def outer(inner: AnyCallable, instance: Any, args: Any, kwargs: Any) -> Any:
         if is_inherited and isinstance(instance, cls):
             # A base class may be wrapped later, and a subclass may put another base in between.
             inner = getattr(super(cls, instance), name)
-        return call(inner, instance, *args, **kwargs) if wrapped.is_on else inner(*args, **kwargs)
+        if not wrapped.is_on:
+            return inner(*args, **kwargs)
+        return (passing_on if kwargs or len(args) > most else wrapper)(inner, instance, *args, **kwargs)
 
     return wrapt.FunctionWrapper(original, outer)
 
 
-def _on_module(module: ModuleType, name: str, call: AnyCallable, wrapped: Wrapped) -> object:
+def _on_module(module: ModuleType, name: str, wrapper: AnyCallable, wrapped: Wrapped) -> object:
+    _, passing_on = _passing_on(wrapper, 0)
+
     def outer(inner: AnyCallable, _: object, args: Any, kwargs: Any) -> Any:
-        return call(inner, *args, **kwargs) if wrapped.is_on else inner(*args, **kwargs)
+        return passing_on(inner, *args, **kwargs) if wrapped.is_on else inner(*args, **kwargs)
 
     return wrapt.FunctionWrapper(getattr(module, name), outer)
 
@@ -140,12 +147,12 @@ def _on_instance(instance: object, name: str, wrapper: AnyCallable, wrapped: Wra
         inner = MethodType(getattr(type(instance), name), instance) if is_method else current
         if not wrapped.is_on:
             return inner(*args, **kwargs)
-        # These run in every step, where each Python call is worth a thousandth of the step.
-        if len(args) == 1 and takes_one and not kwargs:
-            return wrapper(inner, args[0])
-        return call(inner, *args, **kwargs)
+        if kwargs or len(args) > most:
+            return passing_on(inner, *args, **kwargs)
+        # Python makes a call with no star more cheaply, and most that run in every step have one argument.
+        return wrapper(inner, args[0]) if len(args) == 1 else wrapper(inner, *args)
 
-    call, takes_one = _passing_on(wrapper, 0), _taken_by(wrapper, 1)[0] != 0
+    most, passing_on = _passing_on(wrapper, 0)
     current = getattr(instance, name)
     is_method = _own(instance, name) is None and inspect.ismethod(current) and current.__self__ is instance
     # For those who ask for its name or its signature.
@@ -154,27 +161,26 @@ def _on_instance(instance: object, name: str, wrapper: AnyCallable, wrapped: Wra
     return outer
 
 
-def _passing_on(wrapper: AnyCallable, own: int) -> AnyCallable:
-    """`wrapper`, made to take any arguments. It takes `inner` and `own` more before the engine's."""
+def _passing_on(wrapper: AnyCallable, own: int) -> tuple[int, AnyCallable]:
+    """How many of the engine's arguments `wrapper` takes by position, and `wrapper` made to take any.
+
+    It takes `inner` and `own` more before the engine's.
+    """
     count, names = _taken_by(wrapper, 1 + own)
-    if count is None and names is None:
-        return wrapper
 
     def call(inner: AnyCallable, /, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and (count is None or len(args) <= own + count):
-            return wrapper(inner, *args)
-        more = () if count is None else args[own + count :]
+        more = args[own + count :]
         unknown = {} if names is None or not kwargs else {n: kwargs.pop(n) for n in kwargs.keys() - names}
         if not (more or unknown):
             return wrapper(inner, *args, **kwargs)
         taken = len(args) - len(more)
         return wrapper(_with_the_rest(inner, taken - own, more, unknown), *args[:taken], **kwargs)
 
-    return call
+    return count, wrapper if count == _ANY_NUMBER and names is None else call
 
 
-def _taken_by(wrapper: AnyCallable, leading: int) -> tuple[int | None, frozenset[str] | None]:
-    """How many arguments it takes by position after `leading`, and which by name. None stands for any."""
+def _taken_by(wrapper: AnyCallable, leading: int) -> tuple[int, frozenset[str] | None]:
+    """How many arguments it takes by position after `leading`, and which by name (None for any)."""
     function: Any = wrapper
     preset: dict[str, Any] = {}
     if isinstance(function, functools.partial):
@@ -185,12 +191,12 @@ def _taken_by(wrapper: AnyCallable, leading: int) -> tuple[int | None, frozenset
     # The code, since `inspect.signature` is too slow for a wrapper that is put on at every step.
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
-        return None, None
+        return _ANY_NUMBER, None
     positional = code.co_varnames[leading : code.co_argcount]
     by_name = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
     count = min((positional.index(name) for name in preset if name in positional), default=len(positional))
     return (
-        None if code.co_flags & inspect.CO_VARARGS else count,
+        _ANY_NUMBER if code.co_flags & inspect.CO_VARARGS else count,
         None
         if code.co_flags & inspect.CO_VARKEYWORDS
         else frozenset(positional + by_name).difference(preset),

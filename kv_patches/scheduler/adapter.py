@@ -233,11 +233,9 @@ class Adapter:
 
     def _update_from_output(
         self,
-        update: Callable[..., OutputsByClient],
+        update: Callable[[SchedulerOutput, ModelRunnerOutput], OutputsByClient],
         scheduler_output: SchedulerOutput,
         model_runner_output: ModelRunnerOutput,
-        *args: Any,
-        **kwargs: Any,
     ) -> OutputsByClient:
         batch, output = scheduler_output, model_runner_output
         fates = self.stale.just_landed = self.flight.land(batch)
@@ -250,9 +248,9 @@ class Adapter:
 
         if fates:
             with self.stale.keeping(batch, output):
-                results = update(self.stale.without_dropped(batch), output, *args, **kwargs)
+                results = update(self.stale.without_dropped(batch), output)
         else:
-            results = update(batch, output, *args, **kwargs)
+            results = update(batch, output)
 
         if self.failed_loads:
             # Freed a step later, a batch would no longer be in the CPU's cache.

@@ -11,6 +11,7 @@ transfer. The shared empty output is never modified.
 """
 
 import copy
+import functools
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import ClassVar, Protocol
@@ -161,7 +162,7 @@ def _close_failures_too(module: ModuleType) -> None:
 
 
 def _after_report(
-    inner: Callable[[RankReport], None], scheduler: ReportedScheduler, kv_connector_output: RankReport
+    scheduler: ReportedScheduler, inner: Callable[[RankReport], None], kv_connector_output: RankReport
 ) -> None:
     inner(kv_connector_output)
     report, counts = RankCounts.latest
@@ -170,7 +171,13 @@ def _after_report(
 
 
 def _patch_scheduler(module: ModuleType) -> None:
-    wrap(own_class(module, "Scheduler"), "_update_from_kv_xfer_finished", _after_report)
+    def build(
+        init: Callable[..., None], scheduler: ReportedScheduler, *args: object, **kwargs: object
+    ) -> None:
+        init(*args, **kwargs)
+        wrap(scheduler, "_update_from_kv_xfer_finished", functools.partial(_after_report, scheduler))
+
+    wrap(own_class(module, "Scheduler"), "__init__", build)
 
 
 PATCH = Patch(
@@ -205,6 +212,7 @@ PATCH = Patch(
             "vllm.v1.core.sched.scheduler",
             _patch_scheduler,
             seams=(
+                "Scheduler.__init__(...)",
                 "Scheduler._update_from_kv_xfer_finished(kv_connector_output)",
                 "Scheduler.requests",
                 "Scheduler.finished_recving_kv_req_ids",
