@@ -156,11 +156,7 @@ class LMCacheRequests:
             self._end_lookups()
         metadata = build(scheduler_output)
         if metadata.requests:
-            metadata.requests = [
-                each
-                for each in metadata.requests
-                if each.direction != "STORE" or self._may_save(each.request_id, each.op, scheduler_output)
-            ]
+            metadata.requests = self._without_unsound_saves(metadata.requests, scheduler_output)
             self._doubtful.clear()
         return metadata
 
@@ -172,19 +168,29 @@ class LMCacheRequests:
     def _doubt(self, job: _RequestOperation, cause: sync_loads.LoadingStep) -> None:
         self._doubtful.add(job.request_id)
 
-    def _may_save(self, request_id: str, save: _Operation, step: SchedulerOutput) -> bool:
-        size, request = self._connector.vllm_block_size, self._scheduler.requests[request_id]
-        computed = request.num_computed_tokens + step.num_scheduled_tokens[request_id]
-        if save.end > computed or request_id in self._doubtful:
-            # A later step saves them.
-            self._connector.request_trackers[request_id].num_stored_blocks = save.start // size
-            return False
-        if self._has_window:
-            table = self._scheduler.kv_cache_manager.get_block_ids(request_id)[0]
-            if NULL_BLOCK in table[save.start // size : save.end // size]:
-                saves.SKIPPED.record("blocks of request %r have left its window", request_id)
-                return False
-        return True
+    def _without_unsound_saves(
+        self, jobs: list[_RequestOperation], step: SchedulerOutput
+    ) -> list[_RequestOperation]:
+        kept, requests, scheduled = [], self._scheduler.requests, step.num_scheduled_tokens
+        for job in jobs:
+            name = job.request_id
+            if job.direction != "STORE":
+                kept.append(job)
+            elif job.op.end > requests[name].num_computed_tokens + scheduled[name] or name in self._doubtful:
+                self._leave_for_a_later_step(job)
+            elif self._has_window and self._has_left_window(job):
+                saves.SKIPPED.record("blocks of request %r have left its window", name)
+            else:
+                kept.append(job)
+        return kept
+
+    def _leave_for_a_later_step(self, save: _RequestOperation) -> None:
+        tracker = self._connector.request_trackers[save.request_id]
+        tracker.num_stored_blocks = save.op.start // self._connector.vllm_block_size
+
+    def _has_left_window(self, save: _RequestOperation) -> bool:
+        size, [table, *_] = self._connector.vllm_block_size, self._saved_tables(save)
+        return NULL_BLOCK in table[save.op.start // size : save.op.end // size]
 
 
 class LMCacheHolds(SaveHolds):

@@ -52,17 +52,16 @@ class OffloadSaves:
         self._forgets_at_finish = hasattr(self._planner, "_maybe_cleanup_finished_req") and releases.is_kind(
             self._planner.manager, "Tiering"
         )
-        wrap(self._planner, "build_connector_meta", self._build)
+        wrap(self._planner, "update_state_after_alloc", self._admit)
         wrap(self._planner, "request_finished", self._finish)
         if self._windows:
             wrap(self._planner.manager, "prepare_store", self._save_held_chunks)
 
-    def _build(self, build: Callable[[SchedulerOutput], Result], scheduler_output: SchedulerOutput) -> Result:
-        for new in scheduler_output.scheduled_new_reqs:
-            # It comes with its whole table, also if it is a session's next turn.
-            for group in self._planner._req_status[new.req_id].group_states:
-                group.block_ids.clear()
-        return build(scheduler_output)
+    def _admit(self, admit: Callable[[Request], None], request: Request) -> None:
+        """Its first step comes with its whole table, also if it is a session's next turn."""
+        for group in self._planner._req_status[request.request_id].group_states:
+            group.block_ids.clear()
+        admit(request)
 
     def _finish(self, finish: Callable[[Request], Result], request: Request) -> Result:
         state = self._planner._req_status.get(request.request_id)
@@ -143,11 +142,16 @@ def _start_by_dictionaries(scheduler: Scheduler, connector: OffloadConnector) ->
     wrap(connector.connector_scheduler, "build_connector_meta", build)
 
 
-_WINDOW_SEAMS = (*releases.WINDOW_SEAMS, f"{PLANNER}.build_connector_meta(scheduler_output)")
+_DICTIONARY_SEAMS = (
+    *releases.WINDOW_SEAMS,
+    *members(
+        PLANNER, "build_connector_meta(scheduler_output)", "_next_stored_block_idx", "block_size_factor"
+    ),
+)
 _SEAMS = (
     *engine.STATE_SEAMS,
-    *_WINDOW_SEAMS,
-    *members(PLANNER, "manager", "request_finished(request, ...)"),
+    *releases.WINDOW_SEAMS,
+    *members(PLANNER, "manager", "update_state_after_alloc(request, ...)", "request_finished(request, ...)"),
     *members(f"{STATES}:RequestGroupState", "block_ids", "offload_keys"),
     f"{STATES}:RequestOffloadState.req_context",
     f"{STATES}:OffloadingManager.prepare_store(keys, req_context, ...)",
@@ -168,12 +172,7 @@ PATCH = Patch(
     not_needed={},
     hooks=(
         saves.scheduler_hook(CONNECTOR, OffloadSaves, _SEAMS, when=~BY_DICTIONARIES & ~_TAKES_WHOLE_TABLES),
-        saves.scheduler_hook(
-            CONNECTOR,
-            _start_by_dictionaries,
-            (*_WINDOW_SEAMS, *members(PLANNER, "_next_stored_block_idx", "block_size_factor")),
-            when=BY_DICTIONARIES,
-        ),
+        saves.scheduler_hook(CONNECTOR, _start_by_dictionaries, _DICTIONARY_SEAMS, when=BY_DICTIONARIES),
         saves.sessions_hook(CONNECTOR),
         *holds.HOOKS,
         *reused_ids.HOOKS,

@@ -67,20 +67,19 @@ class SimpleOffload:
         *details: list[object] | None,
     ) -> None:
         gpu, cpu = self._pool.blocks, self._planner.cpu_block_pool.blocks
-        pairs = list(zip(gpu_block_ids, cpu_block_ids, strict=True))
-        # From 0.30 the CPU's block gets its hash only now.
-        are_right = [
-            gpu[source].block_hash and cpu[target].block_hash in (None, gpu[source].block_hash)
-            for source, target in pairs
-        ]
+        are_right = []
+        for source, target in zip(gpu_block_ids, cpu_block_ids, strict=True):
+            # From 0.30 the CPU's block gets its hash only now.
+            is_right = (key := gpu[source].block_hash) and cpu[target].block_hash in (None, key)
+            are_right.append(is_right)
+            if not is_right:
+                cpu[target].reset_hash()
+                self._planner.cpu_block_pool.free_blocks([cpu[target]])
+                self._pool.free_blocks([gpu[source]])
         if all(are_right):
             return publish(gpu_block_ids, cpu_block_ids, *details)
-        wrong = [pair for pair, is_right in zip(pairs, are_right, strict=True) if not is_right]
-        saves.SKIPPED.record("%d of %d blocks lost their hash during their save", len(wrong), len(pairs))
-        for source, target in wrong:
-            cpu[target].reset_hash()
-            self._planner.cpu_block_pool.free_blocks([cpu[target]])
-            self._pool.free_blocks([gpu[source]])
+        wrong = sum(not each for each in are_right)
+        saves.SKIPPED.record("%d of %d blocks lost their hash during their save", wrong, len(are_right))
         columns: tuple[Sequence[object] | None, ...] = (gpu_block_ids, cpu_block_ids, *details)
         return publish(*(each and list(itertools.compress(each, are_right)) for each in columns))
 
