@@ -7,21 +7,25 @@ The figure is the blocks that the patched server loads, over those that stock lo
 has a model with a sliding window beside full attention, and two blocks under each key.
 
 Step: a stock and a patched server decode 256 requests and save their blocks. They are timed as in
-`scheduler_step`.
+`scheduler_step`. The forks of one process share its addresses, which moves all of their ratios by up to a
+percent. So the result is the mean of six runs in fresh processes, and its standard error is theirs.
 """
 
 import contextlib
 import functools
 import json
 import logging
+import multiprocessing
+import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from random import Random
 
 from benchmarks import paired_steps
 from kv_patches.verify.harness import host
 
-RUNNING, PAIRS, STEPS = 256, 24, 32
+RUNNING, RUNS, PAIRS, STEPS = 256, 6, 10, 32
 
 
 def caches():
@@ -105,13 +109,28 @@ def patched_loaded_blocks(name):
     return loaded_blocks(name)
 
 
-def main():
+def one_run():
+    """For each cache: the ratio of the hit rates, and that of the steps with stock's time."""
     host.prepare(load_plugins=False)
     logging.disable(logging.WARNING)
-    results = []
+    found = {}
     for name in caches():
         hits = paired_steps.in_a_fork(patched_loaded_blocks, name) / loaded_blocks(name)
-        step, note = paired_steps.compare(functools.partial(Decoding, name), PAIRS, STEPS)
+        samples = paired_steps.measure(functools.partial(Decoding, name), PAIRS, STEPS)
+        found[name] = hits, tuple(map(statistics.mean, zip(*samples, strict=True)))
+    return found
+
+
+def in_a_fresh_process(function):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function).result()
+
+
+def main():
+    runs, results = [in_a_fresh_process(one_run) for _ in range(RUNS)], []
+    for name in runs[0]:
+        hit_ratios, samples = zip(*(run[name] for run in runs), strict=True)
+        hits, (step, note) = min(hit_ratios), paired_steps.summary(samples)
         results += [
             {"name": f"Hit rate, {name}", "ratio": hits, "target": 0.98, "better": "higher"},
             {

@@ -58,12 +58,16 @@ def one_pair(build, steps):
     return statistics.median(ours / theirs for theirs, ours in times), statistics.median(t for t, _ in times)
 
 
-def compare(build, pairs, steps):
-    """The mean of the pairs' ratios, and a note on its precision and on stock's time."""
+def measure(build, pairs, steps):
+    """For each pair, its ratio and stock's time."""
     # As in a server, only the first process reads the engine's source.
     os.environ[CHECKED] = in_a_fork(turn_on)
-    ratios, times = zip(*(one_pair(build, steps) for _ in range(pairs)), strict=True)
-    error, stock_ms = statistics.stdev(ratios) / pairs**0.5, statistics.median(times) / 1e6
-    return statistics.mean(
-        ratios
-    ), f"stock takes {stock_ms:.1f} ms, and the ratio's standard error is {error:.3f}"
+    return [one_pair(build, steps) for _ in range(pairs)]
+
+
+def summary(samples):
+    """The mean of the ratios, and a note on its precision and on stock's time."""
+    ratios, times = zip(*samples, strict=True)
+    error, stock_ms = statistics.stdev(ratios) / len(ratios) ** 0.5, statistics.median(times) / 1e6
+    note = f"stock takes {stock_ms:.1f} ms, and the ratio's standard error is {error:.3f}"
+    return statistics.mean(ratios), note

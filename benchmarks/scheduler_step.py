@@ -103,7 +103,8 @@ def main():
     Decoding(1).prepare()  # So that no fork has to import the engine.
     results = []
     for running, (pairs, steps) in RUNS.items():
-        ratio, note = paired_steps.compare(functools.partial(Decoding, running), pairs, steps)
+        samples = paired_steps.measure(functools.partial(Decoding, running), pairs, steps)
+        ratio, note = paired_steps.summary(samples)
         name = f"Scheduler step, {running:,} running"
         results.append({"name": name, "ratio": ratio, "target": 1.01, "note": f"{name}: {note}."})
     paired_steps.turn_on()
