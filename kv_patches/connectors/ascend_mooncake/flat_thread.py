@@ -118,7 +118,7 @@ class FlatTasks(TaskMaker):
         pulls = [(stage * part.head_parts + part.head_offset, part.head_parts) for part in parts]
         return TaskContents(copies, pulls)
 
-    def queue(self, **task: Any) -> None:
+    def queue(self, task: dict[str, Any]) -> None:
         [(offset, count)] = task["group_pulls"] or [(0, 1)]
         destination = task["local_block_ids"]
         rows = _FlatRows(destination[0])

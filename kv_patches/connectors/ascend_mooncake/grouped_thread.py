@@ -140,7 +140,7 @@ class GroupedTasks(TaskMaker):
             pulls[transfer_group] = self._module.GroupPull(transfer_group, offset, count, stage, is_last)
         return TaskContents(list(copies.values()), list(pulls.values()))
 
-    def queue(self, **task: Any) -> None:
+    def queue(self, task: dict[str, Any]) -> None:
         if not self._joins_heads_last:
             task.pop("shard_idx", None)
         self._worker.kv_recv_thread.add_request(**task)

@@ -43,16 +43,20 @@ def _first_rank(worker: ConnectorWorker, pair: Pair, request_id: str) -> int:
     return worker._get_selected_pcp_rank(request_id, prefill.pcp) * prefill.tp if prefill.pcp > 1 else 0
 
 
-def _chosen_ranks(worker: ConnectorWorker, pair: Pair, heads: int, request_id: str) -> list[int]:
-    """The ranks of a stage that keep the request's KV of this many heads, in the order of their heads."""
-    tp, first = pair.prefill.tp, _first_rank(worker, pair, request_id)
-    # Any number of pulls names the same ranks, in the same order.
-    hybrid = (heads, tp, False) if releases.picks_ranks_by_group(worker) else ()
-    try:
-        lists = worker._get_remote_ranks_for_req(request_id, tp, *hybrid)
-    except ValueError as error:
-        raise Unservable(f"the engine cannot pick ranks of {pair.prefill}: {error}") from error
-    return [first + rank for ranks in lists for rank in ranks if rank < tp]
+def _chooser(worker: ConnectorWorker, pair: Pair, heads: int) -> Callable[[str], list[int]]:
+    """From a request's id to the ranks of a stage that keep its KV of this many heads, in their order."""
+    tp = pair.prefill.tp
+    arguments = releases.rank_choice_arguments(worker, heads, tp)
+
+    def choose(request_id: str) -> list[int]:
+        first = _first_rank(worker, pair, request_id)
+        try:
+            lists = worker._get_remote_ranks_for_req(request_id, *arguments)
+        except ValueError as error:
+            raise Unservable(f"the engine cannot pick ranks of {pair.prefill}: {error}") from error
+        return [first + rank for ranks in lists for rank in ranks if rank < tp]
+
+    return choose
 
 
 def _route_each_group(worker: ConnectorWorker, tasks: TaskMaker, pair: Pair, request_id: str) -> list[Task]:
@@ -60,7 +64,7 @@ def _route_each_group(worker: ConnectorWorker, tasks: TaskMaker, pair: Pair, req
     holders = (
         range(first, first + pair.prefill.tp)
         if group.kind is Kind.STATE
-        else _chosen_ranks(worker, pair, group.heads, request_id)
+        else _chooser(worker, pair, group.heads)(request_id)
         for group in pair.groups
     )
     return tasks.of(pair, tuple(map(tuple, holders)), 0)
@@ -68,15 +72,15 @@ def _route_each_group(worker: ConnectorWorker, tasks: TaskMaker, pair: Pair, req
 
 def _route_once(worker: ConnectorWorker, tasks: TaskMaker, pair: Pair) -> Router:
     """Two requests differ only in which replica has each head, so one is routed and its ranks replaced."""
-    heads, size = pair.groups[0].heads, pair.prefill.stage_size
-    sample = _chosen_ranks(worker, pair, heads, "")
+    choose, size = _chooser(worker, pair, pair.groups[0].heads), pair.prefill.stage_size
+    sample = choose("")
     routed = [
         (rank - rank % size, sample.index(rank % size), signals, contents)
         for rank, signals, contents in tasks.of(pair, (tuple(sample),) * len(pair.groups), 0)
     ]
 
     def route(request_id: str) -> list[Task]:
-        chosen = _chosen_ranks(worker, pair, heads, request_id)
+        chosen = choose(request_id)
         return [(stage + chosen[index], signals, contents) for stage, index, signals, contents in routed]
 
     return route

@@ -59,25 +59,26 @@ class PrefillServer:
             destination = DestinationRows(local)
             destination.pair, destination.new_blocks = self.pair, meta.local_block_ids
             port, (host, engine_id) = meta.remote_port + rank, self._nodes[rank]
-            self._tasks.queue(
-                request_id=request_id,
-                remote_request_id=meta.remote_request_id,
-                local_block_ids=destination,
-                remote_block_ids=tuple(remote),
-                group_pulls=group_pulls,
-                remote_engine_id=engine_id,
-                remote_host=host,
-                remote_handshake_port=port,
-                remote_block_size=meta.remote_block_size,
+            task = {
+                "request_id": request_id,
+                "remote_request_id": meta.remote_request_id,
+                "local_block_ids": destination,
+                "remote_block_ids": tuple(remote),
+                "group_pulls": group_pulls,
+                "remote_engine_id": engine_id,
+                "remote_host": host,
+                "remote_handshake_port": port,
+                "remote_block_size": meta.remote_block_size,
                 # A rank that is given no count waits for one signal.
-                remote_port_send_num={port: {"num": signals, "host": host}} if signals > 1 else None,
-                num_computed_tokens=transfer.start,
-                all_task_done=index == len(tasks) - 1,
-                shard_idx=index,
-                local_block_ids_replicate_k=local_k,
-                remote_block_ids_replicate_k=remote_k,
+                "remote_port_send_num": {port: {"num": signals, "host": host}} if signals > 1 else None,
+                "num_computed_tokens": transfer.start,
+                "all_task_done": index == len(tasks) - 1,
+                "shard_idx": index,
+                "local_block_ids_replicate_k": local_k,
+                "remote_block_ids_replicate_k": remote_k,
                 **options,
-            )
+            }
+            self._tasks.queue(task)
 
     def _locate(self, meta: ReqMeta) -> None:
         """The engine's own lookup assumes one kv_port on both sides, so it comes second."""

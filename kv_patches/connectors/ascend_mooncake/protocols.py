@@ -131,6 +131,7 @@ class ConnectorWorker(Protocol):
     _prefill_tp_size: int
     _prefill_pp_size: int
     _decode_tp_size: int
+    _is_hma_required: bool
     _get_remote_ranks_for_req: Callable[..., list[list[int]]]
     _get_remote_host_info_by_port: Callable[..., tuple[str, str]]
 

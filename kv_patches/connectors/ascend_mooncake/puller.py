@@ -134,19 +134,20 @@ class Puller:
         nothing = DestinationRows([[]])
         nothing.new_blocks = ()
         for port in mine:
-            self._tasks.queue(
+            task = {
                 # Under its own id, the thread would report the request's load a second time.
-                request_id=f"{request_id} (release)",
-                remote_request_id=meta.remote_request_id,
-                local_block_ids=nothing,
-                remote_block_ids=([],),
-                group_pulls=[],
-                remote_engine_id="",
-                remote_host=ports[port],
-                remote_handshake_port=port,
-                all_task_done=port == mine[-1],
+                "request_id": f"{request_id} (release)",
+                "remote_request_id": meta.remote_request_id,
+                "local_block_ids": nothing,
+                "remote_block_ids": ([],),
+                "group_pulls": [],
+                "remote_engine_id": "",
+                "remote_host": ports[port],
+                "remote_handshake_port": port,
+                "all_task_done": port == mine[-1],
                 **unawaited,
-            )
+            }
+            self._tasks.queue(task)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned and self._worker.tp_rank == self._worker.pcp_rank == 0:

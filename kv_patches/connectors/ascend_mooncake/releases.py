@@ -107,8 +107,14 @@ def can_split_state(worker: ConnectorWorker) -> bool:
     return "linear_key_head_dim" in dir(worker.vllm_config.model_config.hf_text_config)
 
 
-def picks_ranks_by_group(worker: ConnectorWorker) -> bool:
-    return vars(worker).get("_is_hma_required", False)
+def rank_choice_arguments(worker: ConnectorWorker, heads: int, tp: int) -> tuple[int | None, ...]:
+    """For `_get_remote_ranks_for_req`, after the id. It chooses by cache group only on a hybrid model.
+
+    Any number of pulls names the same ranks in the same order, and `tp` pulls do so in the fewest lists.
+    """
+    if has_flat_thread(worker):
+        return (tp,)
+    return (tp, heads, tp, False) if worker._is_hma_required else (tp, None, tp)
 
 
 def dcp_spans_pcp(worker: ConnectorWorker) -> bool:

@@ -74,7 +74,7 @@ class TaskMaker(ABC):
     def _make_contents(self, pair: Pair, stage: int, parts: tuple[Part, ...]) -> TaskContents: ...
 
     @abstractmethod
-    def queue(self, **task: Any) -> None:
+    def queue(self, task: dict[str, Any]) -> None:
         """Takes the arguments of the newest releases' `add_request`."""
 
     def read_request(self, meta: ReqMeta) -> ReqMeta:
