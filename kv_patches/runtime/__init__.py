@@ -7,13 +7,14 @@ from kv_patches.runtime.log import logger
 from kv_patches.runtime.patch import Cure, Hook, Patch, own_class
 from kv_patches.runtime.seams import members
 from kv_patches.runtime.signs import Sign, defines, mentions, release
-from kv_patches.runtime.wrapping import state_of, with_arguments, wrap
+from kv_patches.runtime.wrapping import Forwarder, state_of, with_arguments, wrap
 
 __all__ = [
     "ASCEND",
     "OMNI",
     "VLLM",
     "Cure",
+    "Forwarder",
     "Hook",
     "Intervention",
     "Message",

@@ -95,6 +95,19 @@ def with_arguments(wrapper: AnyCallable) -> AnyCallable:
     return from_wrapt
 
 
+class Forwarder:
+    """Stands for an object that cannot be wrapped, since it is compiled or others share it.
+
+    What is set or wrapped on this one stays here. Every other attribute is the object's.
+    """
+
+    def __init__(self, target: object) -> None:
+        self._target = target
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._target, name)
+
+
 class _States(dict[object, Any]):
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """The process that reads a pickle may not have the package."""

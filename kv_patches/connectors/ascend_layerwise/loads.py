@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 from kv_patches.connectors import abandoned_loads, load_failures
 from kv_patches.connectors.ascend_layerwise import signals
-from kv_patches.runtime import Hook, logger, members, own_class, state_of, wrap
+from kv_patches.runtime import Forwarder, Hook, logger, members, own_class, state_of, wrap
 
 _WORKER, _LISTENER = "MooncakeLayerwiseConnectorWorker", "KVCacheRecvingLayerThread"
 
@@ -54,15 +54,13 @@ def _failures(listener: object) -> deque[str]:
     return deque()
 
 
-class _SignalSocket:
+class _SignalSocket(Forwarder):
     """Stands for a decode rank's socket, and shows the stock loop each failed signal as a done signal."""
 
     def __init__(self, listener: _SignalListener, socket: Any) -> None:
+        super().__init__(socket)
         self._listener, self._socket = listener, socket
         self._failed: set[str] = set()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._socket, name)
 
     def recv_multipart(self) -> list[bytes]:
         import msgspec

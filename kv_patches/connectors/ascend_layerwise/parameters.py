@@ -16,14 +16,12 @@ from typing import Any, Protocol
 from kv_patches.connectors.ascend_layerwise import signals
 from kv_patches.connectors.handoff import fields, fingerprint, gate
 from kv_patches.connectors.handoff.check import BLOCKS, Decision, Pairing, Terms
-from kv_patches.connectors.handoff.fields import COUNT, PORT, TEXT, Params
+from kv_patches.connectors.handoff.fields import COUNT, PORT, RANKS, TEXT, Params
 from kv_patches.connectors.handoff.prompts import HandedRequest
-from kv_patches.dcp.layout import MAX_STAGE_RANKS
 from kv_patches.runtime import ASCEND, members, release, state_of, wrap
 from kv_patches.scheduler.releases import expects
 
 _HALF = "MooncakeLayerwiseConnectorScheduler"
-_RANKS = fields.whole_number(1, MAX_STAGE_RANKS)
 FIELDS = {
     BLOCKS: fields.BLOCK_TABLES,
     "remote_engine_id": TEXT,
@@ -31,9 +29,9 @@ FIELDS = {
     "remote_port": PORT,
     "remote_cached_tokens": COUNT,
     "remote_block_size": fields.list_of(fields.whole_number(1)),
-    "remote_tp_size": _RANKS,
-    "remote_dcp_size": _RANKS,
-    "remote_pcp_size": _RANKS,
+    "remote_tp_size": RANKS,
+    "remote_dcp_size": RANKS,
+    "remote_pcp_size": RANKS,
     fingerprint.FIELD: fingerprint.TYPE,
 }
 """What the proxy passes on to the prefill server."""

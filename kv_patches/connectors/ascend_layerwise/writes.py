@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from kv_patches.connectors.ascend_layerwise import signals
-from kv_patches.runtime import Hook, defines, members, own_class, state_of, wrap
+from kv_patches.runtime import Forwarder, Hook, defines, members, own_class, state_of, wrap
 
 REMEMBERED = 4096
 """An aborted request sends no signal, so its failure is only forgotten in time."""
@@ -41,16 +41,14 @@ class _PushingWorker(Protocol):
     handshake_port: int
 
 
-class _CheckedWrites:
+class _CheckedWrites(Forwarder):
     """Of one prefill rank. It stands for the transfer engine, to see which writes fail."""
 
     def __init__(self, writer: _LayerWriter) -> None:
+        super().__init__(writer.engine)
         self._engine, writer.engine = writer.engine, self
         self._requests: dict[str, _Destination] = {}
         self.failed: OrderedDict[str, bool] = OrderedDict()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
 
     def note(self, request_ids: Iterable[str]) -> None:
         self.failed.update(dict.fromkeys(request_ids, True))

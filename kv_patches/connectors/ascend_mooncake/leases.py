@@ -30,6 +30,7 @@ from typing import Any, NamedTuple, Protocol, TypedDict
 from kv_patches.connectors import load_failures
 from kv_patches.runtime import (
     ASCEND,
+    Forwarder,
     Hook,
     Intervention,
     Message,
@@ -103,15 +104,13 @@ def _left_to_others(tracker: object) -> OrderedDict[str, bool]:
     return OrderedDict()
 
 
-class _AnsweringSocket:
+class _AnsweringSocket(Forwarder):
     """Stands for a prefill rank's socket, and keeps the questions from the stock loop."""
 
     def __init__(self, thread: _AnsweringThread, socket: Any) -> None:
+        super().__init__(socket)
         self._thread, self._socket = thread, socket
         self._readers: OrderedDict[str, object] = OrderedDict()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._socket, name)
 
     def recv_multipart(self) -> list[bytes]:
         import msgspec
@@ -146,17 +145,15 @@ class _RunningTask(threading.local):
     task: _ReadTask | None = None
 
 
-class HoldChecks:
+class HoldChecks(Forwarder):
     """Of one decode rank. It stands for the transfer engine, so that a check fails as a read does."""
 
     def __init__(self, thread: _ReadingThread) -> None:
+        super().__init__(thread.engine)
         self._thread, self._engine, self._running = thread, thread.engine, _RunningTask()
         self._sockets: dict[str, Any] = {}
         self._heard: dict[tuple[str, int], tuple[float, bool]] = {}
         """When each prefill rank last answered, and whether it is patched."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
 
     def run(self, handle: Callable[[_ReadTask], None], req_meta: _ReadTask) -> None:
         heard_at, _ = self._heard.get(

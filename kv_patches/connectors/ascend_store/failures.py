@@ -19,8 +19,19 @@ from typing import Protocol
 from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_store import late_puts, releases
 from kv_patches.connectors.stores import gets, lookups, outages
-from kv_patches.connectors.stores.engine import JOB_SEAMS, Forwarder, StoreJob, StoreMetadata
-from kv_patches.runtime import ASCEND, Hook, Message, Patch, logger, members, own_class, state_of, wrap
+from kv_patches.connectors.stores.engine import JOB_SEAMS, StoreJob, StoreMetadata
+from kv_patches.runtime import (
+    ASCEND,
+    Forwarder,
+    Hook,
+    Message,
+    Patch,
+    logger,
+    members,
+    own_class,
+    state_of,
+    wrap,
+)
 
 _WORKER, _THREAD = "KVPoolWorker", "KVCacheStoreRecvingThread"
 _CLIENTS = {"batch_get_into_multi_buffers": gets.any_negative, "batch_get_into_layers": gets.any_but_zero}

@@ -8,8 +8,7 @@ Rule: a save reads a block only while the block holds the KV of the save's key, 
 
 from kv_patches.connectors.ascend_store import releases
 from kv_patches.connectors.stores import sending
-from kv_patches.connectors.stores.engine import Forwarder
-from kv_patches.runtime import ASCEND, Patch, state_of, wrap
+from kv_patches.runtime import ASCEND, Forwarder, Patch, state_of, wrap
 
 
 def _guard(thread: sending.SendingThread) -> None:

@@ -15,8 +15,7 @@ from typing import Any, Protocol
 from kv_patches.connectors.ascend_layerwise import parameters as layerwise
 from kv_patches.connectors.handoff import fields, fingerprint, gate
 from kv_patches.connectors.handoff.check import BLOCKS, Extent, Pairing, Terms
-from kv_patches.connectors.handoff.fields import COUNT, PORT, TEXT, Params, omissible, optional
-from kv_patches.dcp.layout import MAX_STAGE_RANKS
+from kv_patches.connectors.handoff.fields import COUNT, PORT, RANKS, TEXT, Params, omissible, optional
 from kv_patches.runtime import ASCEND, Message, Patch, defines, members, release
 from kv_patches.scheduler.releases import expects
 
@@ -30,7 +29,6 @@ def _is_node(entry: object) -> bool:
     return isinstance(entry, dict) and not fields.malformed(entry, named)
 
 
-RANKS = fields.whole_number(1, MAX_STAGE_RANKS)
 NODES = fields.map_of("a host, an engine_id and a handshake_port for each rank", _is_node)
 _ADDRESS = {"remote_engine_id": TEXT, "remote_host": TEXT, "remote_port": PORT}
 FIELDS = {

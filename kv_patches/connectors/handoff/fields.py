@@ -9,6 +9,8 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kv_patches.dcp.layout import MAX_STAGE_RANKS
+
 MAX_PORT = 65535
 _LISTS = (list, tuple)
 
@@ -65,6 +67,7 @@ def _is_port(value: object) -> bool:
 TEXT = FieldType("text", lambda value: type(value) is str and value)
 NUMBER = FieldType("a number", lambda value: type(value) in (int, float) and abs(value) <= sys.float_info.max)
 COUNT = whole_number(0)
+RANKS = whole_number(1, MAX_STAGE_RANKS)
 PORT = whole_number(1, MAX_PORT)
 PORT_OR_DIGITS = FieldType(PORT.description, _is_port)
 BLOCK_TABLES = FieldType("a list of block ids for each cache group", _are_block_tables)

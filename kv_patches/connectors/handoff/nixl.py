@@ -14,7 +14,6 @@ from typing import Any, Protocol
 from kv_patches.connectors.handoff import fields, fingerprint, gate
 from kv_patches.connectors.handoff.check import BLOCKS, Extent, Pairing, Terms
 from kv_patches.connectors.handoff.fields import COUNT, NUMBER, TEXT, Params, omissible, optional
-from kv_patches.dcp.layout import MAX_STAGE_RANKS
 from kv_patches.runtime import VLLM, Hook, Message, Patch, Side, Sign, defines, members, release
 from kv_patches.scheduler.releases import expects
 
@@ -23,7 +22,7 @@ _SINGLE, _CONNECTOR = f"{_PACKAGE}.nixl_connector", f"{_PACKAGE}.nixl.connector"
 _PACKAGED = f"{_PACKAGE}.nixl.scheduler:NixlConnectorScheduler"
 _PULLING = f"{_PACKAGE}.nixl.pull_scheduler:NixlPullConnectorScheduler"
 
-_RANKS = omissible(fields.whole_number(1, MAX_STAGE_RANKS))
+_RANKS = omissible(fields.RANKS)
 FIELDS = {
     "remote_engine_id": TEXT,
     "remote_request_id": TEXT,

@@ -11,9 +11,9 @@
 import asyncio
 import re
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
-from kv_patches.runtime import Intervention, logger, state_of
+from kv_patches.runtime import Forwarder, Intervention, logger, state_of
 
 SLOW_SERVER_S = 14.0
 REGISTERING_S = 3.0
@@ -33,17 +33,14 @@ class AskingWorker(Protocol):
     async def _connect_to_prefiller_bootstrap(self, remote_bootstrap_addr: str) -> None: ...
 
 
-class _Listing:
+class _Listing(Forwarder):
     """Stands in for the worker in its own query, which would put the result to use unchecked."""
 
     def __init__(self, worker: AskingWorker, address: str) -> None:
-        self._worker = worker
+        super().__init__(worker)
         self._remote_agents: dict[str, Workers] = {}
         self._tp_size: dict[str, int] = {}
         self._pending_bootstrap_queries = {address: asyncio.Event()}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._worker, name)
 
 
 def _dp_suffix(engine_id: str) -> str:

@@ -17,8 +17,8 @@ from typing import Any, Protocol
 from kv_patches.connectors import load_failures, saves
 from kv_patches.connectors.mooncake_store import releases
 from kv_patches.connectors.stores import gets, lookups, outages, sync_loads
-from kv_patches.connectors.stores.engine import JOB_SEAMS, Forwarder, StoreJob
-from kv_patches.runtime import VLLM, Hook, Message, Patch, Sign, logger, members, own_class, wrap
+from kv_patches.connectors.stores.engine import JOB_SEAMS, StoreJob
+from kv_patches.runtime import VLLM, Forwarder, Hook, Message, Patch, Sign, logger, members, own_class, wrap
 from kv_patches.scheduler.protocols import Scheduler
 from kv_patches.scheduler.releases import leaf_connectors
 

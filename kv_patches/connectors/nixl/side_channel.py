@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from kv_patches.connectors.nixl.protocols import RankKey
-from kv_patches.runtime import logger
+from kv_patches.runtime import Forwarder, logger
 
 if TYPE_CHECKING:
     import zmq
@@ -22,16 +22,14 @@ _IDLE_SECONDS = 60
 Address = tuple[str, int]
 
 
-class ListenerSocket:
+class ListenerSocket(Forwarder):
     """Stands in for the listener's socket, which gets only the handshakes that it survives."""
 
     def __init__(
         self, socket: "zmq.Socket[bytes]", ranks: Container[RankKey], is_held: Callable[[bytes], bool]
     ) -> None:
+        super().__init__(socket)
         self._socket, self._ranks, self._is_held = socket, ranks, is_held
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._socket, name)
 
     def recv_multipart(self) -> Sequence[bytes]:
         while True:

@@ -44,13 +44,3 @@ def set_tables(job: StoreJob, tables: Tables) -> None:
         vars(job)["block_ids_by_group"] = list(tables)
     else:
         job.block_ids = tuple(tables) if isinstance(job.block_ids, tuple) else tables[0]
-
-
-class Forwarder:
-    """Stands for a store's client. That is compiled, so its own methods cannot be wrapped."""
-
-    def __init__(self, client: object) -> None:
-        self._client = client
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._client, name)

@@ -15,8 +15,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors.stores.engine import Forwarder
-from kv_patches.runtime import Hook, Intervention, Sign, logger, members, own_class, wrap
+from kv_patches.runtime import Forwarder, Hook, Intervention, Sign, logger, members, own_class, wrap
 
 UNANSWERED = Intervention(
     "unanswered_lookups", "Lookups that counted as misses, since the store did not answer"

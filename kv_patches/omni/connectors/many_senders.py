@@ -26,6 +26,7 @@ from kv_patches.omni.connectors.metadata import Malformed, resolve, whole_number
 from kv_patches.runtime import (
     OMNI,
     Cure,
+    Forwarder,
     Hook,
     Intervention,
     Patch,
@@ -128,14 +129,12 @@ def _register_rank(
     logger.info("kv-patches: sender rank %r is at %r, port %r", sender_rank, sender_host, sender_zmq_port)
 
 
-class _WithDefaultSender:
+class _WithDefaultSender(Forwarder):
     """A connector as it would be with another default sender. Threads share the real one."""
 
     def __init__(self, connector: TransferEngineConnector, host: str, port: int) -> None:
-        self._connector, self.sender_host, self.sender_zmq_port = connector, host, port
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._connector, name)
+        super().__init__(connector)
+        self.sender_host, self.sender_zmq_port = host, port
 
 
 def _ask_as_default(
