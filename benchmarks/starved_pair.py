@@ -5,13 +5,18 @@ TCP. The prefill server has 24 blocks of 32 tokens. A round sends 64 prompts of 
 at a time, for 8 tokens each. An answer is correct if it equals a single server's, and lost if it is
 wrong, an error, or not there in 10 s; stock's rate depends on that limit. The pairs that do not hang
 take turns, round by round, after one round of warm-up. Stock runs last and alone, since a hung pair
-keeps its processors busy. vLLM 0.27.1 has upstream's fix.
+keeps its processors busy.
+
+vLLM 0.27.1 has upstream's fix, whose counterpart is the `scheduler` area. With every patch on, each pull
+is also checked and its peer watched, which 0.27.1 does not do. So small a model makes the share of that work
+as large as it can be.
 """
 
 import json
 import os
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +24,7 @@ from tests.e2e import tiny_model
 from tests.e2e.pair import DecodeServer, Pair, PrefillServer, Single, ask_all
 from tests.e2e.server import running
 
-ROUNDS = 8
+ROUNDS = 24
 STOCK_ROUNDS = 2
 STARVED = ("--num-gpu-blocks-override", 24, "--long-prefill-token-threshold", 64)
 # A prompt is sent once for its expected answer, and must not be found in the cache afterwards.
@@ -62,11 +67,14 @@ def main(model):
     stock = contender("stock 0.26.0", model)
     synchronous = contender("stock 0.26.0, --no-async-scheduling", model, "--no-async-scheduling")
     patched = contender("patched 0.26.0", model, patches="1")
+    one_area = contender("patched 0.26.0, scheduler area alone", model, patches="scheduler")
     upstream = contender("stock 0.27.1", model, program=os.environ["VLLM_WITH_UPSTREAM_FIX"])
-    sound = [synchronous, patched, upstream]
+    sound = [synchronous, patched, one_area, upstream]
     warm_up, *rounds = [tiny_model.prompts(64, seed=seed) for seed in range(1 + ROUNDS)]
 
-    with running(*synchronous.servers), running(*patched.servers), running(*upstream.servers):
+    with ExitStack() as pairs:
+        for each in sound:
+            pairs.enter_context(running(*each.servers))
         expected = [ask_all(Single(synchronous.servers[1]).complete, prompts) for prompts in rounds]
         for each in sound:
             ask_all(Pair(*each.servers).complete, warm_up)
@@ -89,6 +97,7 @@ def main(model):
             "ratio": patched.rate / upstream.rate,
             "target": 0.95,
         },
+        {"name": "The same, scheduler area alone", "ratio": one_area.rate / upstream.rate, "target": None},
         {"name": "Share of requests answered, patched", "ratio": patched.correct / patched.sent, "target": 1},
     ]
     results[0]["contenders"] = rows
