@@ -6,7 +6,8 @@ But it trusts that such a block holds its hash's KV, and it drops the reference 
 Rules:
 1. A copy starts after the work that is queued on the model's stream.
 2. A saved block is offered only if it still has its hash. A failed load takes that away.
-3. An idle engine steps until its saves are reported, and their blocks are free.
+3. An idle engine steps until its saves are reported, and their blocks are free. With `lazy_offload` those
+   steps start no save: they would copy the GPU's free blocks over a smaller CPU cache for ever.
 4. A request is offered a load only from a point at which the lookup can start, and if
    `connectors/cache_hits.py` allows it.
 """
@@ -29,6 +30,9 @@ _PLANNER = "vllm.v1.simple_kv_offload.manager:SimpleCPUOffloadScheduler"
 
 class _SimplePlanner(Protocol):
     cpu_block_pool: BlockPool
+    _lazy_mode: bool
+    _target_free: int
+    """How many of the GPU's free blocks a step looks at, for lazy saves."""
 
     def has_pending_stores(self) -> bool: ...
 
@@ -42,6 +46,7 @@ class _SimpleConnector(Protocol):
 
 class SimpleOffload:
     def __init__(self, scheduler: Scheduler, planner: _SimplePlanner) -> None:
+        self._scheduler = scheduler
         self._pool, self._planner = scheduler.kv_cache_manager.block_pool, planner
         # The lookup counts from the local hit, as if the request began there.
         groups = scheduler.kv_cache_manager.coordinator.single_type_managers
@@ -50,6 +55,8 @@ class SimpleOffload:
         wrap(planner, "get_num_new_matched_tokens", self._offer)
         wrap(planner, "_process_store_completion", self._publish)
         wrap(scheduler, "has_finished_requests", self._needs_a_step)
+        if planner._lazy_mode:
+            wrap(planner, "prepare_store_specs", self._save_lazily)
 
     def _offer(
         self, match: Callable[[Request, int], Offer], request: Request, num_computed_tokens: int
@@ -82,6 +89,17 @@ class SimpleOffload:
         saves.SKIPPED.record("%d of %d blocks lost their hash during their save", wrong, len(are_right))
         columns: tuple[Sequence[object] | None, ...] = (gpu_block_ids, cpu_block_ids, *details)
         return publish(*(each and list(itertools.compress(each, are_right)) for each in columns))
+
+    def _save_lazily(
+        self, prepare: Callable[[SchedulerOutput], Result], scheduler_output: SchedulerOutput
+    ) -> Result:
+        if scheduler_output.finished_req_ids or self._scheduler.has_unfinished_requests():
+            return prepare(scheduler_output)
+        target, self._planner._target_free = self._planner._target_free, 0
+        try:
+            return prepare(scheduler_output)
+        finally:
+            self._planner._target_free = target
 
     def _needs_a_step(self, has_finished_requests: Callable[[], bool]) -> bool:
         return has_finished_requests() or self._planner.has_pending_stores()
@@ -140,7 +158,8 @@ PATCH = Patch(
             _start,
             (
                 *releases.BLOCK_SIZE_SEAMS,
-                "Scheduler.has_finished_requests()",
+                *members("Scheduler", "has_finished_requests()", "has_unfinished_requests()"),
+                f"{releases.OUTPUT}:SchedulerOutput.finished_req_ids",
                 f"{_CONNECTOR}.scheduler_manager",
                 *members(
                     _PLANNER,
@@ -148,6 +167,9 @@ PATCH = Patch(
                     "get_num_new_matched_tokens(request, num_computed_tokens)",
                     "_process_store_completion(gpu_block_ids, cpu_block_ids)",
                     "has_pending_stores()",
+                    "prepare_store_specs(scheduler_output)",
+                    "_lazy_mode",
+                    "_target_free",
                 ),
                 *members("vllm.v1.core.kv_cache_utils:KVCacheBlock", "block_hash", "reset_hash()"),
                 "vllm.v1.core.single_type_kv_cache_manager:ChunkedLocalAttentionManager.attention_chunk_size",
