@@ -5,6 +5,7 @@ Up to 0.20 the workers report by request, and from 0.21 by job.
 """
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from kv_patches.runtime import defines
@@ -16,6 +17,7 @@ CONNECTOR = f"{MODULE}:OffloadingConnector"
 PLANNER = f"{MODULE}:OffloadingConnectorScheduler"
 WORKER = f"{MODULE}:OffloadingConnectorWorker"
 STATES = f"{CONNECTORS}.offloading.scheduler"
+COMMON = f"{CONNECTORS}.offloading.common"
 
 BY_DICTIONARIES = defines(f"{PLANNER}._request_block_ids")
 BY_REQUEST = defines(f"{PLANNER}._reqs_being_stored")
@@ -105,6 +107,16 @@ class OffloadConnector(Protocol):
 class CopyResult(Protocol):
     job_id: int
     success: bool
+
+
+@dataclass
+class EndedCopy:
+    """A result that the copier did not give."""
+
+    job_id: int
+    success: bool = True
+    transfer_size: None = None
+    transfer_time: None = None
 
 
 def reports_by_job(planner: OffloadPlanner) -> bool:

@@ -8,16 +8,16 @@ Rules:
 2. What a failed save has written is never offered. Up to 0.20 a worker has no way to say that it failed,
    so its assertion stands.
 3. Nor is any save that was under way when a load failed, since it may have read that load's blocks.
+4. `sync_loads.py` has the rules for the connector's own loads within a step.
 """
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Protocol
 
 from kv_patches.connectors import load_failures, saves
-from kv_patches.connectors.offloading import engine
+from kv_patches.connectors.offloading import engine, sync_loads
 from kv_patches.connectors.offloading.engine import (
     BY_REQUEST,
     CONNECTOR,
@@ -25,6 +25,7 @@ from kv_patches.connectors.offloading.engine import (
     STATES,
     WORKER,
     CopyResult,
+    EndedCopy,
     OffloadConnector,
     OffloadKey,
     OffloadWorker,
@@ -37,14 +38,6 @@ FAILED = "kv_patches_failed_jobs"
 """On a worker's metadata: the saves among its completed jobs that have failed."""
 TAKES_FAILURES = "kv_patches_takes_failures"
 """On a step's metadata. A scheduler without the package would offer what a failed save has written."""
-
-
-@dataclass
-class _EndedCopy:
-    job_id: int
-    success: bool = True
-    transfer_size: None = None
-    transfer_time: None = None
 
 
 class FailedCopies:
@@ -64,7 +57,7 @@ class FailedCopies:
         if (request_id := self._loader(job_id)) is not None:
             self._loads[job_id] = request_id, engine.gpu_blocks(specs, is_save=False)
         if not submit(job_id, *specs):
-            self._refused.append(_EndedCopy(job_id, success=False))
+            self._refused.append(EndedCopy(job_id, success=False))
         return True
 
     def _loader(self, job_id: int) -> str | None:
@@ -80,7 +73,8 @@ class FailedCopies:
 
     def _ended(self, result: CopyResult) -> CopyResult:
         load = self._loads.pop(result.job_id, None)
-        if result.success or not (load or self.can_fail_saves):
+        is_within_step = not load and result.job_id in getattr(self._worker, "_load_jobs", ())
+        if result.success or is_within_step or not (load or self.can_fail_saves):
             return result
         logger.warning("kv-patches: the offloading %s %d failed", "load" if load else "save", result.job_id)
         if load:
@@ -88,7 +82,7 @@ class FailedCopies:
             load_failures.report(self._worker, request_id, [blocks])
         else:
             vars(vars(self._worker)["_connector_worker_meta"]).setdefault(FAILED, set()).add(result.job_id)
-        return _EndedCopy(result.job_id)
+        return EndedCopy(result.job_id)
 
 
 def _start_step(
@@ -182,8 +176,7 @@ def _patch_metadata(module: ModuleType) -> None:
     wrap(own_class(module, "OffloadingWorkerMetadata"), "aggregate", _merge_failures)
 
 
-_COMMON = f"{releases.CONNECTORS}.offloading.common"
-_ASSERTS_SUCCESS = ~defines(f"{_COMMON}:OffloadingWorkerMetadata.failed_jobs")
+_ASSERTS_SUCCESS = ~defines(f"{engine.COMMON}:OffloadingWorkerMetadata.failed_jobs")
 _COPIER = f"{releases.CONNECTORS}.offloading.worker:OffloadingWorker"
 _PLANNER_SEAMS = (
     f"{CONNECTOR}.connector_scheduler",
@@ -232,7 +225,7 @@ PATCH = Patch(
             when=_ASSERTS_SUCCESS,
         ),
         Hook(
-            _COMMON,
+            engine.COMMON,
             _patch_metadata,
             (
                 "OffloadingWorkerMetadata.aggregate(other)",
@@ -242,6 +235,7 @@ PATCH = Patch(
             when=_ASSERTS_SUCCESS & ~BY_REQUEST,
         ),
         *load_failures.hooks(engine.MODULE, "OffloadingConnector", when=_ASSERTS_SUCCESS),
+        *sync_loads.HOOKS,
     ),
     connector="OffloadingConnector",
     cause="A copy to or from the offloading medium failed, and the worker asserts that none does",
@@ -249,5 +243,6 @@ PATCH = Patch(
         "assert transfer_result.success",
         Message("assert success", within="in start_kv_transfers"),
         Message("assert success", within="in handle_preemptions"),
+        "KV offload sync load job ... failed",
     ),
 )

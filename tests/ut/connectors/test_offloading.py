@@ -72,3 +72,21 @@ def test_a_chunk_is_held_from_its_end_up_to_the_first_block_that_is_gone(own, tr
 def test_a_new_request_may_take_the_id_of_one_whose_save_is_under_way(ticks):
     run = prepare(FIRST, job("b", 9, 8, request_id="a"), ticks=(ticks,)).run()
     assert run.checked_blocks == 3 + 2
+
+
+WITHIN_A_STEP = (("sync_load_budget_bytes", 1 << 20),)
+has_sync_loads = pytest.mark.skipif(before("0.33"), reason="every load is asynchronous")
+
+
+@has_sync_loads
+@pytest.mark.parametrize(("policy", "errors"), [("recompute", set()), ("fail", {"b"})])
+def test_a_failed_load_within_a_step_ends_as_the_policy_says(policy, errors):
+    run = prepare(FIRST, AGAIN, failing_loads=1, policy=policy, extra=WITHIN_A_STEP).run()
+    assert (run.failed_copies, run.errors) == (1, errors)
+
+
+@has_sync_loads
+def test_a_recurrent_state_is_loaded_before_the_step_that_goes_on_from_it():
+    setup = replace(SETUP, recurrent=True, prefix_caching=True)
+    scenario = Scenario(setup, (FIRST, AGAIN), resets=(7,))
+    assert OffloadingSimulation(scenario, CacheOptions(extra=WITHIN_A_STEP)).run().loaded_blocks

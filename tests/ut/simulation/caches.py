@@ -17,7 +17,10 @@ def offloading(seed):
             replace(job, request_id="reused") if index % 2 else job for index, job in enumerate(scenario.jobs)
         )
         scenario = replace(scenario, jobs=tuple(reused))
-    options = replace(options, extra=(("offload_prompt_only", seed % 3 == 0),))
+    extra = (("offload_prompt_only", seed % 3 == 0),)
+    if seed % 2 and not before("0.33"):
+        extra += (("sync_load_budget_bytes", 1 << 20),)
+    options = replace(options, extra=extra)
     return OffloadingSimulation(scenario, options)
 
 

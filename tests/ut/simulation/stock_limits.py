@@ -65,6 +65,9 @@ def job_within(job, setup):
         job = replace(job, prompt_logprobs=False)
     if setup.pp > 2 and is_async and (not v2 or before("0.23")):
         job = replace(job, grammar=False, reasons=False)
+    if setup.recurrent and setup.prefix_caching and not setup.npu and (load := job.transfers.load):
+        # The runner copies a state before the step's loads. None of vLLM's connectors is left to load so.
+        job = replace(job, transfers=replace(job.transfers, load=replace(load, sync=False)))
     producers = ("kv_producer", "kv_both") if before("0.26") and not before("0.23") else ("kv_producer",)
     is_producer = setup.transfer and setup.transfer["kv_role"] in producers
     if setup.npu and setup.pp > 1 and is_async and is_producer:

@@ -71,7 +71,7 @@ class ScriptedCopier:
         self._jobs[job_id] = self._saves.launch(move)
         return True
 
-    def submit_load(self, job_id: int, cache: Any, gpu: Any) -> bool:
+    def submit_load(self, job_id: int, cache: Any, gpu: Any, expedited: bool = False) -> bool:
         places = self._places(gpu, cache)
 
         def move(succeeds: bool) -> None:
