@@ -13,10 +13,11 @@ Rules:
 3. With more than two PP stages, it goes on only when its last token has reached the scheduler, since
    the V1 runner has forgotten that token. So does a request that has just resumed, with any PP:
    vllm-ascend makes each request wait for its token, and takes a dropped output for that token.
+4. A prefill that sits out a step keeps its prompt logprobs, as `partial_logprobs.py` says.
 """
 
 from kv_patches.runtime import VLLM, Intervention, defines, members
-from kv_patches.scheduler import recurrent_index, releases, waiting
+from kv_patches.scheduler import partial_logprobs, recurrent_index, releases, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
 
@@ -114,6 +115,7 @@ PATCH = rule(
     seams=_SEAMS,
     hooks=(
         recurrent_index.HOOK,
+        partial_logprobs.HOOK,
         *releases.RUNNER_HOOKS,
         *releases.COUNTER_HOOKS,
         *(releases.expects(seam, releases.HAS_V1_RUNNER) for seam in _V1_SEAMS),

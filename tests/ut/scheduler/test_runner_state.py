@@ -55,6 +55,11 @@ def test_a_request_with_drafts_sits_out_a_step(settings, tick):
     sitting_out(tick, Setup(draft_tokens=2, **settings), job("a", 5, 20, grammar=True))
 
 
+@pytest.mark.skipif(not HAS_V1_RUNNER, reason="the V2 runner keeps them with the request")
+def test_a_chunked_prefill_that_sits_out_a_step_keeps_its_prompt_logprobs():
+    sitting_out(2, Setup(token_budget=4), job("a", 14, 2, prompt_logprobs=True))
+
+
 def test_a_request_that_sits_out_a_step_of_a_long_pipeline_waits_for_its_token():
     assert not sitting_out(2, Setup(pp=3), job("a", 5, 8)).preemptions
 

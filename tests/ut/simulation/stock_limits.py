@@ -49,7 +49,7 @@ def within(setup):
     if v2 and (before("0.21") or (setup.pp > 1 and before("0.28"))):
         setup = replace(setup, recurrent=False)
     if v2 and before("0.25"):  # A cache reset does not free a request's place in the runner.
-        setup = replace(setup, max_running=8)
+        setup = replace(setup, max_running=64)
     if setup.pp > 1 and is_async and not v2 and (setup.npu or before("0.23")):
         setup = replace(setup, **WHOLE_PROMPTS)
     if setup.recurrent and setup.draft_tokens:  # A step whose budget leaves a request no draft.
