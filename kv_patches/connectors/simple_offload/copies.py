@@ -6,8 +6,9 @@ But it trusts that such a block holds its hash's KV, and it drops the reference 
 Rules:
 1. A copy starts after the work that is queued on the model's stream.
 2. A saved block is offered only if it still has its hash. A failed load takes that away.
-3. An idle engine steps until its saves are reported, and their blocks are free. With `lazy_offload` those
-   steps start no save: they would copy the GPU's free blocks over a smaller CPU cache for ever.
+3. An idle engine steps until its saves are reported, and their blocks are free. With `lazy_offload`, a step
+   that runs and ends no request starts no save. Such steps would copy the GPU's free blocks over a smaller
+   CPU cache for ever, and keep those blocks from a request that waits for them.
 4. A request is offered a load only from a point at which the lookup can start, and if
    `connectors/cache_hits.py` allows it.
 """
@@ -46,7 +47,6 @@ class _SimpleConnector(Protocol):
 
 class SimpleOffload:
     def __init__(self, scheduler: Scheduler, planner: _SimplePlanner) -> None:
-        self._scheduler = scheduler
         self._pool, self._planner = scheduler.kv_cache_manager.block_pool, planner
         # The lookup counts from the local hit, as if the request began there.
         groups = scheduler.kv_cache_manager.coordinator.single_type_managers
@@ -93,7 +93,7 @@ class SimpleOffload:
     def _save_lazily(
         self, prepare: Callable[[SchedulerOutput], Result], scheduler_output: SchedulerOutput
     ) -> Result:
-        if scheduler_output.finished_req_ids or self._scheduler.has_unfinished_requests():
+        if scheduler_output.num_scheduled_tokens or scheduler_output.finished_req_ids:
             return prepare(scheduler_output)
         target, self._planner._target_free = self._planner._target_free, 0
         try:
@@ -158,8 +158,8 @@ PATCH = Patch(
             _start,
             (
                 *releases.BLOCK_SIZE_SEAMS,
-                *members("Scheduler", "has_finished_requests()", "has_unfinished_requests()"),
-                f"{releases.OUTPUT}:SchedulerOutput.finished_req_ids",
+                "Scheduler.has_finished_requests()",
+                *members(f"{releases.OUTPUT}:SchedulerOutput", "num_scheduled_tokens", "finished_req_ids"),
                 f"{_CONNECTOR}.scheduler_manager",
                 *members(
                     _PLANNER,

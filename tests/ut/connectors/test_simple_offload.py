@@ -17,3 +17,10 @@ def test_lazy_saves_to_a_cache_that_is_smaller_than_the_pool_let_the_engine_go_i
     run = SimpleOffloadSimulation(scenario, CacheOptions(blocks=4, extra=(("lazy_offload", True),))).run()
     assert run.checked_blocks
     assert not run.server.has_work
+
+
+def test_lazy_saves_do_not_keep_a_waiting_request_from_the_blocks_that_it_needs():
+    jobs = job("a", 11, 8, arrives=4), job("b", 20, 1, arrives=17), job("c", 22, 4, arrives=21)
+    scenario = Scenario(Setup(pool=14, pp=2, prefix_caching=True, windows=(None, 6)), jobs, resets=(8, 9))
+    run = SimpleOffloadSimulation(scenario, CacheOptions(blocks=8, extra=(("lazy_offload", True),))).run()
+    assert run.checked_blocks
