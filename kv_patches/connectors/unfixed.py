@@ -84,13 +84,6 @@ _CACHES: tuple[Unfixed, ...] = (
         connector="LMCacheConnectorV1",
     ),
     Unfixed(
-        symptom="With OffloadingConnector and a synchronous load, a failed copy kills the engine",
-        cause="The step has already counted on the load, and the worker raises an error",
-        advice="Leave sync_load_budget_bytes at 0 with a medium that can fail",
-        messages=("RuntimeError: KV offload sync load job ... failed",),
-        connector="OffloadingConnector",
-    ),
-    Unfixed(
         symptom="A reset of the connector's cache fails with SimpleCPUOffloadConnector",
         cause="This release's connector cannot empty its cache",
         advice="Restart the server after its weights change",

@@ -8,7 +8,8 @@ Rules:
 2. What a failed save has written is never offered. Up to 0.20 a worker has no way to say that it failed,
    so its assertion stands.
 3. Nor is any save that was under way when a load failed, since it may have read that load's blocks.
-4. `sync_loads.py` has the rules for the connector's own loads within a step.
+   Up to 0.20 a preemption ends a request's saves at once, so they are discarded if a step in flight loads.
+4. `load_budget.py` has the rules for the connector's own loads within a step.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -17,7 +18,7 @@ from types import ModuleType
 from typing import Protocol
 
 from kv_patches.connectors import load_failures, saves
-from kv_patches.connectors.offloading import engine, sync_loads
+from kv_patches.connectors.offloading import engine, load_budget
 from kv_patches.connectors.offloading.engine import (
     BY_REQUEST,
     CONNECTOR,
@@ -30,6 +31,7 @@ from kv_patches.connectors.offloading.engine import (
     OffloadKey,
     OffloadWorker,
 )
+from kv_patches.connectors.stores import sync_loads
 from kv_patches.runtime import VLLM, Hook, Message, Patch, defines, logger, members, own_class, state_of, wrap
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.protocols import Scheduler, SchedulerOutput
@@ -115,9 +117,15 @@ class DiscardedSaves:
         wrap(self._planner, "update_connector_output", self._note_failures)
         wrap(self._planner, "build_connector_meta", self._build)
         self._by_job = engine.reports_by_job(self._planner)
+        can_miss_a_failure = not self._by_job and scheduler.connector is not connector
+        self._loading_steps = (
+            sync_loads.LoadingSteps(scheduler, connector).in_flight if can_miss_a_failure else []
+        )
 
     def _build(self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:
         if not self._by_job:
+            for request_id in (scheduler_output.preempted_req_ids or ()) if self._loading_steps else ():
+                self._keys.update(vars(self._planner)["_reqs_being_stored"].get(request_id, ()))
             with self._discarding():  # It completes a preempted request's saves here.
                 return build(scheduler_output)
         metadata = build(scheduler_output)
@@ -185,6 +193,8 @@ _PLANNER_SEAMS = (
 )
 _DISCARDING_SEAMS = (
     *_PLANNER_SEAMS,
+    *sync_loads.SEAMS,
+    f"{releases.OUTPUT}:SchedulerOutput.preempted_req_ids",
     f"{PLANNER}.manager",
     f"{engine.JOBS_SEAM} | {PLANNER}._reqs_being_stored",
     " | ".join(f"{home}:OffloadingManager.complete_store" for home in (STATES, engine.MODULE)),
@@ -235,7 +245,7 @@ PATCH = Patch(
             when=_ASSERTS_SUCCESS & ~BY_REQUEST,
         ),
         *load_failures.hooks(engine.MODULE, "OffloadingConnector", when=_ASSERTS_SUCCESS),
-        *sync_loads.HOOKS,
+        *load_budget.HOOKS,
     ),
     connector="OffloadingConnector",
     cause="A copy to or from the offloading medium failed, and the worker asserts that none does",

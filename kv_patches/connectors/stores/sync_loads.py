@@ -10,7 +10,7 @@ every TP rank and of the later PP stages, and only the scheduler hears of it, wh
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from kv_patches.connectors.stores.engine import StoreJob, tables_of
 from kv_patches.runtime import members, wrap
@@ -60,8 +60,60 @@ def store_tables(job: StoreJob) -> Iterable[Iterable[int]]:
     return tables_of(job) if job.can_save else ()
 
 
-class SyncLoads(Generic[Planned]):
-    """For the store `connector`, whichever of the scheduler's connectors loads."""
+class LoadingSteps:
+    """The steps in flight in which any of the scheduler's connectors loads. `connector` is the cache."""
+
+    def __init__(self, scheduler: Scheduler, connector: object) -> None:
+        self.in_flight: list[LoadingStep] = []
+        self._scheduler = scheduler
+        self._hits: list[str] = []
+        wrap(scheduler.connector, "update_state_after_alloc", self._admit)
+        wrap(connector, "build_connector_meta", self._build)
+        wrap(scheduler, "update_from_output", self._land)
+
+    def _admit(
+        self, admit: Callable[..., None], request: Request, blocks: object, num_external_tokens: int
+    ) -> None:
+        if num_external_tokens:
+            self._hits.append(request.request_id)
+        admit(request, blocks, num_external_tokens)
+
+    def _build(self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:
+        metadata, hits, self._hits = build(scheduler_output), self._hits, []
+        # A request whose load is asynchronous sits the step out.
+        if loading := [name for name in hits if name in scheduler_output.num_scheduled_tokens]:
+            tables = chain.from_iterable(map(self._scheduler.kv_cache_manager.get_block_ids, loading))
+            self.in_flight.append(LoadingStep(scheduler_output, set().union(*tables)))
+        if self.in_flight:
+            self._note_saves(metadata)
+        return metadata
+
+    def _note_saves(self, metadata: Any) -> None:
+        """Those of a step that is planned while some step loads."""
+
+    def _land(
+        self,
+        update: Callable[..., object],
+        scheduler_output: SchedulerOutput,
+        model_runner_output: _StepOutput,
+    ) -> object:
+        if self.in_flight:
+            report = model_runner_output.kv_connector_output
+            if report and (report.invalid_block_ids or getattr(report, "failed_recving", None)):
+                self._settle(len(self.in_flight), is_sound=False)
+            # The step may have been copied on its way here, but not its metadata.
+            elif _metadata(self.in_flight[0].step) is _metadata(scheduler_output):
+                self._settle(1, is_sound=True)
+        return update(scheduler_output, model_runner_output)
+
+    def _settle(self, count: int, is_sound: bool) -> None:
+        for each in self.in_flight[:count]:
+            each.is_sound = is_sound
+        del self.in_flight[:count]
+
+
+class SyncLoads(LoadingSteps, Generic[Planned]):
+    """For a cache whose metadata lists its jobs."""
 
     def __init__(
         self,
@@ -74,55 +126,16 @@ class SyncLoads(Generic[Planned]):
 
         `saved_tables` gives the block tables of a job's request, or none if the job saves nothing.
         """
-        self._scheduler, self._on_doubt, self._saved_tables = scheduler, on_doubt, saved_tables
-        self._hits: list[str] = []
-        self._in_flight: list[LoadingStep] = []
-        wrap(scheduler.connector, "update_state_after_alloc", self._admit)
-        wrap(connector, "build_connector_meta", self._build)
-        wrap(scheduler, "update_from_output", self._land)
+        super().__init__(scheduler, connector)
+        self._on_doubt, self._saved_tables = on_doubt, saved_tables
 
-    def _admit(
-        self, admit: Callable[..., None], request: Request, blocks: object, num_external_tokens: int
-    ) -> None:
-        if num_external_tokens:
-            self._hits.append(request.request_id)
-        admit(request, blocks, num_external_tokens)
-
-    def _build(
-        self, build: Callable[[SchedulerOutput], _PlannedJobs[Planned]], scheduler_output: SchedulerOutput
-    ) -> _PlannedJobs[Planned]:
-        metadata, hits, self._hits = build(scheduler_output), self._hits, []
-        # A request whose load is asynchronous sits the step out.
-        if loading := [name for name in hits if name in scheduler_output.num_scheduled_tokens]:
-            tables = chain.from_iterable(map(self._scheduler.kv_cache_manager.get_block_ids, loading))
-            self._in_flight.append(LoadingStep(scheduler_output, set().union(*tables)))
-        for job in metadata.requests if self._in_flight else ():
+    def _note_saves(self, metadata: _PlannedJobs[Planned]) -> None:
+        for job in metadata.requests:
             blocks = set().union(*self._saved_tables(job)) - {NULL_BLOCK}
-            causes = [each for each in self._in_flight if not blocks.isdisjoint(each.blocks)]
+            causes = [each for each in self.in_flight if not blocks.isdisjoint(each.blocks)]
             if causes:
                 causes[-1].blocks |= blocks
                 self._on_doubt(job, causes[-1])
-        return metadata
-
-    def _land(
-        self,
-        update: Callable[..., object],
-        scheduler_output: SchedulerOutput,
-        model_runner_output: _StepOutput,
-    ) -> object:
-        if self._in_flight:
-            report = model_runner_output.kv_connector_output
-            if report and (report.invalid_block_ids or getattr(report, "failed_recving", None)):
-                self._settle(len(self._in_flight), is_sound=False)
-            # The step may have been copied on its way here, but not its metadata.
-            elif _metadata(self._in_flight[0].step) is _metadata(scheduler_output):
-                self._settle(1, is_sound=True)
-        return update(scheduler_output, model_runner_output)
-
-    def _settle(self, count: int, is_sound: bool) -> None:
-        for each in self._in_flight[:count]:
-            each.is_sound = is_sound
-        del self._in_flight[:count]
 
 
 def _metadata(step: SchedulerOutput) -> object:

@@ -12,6 +12,7 @@ from kv_patches.verify.harness.cache.offloading import OffloadingSimulation
 from kv_patches.verify.harness.cache.simulation import CacheOptions
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import job
+from kv_patches.verify.harness.peer import Load, Transfers
 from kv_patches.verify.harness.simulation import Scenario
 from tests.ut.simulation.stock_limits import before
 
@@ -72,6 +73,11 @@ def test_a_chunk_is_held_from_its_end_up_to_the_first_block_that_is_gone(own, tr
 def test_a_new_request_may_take_the_id_of_one_whose_save_is_under_way(ticks):
     run = prepare(FIRST, job("b", 9, 8, request_id="a"), ticks=(ticks,)).run()
     assert run.checked_blocks == 3 + 2
+
+
+def test_a_request_that_is_preempted_before_its_failed_load_is_heard_of_offers_none_of_it():
+    spoiled = job("b", 8, 2, Transfers(Load(4, sync=True, fails_on=(0,))))
+    assert prepare(job("a", 4, 4), spoiled, setup=Setup(pool=4), beside_peer=True).run().preemptions
 
 
 WITHIN_A_STEP = (("sync_load_budget_bytes", 1 << 20),)
