@@ -77,6 +77,12 @@ _MOONCAKE = (
 
 _CACHES: tuple[Unfixed, ...] = (
     Unfixed(
+        symptom="On vLLM 0.20.0 and 0.20.1, a full pool kills a server whose model has a sliding window",
+        cause="The scheduler counts too few blocks for a request that has outgrown its window",
+        advice="Use vLLM 0.20.2",
+        messages=("ValueError: Cannot get ... free blocks from the pool",),
+    ),
+    Unfixed(
         symptom="LMCacheConnectorV1 with use_native dies at its first step",
         cause="The connector asks vLLM's own LMCache adapter for KV events, which that adapter does not have",
         advice="Leave use_native out, so that the lmcache package's adapter runs",

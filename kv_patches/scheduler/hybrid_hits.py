@@ -6,6 +6,8 @@ attention layers' hit with a state that is empty.
 
 Rule: a hit goes beyond what every group has only for a request that loads its prompt from a prefill
 server, and only if the full-attention groups have all of it.
+
+`hybrid_loads.py` has two more rules, for earlier releases and also for models with a sliding window.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,10 +28,10 @@ from kv_patches.runtime import (
     state_of,
     wrap,
 )
-from kv_patches.scheduler import releases
+from kv_patches.scheduler import hybrid_loads, releases
+from kv_patches.scheduler.hybrid_loads import NAME
 from kv_patches.scheduler.protocols import Block, KVCacheBlocks, Request, Result, Scheduler
 
-NAME = "scheduler.hybrid-hits"
 SHORTENED = Intervention("hits_shortened", "Prefix-cache hits that were cut to what every cache group has")
 
 Hits = tuple[Sequence[Sequence[Block]], Sequence[int]]
@@ -122,6 +124,9 @@ def _apply(module: ModuleType) -> None:
     wrap(own_class(module, "Scheduler"), "__init__", build)
 
 
+_TAKES_COMMON_HITS = mentions(releases.SCHEDULER, "get_computed_blocks") & ~mentions(
+    releases.SCHEDULER, "find_longest_cache_hit_per_group"
+)
 _SEAMS = (
     *releases.WINDOW_SEAMS,
     *members("Scheduler", "__init__(...)", "schedule(...)", "connector", "has_mamba_layers", "requests"),
@@ -138,17 +143,22 @@ _SEAMS = (
 
 PATCH = Patch(
     name=NAME,
-    symptom="With prefix caching and any connector, a model with Mamba or GDN layers gives wrong tokens",
-    upstream=(*releases.links("issues", 46453, 50454), *map(Cure, releases.links("pull", 48425))),
+    symptom="With prefix caching and any connector, a hybrid model gives wrong tokens",
+    upstream=(
+        *releases.links("issues", 46453, 50454, 43884),
+        *map(Cure, releases.links("pull", 48425, 44409)),
+    ),
     engine=VLLM,
     offered=">=0.18",
-    tested=VLLM.tested(">=0.24,<0.27"),
+    tested=VLLM.tested(">=0.18,<0.27"),
     not_needed={
-        "this build takes a hit that every cache group has, unless a load brings the rest": mentions(
-            releases.SCHEDULER, "get_computed_blocks"
-        )
-        & ~mentions(releases.SCHEDULER, "find_longest_cache_hit_per_group")
+        "this build takes a hit that every cache group has, unless a load brings the rest": _TAKES_COMMON_HITS
+        & ~hybrid_loads.LOADS_GROUP_BY_GROUP
+        & ~hybrid_loads.RUNS_PAST_BLOCK_ENDS
     },
-    hooks=(Hook(releases.MODULE, _apply, _SEAMS),),
+    hooks=(
+        Hook(releases.MODULE, _apply, _SEAMS, when=~_TAKES_COMMON_HITS),
+        *hybrid_loads.HOOKS,
+    ),
     active_if=activity.when_marked,
 )

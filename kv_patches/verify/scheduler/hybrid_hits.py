@@ -12,4 +12,10 @@ def reproduce() -> str:
         job("long", 0, 1, prompt=tuple(range(18))),
         job("short", 0, 3, prompt=tuple(range(10)), arrives=3),
     )
-    return "a request whose prefix was cached without its recurrent state computed that prefix again"
+    # The second turn starts within a block, and goes past its end.
+    simulate(
+        setup,
+        job("session", 0, 1, prompt=tuple(range(6)), later_chunks=(tuple(range(6, 15)),)),
+        job("again", 0, 3, prompt=tuple(range(9)), arrives=12),
+    )
+    return "requests whose prefix was cached without its recurrent state computed that prefix again"

@@ -1,4 +1,6 @@
-"""A model with recurrent layers, prefix caching and a connector, on the real runners."""
+"""A model with recurrent layers or a window, prefix caching and a connector, on the real runners."""
+
+from dataclasses import replace
 
 import pytest
 
@@ -9,12 +11,14 @@ from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.simulation import prepare
+from tests.ut.simulation.stock_limits import before
 
 pytestmark = pytest.mark.patch("scheduler.hybrid-hits")
 
 SETUP = Setup(recurrent=True, prefix_caching=True, async_scheduling=False, transfer=peer.transfer())
 LONG = job("long", 0, 1, prompt=tuple(range(18)))
 """It leaves attention blocks for 16 tokens, and a state only for the last of them."""
+looks_up_by_group = pytest.mark.skipif(before("0.24"), reason="a hit is always what every group has")
 
 
 def local_hits(length, transfers=peer.NO_TRANSFERS, params=None, **options):
@@ -44,10 +48,12 @@ def test_a_hit_without_its_state_is_computed_again():
     assert local_hits(11) == [0]
 
 
+@looks_up_by_group
 def test_a_request_from_a_prefill_server_keeps_its_attention_blocks():
     assert local_hits(11, peer.Transfers(peer.Load(10)), {"do_remote_prefill": True}) == [8]
 
 
+@looks_up_by_group
 def test_a_request_from_a_prefill_server_that_loads_nothing_looks_up_again():
     assert local_hits(11, params={"do_remote_prefill": True}) == [8, 0]
 
@@ -58,3 +64,26 @@ def test_a_request_for_prompt_logprobs_takes_no_hit():
 
 def test_a_request_that_reuses_an_id_does_not_go_on_from_the_last_ones_state():
     prepare(SETUP, LONG, job("short", 3, 2, request_id="long", arrives=4)).run()
+
+
+@pytest.mark.skipif(before("0.23"), reason="the scheduler takes no load for such a model")
+@pytest.mark.parametrize("loaded", [5, 11, 14])
+def test_a_load_that_ends_within_a_block_leaves_no_wrong_state_in_the_prefix_cache(loaded):
+    first = job("first", 0, 1, peer.Transfers(peer.Load(loaded)), prompt=tuple(range(23)))
+    again = job("again", 0, 3, prompt=tuple(range(loaded + 4 - loaded % 4 + 1)), arrives=12)
+    prepare(SETUP, first, again).run()
+
+
+def test_a_turn_that_starts_within_a_block_leaves_no_wrong_state_in_the_prefix_cache():
+    session = job("session", 0, 1, prompt=tuple(range(6)), later_chunks=(tuple(range(6, 15)),))
+    again = job("again", 0, 3, prompt=tuple(range(9)), arrives=12)
+    prepare(replace(SETUP, transfer=None), session, again).run()
+
+
+@pytest.mark.parametrize("is_sync", [False, True])
+@pytest.mark.parametrize("pool", [6, 7, 9])
+def test_a_load_takes_no_block_of_another_groups_hit(pool, is_sync):
+    setup = replace(SETUP, recurrent=False, windows=(None, 6), pool=pool)
+    load = peer.Transfers(peer.Load(8, sync=is_sync))
+    second = job("b", 0, 2, load, prompt=(*range(4), *range(9, 16)), arrives=9)
+    prepare(setup, job("a", 0, 5, prompt=tuple(range(5))), second).run()

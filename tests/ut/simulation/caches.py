@@ -27,7 +27,7 @@ def offloading(seed):
 def simple_offload(seed):
     from kv_patches.verify.harness.cache.simple_offload import SimpleOffloadSimulation
 
-    scenario, options = draw(seed, windows=False, chunks=False, failures=False)
+    scenario, options = draw(seed, hybrid=not before("0.21"), windows=False, chunks=False, failures=False)
     scenario = replace(scenario, setup=replace(scenario.setup, prefix_caching=True))
     return SimpleOffloadSimulation(scenario, replace(options, extra=(("lazy_offload", seed % 3 == 0),)))
 

@@ -198,8 +198,8 @@ class OffloadingSimulation(CacheSimulation):
             super().step()
 
     def new_blocks(self) -> Iterator[StoredBlock]:
-        # 0.18 offers a preempted request's keys at once, and the next step waits for their copies.
-        if not HAS_GROUPS and self.server.has_work:
+        # Up to 0.20 a preempted request's keys are offered at once, and the next step waits for their copies.
+        if hasattr(self.cache.connector_scheduler, "_reqs_being_stored") and self.server.has_work:
             return
         published, self._record.published = self._record.published, {}
         size, chunk = self.setup.block_size, self.options.chunk
