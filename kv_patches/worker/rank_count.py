@@ -43,6 +43,7 @@ class ReportedRequest(Protocol):
 
 
 class ReportedScheduler(Protocol):
+    connector: object | None
     requests: dict[str, ReportedRequest]
     finished_recving_kv_req_ids: set[str]
 
@@ -175,7 +176,8 @@ def _patch_scheduler(module: ModuleType) -> None:
         init: Callable[..., None], scheduler: ReportedScheduler, *args: object, **kwargs: object
     ) -> None:
         init(*args, **kwargs)
-        wrap(scheduler, "_update_from_kv_xfer_finished", functools.partial(_after_report, scheduler))
+        if scheduler.connector is not None:
+            wrap(scheduler, "_update_from_kv_xfer_finished", functools.partial(_after_report, scheduler))
 
     wrap(own_class(module, "Scheduler"), "__init__", build)
 
@@ -214,6 +216,7 @@ PATCH = Patch(
             seams=(
                 "Scheduler.__init__(...)",
                 "Scheduler._update_from_kv_xfer_finished(kv_connector_output)",
+                "Scheduler.connector",
                 "Scheduler.requests",
                 "Scheduler.finished_recving_kv_req_ids",
                 "vllm.v1.request:Request.is_finished()",

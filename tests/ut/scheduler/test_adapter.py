@@ -190,7 +190,8 @@ def test_a_request_does_not_get_the_prompt_logprobs_of_the_last_one_with_its_id(
 def test_a_rule_that_is_left_out_does_not_come_along_with_another(monkeypatch):
     monkeypatch.setattr("kv_patches.scheduler.adapter.ENABLED", attach.ENABLED & {"scheduler.reused-id"})
     engine = Engine(async_scheduling=True)
-    assert engine.wrapped().keys() == {"schedule", "update_from_output", "add_request"}
+    of_rank_count = "_update_from_kv_xfer_finished"
+    assert engine.wrapped().keys() - {of_rank_count} == {"schedule", "update_from_output", "add_request"}
     assert state_of(engine.scheduler, Adapter).logprobs is None
 
 
