@@ -137,6 +137,7 @@ def test_preemption_stays_off_beside_any_connector_that_is_not_proved(log):
 
 @producer_patch
 def test_preemption_stays_off_without_the_rule_of_kv_delivery():
+    assert preempts({})
     attach.ENABLED.discard("scheduler.kv-delivery")
     assert not preempts({})
 
