@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 import kv_patches
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import host
+from tests.ut.simulation.stock_limits import before
 
 MARK = "outcomes: "
 RIGHT, FAILED, LEFT, HUNG, WRONG = "right", "failed", "left", "hung", "wrong"
@@ -116,7 +117,8 @@ class Schedule:
             self.act(event)
             self.fleet.run(bool, steps=self.draw.choice([0, 1, 2, 12]))
         for request in self.waiting:
-            self.send(*request)
+            # An idle stock server ends no lease there.
+            self.send(*request, is_disturbed=before("0.22"))
         self.fleet.wait(120, until=lambda: all(leg.client.done for leg in self.legs))
         legs = [(leg.outcome, leg.is_disturbed) for leg in self.legs]
         try:
