@@ -100,7 +100,6 @@ def _base_config() -> Any:
         model = configs.ModelConfig(model=folder, dtype="float32", skip_tokenizer_init=True)
         config = configs.VllmConfig(model_config=model, device_config=configs.DeviceConfig("cpu"))
     model.stage_id = 0  # vllm-omni's schedulers read it.
-    kv_cache_utils.init_none_hash(sha256)
     # Only some releases have cache kinds registered.
     if hasattr(managers, "register_all_kvcache_specs"):
         managers.register_all_kvcache_specs(config)
@@ -211,6 +210,9 @@ def make_scheduler(setup: Setup) -> Any:
         structured_output_manager=StructuredOutputManager(config),
         block_size=setup.block_size,
     )
+
+
+kv_cache_utils.init_none_hash(sha256)
 
 
 def make_request(
