@@ -1,6 +1,6 @@
 """Times the steps of a stock and a patched scheduler in turns, for the benchmarks that compare them.
 
-Each is built in a fork of this process, which must not have loaded the patches. In one process, the scheduler
+Each is built in a fork of this process, which must not have applied the patches. In one process, the scheduler
 that was built second would be some 5% faster, since its objects lie closer together.
 """
 
@@ -10,14 +10,17 @@ import os
 import statistics
 from contextlib import closing, contextmanager
 
-import kv_patches
+# Both sides have these modules. If only one did, the holes in its heap would be worth almost a percent.
+import kv_patches.catalogue
+import kv_patches.runtime.activation
+import kv_patches.scheduler.adapter
 from kv_patches.runtime.reuse import VARIABLE as CHECKED
 
 WARM_UP = 6
 
 
-def turn_on():
-    os.environ["KV_PATCHES"] = "1"
+def turn_on(selection="1"):
+    os.environ["KV_PATCHES"] = selection
     kv_patches.register()
     return os.environ[CHECKED]
 
@@ -27,10 +30,10 @@ def in_a_fork(function, *arguments):
         return pool.apply(function, arguments)
 
 
-def serve(build, is_patched, pipe):
+def serve(build, selection, pipe):
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    if is_patched:
-        turn_on()
+    if selection:
+        turn_on(selection)
     gc.disable()
     with closing(build()) as contender:
         while pipe.recv():
@@ -39,10 +42,10 @@ def serve(build, is_patched, pipe):
 
 
 @contextmanager
-def started(build, is_patched):
+def started(build, selection):
     """Gives a function that runs one step, and returns its time."""
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("fork").Process(target=serve, args=(build, is_patched, theirs))
+    process = multiprocessing.get_context("fork").Process(target=serve, args=(build, selection, theirs))
     process.start()
     theirs.close()
     try:
@@ -52,17 +55,17 @@ def started(build, is_patched):
         process.join()
 
 
-def one_pair(build, steps):
-    with started(build, False) as stock, started(build, True) as patched:
+def one_pair(build, steps, selection):
+    with started(build, None) as stock, started(build, selection) as patched:
         times = [(stock(), patched()) for _ in range(WARM_UP + steps)][WARM_UP:]
     return statistics.median(ours / theirs for theirs, ours in times), statistics.median(t for t, _ in times)
 
 
-def measure(build, pairs, steps):
+def measure(build, pairs, steps, selection="1"):
     """For each pair, its ratio and stock's time."""
     # As in a server, only the first process reads the engine's source.
-    os.environ[CHECKED] = in_a_fork(turn_on)
-    return [one_pair(build, steps) for _ in range(pairs)]
+    os.environ[CHECKED] = in_a_fork(turn_on, selection)
+    return [one_pair(build, steps, selection) for _ in range(pairs)]
 
 
 def summary(samples):

@@ -3,7 +3,8 @@
 Step: a stock and a patched scheduler, each in a process of its own, run the same decoding requests on a
 `kv_both` connector with async scheduling. They take turns on one core, and each `schedule` plus
 `update_from_output` is timed in CPU time. A pair's figure is the median of its steps' ratios. Where a
-process's memory lies is worth a percent or two, so the result is the mean of many pairs.
+process's memory lies is worth a percent or two, so the result is the mean of many pairs. Both sides import
+the package, so that their heaps are alike. The control has one patch on, which has no code in a step.
 
 Memory: requests go through a starved patched server in the simulation, with preemptions, aborts, loads and
 hand-offs. The figure is the growth of Python's count of allocated blocks for each request, from the
@@ -107,6 +108,10 @@ def main():
         ratio, note = paired_steps.summary(samples)
         name = f"Scheduler step, {running:,} running"
         results.append({"name": name, "ratio": ratio, "target": 1.01, "note": f"{name}: {note}."})
+    control = paired_steps.measure(functools.partial(Decoding, 256), *RUNS[256], "scheduler.session-hashes")
+    results.append(
+        {"name": "Control, 256 running", "ratio": paired_steps.summary(control)[0], "target": None}
+    )
     paired_steps.turn_on()
     results.append({"name": "Objects kept for each request", "ratio": memory_ratio(), "target": 0.3})
     print(f"off: {off_cost_ms():.2f} ms")
