@@ -10,10 +10,11 @@ as a list on the step's metadata, which a worker without the package ignores.
 
 import ast
 from collections.abc import Callable
+from operator import attrgetter
 from types import ModuleType
 from typing import Protocol, TypeVar
 
-from kv_patches.runtime import Hook, Intervention, Sign, logger, members, own_class, state_of, wrap
+from kv_patches.runtime import Hook, Intervention, Sign, collect, logger, members, own_class, wrap
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler import releases, sessions
@@ -25,6 +26,7 @@ GIVEN_OUT = "kv_patches_allocated_blocks"
 WAITS = Intervention("save_waits", "Steps that waited for a save to a cache, which was reading their blocks")
 SKIPPED = Intervention("skipped_saves", "Saves to a cache that left out blocks which did not hold their KV")
 _WARN_EVERY = 10.0
+_BLOCK_ID = attrgetter("block_id")
 
 Leaf = TypeVar("Leaf")
 
@@ -36,29 +38,24 @@ class _Saver(Protocol):
 class Allocations:
     """The blocks that the pool has given out since the last step was planned, for one connector."""
 
-    def __init__(self, connector: _Saver) -> None:
-        self.blocks: list[int] = []
+    def __init__(self, pool: BlockPool) -> None:
+        self.blocks: list[Block] = []
+        collect(pool, "get_new_blocks", self.blocks)
 
-    def follow(self, pool: BlockPool) -> None:
-        wrap(pool, "get_new_blocks", self._note)
-
-    def _note(self, allocate: Callable[[int], list[Block]], num_blocks: int) -> list[Block]:
-        blocks = allocate(num_blocks)
-        for block in blocks:
-            self.blocks.append(block.block_id)
-        return blocks
+    def take(self) -> list[int]:
+        block_ids = list(map(_BLOCK_ID, self.blocks))
+        self.blocks.clear()
+        return block_ids
 
     def send(self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:
         metadata = build(scheduler_output)
-        setattr(metadata, GIVEN_OUT, self.blocks)
-        self.blocks = []
+        setattr(metadata, GIVEN_OUT, self.take())
         return metadata
 
 
 def allocations(scheduler: Scheduler, connector: _Saver) -> Allocations:
     """From now on, each step's metadata for `connector` names them."""
-    given_out = state_of(connector, Allocations)
-    given_out.follow(scheduler.kv_cache_manager.block_pool)
+    given_out = Allocations(scheduler.kv_cache_manager.block_pool)
     wrap(connector, "build_connector_meta", given_out.send)
     return given_out
 

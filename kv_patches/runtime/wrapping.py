@@ -82,6 +82,21 @@ def wrap(target: object, name: str, wrapper: AnyCallable) -> Wrapped:
     return wrapped
 
 
+def collect(instance: object, name: str, into: list[Any]) -> None:
+    """From now on, `into` gets the items that `instance.name` returns.
+
+    It is for a method that a step calls many times, and costs one call where `wrap` costs two.
+    """
+    method = getattr(instance, name)
+
+    def outer(*args: Any, **kwargs: Any) -> Any:
+        items = method(*args, **kwargs)
+        into.extend(items)
+        return items
+
+    setattr(instance, name, outer)
+
+
 def with_arguments(wrapper: AnyCallable) -> AnyCallable:
     """Makes `wrapper(inner, instance, *args)` a wrapper in wrapt's form. Patches use `wrap` instead."""
     _, call = _passing_on(wrapper, 1)

@@ -44,8 +44,7 @@ class _Verdicts:
     def __init__(self, scheduler: Scheduler, connector: StoreConnector) -> None:
         self._doubtful: dict[int, _DoubtfulSave] = {}
         self._numbers = itertools.count()
-        self._given_out = saves.Allocations(connector)
-        self._given_out.follow(scheduler.kv_cache_manager.block_pool)
+        self._given_out = saves.Allocations(scheduler.kv_cache_manager.block_pool)
         # The runner of a Mamba model writes to a step's new blocks before it binds the step's metadata.
         self._writes_early = bool(vars(scheduler)["needs_kv_cache_zeroing"])
         sync_loads.SyncLoads(scheduler, connector, self._doubt, sync_loads.store_tables)
@@ -63,7 +62,7 @@ class _Verdicts:
         self._doubtful[number] = _DoubtfulSave(set().union(*tables_of(job)), cause)
 
     def _send(self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:
-        given_out, self._given_out.blocks = self._given_out.blocks, []
+        given_out = self._given_out.take()
         verdicts = {}
         for number, save in list(self._doubtful.items()):
             is_sound, is_reused = save.cause.is_sound, not save.blocks.isdisjoint(given_out)

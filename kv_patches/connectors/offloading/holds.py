@@ -27,7 +27,7 @@ def _follow_allocations(scheduler: Scheduler, connector: OffloadConnector) -> No
 
     def build(build: Callable[[SchedulerOutput], Result], scheduler_output: SchedulerOutput) -> Result:
         """A finished request's last save is planned only now, when its blocks may have a new owner."""
-        planner._current_batch_allocated_block_ids.update(given_out.blocks)
+        planner._current_batch_allocated_block_ids.update(block.block_id for block in given_out.blocks)
         return build(scheduler_output)
 
     if engine.knows_allocations(planner):

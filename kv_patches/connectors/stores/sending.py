@@ -176,17 +176,18 @@ def _cancel(
     bind(metadata)
 
 
-def _name_every_preemption(
-    build: Callable[[SchedulerOutput], StoreMetadata], scheduler_output: SchedulerOutput
-) -> StoreMetadata:
-    metadata = build(scheduler_output)
-    metadata.preempted_req_ids = scheduler_output.preempted_req_ids or set()
-    return metadata
-
-
 def _start(scheduler: Scheduler, connector: _SavingConnector) -> None:
-    saves.allocations(scheduler, connector)
-    wrap(connector, "build_connector_meta", _name_every_preemption)
+    given_out = saves.Allocations(scheduler.kv_cache_manager.block_pool)
+
+    def name_blocks_and_preemptions(
+        build: Callable[[SchedulerOutput], StoreMetadata], scheduler_output: SchedulerOutput
+    ) -> StoreMetadata:
+        metadata = build(scheduler_output)
+        setattr(metadata, saves.GIVEN_OUT, given_out.take())
+        metadata.preempted_req_ids = scheduler_output.preempted_req_ids or set()
+        return metadata
+
+    wrap(connector, "build_connector_meta", name_blocks_and_preemptions)
 
 
 def step_hooks(connector: str, module: str, worker: str) -> tuple[Hook, ...]:

@@ -7,7 +7,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import wrapt
 
-from kv_patches.runtime import state_of, with_arguments, wrap
+from kv_patches.runtime import collect, state_of, with_arguments, wrap
 
 
 def vendors_class():
@@ -149,3 +149,12 @@ def test_state_stays_out_of_pickles_and_deep_copies():
     for other in (pickle.loads(pickle.dumps(output)), copy.deepcopy(output)):
         assert state_of(other, id) == id(other)
         assert len(pickle.dumps(other)) == len(pickle.dumps(output))
+
+
+def test_each_collector_gets_what_a_method_returns_and_so_does_its_caller():
+    scheduler, first, second = vendors_class()(), [], []
+    collect(scheduler, "free", first)
+    scheduler.free("a")
+    collect(scheduler, "free", second)
+    assert scheduler.free("b", urgent=True) == ("b", None, True)
+    assert (first, second) == (["a", None, False, "b", None, True], ["b", None, True])
