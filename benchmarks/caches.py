@@ -7,8 +7,9 @@ The figure is the blocks that the patched server loads, over those that stock lo
 has a model with a sliding window beside full attention, and two blocks under each key.
 
 Step: a stock and a patched server decode 256 requests and save their blocks. They are timed as in
-`scheduler_step`. The forks of one process share its addresses, which moves all of their ratios by up to a
-percent. So the result is the mean of six runs in fresh processes, and its standard error is theirs.
+`scheduler_step`. The forks of one process share its heap, and what it has run before moves all of their
+ratios by a percent or two. So the result is the mean of eight runs in fresh processes, which take the
+connectors in a rotating order, and its standard error is theirs.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ from random import Random
 from benchmarks import paired_steps
 from kv_patches.verify.harness import host
 
-RUNNING, RUNS, PAIRS, STEPS = 256, 6, 10, 32
+RUNNING, RUNS, PAIRS, STEPS = 256, 8, 8, 32
 
 
 def caches():
@@ -109,25 +110,25 @@ def patched_loaded_blocks(name):
     return loaded_blocks(name)
 
 
-def one_run():
+def one_run(first):
     """For each cache: the ratio of the hit rates, and that of the steps with stock's time."""
     host.prepare(load_plugins=False)
     logging.disable(logging.WARNING)
-    found = {}
-    for name in caches():
+    found, names = {}, list(caches())
+    for name in (names[(first + at) % len(names)] for at in range(len(names))):
         hits = paired_steps.in_a_fork(patched_loaded_blocks, name) / loaded_blocks(name)
         samples = paired_steps.measure(functools.partial(Decoding, name), PAIRS, STEPS)
         found[name] = hits, tuple(map(statistics.mean, zip(*samples, strict=True)))
     return found
 
 
-def in_a_fresh_process(function):
+def in_a_fresh_process(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function).result()
+        return process.submit(function, *arguments).result()
 
 
 def main():
-    runs, results = [in_a_fresh_process(one_run) for _ in range(RUNS)], []
+    runs, results = [in_a_fresh_process(one_run, first) for first in range(RUNS)], []
     for name in runs[0]:
         hit_ratios, samples = zip(*(run[name] for run in runs), strict=True)
         hits, (step, note) = min(hit_ratios), paired_steps.summary(samples)

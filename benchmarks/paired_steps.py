@@ -1,7 +1,7 @@
 """Times the steps of a stock and a patched scheduler in turns, for the benchmarks that compare them.
 
-Each is built in a fork of this process, which must not have applied the patches. In one process, the scheduler
-that was built second would be some 5% faster, since its objects lie closer together.
+Each is built in a fork of this process, which must not have applied the patches. In one process, the
+scheduler that was built second would be some 5% faster, since its objects lie closer together.
 """
 
 import gc
@@ -10,7 +10,7 @@ import os
 import statistics
 from contextlib import closing, contextmanager
 
-# Both sides have these modules. If only one did, the holes in its heap would be worth almost a percent.
+# Both sides have these modules, so that their heaps are more alike.
 import kv_patches.catalogue
 import kv_patches.runtime.activation
 import kv_patches.scheduler.adapter
