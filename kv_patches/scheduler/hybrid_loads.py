@@ -26,13 +26,16 @@ def _take_hits_first(scheduler: Scheduler) -> None:
         num_local_computed_tokens: int,
         num_external_computed_tokens: int,
     ) -> None:
+        if not num_external_computed_tokens:
+            inner(request_id, new_computed_blocks, num_local_computed_tokens, num_external_computed_tokens)
+            return
         tokens = num_local_computed_tokens + num_external_computed_tokens
         # What lies before a window stays in the queue, and the load may be counting on it.
         hit = [
             block
             for group, blocks in zip(coordinator.single_type_managers, new_computed_blocks, strict=True)
             for block in blocks[group.get_num_skipped_tokens(tokens) // group.block_size :]
-            if num_external_computed_tokens and not block.is_null
+            if not block.is_null
         ]
         pool.touch(hit)
         inner(request_id, new_computed_blocks, num_local_computed_tokens, num_external_computed_tokens)

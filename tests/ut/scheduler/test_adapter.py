@@ -191,7 +191,7 @@ def test_a_rule_that_is_left_out_does_not_come_along_with_another(monkeypatch):
     monkeypatch.setattr("kv_patches.scheduler.adapter.ENABLED", attach.ENABLED & {"scheduler.reused-id"})
     engine = Engine(async_scheduling=True)
     of_rank_count = "_update_from_kv_xfer_finished"
-    assert engine.wrapped().keys() - {of_rank_count} == {"schedule", "update_from_output", "add_request"}
+    assert engine.wrapped().keys() == {"schedule", "update_from_output", "add_request", of_rank_count}
     assert state_of(engine.scheduler, Adapter).logprobs is None
 
 

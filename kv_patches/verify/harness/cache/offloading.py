@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 from vllm.v1.kv_offload import cpu
 
+from kv_patches.connectors.offloading.engine import reports_by_job
 from kv_patches.runtime import state_of, wrap
 from kv_patches.scheduler.releases import CONNECTORS
 from kv_patches.verify.harness import engine
@@ -199,7 +200,7 @@ class OffloadingSimulation(CacheSimulation):
 
     def new_blocks(self) -> Iterator[StoredBlock]:
         # Up to 0.20 a preempted request's keys are offered at once, and the next step waits for their copies.
-        if hasattr(self.cache.connector_scheduler, "_reqs_being_stored") and self.server.has_work:
+        if not reports_by_job(self.cache.connector_scheduler) and self.server.has_work:
             return
         published, self._record.published = self._record.published, {}
         size, chunk = self.setup.block_size, self.options.chunk
