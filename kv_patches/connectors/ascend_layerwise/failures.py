@@ -1,27 +1,29 @@
-"""Ends a failed `MooncakeLayerwiseConnector` transfer as a failed load.
+"""Has a `MooncakeLayerwiseConnector` transfer bring the right KV, or end as a failed load.
 
 Symptom: after a write has failed, the request gets wrong tokens (before 0.26), or hangs and keeps its blocks.
-After a decode server has restarted under the same engine id, every write to it fails.
+After a decode server has restarted under the same engine id, every write to it fails. After a preemption
+on the prefill server, other blocks are sent than those that hold the prompt.
 
 Cause: the prefill rank does not always report a failure. The decode rank never finishes a load that has
 failed, and waits for ever for one that does not come. The prefill rank keeps its first handshake.
+The prefill scheduler's half loses track of a request that resumes.
 
-Rules: `writes.py` has the prefill side's, and `loads.py` the decode side's.
+Rules: `writes.py` and `preemptions.py` have the prefill side's, and `loads.py` the decode side's.
 """
 
 from kv_patches.connectors import load_failures
-from kv_patches.connectors.ascend_layerwise import loads, writes
+from kv_patches.connectors.ascend_layerwise import heartbeats, loads, preemptions, writes
 from kv_patches.runtime import ASCEND, Patch, Side
 
 PATCH = Patch(
     name="worker.ascend-layerwise-failures",
-    symptom="With vllm-ascend's layerwise Mooncake, a failed write yields wrong tokens, a hang or a leak",
+    symptom="With vllm-ascend's layerwise Mooncake, a failed write or a preemption gives wrong KV or a hang",
     upstream=(),
     engine=ASCEND,
     offered=">=0.18",
     tested=ASCEND.tested(),
     not_needed={},
-    hooks=(*loads.HOOKS, *writes.HOOKS),
+    hooks=(*loads.HOOKS, *writes.HOOKS, *preemptions.HOOKS, heartbeats.HOOK),
     needs=load_failures.NEEDS,
     connector="MooncakeLayerwiseConnector",
     messages=("Got FAILED_SENDING_MSG", "Mooncake transfer failed for send requests"),

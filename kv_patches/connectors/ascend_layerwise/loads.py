@@ -2,8 +2,8 @@
 
 1. A failed signal fails the load at once. It also counts as that rank's done signal, so the load finishes
    when the last prefill rank has stopped writing.
-2. Under the policy `fail`, a load fails after `VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT`. It is not finished,
-   since nothing can stop a late write. Its blocks stay taken until the signals come.
+2. Under the policy `fail`, a load fails when nobody has had its request for a time, as `heartbeats` says.
+   It is not finished, since nothing can stop a late write. Its blocks stay taken until the signals come.
 3. Under `recompute` it waits for them: the request would leave blocks of its prefix hit to that write.
 """
 
@@ -15,10 +15,12 @@ from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from kv_patches.connectors import abandoned_loads, load_failures
-from kv_patches.connectors.ascend_layerwise import signals
+from kv_patches.connectors.ascend_layerwise import heartbeats, signals
+from kv_patches.connectors.ascend_layerwise.heartbeats import timeout
+from kv_patches.connectors.ascend_layerwise.signals import WORKER
 from kv_patches.runtime import Forwarder, Hook, logger, members, own_class, state_of, wrap
 
-_WORKER, _LISTENER = "MooncakeLayerwiseConnectorWorker", "KVCacheRecvingLayerThread"
+_LISTENER = "KVCacheRecvingLayerThread"
 
 
 class _PushedLoad(Protocol):
@@ -39,18 +41,13 @@ class _PushedToWorker(Protocol):
     kv_recv_layer_thread: _SignalListener
 
 
-class _Awaited(NamedTuple):
+class _Load(NamedTuple):
     request_id: str
     groups: list[list[int]]
-    deadline: float
 
 
-def _awaited(worker: object) -> dict[str, _Awaited]:
-    """By the id that the signals use, the oldest first."""
-    return {}
-
-
-def _failures(listener: object) -> deque[str]:
+def _notices(listener: object) -> deque[tuple[object, str]]:
+    """The kind of each message that the worker has yet to act on, and the id that it names."""
     return deque()
 
 
@@ -60,67 +57,97 @@ class _SignalSocket(Forwarder):
     def __init__(self, listener: _SignalListener, socket: Any) -> None:
         super().__init__(socket)
         self._listener, self._socket = listener, socket
+        self._notices = state_of(listener, _notices)
         self._failed: set[str] = set()
 
     def recv_multipart(self) -> list[bytes]:
         import msgspec
 
         self._failed = {each for each in self._failed if each in self._listener.task_tracker}
-        frames: list[bytes] = self._socket.recv_multipart()
-        starts = (msgspec.msgpack.encode((kind, 0, 0, 0))[:-3] for kind in (signals.DONE, signals.FAILED))
-        if not frames[-1].startswith(tuple(starts)):
-            return frames
-        kind, request_id, *rest = msgspec.msgpack.decode(frames[-1])
+        while True:
+            frames: list[bytes] = self._socket.recv_multipart()
+            match msgspec.msgpack.decode(frames[-1]):
+                case [signals.HANDSHAKE, str(kind), list(names)]:
+                    self._notices.extend((kind, str(name)) for name in names)
+                case [signals.DONE | signals.FAILED as kind, str(name), *rest]:
+                    self._on_signal(kind, name)
+                    return [*frames[:-1], msgspec.msgpack.encode((signals.DONE, name, *rest))]
+                case _:
+                    return frames
+
+    def _on_signal(self, kind: bytes, name: str) -> None:
         if kind == signals.FAILED:
-            logger.warning("kv-patches: a prefill rank has failed to send request %r", request_id)
-            self._failed.add(request_id)
-            frames[-1] = msgspec.msgpack.encode((signals.DONE, request_id, *rest))
+            logger.warning("kv-patches: a prefill rank has failed to send request %r", name)
+            self._failed.add(name)
         # Again with each later signal, since the first may come before the worker has heard of the load.
-        if request_id in self._failed:
-            state_of(self._listener, _failures).append(request_id)
-        return frames
+        if name in self._failed:
+            self._notices.append((signals.FAILED, name))
 
 
-def _timeout() -> float:
-    from vllm import envs
+class _AwaitedLoads:
+    """One decode rank's, by the id that the signals use."""
 
-    return float(envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT)
+    def __init__(self, worker: _PushedToWorker) -> None:
+        self._worker = worker
+        self._ends_request = worker.vllm_config.kv_transfer_config.kv_load_failure_policy == "fail"
+        self._loads: dict[str, _Load] = {}
+        self._deadlines: dict[str, float] = {}
+        """The earliest first. A load has none while only the proxy vouches for it."""
+
+    def start(self, metadata: _PushedLoads) -> None:
+        for request_id, load in metadata.requests.items():
+            # The scheduler waits for no load of no blocks.
+            if load.local_block_ids:
+                self._loads[name := signals.shared_id(request_id)] = _Load(request_id, load.local_block_ids)
+                self._renew(name)
+        for request_id, is_open in heartbeats.proxy_calls(metadata):
+            if is_open:
+                self._deadlines.pop(signals.shared_id(request_id), None)
+            else:
+                self._renew(signals.shared_id(request_id))
+
+    def poll(self, loaded: set[str]) -> None:
+        notices = state_of(self._worker.kv_recv_layer_thread, _notices)
+        while notices:
+            kind, name = notices.popleft()
+            if kind == signals.HEARTBEAT:
+                self._renew(name)
+            elif kind == signals.FAILED:
+                self._fail(name)
+        for request_id in loaded:
+            self._forget(signals.shared_id(request_id))
+        while self._deadlines and self._deadlines[name := next(iter(self._deadlines))] < time.monotonic():
+            logger.warning("kv-patches: no prefill server has had request %r for %.0f s", name, timeout())
+            self._fail(name)
+
+    def _renew(self, name: str) -> None:
+        if self._ends_request and name in self._loads:
+            self._deadlines.pop(name, None)
+            self._deadlines[name] = time.monotonic() + timeout()
+
+    def _forget(self, name: str) -> _Load | None:
+        self._deadlines.pop(name, None)
+        return self._loads.pop(name, None)
+
+    def _fail(self, name: str) -> None:
+        if load := self._forget(name):
+            # Any block ends the request. The first ones may be other requests' too.
+            groups = [group[-1:] for group in load.groups] if self._ends_request else load.groups
+            load_failures.report(self._worker, load.request_id, groups)
 
 
 def _start(inner: Callable[[_PushedLoads], None], worker: _PushedToWorker, metadata: _PushedLoads) -> None:
     inner(metadata)
     if worker.vllm_config.kv_transfer_config.is_kv_consumer:
-        awaited = state_of(worker, _awaited)
-        for request_id, load in metadata.requests.items():
-            # The scheduler waits for no load of no blocks.
-            if load.local_block_ids:
-                deadline = time.monotonic() + _timeout()
-                awaited[signals.shared_id(request_id)] = _Awaited(request_id, load.local_block_ids, deadline)
+        state_of(worker, _AwaitedLoads).start(metadata)
 
 
 def _finished(
     inner: Callable[[], tuple[set[str], set[str]]], worker: _PushedToWorker
 ) -> tuple[set[str], set[str]]:
     sent, loaded = inner()
-    config, awaited = worker.vllm_config.kv_transfer_config, state_of(worker, _awaited)
-    if not config.is_kv_consumer:
-        return sent, loaded
-    ends_request = config.kv_load_failure_policy == "fail"
-
-    def fail(name: str) -> None:
-        if load := awaited.pop(name, None):
-            # Any block ends the request. The first ones may be other requests' too.
-            groups = [group[-1:] for group in load.groups] if ends_request else load.groups
-            load_failures.report(worker, load.request_id, groups)
-
-    failures = state_of(worker.kv_recv_layer_thread, _failures)
-    while failures:
-        fail(failures.popleft())
-    for request_id in loaded:
-        awaited.pop(signals.shared_id(request_id), None)
-    while ends_request and awaited and awaited[oldest := next(iter(awaited))].deadline < time.monotonic():
-        logger.warning("kv-patches: no prefill server has sent request %r in %.0f s", oldest, _timeout())
-        fail(oldest)
+    if worker.vllm_config.kv_transfer_config.is_kv_consumer:
+        state_of(worker, _AwaitedLoads).poll(loaded)
     return sent, loaded
 
 
@@ -131,18 +158,17 @@ def _apply(module: ModuleType) -> None:
         return _SignalSocket(thread, make_socket()) if is_listener else make_socket()
 
     wrap(module, "make_zmq_socket", listen)
-    wrap(own_class(module, _WORKER), "start_load_kv", _start)
-    wrap(own_class(module, _WORKER), "get_finished", _finished)
+    wrap(own_class(module, WORKER), "start_load_kv", _start)
+    wrap(own_class(module, WORKER), "get_finished", _finished)
 
 
 _SEAMS = (
     *signals.SEAMS,
-    *members(_WORKER, "start_load_kv(metadata)", "get_finished()", "vllm_config", "kv_recv_layer_thread"),
+    *members(WORKER, "start_load_kv(metadata)", "get_finished()", "vllm_config", "kv_recv_layer_thread"),
     f"{_LISTENER}.task_tracker",
     "make_zmq_socket",
     "MooncakeLayerwiseConnectorMetadata.requests",
     "ReqMeta.local_block_ids",
-    "vllm.envs:VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT",
     "vllm.config.kv_transfer:KVTransferConfig.kv_load_failure_policy",
 )
 HOOKS = (

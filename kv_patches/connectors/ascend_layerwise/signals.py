@@ -1,17 +1,27 @@
-"""The message with which a prefill rank tells a decode rank that it will write no more for a request.
+"""The messages from a prefill server to a decode rank.
 
-It is `(DONE or FAILED, request id, how many ranks send one, the sender's address)`. vllm-ascend 0.18 knows
-only `DONE`, and leaves `FAILED` unanswered.
+A signal says that a prefill rank will write no more for a request. It is `(DONE or FAILED, request id, how
+many ranks send one, the sender's address)`. vllm-ascend 0.18 knows only `DONE`.
+
+A notice is ours, and is `(HANDSHAKE, its kind, request ids)`. A stock rank takes it for a handshake.
 """
+
+import functools
+from typing import Any
 
 from kv_patches.runtime import logger
 
 MODULE = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_layerwise_connector"
-DONE, FAILED = b"done_sending_msg", b"failed_sending_msg"
+CONNECTOR = f"{MODULE}:MooncakeLayerwiseConnector"
+HALF, WORKER = "MooncakeLayerwiseConnectorScheduler", "MooncakeLayerwiseConnectorWorker"
+WRITER = "KVCacheSendingLayerThread"
+DONE, FAILED, HANDSHAKE = b"done_sending_msg", b"failed_sending_msg", b"get_meta_msg"
+HEARTBEAT = "kv-patches: the prefill server has these requests"
 ANSWER_S = 3
 
 SEAMS = (
     f"{MODULE}:DONE_SENDING_MSG",
+    f"{MODULE}:GET_META_MSG",
     f"{MODULE}:get_external_request_id(request_id)",
     "vllm.utils.network_utils:make_zmq_path(scheme, host, port)",
     "vllm.utils.network_utils:make_zmq_socket(ctx, path, socket_type, bind, identity, linger, ...)",
@@ -44,3 +54,26 @@ def send_failure(host: str, port: int, request_id: str, senders: int, sender: st
         )
         return False
     return True
+
+
+@functools.cache
+def _notice_context() -> Any:
+    """Notices to ranks that are gone linger, and must not use up the sockets of the shared context."""
+    import zmq
+
+    return zmq.Context()
+
+
+def send_notice(host: str, port: int, kind: str, request_ids: list[str]) -> None:
+    """It does not wait. Each has a new connection, since an idle one may have been forgotten on the way."""
+    import msgspec
+    import zmq
+    from vllm.utils.network_utils import make_zmq_path, make_zmq_socket
+
+    message = msgspec.msgpack.encode((HANDSHAKE, kind, list(map(shared_id, request_ids))))
+    try:
+        path, linger = make_zmq_path("tcp", host, port), ANSWER_S * 1000
+        with make_zmq_socket(_notice_context(), path, zmq.REQ, bind=False, linger=linger) as socket:
+            socket.send(message, zmq.NOBLOCK)
+    except (zmq.ZMQError, ValueError) as error:
+        logger.debug("kv-patches: could not send a notice to %r, port %d: %s", host, port, error)

@@ -11,11 +11,11 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from kv_patches.connectors.ascend_layerwise import signals
+from kv_patches.connectors.ascend_layerwise.signals import WORKER, WRITER
 from kv_patches.runtime import Forwarder, Hook, defines, members, own_class, state_of, wrap
 
 REMEMBERED = 4096
 """An aborted request sends no signal, so its failure is only forgotten in time."""
-_WORKER, _WRITER = "MooncakeLayerwiseConnectorWorker", "KVCacheSendingLayerThread"
 
 
 class _Destination(Protocol):
@@ -138,34 +138,34 @@ def _write_layer(inner: Callable[[_LayerTask], None], writer: _LayerWriter, send
 
 
 def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, _WORKER), "update_decoder_info", _shake_hands_again)
+    wrap(own_class(module, WORKER), "update_decoder_info", _shake_hands_again)
 
 
 def _follow_signals(module: ModuleType) -> None:
-    wrap(own_class(module, _WORKER), "send_done_send_signal", _on_signal)
+    wrap(own_class(module, WORKER), "send_done_send_signal", _on_signal)
 
 
 def _check_signals(module: ModuleType) -> None:
-    wrap(own_class(module, _WORKER), "update_decoder_info", _note_failed_handshake)
-    wrap(own_class(module, _WORKER), "send_done_send_signal", _on_unchecked_signal)
-    wrap(own_class(module, _WRITER), "__init__", _check_writes)
-    wrap(own_class(module, _WRITER), "_transfer_kv_cache", _write_layer)
+    wrap(own_class(module, WORKER), "update_decoder_info", _note_failed_handshake)
+    wrap(own_class(module, WORKER), "send_done_send_signal", _on_unchecked_signal)
+    wrap(own_class(module, WRITER), "__init__", _check_writes)
+    wrap(own_class(module, WRITER), "_transfer_kv_cache", _write_layer)
 
 
 _SEAMS = (
-    *members(_WORKER, "update_decoder_info(req_id, req_meta)", "remote_layer_metadata"),
+    *members(WORKER, "update_decoder_info(req_id, req_meta)", "remote_layer_metadata"),
     *members("ReqMeta", "remote_engine_id", "remote_port"),
 )
 _CHECK_SEAMS = (
     *signals.SEAMS,
-    *members(_WORKER, "kv_send_layer_thread", "side_channel_host", "handshake_port"),
-    f"{_WORKER}.send_done_send_signal(req_id, req_meta, group_idx, ...)",
-    *members(_WRITER, "__init__(...)", "_transfer_kv_cache(send_task)", "engine"),
+    *members(WORKER, "kv_send_layer_thread", "side_channel_host", "handshake_port"),
+    f"{WORKER}.send_done_send_signal(req_id, req_meta, group_idx, ...)",
+    *members(WRITER, "__init__(...)", "_transfer_kv_cache(send_task)", "engine"),
     *members("ReqMeta", "remote_host", "remote_te_rpc_port", "trans_count"),
     "SendTask.send_request",
 )
 _CHECKS_WRITES = defines(f"{signals.MODULE}:SendTask.failed_requests")
-_FLAGGED_SIGNAL = f"{_WORKER}.send_done_send_signal(req_id, req_meta, group_idx, trans_flag)"
+_FLAGGED_SIGNAL = f"{WORKER}.send_done_send_signal(req_id, req_meta, group_idx, trans_flag)"
 HOOKS = (
     Hook(signals.MODULE, _apply, _SEAMS),
     Hook(signals.MODULE, _follow_signals, (_FLAGGED_SIGNAL,), _CHECKS_WRITES),

@@ -1,13 +1,20 @@
 import itertools
+import random
+import threading
+import time
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
 
 pytest.importorskip("vllm_ascend")
 
-from kv_patches.connectors.ascend_layerwise import loads
+from kv_patches.connectors.ascend_layerwise import heartbeats, loads, signals
 from kv_patches.connectors.ascend_layerwise.signals import DONE, FAILED
+from kv_patches.runtime import state_of, wrap
+from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.handoff.layerwise import fleet
+from kv_patches.worker.save_holds import SaveHolds
 
 failures = pytest.mark.patch("worker.ascend-layerwise-failures")
 parameters = pytest.mark.patch("worker.ascend-parameters")
@@ -20,6 +27,25 @@ TIMEOUT_S = 480
 def servers():
     with fleet() as servers:
         yield servers
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The decode ranks'."""
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(loads, "time", clock)
+    return clock
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def await_notice(decode):
+    wait_for(lambda: state_of(decode.worker.kv_recv_layer_thread, loads._notices))
 
 
 def as_stock(asked):
@@ -129,14 +155,13 @@ def test_a_restarted_decode_server_is_found_again(servers):
 
 
 @failures
-def test_a_load_that_does_not_come_fails_on_time_and_its_blocks_wait_for_the_late_write(servers, monkeypatch):
-    monkeypatch.setattr(loads, "time", SimpleNamespace(monotonic=lambda: now))
-    prefill, decode, now = servers.start("kv_producer"), servers.start("kv_consumer"), 0
+def test_a_load_that_does_not_come_fails_on_time_and_its_blocks_wait_for_the_late_write(servers, clock):
+    prefill, decode = servers.start("kv_producer"), servers.start("kv_consumer")
     late = decode.ask("late", PROMPT)
-    now = TIMEOUT_S - 1
+    clock.now = TIMEOUT_S - 1
     prefill.add("next", PROMPT, decode.ask("next", PROMPT))
     assert decode.run() == {}
-    now = TIMEOUT_S + 1
+    clock.now = TIMEOUT_S + 1
     assert decode.run() == {"late": "error"}
     prefill.run()
     assert decode.run()["next"] == "right"
@@ -145,3 +170,122 @@ def test_a_load_that_does_not_come_fails_on_time_and_its_blocks_wait_for_the_lat
     prefill.run()
     decode.run()
     assert decode.is_idle
+
+
+@failures
+def test_a_load_outlasts_the_timeout_while_its_prefill_server_says_that_it_has_the_request(servers, clock):
+    prefill, decode = servers.start("kv_producer"), servers.start("kv_consumer")
+    prefill.add("queued", PROMPT, decode.ask("queued", PROMPT) | {heartbeats.INTERVAL: 0})
+    decode.ask("lost", PROMPT)
+    for _ in range(2):
+        clock.now += TIMEOUT_S + 1
+        await_notice(decode)
+        assert decode.run() == {"lost": "error"}
+    prefill.run()
+    assert decode.run()["queued"] == "right"
+
+
+@failures
+def test_a_stock_prefill_server_is_awaited_for_as_long_as_the_proxy_awaits_it(servers, clock):
+    prefill, decode = servers.start("kv_producer"), servers.start("kv_consumer")
+    decode.half._access_metaserver.side_effect = calls = [Future(), Future()]
+    prefill.add("queued", PROMPT, as_stock(decode.ask("queued", PROMPT)))
+    decode.ask("dropped", PROMPT)
+    clock.now += 2 * TIMEOUT_S
+    calls[1].set_result(None)
+    assert decode.run() == {}
+    clock.now += TIMEOUT_S + 1
+    assert decode.run() == {"dropped": "error"}
+    prefill.run()
+    assert decode.run()["queued"] == "right"
+
+
+@failures
+def test_a_load_fails_when_its_heartbeats_stop_though_the_proxy_still_waits(servers, clock):
+    decode = servers.start("kv_consumer")
+    decode.half._access_metaserver.return_value = Future()
+    asked = decode.ask("frozen", PROMPT)
+    signals.send_notice(asked["remote_host"], asked["remote_port"], signals.HEARTBEAT, ["frozen-87654321"])
+    await_notice(decode)
+    assert decode.run() == {}
+    clock.now += TIMEOUT_S + 1
+    assert decode.run() == {"frozen": "error"}
+
+
+@failures
+def test_a_load_that_landed_in_time_counts_after_a_pause(servers, clock):
+    prefill, decode = servers.start("kv_producer"), servers.start("kv_consumer")
+    prefill.add("landed", PROMPT, as_stock(decode.ask("landed", PROMPT)))
+    prefill.run()
+    clock.now += 2 * TIMEOUT_S
+    assert decode.run() == {"landed": "right"}
+
+
+@failures
+@pytest.mark.parametrize("overlaps", [False, True], ids=["in-order", "overlapping"])
+def test_a_starved_prefill_server_sends_each_prompt_rightly_and_never_after_its_signal(servers, overlaps):
+    """Some requests sample more than one token, and so can be preempted after their last chunk."""
+    setup = Setup(async_scheduling=overlaps, pool=12, long_prefill_threshold=8)
+    prefill, decode = servers.start_with("kv_producer", setup), servers.start("kv_consumer")
+    draw, writer, signalled, late = random.Random(1), prefill.worker.kv_send_layer_thread, [], []
+
+    def write(inner, send_task):
+        late.extend(name for name in send_task.send_request if name in signalled)
+        return inner(send_task)
+
+    wrap(writer, "_transfer_kv_cache", write)
+    wrap(writer, "callback_func", lambda inner, name: signalled.append(name) or inner(name))
+    requests = []
+    for _ in range(8):
+        for _ in range(3):
+            name, prompt = str(len(requests)), draw.sample(range(1, 99), draw.randrange(12, 34))
+            requests.append(prefill.add(name, prompt, decode.ask(name, prompt), draw.choice([1, 1, 6])))
+        prefill.run(40)
+        decode.run(4)
+    assert sum(each.num_preemptions for each in requests) >= 8
+    assert decode.endings == {str(number): "right" for number in range(len(requests))}
+    assert (late, len(signalled), decode.computed) == ([], len(requests), len(requests))
+    assert prefill.is_idle
+
+
+@failures
+def test_with_context_parallelism_a_rank_that_may_have_signalled_sends_no_block_again(servers):
+    prefill, decode = servers.start("kv_producer", token_budget=8), servers.start("kv_consumer")
+    sizes = prefill.half.vllm_config.parallel_config
+    prefill.add("long", range(22), decode.ask("long", range(22)))
+    prefill.run(2)
+    assert prefill.scheduler.reset_prefix_cache(reset_running_requests=True)
+    written = []
+    servers.wire.is_broken = written.append
+
+    def as_if_sharded(inner, scheduler_output):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sizes, "decode_context_parallel_size", 2)
+            return inner(scheduler_output)
+
+    wrap(prefill.half, "build_connector_meta", as_if_sharded)
+    prefill.run(2)
+    assert not written
+    prefill.run()
+    assert decode.run() == {"long": "right"}
+
+
+@failures
+def test_a_step_does_not_overwrite_blocks_whose_write_is_still_queued(servers):
+    prefill = servers.start_with("kv_producer", Setup(async_scheduling=False, pool=3))
+    decode, path_is_free = servers.start("kv_consumer"), threading.Event()
+    servers.wire.is_broken = lambda server: not path_is_free.wait(30)
+    prefill.waits_for_writes = False
+    for name, prompt in ("first", PROMPT), ("second", range(20, 30)):
+        prefill.add(name, prompt, decode.ask(name, prompt))
+
+    def wait(inner, holds, blocks, seconds):
+        if seconds:
+            path_is_free.set()
+        return inner(blocks, seconds)
+
+    with wrap(SaveHolds, "wait", wait):
+        prefill.run()
+    path_is_free.set()
+    prefill.drain()
+    assert decode.run() == {"first": "right", "second": "right"}

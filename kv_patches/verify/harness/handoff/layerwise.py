@@ -10,6 +10,7 @@ import importlib
 import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -73,6 +74,9 @@ class LayerwiseServer(AscendScheduling):
         self.endings: dict[str, str] = {}
         """For each request, "right", "wrong" or "error"."""
         self.computed = 0
+        self.waits_for_writes = True
+        """Whether each step ends only when the rank's thread has written its layers."""
+        self._in_flight: list[tuple[Any, dict[str, bool], list[list[int]]]] = []
 
     def _start_rank(self, wire: Wire) -> Any:
         config, caches = self.scheduler.vllm_config, engine.make_cache_config(self.setup)
@@ -96,8 +100,9 @@ class LayerwiseServer(AscendScheduling):
             rank.register_kv_caches(self.caches)
         return rank
 
-    def add(self, name: str, prompt: Sequence[int], params: Any) -> None:
-        self.add_request(name + _SUFFIX, prompt, sampling={"extra_args": {"kv_transfer_params": params}})
+    def add(self, name: str, prompt: Sequence[int], params: Any, max_tokens: int = 1) -> Any:
+        sampling = {"extra_args": {"kv_transfer_params": params}}
+        return self.add_request(name + _SUFFIX, prompt, max_tokens, sampling=sampling)
 
     def ask(self, name: str, prompt: Sequence[int]) -> Any:
         """As a decode server. Returns what it has sent to the proxy."""
@@ -116,13 +121,22 @@ class LayerwiseServer(AscendScheduling):
         self.rank.bind_connector_metadata(step.kv_connector_metadata)
         self.rank.start_load_kv(None)
         is_right = {name: self._compute(name, count) for name, count in step.num_scheduled_tokens.items()}
-        if is_right and (writer := self.worker.kv_send_layer_thread):
+        if is_right and self.worker.kv_send_layer_thread:
             for layer in LAYERS:
                 self.rank.save_kv_layer(layer, self.caches[layer], mock.MagicMock())
-            _drain(writer)
-        merged = self._aggregator.aggregate([stages.carrying(stages.output(), poll(self.rank))])
+            if self.waits_for_writes:
+                self.drain()
         requests = [self.scheduler.requests[name] for name in is_right]
         sampled = [[0] * (each.num_computed_tokens >= each.num_tokens) for each in requests]
+        self._in_flight.append((step, is_right, sampled))
+        if len(self._in_flight) > self.setup.async_scheduling:
+            self._land(*self._in_flight.pop(0))
+
+    def drain(self) -> None:
+        _drain(self.worker.kv_send_layer_thread)
+
+    def _land(self, step: Any, is_right: dict[str, bool], sampled: list[list[int]]) -> None:
+        merged = self._aggregator.aggregate([stages.carrying(stages.output(), poll(self.rank))])
         for output in self.end_step(step, merged.kv_connector_output, sampled_token_ids=sampled):
             ending = "right" if is_right.get(output.request_id) else "wrong"
             is_error = str(output.finish_reason) == "error"
@@ -132,7 +146,8 @@ class LayerwiseServer(AscendScheduling):
         """Whether all the KV that the request reads is its own."""
         request = self.scheduler.requests[request_id]
         [table], end = self.scheduler.kv_cache_manager.get_block_ids(request_id), request.num_computed_tokens
-        size, tokens = self.setup.block_size, torch.tensor(request.all_token_ids[:end], dtype=torch.float)
+        # A step that overlaps the last one reads the token which that one samples.
+        size, tokens = self.setup.block_size, torch.tensor([*request.all_token_ids, 0][:end]).float()
         slots = [table[position // size] * size + position % size for position in range(end)]
         flat = [tensor.view(-1) for tensors in self.caches.values() for tensor in tensors]
         for tensor in flat:
@@ -169,8 +184,10 @@ class LayerwiseServer(AscendScheduling):
 
 
 def _at_once(function: Callable[..., object], *args: object, **kwargs: object) -> object:
-    function(*args, **kwargs)
-    return mock.Mock()
+    """A scripted proxy keeps its call open by returning a `Future`."""
+    if not isinstance(call := function(*args, **kwargs), Future):
+        (call := Future[None]()).set_result(None)
+    return call
 
 
 def _drain(writer: Any) -> None:
@@ -193,6 +210,9 @@ class LayerwiseFleet:
         self, role: str, token_budget: int = 256, prefix_caching: bool = False, **transfer: Any
     ) -> LayerwiseServer:
         setup = engine.Setup(async_scheduling=False, token_budget=token_budget, prefix_caching=prefix_caching)
+        return self.start_with(role, setup, **transfer)
+
+    def start_with(self, role: str, setup: engine.Setup, **transfer: Any) -> LayerwiseServer:
         server = LayerwiseServer(role, self.wire, setup, **transfer)
         self._stack.callback(server.close)
         return server
