@@ -247,6 +247,9 @@ def _with_the_rest(
 
 
 def _positional_names(function: AnyCallable) -> list[str]:
+    if isinstance(function, wrapt.PartialCallableObjectProxy):
+        # wrapt binds the instance so in `Class.method(instance)`. Up to 2.4 its signature still has `self`.
+        return _positional_names(function.__wrapped__)[1:]
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # Compiled code need not have a signature.
