@@ -14,6 +14,5 @@ CATALOGUE = Catalogue(
         *omni_connectors.PATCHES,
         *standalone.PATCHES,
     ),
-    retired=(),
     unfixed=UNFIXED,
 )

@@ -14,7 +14,7 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Protocol, TypeVar
 
-from kv_patches.runtime import Hook, Intervention, Sign, collect, logger, members, own_class, wrap
+from kv_patches.runtime import Hook, Intervention, Sign, logger, members, own_class, wrap
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler import releases, sessions
@@ -40,7 +40,12 @@ class Allocations:
 
     def __init__(self, pool: BlockPool) -> None:
         self.blocks: list[Block] = []
-        collect(pool, "get_new_blocks", self.blocks)
+        wrap(pool, "get_new_blocks", self._note)
+
+    def _note(self, give_out: Callable[[int], list[Block]], num_blocks: int) -> list[Block]:
+        blocks = give_out(num_blocks)
+        self.blocks += blocks
+        return blocks
 
     def take(self) -> list[int]:
         block_ids = list(map(_BLOCK_ID, self.blocks))

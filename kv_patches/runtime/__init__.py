@@ -7,7 +7,7 @@ from kv_patches.runtime.log import logger
 from kv_patches.runtime.patch import Cure, Hook, Patch, own_class
 from kv_patches.runtime.seams import members
 from kv_patches.runtime.signs import Sign, defines, mentions, release
-from kv_patches.runtime.wrapping import Forwarder, collect, state_of, with_arguments, wrap
+from kv_patches.runtime.wrapping import Forwarder, state_of, wrap
 
 __all__ = [
     "ASCEND",
@@ -22,7 +22,6 @@ __all__ = [
     "Side",
     "Sign",
     "Unfixed",
-    "collect",
     "defines",
     "logger",
     "members",
@@ -30,6 +29,5 @@ __all__ = [
     "own_class",
     "release",
     "state_of",
-    "with_arguments",
     "wrap",
 ]

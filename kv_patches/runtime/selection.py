@@ -42,8 +42,6 @@ class Selection:
 @dataclass(frozen=True)
 class Catalogue:
     patches: tuple[Patch, ...]
-    retired: tuple[str, ...] = ()
-    """Names of patches that are gone. They stay accepted, and select nothing."""
     unfixed: tuple[Unfixed, ...] = ()
 
     def __post_init__(self) -> None:
@@ -56,7 +54,7 @@ class Catalogue:
         return {patch.name: patch for patch in self.patches}[name]
 
     def select(self, value: str) -> Selection:
-        names = [*(patch.name for patch in self.patches), *self.retired]
+        names = [patch.name for patch in self.patches]
         known = list(dict.fromkeys([ALL, *(name.partition(".")[0] for name in names), *names]))
         added: list[str] = []
         removed: list[str] = []

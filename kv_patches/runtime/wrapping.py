@@ -46,7 +46,8 @@ class Wrapped:
         self.is_on = False
         _ended[id(self._outer)] = self
         while outermost := _ended.pop(id(_own(self._target, self._name)), None):
-            # It refers back, and a block at every step must not feed the cycle collector.
+            # The function and this object refer to each other. Some `with` statements run in every
+            # step, and would otherwise leave that cycle to the garbage collector each time.
             del outermost._outer
             if outermost._before is None:
                 delattr(self._target, self._name)
@@ -80,34 +81,6 @@ def wrap(target: object, name: str, wrapper: AnyCallable) -> Wrapped:
     else:
         wrapped.install(_on_instance(target, name, wrapper, wrapped))
     return wrapped
-
-
-def collect(instance: object, name: str, into: list[Any]) -> None:
-    """From now on, `into` gets the items that `instance.name` returns.
-
-    It is for a method that a step calls many times, and costs one call where `wrap` costs two.
-    """
-    method = getattr(instance, name)
-
-    def outer(*args: Any, **kwargs: Any) -> Any:
-        items = method(*args, **kwargs)
-        into.extend(items)
-        return items
-
-    setattr(instance, name, outer)
-
-
-def with_arguments(wrapper: AnyCallable) -> AnyCallable:
-    """Makes `wrapper(inner, instance, *args)` a wrapper in wrapt's form. Patches use `wrap` instead."""
-    _, call = _passing_on(wrapper, 1)
-
-    @functools.wraps(wrapper)
-    def from_wrapt(*given: Any) -> Any:
-        *leading, args, kwargs = given
-        # A decorated method gets its own `self` first.
-        return (call if len(leading) == 2 else wrapper)(*leading, *args, **kwargs)
-
-    return from_wrapt
 
 
 class Forwarder:
@@ -175,10 +148,7 @@ def _on_instance(instance: object, name: str, wrapper: AnyCallable, wrapped: Wra
         inner = MethodType(getattr(type(instance), name), instance) if is_method else current
         if not wrapped.is_on:
             return inner(*args, **kwargs)
-        if kwargs or len(args) > most:
-            return passing_on(inner, *args, **kwargs)
-        # Python makes a call with no star more cheaply, and most that run in every step have one argument.
-        return wrapper(inner, args[0]) if len(args) == 1 else wrapper(inner, *args)
+        return (passing_on if kwargs or len(args) > most else wrapper)(inner, *args, **kwargs)
 
     most, passing_on = _passing_on(wrapper, 0)
     current = getattr(instance, name)

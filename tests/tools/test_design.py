@@ -61,9 +61,7 @@ def imports_upwards(module, tree):
 
 
 def own_ways_to_wrap(module, tree):
-    banned = (
-        r"_kv_patches\w*|with_arguments|wrap_(function_wrapper|object\w*)|\w*function_wrapper|apply_patch"
-    )
+    banned = r"_kv_patches\w*|wrap_(function_wrapper|object\w*)|\w*function_wrapper|apply_patch"
     found = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and re.fullmatch(

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 from kv_patches import setting
@@ -11,9 +9,9 @@ SCHEDULER = {name for name in EVERY if name.startswith("scheduler.")}
 STALE = "scheduler.stale-output"
 
 
-def selected(value, catalogue=CATALOGUE):
-    selection = catalogue.select(value)
-    return {patch.name for patch in catalogue.patches if selection.includes(patch)}
+def selected(value):
+    selection = CATALOGUE.select(value)
+    return {patch.name for patch in CATALOGUE.patches if selection.includes(patch)}
 
 
 @pytest.mark.parametrize("value", ["", " ", "0", "false", "No", " OFF ", '"0"', "''", ","])
@@ -54,12 +52,6 @@ def test_a_value_selects_what_it_says_however_it_is_typed(value, expected):
 def test_an_unknown_name_is_refused_with_the_nearest_one(typed, meant):
     with pytest.raises(StartupRefused, match=f"Did you mean '{meant}'"):
         CATALOGUE.select(typed)
-
-
-def test_a_retired_name_is_accepted_and_selects_nothing():
-    catalogue = replace(CATALOGUE, retired=("gone.for-good",))
-    assert selected("gone.for-good", catalogue) == set()
-    assert selected("-gone", catalogue) == EVERY
 
 
 @pytest.mark.parametrize("value", ["1", "scheduler", f"{STALE},scheduler.kv-delivery", "-omni"])

@@ -5,9 +5,8 @@ import pickle
 from types import ModuleType, SimpleNamespace
 
 import pytest
-import wrapt
 
-from kv_patches.runtime import collect, state_of, with_arguments, wrap
+from kv_patches.runtime import state_of, wrap
 
 
 def vendors_class():
@@ -136,12 +135,6 @@ def test_blocks_that_overlap_leave_nothing_behind():
     assert not vars(scheduler)
 
 
-def test_with_arguments_makes_a_wrapper_for_wrapt():
-    cls = vendors_class()
-    wrapt.wrap_function_wrapper(cls, "free", with_arguments(lambda free, _, request: free(request * 2)))
-    assert cls().free("a", "done") == ("aa", "done", False)
-
-
 def test_state_stays_out_of_pickles_and_deep_copies():
     output = SimpleNamespace()
     state_of(output, lambda owner: Rule())
@@ -149,12 +142,3 @@ def test_state_stays_out_of_pickles_and_deep_copies():
     for other in (pickle.loads(pickle.dumps(output)), copy.deepcopy(output)):
         assert state_of(other, id) == id(other)
         assert len(pickle.dumps(other)) == len(pickle.dumps(output))
-
-
-def test_each_collector_gets_what_a_method_returns_and_so_does_its_caller():
-    scheduler, first, second = vendors_class()(), [], []
-    collect(scheduler, "free", first)
-    scheduler.free("a")
-    collect(scheduler, "free", second)
-    assert scheduler.free("b", urgent=True) == ("b", None, True)
-    assert (first, second) == (["a", None, False, "b", None, True], ["b", None, True])
