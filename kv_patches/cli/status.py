@@ -15,6 +15,7 @@ from kv_patches.catalogue import CATALOGUE
 from kv_patches.cli import display, names
 from kv_patches.runtime.assessment import Assessment, State, assess_all, refusal
 from kv_patches.runtime.build import Build, version_of
+from kv_patches.runtime.connectors import CONNECTORS
 from kv_patches.runtime.errors import StartupRefused
 from kv_patches.runtime.selection import ALL
 
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     build, value = Build.installed(), setting()
     try:
-        shown = names.select(arguments.names, build)
+        shown = names.select(arguments)
     except StartupRefused as error:
         display.console(stderr=True).print(str(error))
         return 2
@@ -44,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
             problems.append(f"Start-up would be refused: {error}")
         else:
             assessments = assess_all(CATALOGUE, build, selection)
-            if message := refusal(assessments, selection):
+            if message := refusal(assessments, selection, used=CONNECTORS):
                 problems.append(f"Start-up would be refused: {message}")
     is_off = assessments is None
     assessments = assessments or assess_all(CATALOGUE, build, CATALOGUE.select(ALL))

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     build = Build.installed()
     try:
-        selection = names.select(arguments.names, build)
+        selection = names.select(arguments)
     except StartupRefused as error:
         display.console(stderr=True).print(str(error))
         return 2

@@ -4,26 +4,28 @@ import contextlib
 import functools
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from types import ModuleType
 
 import wrapt
 
 from kv_patches import VARIABLE
-from kv_patches.runtime import activity, board, reuse
-from kv_patches.runtime.assessment import Assessment, State, assess_all, refusal
+from kv_patches.runtime import activity, board, in_use, reuse
+from kv_patches.runtime.assessment import Assessment, State, assess_all, describe, incompatible, refusal
 from kv_patches.runtime.build import Build, version_of
+from kv_patches.runtime.connectors import KnownConnector
 from kv_patches.runtime.errors import StartupRefused
 from kv_patches.runtime.log import announce, logger
 from kv_patches.runtime.metrics import Collector
-from kv_patches.runtime.patch import Hook, own_class
+from kv_patches.runtime.patch import Hook, ServerConfig, own_class
 from kv_patches.runtime.seams import Drift, Seam
 from kv_patches.runtime.selection import Catalogue, Selection
 
 _RAY_FORWARD_LIST = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 
 _assessments: dict[str, Assessment] = {}
+_used: set[KnownConnector | None] = set()
 
 
 def states() -> dict[str, State]:
@@ -42,9 +44,10 @@ def activate(catalogue: Catalogue, value: str) -> None:
         is_applied = each.state is State.APPLIED
         _assessments[each.patch.name] = replace(each, state=State.PENDING) if is_applied else each
     _log(assessments, build)
-    applied = [each.patch for each in assessments if each.state is State.APPLIED]
+    applied = [each.patch for each in assessments if each.is_in_effect]
     Collector([patch.name for patch in applied]).install()
     activity.watch(applied)
+    in_use.follow(functools.partial(_on_use, selection))
     for each in assessments:
         for hook in each.hooks:
             is_fallback = each.state is State.UNSUPPORTED
@@ -56,11 +59,22 @@ def _check(catalogue: Catalogue, selection: Selection) -> list[Assessment]:
     with _without_gc():
         build = Build.installed()
         assessments = assess_all(catalogue, build, selection)
-        if message := refusal(assessments, selection):
+        if message := refusal(assessments, selection, used=()):
             raise StartupRefused(message)
         reuse.save(assessments, catalogue, build, selection)
         del build  # With its syntax trees, before the collector can walk them.
     return assessments
+
+
+def _on_use(selection: Selection, used: set[KnownConnector | None], configs: Sequence[ServerConfig]) -> None:
+    _used.update(used)
+    _stop_if_refused(selection)
+    activity.on_use(used, configs)
+
+
+def _stop_if_refused(selection: Selection) -> None:
+    if message := refusal(_assessments.values(), selection, _used):
+        raise StartupRefused(message)
 
 
 def _log(assessments: list[Assessment], build: Build) -> None:
@@ -71,6 +85,8 @@ def _log(assessments: list[Assessment], build: Build) -> None:
     for each in assessments:
         if each.state is State.UNSUPPORTED:
             logger.warning("kv-patches: %s is unsupported: %s", each.patch.name, each.reason)
+        elif each.state is State.INCOMPATIBLE:
+            logger.warning("kv-patches: %s", describe(each))
         elif each.state is State.DISABLED and each.needed_by:
             announce(f"kv-patches: {each.patch.name} is disabled: {each.reason}")
     ahead = [
@@ -107,24 +123,29 @@ def _forward_through_ray(*variables: str) -> None:
 
 def _land(assessment: Assessment, hook: Hook, selection: Selection, module: ModuleType) -> None:
     name = assessment.patch.name
+
+    def give_up(problem: str) -> None:
+        found = incompatible(assessment, [hook], f"{assessment.reason}, but {problem}", Build.installed())
+        earlier = _assessments[name].stops
+        _assessments[name] = replace(found, stops=found.stops and tuple({*earlier, *found.stops}))
+        _stop_if_refused(selection)
+        logger.warning("kv-patches: %s", describe(found))
+
     # The source was checked at start-up, but another plugin may have changed the module since.
     if gone := [Drift(seam, None) for seam in hook.seams if not _is_live(seam, module)]:
-        reason = f"{assessment.reason}, but in the imported {hook.module}, " + "; ".join(map(str, gone))
-        _assessments[name] = replace(assessment, state=State.INCOMPATIBLE, reason=reason)
-        raise StartupRefused(refusal([_assessments[name]], selection))
+        return give_up(f"in the imported {hook.module}, " + "; ".join(map(str, gone)))
     try:
         hook.apply(module)
     except Exception as error:
         # Above all not an ImportError, which importers take for a missing optional feature.
-        reason = f"{assessment.reason}, but patching {hook.module} raised {error!r}"
-        _assessments[name] = replace(assessment, state=State.INCOMPATIBLE, reason=reason)
-        raise StartupRefused(refusal([_assessments[name]], selection)) from error
-    _assessments[name] = assessment
-    if assessment.state is State.DISABLED:
-        return
-    board.BOARD.add(name)
-    note = " (untested on this release)" if assessment.untested else ""
-    announce(f"kv-patches: applied {name} to {hook.module}{note}")
+        return give_up(f"patching {hook.module} raised {error!r}")
+    if _assessments[name].state is State.PENDING:
+        _assessments[name] = assessment
+    if assessment.state is not State.DISABLED:
+        board.BOARD.add(name)
+        note = " (untested on this release)" if assessment.untested else ""
+        announce(f"kv-patches: applied {name} to {hook.module}{note}")
+    return None
 
 
 def _is_live(text: str, module: ModuleType) -> bool:

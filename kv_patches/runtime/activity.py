@@ -7,23 +7,12 @@ It is active:
 3. and in any case once it has called `mark`.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
+from collections.abc import Sequence
 
-import wrapt
-
-from kv_patches.runtime import connectors
 from kv_patches.runtime.board import BOARD
+from kv_patches.runtime.connectors import KnownConnector
 from kv_patches.runtime.log import logger
 from kv_patches.runtime.patch import Patch, ServerConfig
-from kv_patches.runtime.wrapping import wrap
-
-_FACTORIES = {
-    "vllm.distributed.kv_transfer.kv_connector.factory": "KVConnectorFactory",
-    "vllm_omni.distributed.omni_connectors.factory": "OmniConnectorFactory",
-}
-_METHODS = ("create_connector", "create_connector_v1")
 
 _waiting: dict[str, Patch] = {}
 
@@ -60,42 +49,17 @@ def watch(patches: Sequence[Patch]) -> None:
     for patch in patches:
         if not (patch.connectors or patch.active_if):
             mark(patch.name)
-    if any(patch.active_if is not when_marked for patch in _waiting.values()):
-        for module in _FACTORIES:
-            wrapt.register_post_import_hook(_follow_factory, module)
 
 
-def _follow_factory(module: ModuleType) -> None:
-    # A gauge is no reason to refuse a build, so these names are not seams.
-    factory = vars(module).get(_FACTORIES[module.__name__])
-    for name in _METHODS:
-        if hasattr(factory, name):
-            wrap(factory, name, _create)
-
-
-def _create(create: Callable[..., object], factory: type, *args: object, **kwargs: object) -> object:
-    connector = create(*args, **kwargs)
-    in_use = {connectors.owning(cls.__module__) for each in _family(connector) for cls in type(each).__mro__}
-    # vllm-omni's factory is given no config of the server.
-    configs = [each for each in (*args, *kwargs.values()) if hasattr(each, "parallel_config")]
+def on_use(used: set[KnownConnector | None], configs: Sequence[ServerConfig]) -> None:
     for patch in list(_waiting.values()):
-        wanted = {connectors.declared(name, patch.engine) for name in patch.connectors} - {None}
-        if (not wanted or wanted & in_use) and _fits(patch, configs):
+        if (not patch.connectors or used.intersection(patch.known_connectors)) and _fits(patch, configs):
             mark(patch.name)
-    return connector
 
 
-def _family(connector: object) -> Iterator[object]:
-    """With the children of a MultiConnector."""
-    yield connector
-    with contextlib.suppress(KeyError, TypeError):
-        for child in vars(connector)["_connectors"]:
-            yield from _family(child)
-
-
-def _fits(patch: Patch, configs: Sequence[object]) -> bool:
+def _fits(patch: Patch, configs: Sequence[ServerConfig]) -> bool:
     try:
-        return patch.active_if is None or any(map(patch.active_if, configs))  # type: ignore[arg-type]
+        return patch.active_if is None or any(map(patch.active_if, configs))
     except AttributeError as error:
         logger.warning(
             "kv-patches: %s counts as active, since the config is unfamiliar: %s", patch.name, error

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from kv_patches.runtime import seams
+from kv_patches.runtime import connectors, in_use, seams
 from kv_patches.runtime.build import Build
+from kv_patches.runtime.connectors import KnownConnector
 from kv_patches.runtime.engines import within
 from kv_patches.runtime.patch import Hook, Patch
 from kv_patches.runtime.seams import Drift
@@ -35,6 +36,13 @@ class Assessment:
     drifts: tuple[Drift, ...] = ()
     needed_by: tuple[str, ...] = ()
     """The applied patches that need its rule, directly or through another patch."""
+    stops: tuple[KnownConnector, ...] = ()
+    """If it is incompatible: only a server that uses one of these cannot start. With none, no server can."""
+
+    @property
+    def is_in_effect(self) -> bool:
+        """For every server that can start."""
+        return self.state is State.APPLIED or (self.state is State.INCOMPATIBLE and bool(self.hooks))
 
 
 def assess(patch: Patch, build: Build, selected: bool = True) -> Assessment:
@@ -56,11 +64,35 @@ def assess(patch: Patch, build: Build, selected: bool = True) -> Assessment:
         return Assessment(patch, State.UNSUPPORTED, reasons[0], hooks=fallback)
 
     hooks = tuple(hook for hook in patch.hooks if hook.when.holds(build))
-    if drifts := tuple(drift for hook in hooks for drift in _drifts(hook, build)):
-        reason = f"on {engine}, " + "; ".join(map(str, drifts))
-        return Assessment(patch, State.INCOMPATIBLE, reason, drifts=drifts)
     untested = version is None or version.public not in patch.tested
-    return Assessment(patch, State.APPLIED, f"{engine} needs it", untested, hooks)
+    applied = Assessment(patch, State.APPLIED, f"{engine} needs it", untested, hooks)
+    drifted = {hook: found for hook in hooks if (found := _drifts(hook, build))}
+    if not drifted:
+        return applied
+    drifts = tuple(itertools.chain(*drifted.values()))
+    reason = f"on {engine}, " + "; ".join(map(str, drifts))
+    return replace(incompatible(applied, drifted, reason, build), drifts=drifts)
+
+
+def incompatible(applied: Assessment, broken: Collection[Hook], reason: str, build: Build) -> Assessment:
+    """A hook concerns the connector whose module it patches, and otherwise the connectors of its patch.
+
+    The patch keeps its other hooks if a server that can still start needs them.
+    """
+    patch = applied.patch
+    concerned = [
+        [own] if (own := connectors.owning(hook.module)) else patch.known_connectors for hook in broken
+    ]
+    stops = tuple(dict.fromkeys(itertools.chain(*concerned)))
+    if not all(concerned) or not all(in_use.is_visible(each, build) for each in stops):
+        stops = ()
+    kept = () if _stops_every_use(stops, patch) else applied.hooks
+    hooks = tuple(hook for hook in kept if connectors.owning(hook.module) not in stops)
+    return replace(applied, state=State.INCOMPATIBLE, reason=reason, untested=False, hooks=hooks, stops=stops)
+
+
+def _stops_every_use(stops: Collection[KnownConnector], patch: Patch) -> bool:
+    return not stops or (bool(patch.connectors) and set(patch.known_connectors) <= set(stops))
 
 
 def _drifts(hook: Hook, build: Build) -> list[Drift]:
@@ -77,19 +109,21 @@ def assess_all(catalogue: Catalogue, build: Build, selection: Selection) -> list
         for patch in catalogue.patches
     }
     needed_by: dict[str, list[str]] = {}
-    for name in [name for name, each in found.items() if each.state is State.APPLIED]:
-        needs = _needs(catalogue[name], if_selected)
-        if drifted := [each for each in needs if each.state is State.INCOMPATIBLE]:
+    for name in [name for name, each in found.items() if each.is_in_effect]:
+        patch, needs = catalogue[name], _needs(catalogue[name], if_selected)
+        incompatibles = (each for each in needs if each.state is State.INCOMPATIBLE)
+        if drifted := [each for each in incompatibles if _stops_every_use(each.stops, patch)]:
             reason = "; ".join(f"it needs {each.patch.name}, and {each.reason}" for each in drifted)
             drifts = tuple(drift for each in drifted for drift in each.drifts)
-            found[name] = Assessment(catalogue[name], State.INCOMPATIBLE, reason, drifts=drifts)
+            stops = min((each.stops for each in drifted), key=len)
+            found[name] = Assessment(patch, State.INCOMPATIBLE, reason, drifts=drifts, stops=stops)
             continue
-        brought = [each for each in map(if_selected, catalogue[name].brings) if each not in needs]
+        brought = [each for each in map(if_selected, patch.brings) if each not in needs]
         for each in (*needs, *brought):
             needed_by.setdefault(each.patch.name, []).append(name)
     for name, others in needed_by.items():
         found[name] = replace(if_selected(name), needed_by=tuple(others))
-        if not selection.includes(catalogue[name]):
+        if not selection.includes(catalogue[name]) and found[name].state is not State.INCOMPATIBLE:
             reason = f"left out by KV_PATCHES, but its rule still runs: it is needed by {', '.join(others)}"
             found[name] = replace(found[name], state=State.DISABLED, reason=reason)
     return list(found.values())
@@ -106,17 +140,19 @@ def _needs(patch: Patch, if_selected: Callable[[str], Assessment]) -> list[Asses
     return needs
 
 
-def refusal(assessments: list[Assessment], selection: Selection) -> str | None:
-    """Why start-up must stop, with the remedy. None if it may go on."""
+def refusal(
+    assessments: Collection[Assessment], selection: Selection, used: Collection[KnownConnector | None]
+) -> str | None:
+    """Why a server that uses these connectors must not start, with the remedy. None if it may."""
     blocking = [
         each
         for each in assessments
-        if each.state is State.INCOMPATIBLE
+        if (each.state is State.INCOMPATIBLE and (not each.stops or any(one in used for one in each.stops)))
         or (each.state is State.UNSUPPORTED and selection.names(each.patch))
     ]
     if not blocking:
         return None
-    lines = [f"{each.patch.name} is {each.state.value}: {each.reason}." for each in blocking]
+    lines = [describe(each) for each in blocking]
     lines += [
         f"{each.patch.name} is needed by {', '.join(each.needed_by)}." for each in blocking if each.needed_by
     ]
@@ -125,3 +161,9 @@ def refusal(assessments: list[Assessment], selection: Selection) -> str | None:
     them = "it" if len(names) == 1 else "them"
     remedy = f"Install a kv-patches that supports this build, or start without {them}: KV_PATCHES={rest}"
     return "\n".join([*lines, remedy])
+
+
+def describe(problem: Assessment) -> str:
+    scope = " or ".join(each.name for each in problem.stops)
+    line = f"{problem.patch.name} is {problem.state.value}: {problem.reason}."
+    return f"{line} That stops only a server that uses {scope}." if scope else line

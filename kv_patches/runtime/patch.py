@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Protocol
 
+from kv_patches.runtime.connectors import KnownConnector, declared
 from kv_patches.runtime.engines import Engine
 from kv_patches.runtime.faults import Side
 from kv_patches.runtime.signs import ALWAYS, Sign
@@ -91,6 +92,10 @@ class Patch:
     @property
     def connectors(self) -> tuple[str, ...]:
         return (self.connector, *self.other_connectors) if self.connector else ()
+
+    @property
+    def known_connectors(self) -> list[KnownConnector]:
+        return [known for name in self.connectors if (known := declared(name, self.engine))]
 
     @property
     def area(self) -> str:

@@ -17,6 +17,7 @@ from pathlib import Path
 import kv_patches
 from kv_patches.runtime.assessment import Assessment, State
 from kv_patches.runtime.build import Build
+from kv_patches.runtime.connectors import CONNECTORS
 from kv_patches.runtime.patch import Hook, Patch
 from kv_patches.runtime.selection import Catalogue, Selection
 
@@ -26,7 +27,11 @@ VARIABLE = "KV_PATCHES_CHECKED"
 def save(assessments: list[Assessment], catalogue: Catalogue, build: Build, selection: Selection) -> None:
     """`build` is the one that was assessed, and so knows which of its files were read."""
     rows = [
-        (each.state, each.reason, each.untested, each.needed_by, [*map(_hooks(each.patch).index, each.hooks)])
+        (
+            (each.state, each.reason, each.untested, each.needed_by),
+            [*map(_hooks(each.patch).index, each.hooks)],
+            [*map(CONNECTORS.index, each.stops)],
+        )
         for each in assessments
     ]
     result = json.dumps([build.source.modules_read(), rows]).encode()
@@ -48,9 +53,15 @@ def load(catalogue: Catalogue, build: Build, selection: Selection) -> list[Asses
     rows = zip(catalogue.patches, json.loads(result)[1], strict=True)
     return [
         Assessment(
-            patch, State(state), reason, untested, tuple(_hooks(patch)[i] for i in hooks), needed_by=tuple(by)
+            patch,
+            State(state),
+            reason,
+            untested,
+            hooks=tuple(_hooks(patch)[index] for index in hooks),
+            needed_by=tuple(needed_by),
+            stops=tuple(CONNECTORS[index] for index in stops),
         )
-        for patch, (state, reason, untested, by, hooks) in rows
+        for patch, ((state, reason, untested, needed_by), hooks, stops) in rows
     ]
 
 

@@ -1,13 +1,19 @@
 """Which patches a KV_PATCHES value selects.
 
 The most specific mention of a patch decides, wherever it stands in the list: its own name, then
-its area, then `all`. Between equals, a removal wins.
+its area or connector, then `all`. Between equals, a removal wins.
+
+A connector stands for its own patches and those for any connector. Removing it takes only the patches
+that no remaining connector has.
 """
 
 import difflib
+import functools
 import re
 from dataclasses import dataclass
 
+from kv_patches.runtime import connectors
+from kv_patches.runtime.engines import OMNI
 from kv_patches.runtime.errors import StartupRefused
 from kv_patches.runtime.faults import Unfixed
 from kv_patches.runtime.patch import Patch
@@ -22,12 +28,17 @@ class Selection:
     removed: tuple[str, ...]
 
     def includes(self, patch: Patch) -> bool:
-        for name in (patch.name, patch.area, ALL):
-            if name in self.removed:
-                return False
-            if name in self.added:
-                return True
-        return False
+        added, removed = _connectors(self.added), _connectors(self.removed)
+        own = set(patch.known_connectors)
+        # vllm-omni's connectors join its stages, and do not pass through the scheduler's transfers.
+        is_shared = not own and any(each.engine is not OMNI or patch.engine is OMNI for each in added)
+        if patch.name in (*self.added, *self.removed):
+            return patch.name not in self.removed
+        if patch.area in self.removed or (own and own <= removed):
+            return False
+        if patch.area in self.added or own & added or is_shared:
+            return True
+        return ALL in self.added and ALL not in self.removed
 
     def names(self, patch: Patch) -> bool:
         return patch.name in self.added
@@ -61,14 +72,20 @@ class Catalogue:
         for word in words(value):
             name = word.removeprefix("-")
             name = ALL if name in _ON else name
-            if name not in known:
+            if name not in known and not connectors.called(name):
+                spoken = list(dict.fromkeys(each.words[0] for each in connectors.CONNECTORS))
                 raise StartupRefused(
-                    f"{name!r} is not the name of a patch or an area. "
-                    f"Did you mean {_nearest(name, known)!r}? "
-                    "`kv-patches status` lists the names that KV_PATCHES accepts."
+                    f"{name!r} is not the name of a patch, an area or a connector. "
+                    f"Did you mean {_nearest(name, [*spoken, *known])!r}? "
+                    f"`kv-patches status` lists the patches, and the connectors are {', '.join(spoken)}."
                 )
             (removed if word.startswith("-") else added).append(name)
         return Selection(tuple(added or [ALL]), tuple(removed))
+
+
+@functools.cache
+def _connectors(names: tuple[str, ...]) -> set[connectors.KnownConnector]:
+    return {each for name in names for each in connectors.called(name)}
 
 
 def words(value: str) -> list[str]:

@@ -1,21 +1,18 @@
 import pytest
 
 from kv_patches.catalogue import CATALOGUE
-from kv_patches.cli import main, names
-from kv_patches.runtime import ASCEND, VLLM
-from kv_patches.runtime.build import Build
-from kv_patches.runtime.source import Source
+from kv_patches.cli import main
 
 
-def selected(*given, engines=(VLLM,)):
-    selection = names.select(given, Build(dict.fromkeys(engines, "0.26.0"), Source({})))
+def selected(*given):
+    selection = CATALOGUE.select(",".join(given))
     return {patch.name for patch in CATALOGUE.patches if selection.includes(patch)}
 
 
 def test_a_connector_brings_its_own_patches_and_those_for_any_connector():
     assert {"worker.nixl-failures", "scheduler.kv-delivery", "worker.block-ownership"} <= selected("nixl")
-    assert not {"worker.mooncake-failures", "worker.ascend-reports", "omni.shm-read"} & selected("nixl")
-    assert "worker.ascend-reports" in selected("ascend-mooncake", engines=(VLLM, ASCEND))
+    assert not {"worker.mooncake-failures", "omni.shm-read"} & selected("nixl")
+    assert "worker.ascend-reports" in selected("ascend-mooncake")
 
 
 @pytest.mark.parametrize("typed", ["NIXL", " nixl, ", "NixlConnector", "nixl_connector", "'nixl'"])
@@ -36,12 +33,23 @@ def test_a_connector_mixes_with_patches_areas_and_removals():
     assert "scheduler.kv-delivery" in selected("all,-nixl")
 
 
+def test_removing_a_connector_keeps_a_patch_that_another_has_too():
+    assert "worker.window-hand-off" in selected("-mooncake")
+    assert "worker.window-hand-off" not in selected("-mooncake,-nixl")
+
+
+def test_a_patchs_own_name_beats_its_connector():
+    assert selected("-nixl,worker.nixl-blocks") == {"worker.nixl-blocks"}
+
+
 def test_every_declared_connector_is_a_known_one():
     for patch in CATALOGUE.patches:
-        assert len(names.connectors_of(patch)) == len(patch.connectors), patch.name
+        assert len(patch.known_connectors) == len(patch.connectors), patch.name
 
 
 @pytest.mark.parametrize("command", ["status", "verify"])
 def test_an_unknown_name_is_refused_with_the_connectors(command, capsys):
     assert main([command, "nixel"]) == 2
-    assert "takes a connector: nixl, mooncake" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert "Did you mean 'nixl'?" in message
+    assert "connectors are nixl, mooncake" in message

@@ -107,8 +107,8 @@ def test_a_patch_for_an_absent_engine_is_not_installed(build):
 def test_an_unsupported_patch_stops_start_up_only_when_it_is_named(tmp_path):
     old = [assess(patch(), toy_build(tmp_path, "0.10.0", base=BASE, core=CORE))]
     catalogue = Catalogue((patch(),))
-    assert refusal(old, catalogue.select("1")) is None
-    assert "toy.fault is unsupported" in refusal(old, catalogue.select("toy.fault"))
+    assert refusal(old, catalogue.select("1"), ()) is None
+    assert "toy.fault is unsupported" in refusal(old, catalogue.select("toy.fault"), ())
 
 
 @pytest.mark.parametrize(("seam", "hooks"), [("Core", 1), ("Core.gone", 0)])

@@ -54,7 +54,9 @@ def test_an_unknown_name_is_refused_with_the_nearest_one(typed, meant):
         CATALOGUE.select(typed)
 
 
-@pytest.mark.parametrize("value", ["1", "scheduler", f"{STALE},scheduler.kv-delivery", "-omni"])
+@pytest.mark.parametrize(
+    "value", ["1", "scheduler", f"{STALE},scheduler.kv-delivery", "-omni", "nixl,-multi"]
+)
 def test_the_remedy_selects_the_same_less_one_patch(value):
     assert selected(CATALOGUE.select(value).without(STALE)) == selected(value) - {STALE}
 
