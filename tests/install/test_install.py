@@ -2,8 +2,10 @@
 
 import email
 import json
+import os
 import shutil
 import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -41,14 +43,31 @@ def wheel(repository, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
+def metadata_of(wheel):
+    archive = zipfile.ZipFile(wheel)
+    [name] = (name for name in archive.namelist() if name.endswith("/METADATA"))
+    return email.message_from_bytes(archive.read(name))
+
+
+def requirements(wheel):
+    return [line for line in metadata_of(wheel).get_all("Requires-Dist") if "extra" not in line]
+
+
+def test_the_runtime_and_the_commands_work_with_the_lowest_version_of_each_dependency(wheel, tmp_path):
+    lowest = [line.replace(">=", "==") for line in requirements(wheel)]
+    uv("pip", "install", "--python", sys.executable, "--target", tmp_path, *lowest)
+    command = [sys.executable, "-m", "pytest", "-q", "tests/ut/runtime", "tests/ut/cli"]
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]
+
+
 def test_the_wheel_has_every_module_and_nothing_else_and_asks_for_no_engine(wheel):
     archive = zipfile.ZipFile(wheel)
     modules = {name for name in archive.namelist() if name.endswith(".py")}
     assert modules == {str(file.relative_to(ROOT)) for file in (ROOT / "kv_patches").rglob("*.py")}
-    metadata = email.message_from_bytes(
-        archive.read(next(n for n in archive.namelist() if n.endswith("/METADATA")))
-    )
-    required = [line.partition(">")[0] for line in metadata.get_all("Requires-Dist") if "extra" not in line]
+    metadata = metadata_of(wheel)
+    required = [line.partition(">")[0] for line in requirements(wheel)]
     assert metadata["License-Expression"] == "Apache-2.0"
     assert required == ["wrapt", "packaging", "rich"]
     assert set(metadata.get_all("Provides-Extra")) == {"vllm", "mooncake", "ascend", "omni", "test"}
