@@ -15,6 +15,7 @@ from kv_patches.connectors.handoff.fields import Params
 from kv_patches.runtime import Hook, members, own_class, state_of, wrap
 
 _KEY = "kv_transfer_params"
+SAMPLES = "kv_patches_samples"
 
 
 class _ExtraArguments(Protocol):
@@ -29,6 +30,17 @@ class _CompletionBody(Protocol):
 class _CoreRequest(Protocol):
     request_id: str
     sampling_params: _ExtraArguments | None
+
+
+class _Parent(Protocol):
+    n: int
+    sampling_params: _ExtraArguments
+
+
+class _Output(Protocol):
+    finished: bool
+
+    def add(self, next_output: "_Output", aggregate: bool) -> None: ...
 
 
 class _OutputStates(Protocol):
@@ -65,44 +77,60 @@ def _note_list(inner: Callable[[], _ExtraArguments], body: _CompletionBody) -> _
 
 
 class _AnswerOfSamples:
-    """The engine answers with the `kv_transfer_params` of the sample that ends last, and only one has any."""
+    """One sample hands off, and a router may look for that in any output of the body.
 
-    def __init__(self, parent: object) -> None:
+    vLLM's own answer has the `kv_transfer_params` of the sample that ends last. NVIDIA Dynamo reads those of
+    the first output. So every output from the hand-off on carries it, and on a prefill server a sample that
+    ends before that has its last output sent with the hand-off, or with the end of the body.
+    """
+
+    def __init__(self, parent: _Parent) -> None:
+        self._is_asked = bool(_params(parent.sampling_params).get(HAND_OFF))
         self._params: Params | None = None
+        self._early: _Output | None = None
 
     def make_output(
         self,
-        inner: Callable[..., object],
+        inner: Callable[..., _Output | None],
         new_token_ids: object,
         pooling_output: object,
         finish_reason: object,
         stop_reason: object,
         kv_transfer_params: Params | None = None,
-    ) -> object:
+    ) -> _Output | None:
         self._params = kv_transfer_params or self._params
-        params = None if finish_reason is None else self._params
-        return inner(new_token_ids, pooling_output, finish_reason, stop_reason, params)
+        output = inner(new_token_ids, pooling_output, finish_reason, stop_reason, self._params)
+        if output is None or finish_reason is None:
+            return output
+        if self._early is not None:
+            # As the engine merges outputs for a client that reads slowly.
+            self._early.add(output, aggregate=False)
+            output, self._early = self._early, None
+        if self._is_asked and not (self._params or output.finished):
+            self._early = output
+            return None
+        return output
 
 
 def _note_sample(
-    inner: Callable[[_CoreRequest, object, object, int], None],
+    inner: Callable[[_CoreRequest, object, _Parent | None, int], None],
     processor: _OutputStates,
     request: _CoreRequest,
     prompt: object,
-    parent_req: object = None,
+    parent_req: _Parent | None = None,
     request_index: int = 0,
 ) -> None:
     """The request goes to the engine core next."""
     sampling = request.sampling_params
     params = _params(sampling)
-    is_sample = parent_req is not None and _is_hand_off(params)
-    if sampling and is_sample:
-        request.sampling_params = _with(sampling, {**params, SAMPLE: request_index})
+    parent = parent_req if _is_hand_off(params) else None
+    if sampling and parent:
+        request.sampling_params = _with(sampling, {**params, SAMPLE: request_index, SAMPLES: parent.n})
     elif sampling and not isinstance(params, dict | None):
         request.sampling_params = _with(sampling, None)  # The output processor of 0.35 reads it.
     inner(request, prompt, parent_req, request_index)
-    if is_sample:
-        answer = state_of(parent_req, _AnswerOfSamples)
+    if parent:
+        answer = state_of(parent, _AnswerOfSamples)
         wrap(processor.request_states[request.request_id], "make_request_output", answer.make_output)
 
 
@@ -131,6 +159,8 @@ HOOKS = (
             "RequestState.make_request_output(new_token_ids, pooling_output, finish_reason, stop_reason, "
             "kv_transfer_params, ...)",
             "vllm.sampling_params:SamplingParams.extra_args",
+            *members("vllm.v1.engine.parallel_sampling:ParentRequest", "n", "sampling_params"),
+            *members("vllm.outputs:RequestOutput", "add(next_output, aggregate)", "finished"),
         ),
     ),
 )
