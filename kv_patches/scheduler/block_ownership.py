@@ -10,13 +10,14 @@ judges each report, and the scheduler sees only those that it should act on. The
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from enum import Enum, auto
 from typing import Any
 
 from kv_patches.runtime import VLLM, Intervention, Message, logger, members, wrap
-from kv_patches.scheduler import releases
+from kv_patches.scheduler import proved, releases
 from kv_patches.scheduler.attach import enables, rule
 from kv_patches.scheduler.protocols import (
     KVConnectorOutput,
@@ -35,7 +36,7 @@ POLLING = "polling"
 """The part of the rule that only older releases need."""
 
 PATIENCE_SECONDS = 60
-_REPORT_EVERY_LOAD = ("Nixl", "Mooncake", "Offloading", "SimpleCPUOffload", "AscendStore")
+_REPORT_EVERY_LOAD = ("Nixl", "Mooncake", "Offloading", "SimpleCPUOffload", "AscendStore", "HF3FS")
 
 
 class Hold(Enum):
@@ -60,7 +61,7 @@ class Holds:
     3. The report that ends the last hold frees the blocks.
     4. Any other report about the request is late, and changes nothing.
     5. Stock frees at the first report, so some connectors send only one for a request that is aborted
-       during its load. After that one, the other is awaited for as long as `_patience` says.
+       during its load. After that one, the other is awaited for as long as `Patience` says.
 
     The save of a request that has not finished is held on the workers, by `worker/save_holds.py`.
     Steps in flight are not holds. The free itself waits for them, as it does after a preemption.
@@ -71,6 +72,8 @@ class Holds:
         self.deadlines: dict[str, tuple[float, Hold]] = {}
         self.loaders: dict[str, object] = {}
         """For each request that finished during its load, the connector that loads it."""
+        self.saved_by_sibling: set[str] = set()
+        """Those of them that only another child of a `MultiConnector` has asked to save."""
 
     def add(self, request_id: str, transfer: Hold) -> None:
         self.by_request.setdefault(request_id, set()).add(transfer)
@@ -91,22 +94,42 @@ class Holds:
     def forget(self, request_id: str) -> None:
         self.by_request.pop(request_id, None)
         self.loaders.pop(request_id, None)
+        self.saved_by_sibling.discard(request_id)
         self.deadlines.pop(request_id, None)
 
 
-def _patience(loader: object, awaited: Hold) -> float:
-    """The seconds to wait for the request's second report, once its first has come.
+class Patience:
+    """How long to wait for the second report about a request that was aborted during its load.
 
-    NIXL, Mooncake and the offloading connectors report the load, and ask for no save that they do not make.
-    LMCache's MP connector asks to save every request, and reports only the load when its server is down.
-    vllm-ascend's store reports every load with `worker.ascend-store-loads`.
+    NIXL, Mooncake, HF3FS and the offloading connectors report the load, and ask for no save that they do
+    not make. vllm-ascend's store does so with `worker.ascend-store-loads`. Stock dies of a second report,
+    so any other connector is taken to send one, until it has been seen to send two.
     """
-    if awaited is Hold.LOAD and releases.is_kind(loader, *_REPORT_EVERY_LOAD):
-        return math.inf
-    # It loads a request only at its first admission, when no connector has anything to save.
-    if awaited is Hold.SAVE and releases.is_kind(loader, "LMCacheMP"):
+
+    def __init__(self) -> None:
+        self._not_awaited: deque[tuple[str, Hold]] = deque(maxlen=1024)
+        self._has_seen_two = False
+
+    def seconds(self, holds: Holds, request_id: str, awaited: Hold) -> float:
+        loader = holds.loaders.pop(request_id)
+        if releases.is_kind(loader, "LMCacheMP"):
+            # It asks to save every request, but loads one only when no connector has anything to save.
+            # It gives up its loads when its server stops answering.
+            return PATIENCE_SECONDS if awaited is Hold.LOAD else 0
+        is_known = releases.is_kind(loader, *_REPORT_EVERY_LOAD) or proved.is_among(loader, proved.DECLINED)
+        if is_known or self._has_seen_two or request_id in holds.saved_by_sibling:
+            return math.inf if awaited is Hold.LOAD else PATIENCE_SECONDS
+        self._not_awaited.append((request_id, awaited))
         return 0
-    return PATIENCE_SECONDS
+
+    def note_late_report(self, request_id: str, transfer: Hold) -> None:
+        if not self._has_seen_two and (request_id, transfer) in self._not_awaited:
+            self._has_seen_two = True
+            logger.warning(
+                "kv-patches: the connector reported both the load and the save of aborted request %r, whose "
+                "blocks were freed at the first report. From now on both reports are awaited.",
+                request_id,
+            )
 
 
 class BlockOwnership:
@@ -126,12 +149,14 @@ class BlockOwnership:
         f"{releases.REQUEST}.kv_transfer_params",
         "vllm.v1.core.kv_cache_utils:KVCacheBlock.is_null",
         "Scheduler.has_unfinished_requests()",
-        *members("vllm.config.parallel:ParallelConfig", "world_size", "data_parallel_size"),
+        "vllm.config.parallel:ParallelConfig.world_size",
+        f"{releases.CONNECTOR}.request_finished(...)",
     )
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.holds = Holds()
         self._scheduler = scheduler
+        self._patience = Patience()
         self._on_connector = ExitStack()
         self._outermost: object = None
         self._is_judging = False
@@ -149,18 +174,33 @@ class BlockOwnership:
         return result
 
     def ask_connector(self, ask: Callable[[Request], SaveAnswer], request: Request) -> SaveAnswer:
-        if request.request_id in self.holds.by_request:
-            # 0.18 would move a window to the end of the prompt, and free blocks that are being loaded.
-            with wrap(self._scheduler.kv_cache_manager, "remove_skipped_blocks", lambda remove: None):
-                answer = ask(request)
-        else:
-            answer = ask(request)
+        is_loading = request.request_id in self.holds.loaders
+        answer = self._ask_during_load(ask, request) if is_loading else ask(request)
         if answer[0]:
             self.holds.add(request.request_id, Hold.SAVE)
         return answer
 
+    def _ask_during_load(self, ask: Callable[[Request], SaveAnswer], request: Request) -> SaveAnswer:
+        loader, loader_saves = self.holds.loaders[request.request_id], []
+
+        def listen(finish: Callable[[], SaveAnswer]) -> SaveAnswer:
+            loader_saves.append((answer := finish())[0])
+            return answer
+
+        with ExitStack() as wrappers:
+            # 0.18 would move a window to the end of the prompt, and free blocks that are being loaded.
+            manager = self._scheduler.kv_cache_manager
+            wrappers.enter_context(wrap(manager, "remove_skipped_blocks", lambda remove: None))
+            for method in {"request_finished", "request_finished_all_groups"}.intersection(dir(loader)):
+                wrappers.enter_context(wrap(loader, method, listen))
+            answer = ask(request)
+        if answer[0] and not any(loader_saves):
+            self.holds.saved_by_sibling.add(request.request_id)
+        return answer
+
     def free(self, free: Callable[[Request], None], request: Request) -> None:
         self.holds.forget(request.request_id)
+        releases.end_aborted_load(self._scheduler, request.request_id)
         return free(request)
 
     def take_reports(
@@ -220,12 +260,14 @@ class BlockOwnership:
         report = self.holds.end(request_id, transfer)
         if report is Report.LATE:
             return self._is_late(request_id, transfer)
+        other = Hold.SAVE if transfer is Hold.LOAD else Hold.LOAD
+        if other in self.holds.by_request[request_id]:
+            if seconds := self._patience.seconds(self.holds, request_id, other):
+                self.holds.deadlines[request_id] = (time.monotonic() + seconds, other)
+            else:
+                report = self.holds.end(request_id, other)
         if report is Report.NOT_LAST:
             HELD_FREES.record("request %r keeps its blocks after its %s", request_id, transfer.name.lower())
-            other = Hold.SAVE if transfer is Hold.LOAD else Hold.LOAD
-            if other in self.holds.by_request[request_id]:
-                seconds = _patience(self.holds.loaders.pop(request_id), other)
-                self.holds.deadlines[request_id] = (time.monotonic() + seconds, other)
         return report is Report.LAST
 
     def end_overdue_holds(self) -> None:
@@ -240,6 +282,7 @@ class BlockOwnership:
                 self._scheduler._free_blocks(self._scheduler.requests[request_id])
 
     def _is_late(self, request_id: str, transfer: Hold) -> bool:
+        self._patience.note_late_report(request_id, transfer)
         LATE_REPORTS.record(
             "ignored a %s report that request %r did not wait for", transfer.name.lower(), request_id
         )
@@ -267,15 +310,11 @@ class BlockOwnership:
         return bool(self.holds.by_request) and self._scheduler.pause_state.name == "UNPAUSED"
 
     def rest_while_polling(self, is_ours: bool) -> None:
-        """After an empty step. 0.18 yields to the connector's threads only for unfinished requests.
-
-        A later release polls and rests by itself. The patches make each poll dearer, so it rests twice
-        as long, unless other DP ranks keep step with it.
+        """After an empty step. Up to 0.21 the engine rests only while it has unfinished requests.
 
         This is not a wrapper on the engine's loop, since Ray's actors run a copy of that without wrappers.
         """
-        is_alone = self._scheduler.vllm_config.parallel_config.data_parallel_size == 1
-        if (is_ours or is_alone) and not self._scheduler.has_unfinished_requests():
+        if is_ours and not self._scheduler.has_unfinished_requests():
             time.sleep(0.001)
 
 

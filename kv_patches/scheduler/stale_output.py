@@ -11,32 +11,16 @@ Rules:
    request does not resume until all of it is in.
 3. A dropped output is hidden from the scheduler.
 
-`PromptLogprobs` and `_requires_delivery` each open with a fault of their own.
+`PromptLogprobs` and `kv_delivery.py` each open with a fault of their own.
 """
 
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
-from types import ModuleType
 
-from kv_patches.runtime import (
-    ASCEND,
-    VLLM,
-    Cure,
-    Hook,
-    Intervention,
-    Message,
-    Side,
-    defines,
-    members,
-    mentions,
-    own_class,
-    wrap,
-)
-from kv_patches.runtime.patch import ServerConfig
-from kv_patches.runtime.signs import ALWAYS
-from kv_patches.scheduler import recurrent_index, releases, waiting
+from kv_patches.runtime import ASCEND, VLLM, Cure, Intervention, Message, Side, members, mentions
+from kv_patches.scheduler import kv_delivery, recurrent_index, releases, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Fate, Flight
 from kv_patches.scheduler.protocols import (
@@ -47,7 +31,6 @@ from kv_patches.scheduler.protocols import (
     Scheduler,
     SchedulerOutput,
 )
-from kv_patches.scheduler.releases import CONNECTORS
 
 KEPT = Intervention("stale_outputs_kept", "Stale outputs that were delivered after a preemption")
 DROPPED = Intervention("stale_outputs_dropped", "Stale outputs that were dropped")
@@ -83,11 +66,11 @@ class StaleOutputs:
         if request.resumable and (rules["scheduler.streaming-input"] or rules["scheduler.stale-output"]):
             return Fate.DROP
         if rules["scheduler.kv-delivery"] and (
-            _requires_delivery(scheduler.connector) or releases.feeds_next_stage(scheduler, request)
+            kv_delivery.is_required(scheduler.connector) or releases.feeds_next_stage(scheduler, request)
         ):
             return Fate.DROP
         if rules["scheduler.ascend-stale-output"] and engine_drops is None:
-            return Fate.DROP
+            return None if kv_delivery.sends_in_forward_pass(scheduler.connector) else Fate.DROP
         if rules["scheduler.stale-output"]:
             return Fate.DROP if engine_drops else Fate.KEEP
         return None
@@ -236,87 +219,6 @@ class PromptLogprobs:
                     self.undelivered.setdefault(request, {})[name] = sent[request_id]
 
 
-def _requires_delivery(connector: object) -> bool:
-    """Symptom: a prefill server under memory pressure answers 200, and the decode server waits for ever.
-
-    Cause: the producer preempts a request whose last step is in flight, and frees its blocks. The stale
-    token then finishes the request, which hands off blocks that it no longer has.
-
-    Rules:
-    1. When the connector `requires_kv_delivery`, stale output is dropped and computed again.
-    2. A connector requires it if it has the producer role. Best-effort caches do not. `MultiConnector`
-       does if any child does. A connector's own value wins, and one that cannot say counts as False.
-    """
-    return bool(getattr(connector, "requires_kv_delivery", False))
-
-
-_ASCEND_POOLS = "vllm_ascend.distributed.kv_transfer.kv_pool"
-_ASCEND_BACKPORT = "vllm_ascend.patch.platform.patch_kv_delivery_preemption"
-_BEST_EFFORT = (
-    f"{CONNECTORS}.offloading_connector:OffloadingConnector",
-    f"{CONNECTORS}.simple_cpu_offload_connector:SimpleCPUOffloadConnector",
-    f"{_ASCEND_POOLS}.ascend_store.ascend_store_connector:AscendStoreConnector",
-    f"{_ASCEND_POOLS}.recompute_cpu_offload.recompute_cpu_offload_connector:RecomputeCPUOffloadConnectorV1",
-)
-
-
-class _Default:
-    """Like a property, but a connector may assign its own value over it."""
-
-    def __init__(self, compute: Callable[[object], bool]) -> None:
-        self._compute = compute
-
-    def __get__(self, connector: object, owner: type | None = None) -> "_Default | bool":
-        return self if connector is None else self._compute(connector)
-
-
-def _has_producer_role(connector: object) -> bool:
-    # A third-party connector may never call the base class's __init__.
-    config = getattr(connector, "_kv_transfer_config", None)
-    return config is not None and bool(config.is_kv_producer)
-
-
-def _any_child_requires_delivery(connector: object) -> bool:
-    return any(map(_requires_delivery, vars(connector)["_connectors"]))
-
-
-_DEFAULTS = {
-    "KVConnectorBase_V1": _Default(_has_producer_role),
-    "MultiConnector": _Default(_any_child_requires_delivery),
-}
-_IN_BACKPORT = (*_DEFAULTS, "OffloadingConnector", "SimpleCPUOffloadConnector")
-
-
-def _declare(address: str, *seams: str, optional: bool = False) -> Hook:
-    home, _, name = address.partition(":")
-
-    def apply(module: ModuleType) -> None:
-        own_class(module, name).requires_kv_delivery = _DEFAULTS.get(name, False)
-
-    return Hook(home, apply, (name, *seams), when=defines(home) if optional else ALWAYS)
-
-
-def _give_its_role(home: str) -> Hook:
-    """Up to 0.25 vllm-ascend's Mooncake connectors skip the base class's __init__, and so cannot say."""
-    address = f"{home}:MooncakeConnector.__init__"
-
-    def build(init: Callable[[ServerConfig], None], connector: object, vllm_config: ServerConfig) -> None:
-        init(vllm_config)
-        vars(connector)["_kv_transfer_config"] = vllm_config.kv_transfer_config
-
-    def apply(module: ModuleType) -> None:
-        wrap(own_class(module, "MooncakeConnector"), "__init__", build)
-
-    lacks_it = defines(address) & ~mentions(address, "super") & ~mentions(address, "_kv_transfer_config")
-    return Hook(home, apply, (f"{address}(vllm_config, ...)",), when=lacks_it)
-
-
-def _declare_over_backport(module: ModuleType) -> None:
-    """vllm-ascend sets read-only properties that fail on a connector without a transfer config."""
-    for name in _IN_BACKPORT:
-        getattr(module, name).requires_kv_delivery = _DEFAULTS.get(name, False)
-
-
 # A patch that drops output at a preemption can starve requests and lose prompt logprobs. It can also
 # hang PP, so each needs scheduler.runner-state.
 DROPPING_RULES = ("scheduler.kv-both-livelock", "scheduler.prompt-logprobs")
@@ -354,14 +256,7 @@ KV_DELIVERY_PATCH = rule(
     needs=("scheduler.runner-state", "scheduler.negative-counter", "scheduler.ascend-copies"),
     brings=DROPPING_RULES,
     seams=DROPPING_SEAMS,
-    hooks=(
-        *releases.NEXT_STAGE_HOOKS,
-        _declare(releases.CONNECTOR, "KVConnectorBase_V1._kv_transfer_config"),
-        _declare(releases.MULTI_CONNECTOR, "MultiConnector._connectors"),
-        *(_declare(address, optional=True) for address in _BEST_EFFORT),
-        *map(_give_its_role, releases.ASCEND_MOONCAKE_MODULES),
-        Hook(_ASCEND_BACKPORT, _declare_over_backport, _IN_BACKPORT, when=defines(_ASCEND_BACKPORT)),
-    ),
+    hooks=(*releases.NEXT_STAGE_HOOKS, *kv_delivery.HOOKS),
     cause="The prefill server preempted the request in its last step, and handed off no blocks for it",
     side=Side.PREFILL,
     messages=(
@@ -420,6 +315,6 @@ ASCEND_PATCH = rule(
     needs=("scheduler.runner-state",),
     brings=DROPPING_RULES,
     seams=(*DROPPING_SEAMS, "Scheduler._preempt_request(request, timestamp, drop_stale_output)"),
-    hooks=releases.COUNTER_HOOKS,
+    hooks=(*releases.COUNTER_HOOKS, *kv_delivery.DEFAULT_HOOKS),
     side=Side.PREFILL,
 )

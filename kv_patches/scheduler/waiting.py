@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import ModuleType
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 from kv_patches.runtime import (
     ASCEND,
@@ -21,7 +22,7 @@ from kv_patches.runtime import (
     own_class,
     wrap,
 )
-from kv_patches.scheduler import releases
+from kv_patches.scheduler import proved, releases
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import OutputsByClient, Request, Scheduler, SchedulerOutput
@@ -35,25 +36,38 @@ _QUEUE_SEAMS = (f"{releases.QUEUE}.prepend_request(request)", f"{releases.QUEUE}
 Offer = tuple[int | None, bool]
 """The tokens that a connector can load, and whether it loads them asynchronously."""
 
+MOST_LOADS = 5
+"""How often a request is loaded, if its loads keep failing and its connector's offers cannot be declined."""
+
 
 class Unloading:
     """Takes the blocks of a waiting request, which then computes its tokens itself.
 
-    It is offered no load. Some connectors offer one again and never start it, and one that failed
-    could fail for ever.
+    Its next offer is declined, where the connector is proved to bear that: some offer a load again and
+    never start it, and one that failed could fail for ever. Any other connector's offer is taken, as on
+    stock, so the request can be loaded again. `has_failed_too_often` puts an end to that.
     """
 
     SEAMS = (
         *releases.WAITING_SEAMS,
         *_QUEUE_SEAMS,
         f"{releases.CONNECTOR}.get_num_new_matched_tokens(request, ...)",
+        f"{releases.CONNECTOR}.update_state_after_alloc(request, blocks, num_external_tokens)",
         f"{releases.STATUS}.RUNNING",
+        *releases.CHILDREN_SEAMS,
+        "vllm.config.model:ModelConfig.runner_type",
     )
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.without_load: set[Request] = set()
         """Until each is running again."""
         self._scheduler = scheduler
+        self._later_loads: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+
+    def has_failed_too_often(self, request: Request) -> bool:
+        """For a request whose load has just failed. An embedding's error would stop the API server."""
+        is_pooling = self._scheduler.vllm_config.model_config.runner_type == "pooling"
+        return self._later_loads.get(request, 0) + 1 >= MOST_LOADS and not is_pooling
 
     def take_blocks(self, request: Request) -> None:
         """No transfer of the request may be under way."""
@@ -70,13 +84,29 @@ class Unloading:
 
     @contextmanager
     def declining_loads(self) -> Iterator[None]:
-        with wrap(self._scheduler.connector, "get_num_new_matched_tokens", self._decline):
+        connector = self._scheduler.connector
+        with ExitStack() as wrappers:
+            for leaf in releases.leaf_connectors(connector):
+                if proved.is_among(leaf, proved.DECLINED):
+                    wrappers.enter_context(wrap(leaf, "get_num_new_matched_tokens", self._decline))
+            wrappers.enter_context(wrap(connector, "update_state_after_alloc", self._count_load))
             yield
         self.without_load -= {r for r in self.without_load if r.status.name == "RUNNING" or r.is_finished()}
 
     def _decline(self, match: Callable[[Request], Offer], request: Request) -> Offer:
         offer = match(request)
         return (0, False) if offer[0] and request in self.without_load else offer
+
+    def _count_load(
+        self,
+        admit: Callable[[Request, object, int], None],
+        request: Request,
+        blocks: object,
+        num_external_tokens: int,
+    ) -> None:
+        if num_external_tokens and request in self.without_load:
+            self._later_loads[request] = self._later_loads.get(request, 0) + 1
+        return admit(request, blocks, num_external_tokens)
 
 
 SKIPPING_SEAMS = (f"{releases.REQUEST}.max_tokens", f"{releases.REQUEST}.num_output_placeholders")

@@ -7,12 +7,12 @@ its stage has loaded its part.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.request import RequestStatus
 
-from kv_patches.scheduler import producer_preemption
+from kv_patches.scheduler import producer_preemption, proved
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.server import answers
 
@@ -22,6 +22,7 @@ NAMES_FAILED_REQUESTS = hasattr(base, "KVConnectorTransferResults")
 _NOT_LOADED = -1
 
 producer_preemption.PROVED.add(__name__)
+proved.DECLINED.add(f"{__name__}:")
 
 
 def transfer(role: str = "kv_both", children: int = 1, policy: str = "recompute") -> dict[str, Any]:
@@ -117,6 +118,8 @@ class Peer:
         self.open: list[OpenTransfer] = []
         self.failed: list[Any] = []
         """The request of each load that failed."""
+        self.prompts: WeakKeyDictionary[Any, Sequence[int]] = WeakKeyDictionary()
+        """By request, the prompt as the model sees it, where images or an adapter change that."""
         self.tick = 0
         self.layers, self._tp, self._ranks = layers, tp, tp * len(layers)
 
@@ -144,15 +147,16 @@ class Peer:
                 if habits.echo and each.tables and not repeats:
                     self.order(each.request, replace(script, ticks=(habits.echo,)), started=self.tick)
 
+    def _prompt(self, request: Any) -> Sequence[int]:
+        return self.prompts.get(request, request.prompt_token_ids)
+
     def _land(self, transfer: OpenTransfer, load: Load, rank: int, reports: _Reports) -> None:
         if not (positions := transfer.positions):
             return
         lost = range(max(load.fails_from, positions.start), positions.stop) if load.fails_on else range(0)
         is_last = all(other // self._tp != rank // self._tp for other in transfer.pending)
         valid = (lost.start if lost else positions.stop) + 1 if is_last else 0
-        states = answers.states(transfer.request.prompt_token_ids)[:valid] + [_NOT_LOADED] * (
-            positions.stop + 1
-        )
+        states = answers.states(self._prompt(transfer.request))[:valid] + [_NOT_LOADED] * (positions.stop + 1)
         blocks: set[int] = set()
         for group, layer in self.layers[rank // self._tp]:
             layer.load(transfer.tables[group], positions, states)
@@ -169,7 +173,7 @@ class Peer:
         # A window has moved on by the time that a request of several tokens ends.
         end = max(request.num_tokens, request.num_computed_tokens)
         for group, layer in layers:
-            if complaint := layer.lacks(transfer.tables[group], request.prompt_token_ids, end):
+            if complaint := layer.lacks(transfer.tables[group], self._prompt(request), end):
                 raise Fault(f"request {request.request_id} handed off {complaint}")
 
 

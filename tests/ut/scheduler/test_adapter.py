@@ -196,9 +196,44 @@ def test_a_rule_that_is_left_out_does_not_come_along_with_another(monkeypatch):
 
 
 @pytest.mark.parametrize("only_report", [LOADED, SAVED])
-def test_blocks_are_not_held_for_ever_for_a_second_report(only_report, skip_ahead, log):
+def test_an_unknown_connectors_first_report_frees_an_aborted_load_as_on_stock(only_report):
     engine = aborted_during_its_load("ThirdPartyConnector")
     engine.run_steps(**only_report)
+    assert (free_blocks(engine.scheduler), engine.scheduler.requests) == (4, {})
+
+
+def test_an_unknown_connector_that_has_sent_both_reports_has_both_awaited(log):
+    engine = aborted_during_its_load("ThirdPartyConnector")
+    engine.run_steps(**SAVED)
+    engine.run_steps(**LOADED)
+    assert "both reports are awaited" in log.text
+    engine.add("a", 8, loads=True)
+    engine.run_steps()
+    engine.abort("a")
+    engine.run_steps(**SAVED)
+    assert free_blocks(engine.scheduler) == 2
+    engine.run_steps(**LOADED)
+    assert free_blocks(engine.scheduler) == 4
+
+
+def test_an_unknown_connectors_load_is_not_ended_by_the_save_of_its_sibling():
+    engine = Engine(pool=4, transfer=peer.transfer(children=2))
+    loader, saver = engine.scheduler.connector._connectors
+    loader.__class__ = type("ThirdPartyConnector", (type(loader),), {})
+    loader.peer.scripts["a"] = saver.peer.scripts["a"] = peer.Transfers(peer.Load(7), (peer.Save(child=1),))
+    saver.child = 1
+    engine.add("a", 8)
+    engine.run_steps()
+    engine.abort("a")
+    engine.run_steps(**SAVED)
+    assert free_blocks(engine.scheduler) == 2
+    engine.run_steps(**LOADED)
+    assert free_blocks(engine.scheduler) == 4
+
+
+def test_blocks_are_not_held_for_ever_for_a_save_that_is_never_reported(skip_ahead, log):
+    engine = aborted_during_its_load("MooncakeConnector")
+    engine.run_steps(**LOADED)
     skip_ahead(PATIENCE_SECONDS - 10)
     engine.run_steps()
     assert free_blocks(engine.scheduler) == 2
@@ -232,6 +267,14 @@ def test_polling_rests_between_steps_without_the_engines_loop_and_stops_for_a_pa
     assert (sleep.call_count, engine.scheduler.has_requests()) == (3, True)
     engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
     assert not engine.scheduler.has_requests()
+
+
+@pytest.mark.skipif(releases.SLEEPS_ON_HOLDS.holds(Build.installed()), reason="this build does not poll")
+def test_an_engine_that_polls_by_itself_rests_no_longer_than_on_stock():
+    engine = aborted_during_its_load("MooncakeConnector")
+    with mock.patch("time.sleep") as sleep:
+        engine.run_steps(3)
+    assert (sleep.call_count, engine.scheduler.has_requests()) == (0, True)
 
 
 def test_a_left_out_rule_that_still_runs_is_said_to_and_for_whom():

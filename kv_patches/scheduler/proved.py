@@ -1,0 +1,45 @@
+"""What the rules may do to a connector that no release does to it, because the tests have shown it safe.
+
+A connector is named by the start of its own "module:Class", so one that derives from it is not included.
+With a connector that is not named, a rule takes stock's path, or else fails the request.
+"""
+
+from kv_patches.scheduler import releases
+from kv_patches.scheduler.protocols import Scheduler
+from kv_patches.scheduler.releases import CONNECTORS
+
+ASCEND_CONNECTORS = "vllm_ascend.distributed.kv_transfer"
+
+DECLINED = {
+    f"{CONNECTORS}.nixl",
+    f"{CONNECTORS}.mooncake",
+    f"{CONNECTORS}.offloading_connector:",
+    f"{CONNECTORS}.simple_cpu_offload_connector:",
+    f"{CONNECTORS}.lmcache_mp_connector:",
+    f"{ASCEND_CONNECTORS}.kv_p2p.mooncake",
+    f"{ASCEND_CONNECTORS}.kv_pool.ascend_store.",
+    f"{ASCEND_CONNECTORS}.kv_pool.simple_cpu_offload.",
+    f"{ASCEND_CONNECTORS}.kv_pool.kv_offload.native.",
+}
+"""They record no offer until the scheduler gives them its tokens to load, so one can be declined."""
+
+RESTARTED = {
+    f"{CONNECTORS}.lmcache_connector:",
+    "lmcache.integration.vllm.lmcache_mp_connector:",
+}
+"""Their requests can start again, as those of the connectors above can. Whatever they then offer is taken."""
+
+
+def is_among(connector: object, proved: set[str]) -> bool:
+    kind = type(connector)
+    return f"{kind.__module__}:{kind.__name__}".startswith(tuple(proved))
+
+
+def may_start_again(scheduler: Scheduler) -> bool:
+    """Whether a rule may take a request's blocks where the engine would leave them.
+
+    An embedding request always starts again, since its error would stop the API server.
+    """
+    leaves = releases.leaf_connectors(scheduler.connector)
+    is_pooling = scheduler.vllm_config.model_config.runner_type == "pooling"
+    return is_pooling or all(is_among(leaf, DECLINED | RESTARTED) for leaf in leaves)
