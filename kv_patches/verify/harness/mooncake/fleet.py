@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import functools
 import uuid
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any
@@ -15,21 +15,21 @@ import httpx
 import zmq.asyncio
 from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector import factory
-from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector as module
 
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import engine
-from kv_patches.verify.harness.driver import Driver
+from kv_patches.verify.harness.jobs import Client, Job
 from kv_patches.verify.harness.mooncake.network import (
     LoopEvent,
-    MemoryEngine,
     MooncakeNetwork,
     QueueContext,
     make_bootstrap_server,
 )
-from kv_patches.verify.harness.mooncake.ranks import CacheShape, MooncakeRank
-from kv_patches.verify.harness.reports import stages
+from kv_patches.verify.harness.mooncake.ranks import CacheShape, MooncakeRank, make_ranks
+from kv_patches.verify.harness.mooncake.transport import DataPath
+from kv_patches.verify.harness.server import executor
+from kv_patches.verify.harness.server.core import Server
 
 TIMEOUT_S = 480
 STEP_S = 0.01
@@ -45,17 +45,25 @@ class LegResult(Enum):
     ABORTED = "is aborted"
 
 
-@dataclass
-class Leg:
-    server: "MooncakeServer"
-    request: Any
-    result: LegResult = LegResult.WAITS
-    has_read_wrong_kv: bool = False
+class Leg(Client):
+    def __init__(self, server: "MooncakeServer", job: Job) -> None:
+        super().__init__(job)
+        self.server = server
+        self.loaded_tokens = 0
+        """The prompt tokens that it did not compute, since it had loaded them or found them in the cache."""
+
+    @property
+    def result(self) -> LegResult:
+        if self.complaint():
+            return LegResult.WRONG
+        if not self.done:
+            return LegResult.WAITS
+        return LegResult.ERROR if self.failed else LegResult.ABORTED if self.cut_short else LegResult.RIGHT
 
     def abort(self) -> None:
-        if self.result is LegResult.WAITS:
-            self.result = LegResult.ABORTED
-            self.server.abort(self.request.request_id)
+        if not self.done:
+            self.server.abort(self.job.id)
+            self.done = self.cut_short = True
 
 
 def prompt(number: int, length: int = 10) -> list[int]:
@@ -63,32 +71,36 @@ def prompt(number: int, length: int = 10) -> list[int]:
     return [number % 100 + 10, number // 100 + 10, *(10 + at % 100 for at in range(length - 2))]
 
 
-class MooncakeServer(Driver):
+class MooncakeServer:
     """One start of one server."""
 
     def __init__(self, network: MooncakeNetwork, setup: engine.Setup, shape: CacheShape, port: int) -> None:
-        super().__init__(setup)
         assert setup.transfer
-        self.network, self.shape, self.port, self.engine_id = (
-            network,
-            shape,
-            port,
-            setup.transfer["engine_id"],
-        )
-        self.transport, self.is_running = MemoryEngine(), True
+        self.network, self.setup, self.shape, self.port = network, setup, shape, port
+        self.engine_id = setup.transfer["engine_id"]
+        self.transport, self.is_running = DataPath(network), True
         self.legs: dict[str, Leg] = {}
         network.bootstrap_servers[port] = make_bootstrap_server(port)
         places = [(tp, pp) for pp in range(setup.pp) for tp in range(setup.tp)]
         self.ranks = [MooncakeRank(setup, shape, tp, pp, port, self.transport) for tp, pp in places]
-        self._aggregator = KVOutputAggregator(len(self.ranks))
+        with mock.patch.object(executor, "make_ranks", functools.partial(make_ranks, self.ranks)):
+            self.server = Server(setup)
+        self.scheduler = self.server.scheduler
+        self.server.executor.around_step = self._count_loaded_tokens
+
+    def _count_loaded_tokens(self, run: Callable[[], Any], batch: Any) -> Any:
+        for new in batch.scheduled_new_reqs:
+            if (leg := self.legs.get(new.req_id)) and not leg.stream:
+                leg.loaded_tokens = new.num_computed_tokens
+        return run()
 
     def send(self, tokens: list[int], max_tokens: int = 1, **params: Any) -> Leg:
-        name, sampling = (
-            f"{self.port}-{len(self.legs)}",
-            {"extra_args": {"kv_transfer_params": params or None}},
-        )
-        self.legs[name] = Leg(self, self.add_request(name, tokens, max_tokens, sampling=sampling))
-        return self.legs[name]
+        name = f"{self.port}-{len(self.legs)}"
+        leg = self.legs[name] = Leg(self, Job(name, tuple(tokens), max_tokens))
+        fields = leg.job.request(0) | {"arrival_time": self.network.loop.time()}
+        fields["sampling_params"].extra_args = {"kv_transfer_params": params or None}
+        leg.request = self.server.add(fields, leg)
+        return leg
 
     def prefill(self, transfer_id: str, tokens: list[int]) -> Leg:
         return self.send(tokens, do_remote_decode=True, do_remote_prefill=False, transfer_id=transfer_id)
@@ -104,55 +116,44 @@ class MooncakeServer(Driver):
     def taken_blocks(self) -> int:
         return self.setup.pool - engine.free_blocks(self.scheduler)
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.scheduler.requests or self.taken_blocks)
+
+    def abort(self, request_id: str) -> None:
+        self.server.abort(request_id)
+
     def step(self) -> None:
-        step, outputs = self.scheduler.schedule(), []
-        for rank in self.ranks:
-            rank.connector.bind_connector_metadata(stages.between_processes(step.kv_connector_metadata))
-            rank.connector.start_load_kv(None)
-        sampled = [self._forward(self.legs[name], count) for name, count in step.num_scheduled_tokens.items()]
-        for rank in self.ranks:
-            outputs.append(stages.carrying(stages.output(), _report(rank.connector, step.finished_req_ids)))
-            rank.connector.clear_connector_metadata()
-        report = self._aggregator.aggregate(outputs).kv_connector_output
-        for output in self.end_step(step, report, sampled_token_ids=sampled):
-            leg = self.legs[output.request_id]
-            if output.finish_reason is not None and leg.result is LegResult.WAITS:
-                answered = LegResult.WRONG if leg.has_read_wrong_kv else LegResult.RIGHT
-                leg.result = LegResult.ERROR if str(output.finish_reason) == "error" else answered
+        if self.is_running and self.server.has_work:
+            self.server.step()
 
-    def _forward(self, leg: Leg, count: int) -> list[int]:
-        request = leg.request
-        [table] = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
-        tokens, end = list(request.all_token_ids), request.num_computed_tokens
-        for rank in self.ranks:
-            leg.has_read_wrong_kv |= not rank.holds(table, tokens, range(end - count))
-            rank.compute(table, tokens, range(end - count, end))
-        return [9] if end == len(tokens) else []
+    def pause(self) -> None:
+        """As `/pause?mode=keep&clear_cache=false` does."""
+        self.server.core.pause_scheduler("keep", False)
 
-    def kill(self, vanishes: bool = False) -> None:
-        """A host that `vanishes` does not even refuse connections."""
-        self.is_running, self.transport.fails = False, lambda: True
+    def resume(self) -> None:
+        self.server.core.resume_scheduler()
+
+    def forget_connections(self, resets: bool = False) -> None:
+        """Those that decode ranks have to this server's workers become half open."""
+        for address in self._addresses():
+            if address in self.network.routers:
+                self.network.routers[address].forget_connections(resets)
+
+    def kill(self, vanishes: bool = False, has_sidecar: bool = False) -> None:
+        """A host that `vanishes` does not even refuse connections, and a mesh's sidecar accepts them."""
+        self.is_running, self.transport.is_dead = False, True
         self.network.bootstrap_servers.pop(self.port, None)
-        for rank in self.ranks:
-            address = f"tcp://127.0.0.1:{rank.worker.side_channel_port}"
+        for address in self._addresses():
             if vanishes:
                 self.network.vanished.add(address)
+            if has_sidecar:
+                self.network.behind_sidecars.add(address)
             if address in self.network.routers:
                 self.network.routers[address].close()
 
-
-def _report(connector: Any, finished: set[str]) -> Any:
-    if hasattr(connector, "get_transfer_results"):
-        results = connector.get_transfer_results(finished)
-        fields = {
-            name: getattr(results, name)
-            for name in ("finished_sending", "finished_recving", "failed_recving")
-        }
-    else:
-        fields = dict(
-            zip(("finished_sending", "finished_recving"), connector.get_finished(finished), strict=True)
-        )
-    return stages.report(**fields, invalid_block_ids=connector.get_block_ids_with_load_errors())
+    def _addresses(self) -> Iterator[str]:
+        return (f"tcp://127.0.0.1:{rank.worker.side_channel_port}" for rank in self.ranks)
 
 
 def _with(original: Any, **changes: Any) -> Any:
@@ -160,10 +161,17 @@ def _with(original: Any, **changes: Any) -> Any:
 
 
 class MooncakeFleet(contextlib.ExitStack):
-    def __init__(self, shape: CacheShape = TWO_HEADS, policy: str = "fail", is_child: bool = False) -> None:
+    def __init__(
+        self,
+        shape: CacheShape = TWO_HEADS,
+        policy: str = "fail",
+        is_child: bool = False,
+        protocol: str = "rdma",
+    ) -> None:
         """`is_child` puts each connector under a `MultiConnector`."""
         super().__init__()
         self.network, self.shape, self._policy, self._is_child = MooncakeNetwork(), shape, policy, is_child
+        self._protocol = protocol
         self.servers: list[MooncakeServer] = []
         loop = self.loop = self.network.loop
         client = functools.partial(httpx.AsyncClient, transport=httpx.MockTransport(self.network.serve_http))
@@ -202,6 +210,7 @@ class MooncakeFleet(contextlib.ExitStack):
 
     def _start(self, role: str, setup: engine.Setup, port: int, engine_id: str) -> MooncakeServer:
         config: dict[str, Any] = {"kv_connector": "MooncakeConnector", "kv_role": role}
+        config["kv_connector_extra_config"] = {"mooncake_protocol": self._protocol}
         if self._is_child:
             config = config | {
                 "kv_connector": "MultiConnector",
@@ -216,9 +225,7 @@ class MooncakeFleet(contextlib.ExitStack):
     def step(self, seconds: float = STEP_S) -> None:
         self.loop.advance(seconds)
         for server in self.servers:
-            # Stock 0.18 sleeps while it holds blocks. Here other traffic is taken to wake it.
-            if server.is_running and (server.scheduler.has_requests() or server.scheduler.requests):
-                server.step()
+            server.step()
 
     def wait(self, seconds: float, until: Callable[[], object] = bool) -> bool:
         """Steps become rarer as time passes."""

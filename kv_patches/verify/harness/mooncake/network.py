@@ -1,7 +1,6 @@
 """One event loop for all workers, whose clock moves only when it is run, and the transports on it."""
 
 import asyncio
-import ctypes
 import inspect
 import itertools
 import json
@@ -9,6 +8,7 @@ import selectors
 import struct
 import threading
 from collections.abc import Callable, Coroutine, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import httpx
@@ -21,6 +21,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_utils
 from kv_patches.verify import Fault
 
 RECONNECT_S = 0.1
+KEEPALIVE_PROBES_S = 9 * 75
+"""How long Linux probes a silent peer."""
 
 
 class _SkippingSelector(selectors.SelectSelector):
@@ -36,6 +38,8 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         super().__init__(clock := _SkippingSelector())
         self._clock = clock
         self.write_s: Callable[[], float] = lambda: 0.001
+        self.blocked_s = 0.0
+        """A function that runs in a thread sets this to return so much later."""
 
     def time(self) -> float:
         return self._clock.now
@@ -51,9 +55,11 @@ class SteppedLoop(asyncio.SelectorEventLoop):
 
         async def write(seconds: float) -> Any:
             await asyncio.sleep(seconds)
-            return func(*args)
+            result, blocked_s, self.blocked_s = func(*args), self.blocked_s, 0
+            await asyncio.sleep(blocked_s)
+            return result
 
-        return self.create_task(write(self.write_s()))
+        return self.create_task(write(self.write_s() if executor else 0))
 
     def run_at_once(self, coroutine: Coroutine[Any, Any, Any], loop: object) -> "asyncio.Task[Any]":
         """In place of `run_coroutine_threadsafe`."""
@@ -78,28 +84,6 @@ class LoopEvent(threading.Event):
         return self.is_set()
 
 
-class MemoryEngine:
-    """Mooncake's `TransferEngine`, for the workers of one server."""
-
-    def __init__(self) -> None:
-        self.fails: Callable[[], bool] = bool
-
-    def initialize(self, *args: object) -> int:
-        return 0
-
-    batch_register_memory = batch_unregister_memory = initialize
-
-    def get_rpc_port(self) -> int:
-        return 1
-
-    def batch_transfer_sync_write(self, session: str, *descriptors: Sequence[int]) -> int:
-        if self.fails():
-            return -1
-        for source, destination, length in zip(*descriptors, strict=True):
-            ctypes.memmove(int(destination), int(source), int(length))
-        return 0
-
-
 class QueueSocket:
     """A ROUTER, a DEALER or a monitor, as far as the connector and the patches use one."""
 
@@ -111,6 +95,8 @@ class QueueSocket:
         self._dealers: dict[bytes, QueueSocket] = {}
         self._unsent: list[bytes] = []
         self._next_try: asyncio.Handle | None = None
+        self._keepalive_s: int | None = None
+        self._is_forgotten = False
 
     def __enter__(self) -> "QueueSocket":
         return self
@@ -121,6 +107,8 @@ class QueueSocket:
     def setsockopt(self, option: int, value: Any) -> None:
         if option == zmq.RCVTIMEO:
             self.rcvtimeo = value
+        elif option == zmq.TCP_KEEPALIVE_IDLE:
+            self._keepalive_s = value
 
     def bind_to_random_port(self, host: str) -> int:
         port = next(self._network.numbers)
@@ -136,9 +124,12 @@ class QueueSocket:
             return
         self._router = self._network.routers.get(self.address)
         if self._router is None:
-            self._lose_contact(zmq.EVENT_CONNECT_RETRIED)
+            is_accepted = self.address in self._network.behind_sidecars
+            self._lose_contact(zmq.EVENT_DISCONNECTED if is_accepted else zmq.EVENT_CONNECT_RETRIED)
             return
-        self._router._dealers[self.identity] = self
+        # A ROUTER ignores a new connection while it has a half-open one of the same identity.
+        if not self._is_forgotten:
+            self._router._dealers[self.identity] = self
         self._tell(zmq.EVENT_HANDSHAKE_SUCCEEDED)
         while self._unsent:
             self._router._inbox.put_nowait([self.identity, self._unsent.pop(0)])
@@ -154,8 +145,20 @@ class QueueSocket:
         if self._next_try:
             self._next_try.cancel()
         if self._router:
-            del self._router._dealers[self.identity]
+            self._router._dealers.pop(self.identity, None)
         self._router = None
+
+    def forget_connections(self, resets: bool) -> None:
+        """As a NAT before this ROUTER does. It drops their packets, or else `resets` their senders."""
+        while self._dealers:
+            dealer = self._dealers.popitem()[1]
+            dealer._is_forgotten = True
+            if dealer._keepalive_s is not None:
+                dealer._next_try = self._network.loop.call_later(
+                    dealer._keepalive_s + (0 if resets else KEEPALIVE_PROBES_S),
+                    dealer._lose_contact,
+                    zmq.EVENT_DISCONNECTED,
+                )
 
     def close(self, linger: int = 0) -> None:
         self.disconnect(self.address)
@@ -176,6 +179,8 @@ class QueueSocket:
             self._monitor[0]._inbox.put_nowait([struct.pack("=hi", event, 0), self.address.encode()])
 
     async def send(self, message: bytes) -> None:
+        if self._is_forgotten:
+            return
         if self._router:
             self._router._inbox.put_nowait([self.identity, message])
         else:
@@ -224,13 +229,17 @@ class MooncakeNetwork:
         self.routers: dict[str, QueueSocket] = {}
         self.vanished: set[str] = set()
         """Addresses that neither answer nor refuse."""
+        self.behind_sidecars: set[str] = set()
+        """Addresses at which a proxy accepts each connection, and closes it if the worker has gone."""
         self.bootstrap_servers: dict[int, Any] = {}
         self.busy_until = 0.0
         """Until then a bootstrap server does what it is asked, but answers too late."""
 
-    async def open_connection(self, host: str, port: int) -> None:
-        """The patches try this only where a socket could not connect."""
-        raise OSError if f"tcp://{host}:{port}" in self.vanished else ConnectionRefusedError
+    async def open_connection(self, host: str, port: int) -> tuple[None, Any]:
+        address = f"tcp://{host}:{port}"
+        if address in self.routers or address in self.behind_sidecars:
+            return None, SimpleNamespace(close=bool)
+        raise OSError if address in self.vanished else ConnectionRefusedError
 
     async def serve_http(self, request: httpx.Request) -> httpx.Response:
         server = self.bootstrap_servers.get(request.url.port or 0)

@@ -1,8 +1,11 @@
-"""A rank's connector and its share of the KV cache, in which every value says where it belongs."""
+"""The ranks of a server. Each has a connector, and its share of the KV cache in one of the real layouts.
+
+The first rank of a PP stage has the forward pass. It writes a slot to every layer and head of the stage's
+ranks, each in a code of its own, and what it reads is right only if they all agree.
+"""
 
 import dataclasses
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -11,13 +14,16 @@ import numpy as np
 import torch
 from vllm import __version_tuple__
 from vllm.config import set_current_vllm_config
+from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector as module
 from vllm.v1 import kv_cache_interface as caches
 
 from kv_patches.verify.harness import engine
-from kv_patches.verify.harness.mooncake.network import MemoryEngine
+from kv_patches.verify.harness.mooncake.transport import DataPath, MemoryEngine
+from kv_patches.verify.harness.server import model, ranks
+from kv_patches.verify.harness.server.device import do_nothing
 
 LAYERS = 8
 TAKES_UNEQUAL_TP = hasattr(module, "_get_tp_ratio")
@@ -78,15 +84,14 @@ def mooncake_in(connector: Any) -> Any:
 
 class MooncakeRank:
     def __init__(
-        self, setup: engine.Setup, shape: CacheShape, tp: int, pp: int, port: int, transport: MemoryEngine
+        self, setup: engine.Setup, shape: CacheShape, tp: int, pp: int, port: int, transport: DataPath
     ) -> None:
-        self._block_size = setup.block_size
         count = max(1, shape.heads // setup.tp)
         self._heads = np.arange(count) + tp * shape.heads // setup.tp
         self._layers = range(-(-LAYERS * pp // setup.pp), -(-LAYERS * (pp + 1) // setup.pp))
         names = [f"model.layers.{layer}.attention" for layer in self._layers]
         rows, row_size = (setup.pool + 1) * shape.kernel_blocks, setup.block_size // shape.kernel_blocks
-        self._row_size, self._kernel_blocks = row_size, shape.kernel_blocks
+        self._row_size = row_size
         self._views: list[Any] = []
         """Each layer's cache, by kernel block, head, offset, and key or value."""
         tensors = {name: self._make_cache(shape, rows, count, row_size) for name in names}
@@ -95,7 +100,7 @@ class MooncakeRank:
         config.cache_config.kv_cache_layout = "HND"
         config.scheduler_config.disable_hybrid_kv_cache_manager = True
         scripted = {
-            "TransferEngine": lambda: transport,
+            "TransferEngine": lambda: MemoryEngine(transport),
             "current_platform": mock.NonCallableMock(),
             "get_tensor_model_parallel_rank": lambda: tp,
             "get_tensor_model_parallel_world_size": lambda: setup.tp,
@@ -119,6 +124,7 @@ class MooncakeRank:
             self.worker = mooncake_in(self.connector).connector_worker
             self.worker.shutdown = lambda: None  # It has no thread to end.
             self.connector.register_kv_caches(tensors)
+        self.connector.register_kv_caches = do_nothing  # The runner would offer its own.
 
     def _make_cache(self, shape: CacheShape, rows: int, heads: int, row_size: int) -> Any:
         page = 2 * heads * row_size
@@ -133,24 +139,60 @@ class MooncakeRank:
         self._views.append(tensor.numpy())
         return tensor[:, 0] if shape.is_mla else tensor
 
-    def compute(self, table: Sequence[int], tokens: Sequence[int], positions: range) -> None:
-        for view, slots, values in self._kv(table, tokens, positions):
-            view[slots] = values
-
-    def holds(self, table: Sequence[int], tokens: Sequence[int], positions: range) -> bool:
-        return all(
-            (view[slots] == values).all() for view, slots, values in self._kv(table, tokens, positions)
-        )
-
-    def _kv(self, table: Sequence[int], tokens: Sequence[int], positions: range) -> Iterator[tuple[Any, ...]]:
-        """A value depends on all tokens up to its own, on its layer and on its head."""
-        blocks, offsets = np.divmod(np.array(positions, int), self._block_size)
-        rows = np.array(table, int)[blocks] * self._kernel_blocks + offsets // self._row_size
-        prefixes = np.array([zlib.crc32(bytes(tokens[: at + 1])) % (1 << 15) for at in positions], int)
+    def write(self, slots: Any, states: Any) -> None:
+        """`states` has a pair for each slot."""
+        rows, offsets = np.divmod(slots, self._row_size)
         for layer, view in zip(self._layers, self._views, strict=True):
-            places = (layer * 32 + self._heads[:, None]) * 2 + np.arange(2)
-            yield (
-                view,
-                (rows, slice(None), offsets % self._row_size),
-                prefixes[:, None, None] * 512 + places + 1,
-            )
+            view[rows, :, offsets] = states[:, None] + self._code(layer)
+
+    def read(self, slots: Any) -> Any:
+        """For each slot, the pair that each head of each layer has."""
+        rows, offsets = np.divmod(slots, self._row_size)
+        layers = zip(self._layers, self._views, strict=True)
+        return np.concatenate([view[rows, :, offsets] - self._code(layer) for layer, view in layers], 1)
+
+    def _code(self, layer: int) -> Any:
+        return (layer * 32 + self._heads[:, None]) * 2 + np.arange(2) + 1
+
+
+class _StageAttention(model.Attention):
+    shares: Sequence[MooncakeRank]
+
+    def read(self, table: Sequence[int], positions: range) -> list[list[int]]:
+        blocks, offsets = np.divmod(np.array(positions, int), self.block_size)
+        slots = np.array(table, int)[blocks] * self.block_size + offsets
+        heads = np.concatenate([share.read(slots) for share in self.shares], 1)
+        return np.where((heads == heads[:, :1]).all(1), heads[:, 0], -1).astype(int).tolist()
+
+    def run(self, row: model.Row, hidden: list[list[int]]) -> None:
+        super().run(row, hidden)
+        slots = np.array(row.slots, int)
+        for share in self.shares:
+            share.write(slots, self.cache[slots // self.block_size, 0, slots % self.block_size])
+
+
+class _WithShare(ranks.Rank):
+    share: MooncakeRank
+
+    def initialize_from_config(self, cache_config: Any) -> None:
+        self.connector = kv_transfer_state._KV_CONNECTOR_AGENT = self.share.connector
+        self._start(cache_config)
+
+
+class _FirstRank(_WithShare, ranks.RunnerRank):
+    pass
+
+
+def make_ranks(shares: Sequence[MooncakeRank], config: Any, setup: engine.Setup) -> list[ranks.Rank]:
+    """`shares` are in the order of the ranks: by PP stage, and then by TP rank."""
+    with (
+        mock.patch.object(model, "Attention", _StageAttention),
+        mock.patch.multiple(ranks, Rank=_WithShare, RunnerRank=_FirstRank),
+    ):
+        made: list[Any] = ranks.make_ranks(config, setup)
+    for index, (rank, share) in enumerate(zip(made, shares, strict=True)):
+        rank.share = share
+        if isinstance(rank, _FirstRank):
+            [layer] = rank.model.stack
+            vars(layer).update(shares=shares[index : index + setup.tp])
+    return made
