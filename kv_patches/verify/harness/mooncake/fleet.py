@@ -216,6 +216,9 @@ class MooncakeFleet(contextlib.ExitStack):
                 "kv_connector": "MultiConnector",
                 "kv_connector_extra_config": {"connectors": [config]},
             }
+        if setup.pp > 2 and setup.uses_v2_runner:
+            # Without it, the V2 runner can give wrong tokens on three stages, with no connector at all.
+            setup = replace(setup, async_scheduling=True)
         setup = replace(
             setup, transfer=config | {"engine_id": engine_id, "kv_load_failure_policy": self._policy}
         )
