@@ -97,7 +97,7 @@ class MooncakeServer:
     def send(self, tokens: list[int], max_tokens: int = 1, **params: Any) -> Leg:
         name = f"{self.port}-{len(self.legs)}"
         leg = self.legs[name] = Leg(self, Job(name, tuple(tokens), max_tokens))
-        fields = leg.job.request(0) | {"arrival_time": self.network.loop.time()}
+        fields: dict[str, Any] = leg.job.request(0) | {"arrival_time": self.network.loop.time()}
         fields["sampling_params"].extra_args = {"kv_transfer_params": params or None}
         leg.request = self.server.add(fields, leg)
         return leg
@@ -124,8 +124,10 @@ class MooncakeServer:
         self.server.abort(request_id)
 
     def step(self) -> None:
-        if self.is_running and self.server.has_work:
-            self.server.step()
+        """As many steps as a batch takes to come back."""
+        for _ in range(self.setup.pp + self.setup.async_scheduling):
+            if self.is_running and self.server.has_work:
+                self.server.step()
 
     def pause(self) -> None:
         """As `/pause?mode=keep&clear_cache=false` does."""

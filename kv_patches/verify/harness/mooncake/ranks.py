@@ -193,6 +193,6 @@ def make_ranks(shares: Sequence[MooncakeRank], config: Any, setup: engine.Setup)
     for index, (rank, share) in enumerate(zip(made, shares, strict=True)):
         rank.share = share
         if isinstance(rank, _FirstRank):
-            [layer] = rank.model.stack
-            vars(layer).update(shares=shares[index : index + setup.tp])
+            layer: Any = rank.model.stack[0]
+            layer.shares = shares[index : index + setup.tp]
     return made
