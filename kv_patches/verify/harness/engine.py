@@ -28,6 +28,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 MAX_MODEL_LEN = 4096
 HIDDEN_SIZE = 8
 VOCAB_SIZE = 128
+_ARCHITECTURE = "WeightlessForCausalLM"
 HAS_V1_RUNNER = importlib.util.find_spec("vllm.v1.worker.gpu_model_runner") is not None
 
 
@@ -58,6 +59,14 @@ class Setup:
     keeps the state at the end of a block, as `--mamba-cache-mode align` does."""
     pooling: bool = False
     """An embedding model."""
+    encoder_cache: int = 0
+    """The embeddings that the encoder cache holds. With any, the model takes images."""
+    mrope: bool = False
+    max_loras: int = 0
+    dp: bool = False
+    """The server is one DP rank of an MoE model, and so runs dummy steps while another has work."""
+    late_writes: bool = False
+    """What a step writes to the cache reaches the scripted peer as late as it can on a device."""
     transfer: dict[str, Any] | None = None
     """The arguments of `KVTransferConfig`."""
     scheduler: str | None = None
@@ -84,9 +93,9 @@ class _Weightless(torch.nn.Module):
 
 @functools.cache
 def _base_config() -> Any:
-    ModelRegistry.register_model("WeightlessForCausalLM", _Weightless)
+    ModelRegistry.register_model(_ARCHITECTURE, _Weightless)
     description = {
-        "architectures": ["WeightlessForCausalLM"],
+        "architectures": [_ARCHITECTURE],
         "model_type": "llama",
         "hidden_size": HIDDEN_SIZE,
         "vocab_size": VOCAB_SIZE,
@@ -123,12 +132,31 @@ def _speculative_config(draft_tokens: int, tp: int) -> Any:
 
 
 @functools.cache
-def _model_config(recurrent: bool, pooling: bool) -> Any:
+def _model_config(recurrent: bool, pooling: bool, images: bool, mrope: bool) -> Any:
     config = _base_config().model_config
-    info = dataclasses.replace(config._model_info, is_hybrid=recurrent)
-    if not pooling:
-        return changed(config, _model_info=info)
-    return changed(config, _model_info=info, runner_type="pooling", pooler_config=configs.PoolerConfig())
+    config = changed(config, _model_info=dataclasses.replace(config._model_info, is_hybrid=recurrent))
+    if pooling:
+        config = changed(config, runner_type="pooling", pooler_config=configs.PoolerConfig())
+    if images:
+        importlib.import_module(f"{__package__}.server.media").install()
+        config = changed(
+            config,
+            multimodal_config=configs.MultiModalConfig(mm_processor_cache_gb=0),
+            _supports_multimodal_inputs=True.__bool__,
+        )
+    if mrope:
+        rope = {"rope_type": "default", "mrope_section": [2, 1, 1]}
+        described = changed(config.hf_config, rope_parameters=rope)
+        config = changed(config, hf_config=described, hf_text_config=described)
+    return config
+
+
+def is_scripted_multimodal(model_config: Any) -> bool:
+    return model_config.is_multimodal_model and model_config.architectures == [_ARCHITECTURE]
+
+
+def _lora_config(max_loras: int) -> Any:
+    return configs.LoRAConfig(max_loras=max_loras, lora_dtype=torch.float32)
 
 
 def changed(config: Any, **values: Any) -> Any:
@@ -143,7 +171,7 @@ def make_config(setup: Setup) -> Any:
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(setup.uses_v2_runner))  # The config reads it each time.
     return changed(
         base,
-        model_config=_model_config(setup.recurrent, setup.pooling),
+        model_config=_model_config(setup.recurrent, setup.pooling, bool(setup.encoder_cache), setup.mrope),
         scheduler_config=changed(
             base.scheduler_config,
             async_scheduling=setup.async_scheduling,
@@ -154,6 +182,7 @@ def make_config(setup: Setup) -> Any:
             max_num_batched_tokens=setup.token_budget,
             max_num_scheduled_tokens=setup.token_budget,
             long_prefill_token_threshold=setup.long_prefill_threshold,
+            encoder_cache_size=setup.encoder_cache,
         ),
         cache_config=changed(
             base.cache_config,
@@ -171,6 +200,7 @@ def make_config(setup: Setup) -> Any:
             world_size=setup.pp * setup.tp,
         ),
         speculative_config=_speculative_config(setup.draft_tokens, setup.tp) if setup.draft_tokens else None,
+        lora_config=_lora_config(setup.max_loras) if setup.max_loras else None,
         kv_transfer_config=configs.KVTransferConfig(**setup.transfer) if setup.transfer else None,
         additional_config=setup.additional_config,
     )

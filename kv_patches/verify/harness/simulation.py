@@ -14,13 +14,16 @@ from typing import Any
 from unittest import mock
 
 from vllm.distributed.kv_transfer.kv_connector import factory
+from vllm.v1.engine.parallel_sampling import ParentRequest
 
 from kv_patches.verify import Fault
-from kv_patches.verify.harness import peer
+from kv_patches.verify.harness import alone, peer
 from kv_patches.verify.harness.engine import Setup, free_blocks
 from kv_patches.verify.harness.jobs import Client, Job, job
 from kv_patches.verify.harness.schedulers import Variant
-from kv_patches.verify.harness.server.core import Server
+from kv_patches.verify.harness.server.core import Server, message, unless_the_reset_is_refused
+from kv_patches.verify.harness.server.late_writes import LateWrites
+from kv_patches.verify.harness.server.loop import LoopServer, Pause
 
 PATIENCE = 80
 """Ticks without a token, after which the engine counts as hung."""
@@ -33,6 +36,10 @@ class Scenario:
     resets: tuple[int, ...] = ()
     """The ticks before which the prefix cache is reset, with the running requests."""
     seed: int = 0
+    pauses: tuple[Pause, ...] = ()
+    """One starts when it is due and the one before has ended."""
+    waves: tuple[int, ...] = ()
+    """With `Setup.dp`, the ticks at which another DP rank gets a request."""
 
 
 class Simulation:
@@ -40,15 +47,33 @@ class Simulation:
         self.scenario, self.setup = scenario, scenario.setup
         # In place of --disable-hybrid-kv-cache-manager, which 0.18's MultiConnector asks for.
         with mock.patch.object(factory, "supports_hma", lambda connector: True):
-            self.server = Server(self.setup)
+            needs_loop = self.setup.dp or scenario.pauses
+            self.server = (
+                LoopServer(self.setup, scenario.pauses, scenario.waves) if needs_loop else Server(self.setup)
+            )
         self.scheduler = self.server.scheduler
-        self.clients = list(map(Client, scenario.jobs))
+        self._parents: dict[Job, tuple[Any, int]] = {}
+        """For each sample of a job with `n` above 1, the `ParentRequest` and its index."""
+        self.clients = self._clients_for(scenario.jobs)
         self.tick = 0
         self.most_in_flight = 0
         self._random = random.Random(scenario.seed)
         self._sent = 0
         self.peer = self._connect_peer()
+        self._late_writes = LateWrites(self.peer) if self.setup.late_writes else None
         self.server.executor.around_step = self._run_step
+
+    def _clients_for(self, jobs: Iterable[Job]) -> list[Client]:
+        clients = []
+        for each in jobs:
+            if len(samples := each.samples()) > 1:
+                parent = ParentRequest(message(each.request(0) | {"arrival_time": 0.0}))
+                self._parents |= {sample: (parent, index) for index, sample in enumerate(samples)}
+            clients += [
+                Client(one, self.setup.mrope, one.sampling and alone.answer(self.setup, one))
+                for one in samples
+            ]
+        return clients
 
     def _connect_peer(self) -> peer.Peer:
         executor = self.server.executor
@@ -69,12 +94,14 @@ class Simulation:
         return {client.job.name for client in self.clients if client.failed}
 
     def run(self) -> "Simulation":
-        self._until(lambda: all(client.done for client in self.clients))
+        self._until(lambda: all(client.done for client in self.clients) and not self.server.is_paused)
         for client in self.clients:
             if complaint := client.complaint() or self._breach_of_policy(client):
                 raise Fault(complaint)
         if hung := [client.job.name for client in self.clients if not client.done]:
             raise Fault(f"requests {', '.join(hung)} never finished (preemptions: {self.preemptions})")
+        if self.server.is_paused:
+            raise Fault("a pause never finished")
         self._drain()
         lost = self.setup.pool - free_blocks(self.scheduler)
         if lost or self.scheduler.requests or self.server.has_work:
@@ -83,15 +110,16 @@ class Simulation:
 
     def serve(self, jobs: Iterable[Job]) -> "Simulation":
         """Runs more jobs to their end, and forgets those before them."""
-        self.clients = list(map(Client, jobs))
+        self.clients = self._clients_for(jobs)
         self.peer.scripts.clear()
         return self.run()
 
     def _until(self, is_over: Callable[[], bool]) -> None:
-        tokens, deadline = 0, self.tick + PATIENCE
+        progress, deadline = 0, self.tick + PATIENCE
         while not is_over() and self.tick < deadline:
             self.step()
-            if tokens < (tokens := sum(len(client.stream) + client.inputs_sent for client in self.clients)):
+            tokens = sum(len(client.stream) + client.inputs_sent for client in self.clients)
+            if progress < (progress := tokens + self.server.pauses_ended):
                 deadline = self.tick + PATIENCE
 
     def _drain(self) -> None:
@@ -109,6 +137,7 @@ class Simulation:
                 self._act(client)
             if self.tick in self.scenario.resets:
                 self._reset()
+            self.server.operate(self.tick)
             self._check_blocks()
             self.tick += 1
             if self.server.has_work:
@@ -134,6 +163,7 @@ class Simulation:
             if self.tick >= job.arrives and not is_taken and job.id not in self.scheduler.requests:
                 self.peer.scripts[job.id] = job.transfers
                 client.request = self._send(client)
+                self.peer.prompts[client.request] = job.view(self.setup.mrope).of(job.prompt)
         elif job.aborts is not None and self.tick >= job.aborts:
             self.server.abort(job.id)
             client.done = client.cut_short = True
@@ -144,21 +174,29 @@ class Simulation:
         self._sent += 1
         client.inputs_sent += 1
         fields = client.job.request(client.inputs_sent - 1) | {"arrival_time": float(self._sent)}
-        return self.server.add(fields, client)
+        if client.job not in self._parents:
+            return self.server.add(fields, client)
+        parent, index = self._parents[client.job]
+        sample = message(fields)
+        sample.external_req_id = parent.external_req_id
+        sample.request_id, sample.sampling_params = parent.get_child_info(index)
+        return self.server.submit(sample, client, parent, index)
 
     def _reset(self) -> None:
-        try:
+        with unless_the_reset_is_refused():
             self.server.core.reset_prefix_cache(reset_running_requests=True)
-        except RuntimeError as error:
-            # The engine refuses while a transfer holds blocks. Its caller gets the error, and it runs on.
-            if "Failed to reset KV cache" not in str(error):
-                raise
 
     def _run_step(self, run: Callable[[], Any], batch: Any) -> Any:
         steps = [batch, *(step for _, step, _ in self.server.core.batch_queue or () if step is not batch)]
         self.most_in_flight = max(self.most_in_flight, sum(bool(step.num_scheduled_tokens) for step in steps))
         self.peer.tick += 1
-        outputs = run()
+        for new in batch.scheduled_new_reqs:
+            for client in self.clients:
+                if client.started_at is None and client.request is self.scheduler.requests.get(
+                    new.req_id, new
+                ):
+                    client.started_at = new.num_computed_tokens
+        outputs = self._late_writes.run_step(run, is_followed=len(steps) > 1) if self._late_writes else run()
         for load in self.peer.open:
             for group, layer in (each for stage in self.peer.layers for each in stage):
                 if (

@@ -2,7 +2,7 @@
 
 The model runners keep their books in such kernels, which change with every release. Triton's own
 interpreter runs them too, but far too slowly for thousands of schedules. This has the part of the
-language that bookkeeping and greedy sampling use.
+language that bookkeeping and sampling use.
 """
 
 import ctypes
@@ -98,6 +98,19 @@ def _store(pointer: Pointer, value: Any, mask: Any = True, **hints: object) -> N
     pointer.memory[offset[mask]] = value[mask]
 
 
+def _atomic(operation: Any, pointer: Pointer, value: Any, mask: Any = True, **hints: object) -> None:
+    offset, value, mask = _alike(pointer.offset, value, mask)
+    operation.at(pointer.memory, offset[mask], value[mask].astype(pointer.memory.dtype))
+
+
+def _random_bits(seed: Any, offset: Any) -> Any:
+    """31 bits that depend on nothing but the seed and the offset, as Philox's do."""
+    bits = np.asarray(seed).astype(np.uint64) * np.uint64(1_000_003) + np.asarray(offset).astype(np.uint64)
+    for _ in range(3):
+        bits = (bits ^ (bits >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
+    return bits >> np.uint64(33)
+
+
 def _max(values: Any, axis: int | None = None, return_indices: bool = False, **hints: object) -> Any:
     most = _block(np.asarray(values).max(axis))
     return (most, _block(np.asarray(values).argmax(axis))) if return_indices else most
@@ -135,9 +148,13 @@ _LANGUAGE = {
     "program_id": lambda axis: _block(_launch["program"][axis], np.int32),
     "num_programs": lambda axis: _block(_launch["grid"][axis], np.int32),
     "debug_barrier": lambda: None,
-    "rand": lambda seed, offset: _block(
-        np.full(np.shape(offset), 0.5, np.float32)
-    ),  # Greedy sampling ignores it.
+    "randint": lambda seed, offset: _block(_random_bits(seed, offset), np.int32),
+    "randint4x": lambda seed, offset: [
+        _block(_random_bits(seed + each, offset), np.int32) for each in range(4)
+    ],
+    "rand": lambda seed, offset: _block((_random_bits(seed, offset) // 256 + 0.5) / 2**23, np.float32),
+    "atomic_add": functools.partial(_atomic, np.add),
+    "atomic_or": functools.partial(_atomic, np.bitwise_or),
 }
 
 

@@ -16,25 +16,31 @@ from kv_patches.verify.harness.jobs import Job
 from kv_patches.verify.harness.peer import Load, Save, Transfers
 from kv_patches.verify.harness.server.answers import END_OF_THOUGHT, VOCABULARY
 from kv_patches.verify.harness.simulation import Scenario
-from tests.ut.simulation import stock_limits
+from tests.ut.simulation import extras, stock_limits
 
 BLOCK = 4
 
 
-def scenario(seed, variant):
-    random = Random(seed)
-    setup = stock_limits.within(variant(_setup(random, rough_transfers=seed % 2)))
+def scenario(seed, variant, with_extras=False):
+    random, more = Random(seed), Random(f"extras {seed}")
+    setup = _setup(random, rough_transfers=seed % 2)
+    setup = stock_limits.within(variant(extras.for_setup(more, setup) if with_extras else setup))
     shared_prefix = tuple(random.choices(range(VOCABULARY), k=8))
     add_traits = _with_rough_transfers if seed % 2 else _with_a_feature
     jobs = [
         add_traits(random, _job(random, index, setup, shared_prefix), setup)
         for index in range(random.randint(2, 6))
     ]
+    jobs = [extras.for_job(more, job, setup) for job in jobs] if with_extras else jobs
     jobs = tuple(stock_limits.job_within(job, setup) for job in jobs)
     resets = () if seed % 2 else tuple(random.sample(range(1, 12), random.choice([0, 0, 0, 1, 3])))
     pool = just_enough(setup, jobs) + stock_limits.spare_blocks(setup)
+    # With prefix caching, a step copies the state to a new block, and the old one is freed after it.
+    pool += setup.recurrent * setup.prefix_caching * (setup.pp + 1)
     pool += random.choice([0, 0, 1, 3, 8 if seed % 2 else 2])
-    return Scenario(replace(setup, pool=pool), jobs, resets, seed)
+    pauses = tuple(stock_limits.pause_within(pause, setup, jobs) for pause in extras.pauses(more))
+    events = (pauses, extras.waves(more)) if with_extras else ()
+    return Scenario(replace(setup, pool=pool), jobs, resets, seed, *events)
 
 
 def _setup(random, rough_transfers):

@@ -59,8 +59,16 @@ def within(setup):
     return setup
 
 
+def pause_within(pause, setup, jobs):
+    """After a pause's abort, the output processor takes an embedding for text, and lets a session go on."""
+    cannot_abort = setup.pooling or any(job.later_chunks for job in jobs)
+    return pause._replace(mode="wait") if cannot_abort and pause.mode == "abort" else pause
+
+
 def job_within(job, setup):
     v2, is_async = setup.uses_v2_runner, setup.async_scheduling
+    if setup.draft_tokens and job.max_tokens != 1:  # Its draws depend on which steps had drafts.
+        job = replace(job, sampling=None)
     if (v2 and setup.max_running == 2) or sends_back(setup):
         job = replace(job, later_chunks=())
     if v2 and before("0.21"):

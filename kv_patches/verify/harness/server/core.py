@@ -1,9 +1,11 @@
 """The engine core, and the API server's output processor and statistics in front of it."""
 
+import contextlib
 import copy
 import functools
 import inspect
 import sys
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -29,8 +31,26 @@ def _prometheus(draft_tokens: int) -> Any:
     return PrometheusStatLogger(engine.make_config(engine.Setup(draft_tokens=draft_tokens)))
 
 
+def message(fields: dict[str, Any]) -> Any:
+    """An `EngineCoreRequest`. Its class is looked up late, since importing vllm-omni rebinds it."""
+    unused = dict.fromkeys(("mm_features", "lora_request", "cache_salt", "data_parallel_rank"))
+    return messages.EngineCoreRequest(**unused | fields, external_req_id=fields["request_id"])
+
+
+@contextlib.contextmanager
+def unless_the_reset_is_refused() -> Iterator[None]:
+    """The engine refuses while a transfer holds blocks. Its caller gets the error, and it runs on."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "Failed to reset KV cache" not in str(error):
+            raise
+
+
 class Server:
     """What `AsyncLLM` and the core's busy loop do, one step at a time."""
+
+    is_paused, pauses_ended = False, 0
 
     def __init__(self, setup: engine.Setup) -> None:
         config = engine.make_config(setup)
@@ -40,11 +60,14 @@ class Server:
             mock.patch.dict(vars(core), freeze_gc_heap=do_nothing, enable_envs_cache=do_nothing),
             mock.patch.dict(vars(_PLANNING), _check_enough_kv_cache_memory=do_nothing),
         ):
-            self.core = core.EngineCore(config, functools.partial(Executor, setup=setup), True)
+            self.core = self._make_core(config, functools.partial(Executor, setup=setup))
         self.scheduler, self.executor = self.core.scheduler, self.core.model_executor
         grammar.script(self.core.structured_output_manager)
         self._setup = setup
         self._processor = OutputProcessor(None, **dict.fromkeys(_WITH_STATISTICS, True))
+
+    def _make_core(self, config: Any, executor: Any) -> Any:
+        return core.EngineCore(config, executor, True)
 
     @property
     def has_work(self) -> bool:
@@ -52,10 +75,7 @@ class Server:
 
     def add(self, fields: dict[str, Any], receiver: Any) -> Any:
         """`fields` are an `EngineCoreRequest`'s. `receiver.put` gets each output. Returns the `Request`."""
-        unused = dict.fromkeys(("mm_features", "lora_request", "cache_salt", "data_parallel_rank"))
-        kind = messages.EngineCoreRequest  # Looked up late, since importing vllm-omni rebinds it.
-        request = kind(**fields, **unused, external_req_id=fields["request_id"])
-        return self.submit(request, receiver)
+        return self.submit(message(fields), receiver)
 
     def submit(self, request: Any, receiver: Any, parent: Any = None, index: int = 0) -> Any:
         """An `EngineCoreRequest`. One of `n` samples has a `ParentRequest`."""
@@ -67,11 +87,17 @@ class Server:
     def abort(self, request_id: str) -> None:
         self.core.abort_requests(self._processor.abort_requests([request_id], internal=True))
 
+    def operate(self, tick: int) -> None:
+        """Only a `LoopServer` has an operator and other DP ranks."""
+
     def step(self) -> None:
         by_client, executed = self.core.step_fn()
         self.core.post_step(executed)
         for outputs in (by_client or {}).values():
-            statistics = IterationStats() if outputs.outputs else None
-            processed = self._processor.process_outputs(outputs.outputs, outputs.timestamp, statistics)
-            self.core.abort_requests(processed.reqs_to_abort)
-            _prometheus(self._setup.draft_tokens).record(outputs.scheduler_stats, statistics)
+            self._deliver(outputs)
+
+    def _deliver(self, outputs: Any) -> None:
+        statistics = IterationStats() if outputs.outputs else None
+        processed = self._processor.process_outputs(outputs.outputs, outputs.timestamp, statistics)
+        self.core.abort_requests(processed.reqs_to_abort)
+        _prometheus(self._setup.draft_tokens).record(outputs.scheduler_stats, statistics)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -29,6 +30,41 @@ class Stream(Event):
 
     def record_event(self, event: Event | None = None) -> Event:
         return event or Event()
+
+
+class Generator(torch.Generator):
+    """As a device's, its state is a seed and an offset, which each draw moves on by 4."""
+
+    _seed = _offset = 0
+
+    def manual_seed(self, seed: int) -> "Generator":
+        self._seed, self._offset = seed, 0
+        return super().manual_seed(seed)
+
+    def get_offset(self) -> int:
+        return self._offset
+
+    def set_offset(self, offset: int) -> None:
+        self._offset = offset
+
+    def get_state(self) -> torch.Tensor:
+        return torch.tensor([self._seed, self._offset])
+
+    def set_state(self, state: torch.Tensor) -> None:
+        self._seed, self._offset = state.tolist()
+
+    def start_draw(self) -> None:
+        super().manual_seed(hash((self._seed, self._offset)))
+        self._offset += 4
+
+
+def _drawing(draw: Callable[..., Any]) -> Callable[..., Any]:
+    def method(tensor: torch.Tensor, *args: Any, generator: Any = None, **kwargs: Any) -> Any:
+        if isinstance(generator, Generator):
+            generator.start_draw()
+        return draw(tensor, *args, generator=generator, **kwargs)
+
+    return method
 
 
 class _NoProfiler(contextlib.nullcontext[Any]):
@@ -60,6 +96,12 @@ _IN_ENGINE_MODULES = {
 }
 
 
+def _sample_as_on_a_device(init: Callable[[], None], sampler: Any) -> None:
+    """The CPU's way ignores every seed in a step that has a request without one."""
+    init()
+    sampler.forward = sampler.forward_native
+
+
 def _unpinned(make: Callable[..., Any], *args: Any, pin_memory: bool = False, **kwargs: Any) -> Any:
     return make(*args, **kwargs)
 
@@ -69,10 +111,15 @@ def _replace_torchs() -> None:
     vars(torch.cuda).update(STREAMS)
     vars(torch.accelerator).update(STREAMS, current_device_index=int)
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(dim=-1).view(-1)  # 0.32's V1 sampler on a CPU
-    vars(torch).update(Event=Event, Stream=Stream)
+    vars(torch).update(Event=Event, Stream=Stream, Generator=Generator)
+    for name in ("exponential_", "uniform_"):
+        setattr(torch.Tensor, name, _drawing(getattr(torch.Tensor, name)))
     vars(torch.ops._C).update(greedy_argmax=lambda logits: logits.argmax(dim=-1).view(-1))
     for name in ("empty", "empty_like", "zeros", "ones", "full", "tensor", "arange"):
         wrap(torch, name, _unpinned)
+    if "vllm.v1.worker.gpu_model_runner" in sys.modules:
+        v1_sampling = importlib.import_module("vllm.v1.sample.ops.topk_topp_sampler")
+        wrap(v1_sampling.TopKTopPSampler, "__init__", _sample_as_on_a_device)
     new_empty = torch.Tensor.new_empty
     torch.Tensor.new_empty = lambda tensor, *args, **kwargs: _unpinned(new_empty, tensor, *args, **kwargs)
     for name, method in {"pin_memory": torch.clone, "record_stream": do_nothing}.items():

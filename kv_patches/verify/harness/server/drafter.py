@@ -28,9 +28,9 @@ def script_v1(drafter: Any) -> None:
             last = common_attn_metadata.query_start_loc[1:] - 1
         return _propose(target_hidden_states, last, next_token_ids, drafter.num_speculative_tokens)
 
-    setting_up = ("load_model", "initialize_attn_backend", "initialize_cudagraph_keys")
+    left_out = ("load_model", "initialize_attn_backend", "initialize_cudagraph_keys", "dummy_run")
     vars(drafter).update(
-        dict.fromkeys(setting_up, do_nothing), propose=propose, _propose=propose, kv_cache_gid=0
+        dict.fromkeys(left_out, do_nothing), propose=propose, _propose=propose, kv_cache_gid=0
     )
 
 

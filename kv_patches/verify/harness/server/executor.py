@@ -38,6 +38,8 @@ class Executor(MultiprocExecutor):
         self.stages = [rank for rank in self.ranks if isinstance(rank, RunnerRank)]
         self.output_rank = self.ranks.index(self.stages[-1])
         self.around_step: Callable[[Callable[[], Any], Any], Any] = lambda run, batch: run()
+        self.forwards = 0
+        """The forward passes that the engine core has asked for, dummy ones too."""
         self._calls: deque[_Call] = deque()
         super().__init__(vllm_config)
 
@@ -70,6 +72,8 @@ class Executor(MultiprocExecutor):
         **other_aggregators: object,
     ) -> Any:
         message = pickle.dumps((args, kwargs or {}))
+        has_tokens = method == "execute_model" and args[0].total_num_scheduled_tokens > 0
+        self.forwards += has_tokens or method == "execute_dummy_batch"
 
         def run() -> Any:
             if method == "execute_model":

@@ -26,6 +26,7 @@ def make_worker(config: Any, model: ScriptedModel, v2: bool) -> Any:
         runner = worker.model_runner = module.GPUModelRunner(config, worker.device)
         if hasattr(runner, "drafter"):
             drafter.script_v1(runner.drafter)
+        model.adapters.give_to(runner)
         runner.load_model()
     if hasattr(gpu_worker, "row_specs"):  # The newest releases check what a PP stage receives.
         worker._pp_recv_specs = gpu_worker.row_specs(model.make_empty_intermediate_tensors(1).tensors)

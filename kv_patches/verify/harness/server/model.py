@@ -23,9 +23,11 @@ from vllm.v1.kv_cache_interface import MambaSpec
 
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import engine
-from kv_patches.verify.harness.server.answers import START, VOCABULARY, mix, rank, states
+from kv_patches.verify.harness.server.adapters import Adapters
+from kv_patches.verify.harness.server.answers import START, VOCABULARY, mix, rank, shift, states
+from kv_patches.verify.harness.server.media import Vision
 
-TOKEN, STATE, POSITION, LIKELIEST, ONE = range(5)
+TOKEN, STATE, POSITION, SHIFT, LIKELIEST, ONE = range(6)
 """The columns of a hidden state. The last two survive the normalizing of an embedding."""
 
 
@@ -121,7 +123,7 @@ class Layer(torch.nn.Module):
     @staticmethod
     def advance(hidden: list[int], before: int) -> int:
         """If this layer disagrees with the one before, both are wrong from here on."""
-        state = mix(before, hidden[TOKEN], hidden[POSITION])
+        state = mix(before, hidden[TOKEN] + hidden[SHIFT], hidden[POSITION])
         hidden[STATE] = state if hidden[STATE] in (0, state) else mix(state, hidden[STATE])
         return hidden[STATE]
 
@@ -234,8 +236,10 @@ _LOGITS = torch.tensor(
 )
 
 
-class ScriptedModel(torch.nn.Module):
+class ScriptedModel(torch.nn.Module, Vision):
     """One PP stage, with one layer of each of the setup's kinds."""
+
+    is_dummy_run = False
 
     def __init__(self, vllm_config: Any, setup: engine.Setup) -> None:
         super().__init__()
@@ -247,30 +251,51 @@ class ScriptedModel(torch.nn.Module):
         vllm_config.compilation_config.static_forward_context.update({each.name: each for each in self.stack})
         self.is_pooling_model = setup.pooling
         self.pooler = _LastToken()
+        self.supports_multimodal = bool(setup.encoder_cache)
+        self.adapters = Adapters(setup.max_loras)
 
     def forward(
-        self, input_ids: Any, positions: Any, intermediate_tensors: Any = None, **others: object
+        self,
+        input_ids: Any,
+        positions: Any,
+        intermediate_tensors: Any = None,
+        inputs_embeds: Any = None,
+        **others: object,
     ) -> Any:
-        hidden = intermediate_tensors["hidden"] if intermediate_tensors else self._embed(input_ids)
-        hidden[:, POSITION] = positions
-        values = hidden.int().tolist()
+        hidden = intermediate_tensors["hidden"] if intermediate_tensors else inputs_embeds
+        values = (self.embed_input_ids(input_ids) if hidden is None else hidden).int().tolist()
+        rows = {} if self.is_dummy_run else get_forward_context().attn_metadata
+        self._place(values, positions, rows.get(self.stack[0].name, ()))
         for layer in self.stack:
             # A request may read a prefix that another writes in the same step.
-            for row in sorted(get_forward_context().attn_metadata[layer.name], key=lambda row: row.context):
+            for row in sorted(rows.get(layer.name, ()), key=lambda row: row.context):
                 layer.run(row, values)
         for each in values:
             each[LIKELIEST], each[ONE] = each[STATE] % VOCABULARY, 1
         hidden = torch.tensor(values, dtype=torch.float32)
         return hidden if self._stage.is_last_rank else IntermediateTensors({"hidden": hidden})
 
-    def _embed(self, input_ids: Any) -> Any:
-        if (lowest := int(input_ids.min())) < 0:
+    def _place(self, hidden: list[list[int]], positions: Any, rows: Sequence[Row]) -> None:
+        given, adapters = (
+            positions.T.tolist() if positions.ndim > 1 else positions.tolist(),
+            self.adapters.by_token,
+        )
+        for row in rows:
+            for at, index in enumerate(row.tokens, row.context):
+                position, mrope = (at, given[index]) if positions.ndim > 1 else (given[index], ())
+                hidden[index][POSITION] = position
+                hidden[index][SHIFT] = shift(at, mrope, int(adapters[index]) if len(adapters) else 0)
+
+    def embed_input_ids(
+        self, input_ids: Any, multimodal_embeddings: Any = None, *, is_multimodal: Any = None
+    ) -> Any:
+        if not self.is_dummy_run and (lowest := int(input_ids.min())) < 0:
             raise Fault(f"the token id {lowest} reached the model")
         hidden = torch.zeros(len(input_ids), engine.HIDDEN_SIZE)
         hidden[:, TOKEN] = input_ids
+        if multimodal_embeddings:
+            hidden[is_multimodal] = torch.cat(multimodal_embeddings)
         return hidden
-
-    embed_input_ids = _embed
 
     def compute_logits(self, hidden_states: Any) -> Any:
         return _LOGITS[hidden_states[:, LIKELIEST].long()]
@@ -290,6 +315,6 @@ def drafts(last: Sequence[float], token: int, count: int) -> Iterator[int]:
     state, position = int(last[STATE]), int(last[POSITION])
     for _ in range(count):
         position += 1
-        state = mix(state, token, position)
+        state = mix(state, token + int(last[SHIFT]), position)
         is_wrong = state % 7 < 2
         yield (token := (state + is_wrong) % VOCABULARY)

@@ -51,6 +51,7 @@ def make_worker(config: Any, model: ScriptedModel, v2: bool) -> Any:
         if vars(runner).get("drafter"):
             drafter.script_v1(runner.drafter)
             runner.drafter.attn_layer_names = [model.stack[0].name]
+        model.adapters.give_to(runner)
         runner.load_model()
     if not v2 and "select_common_block_size" not in vars(module):  # 0.18 takes whole numbers alone.
         backend, size = model.stack[0].get_attn_backend(), config.cache_config.block_size

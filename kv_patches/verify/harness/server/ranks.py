@@ -8,6 +8,7 @@ import inspect
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm.config import set_current_vllm_config
@@ -130,6 +131,9 @@ class Rank:
     def sample_tokens(self, grammar_output: Any) -> Any:
         return self._report
 
+    def execute_dummy_batch(self) -> None:
+        """It calls no connector."""
+
 
 _ALONE = ProcessGroup(0, 1, [])
 
@@ -170,6 +174,11 @@ class RunnerRank(Rank):
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         return self.worker.sample_tokens(grammar_output)
+
+    def execute_dummy_batch(self) -> None:
+        """The runner prepares it as on a device, and the layers write nothing."""
+        with mock.patch.object(self.model, "is_dummy_run", True):
+            self.worker.execute_dummy_batch()
 
 
 def make_ranks(config: Any, setup: engine.Setup) -> list[Rank]:
