@@ -25,6 +25,8 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.structured_output import StructuredOutputManager
 
+from kv_patches.verify.harness.server.answers import IMAGE_TOKEN
+
 MAX_MODEL_LEN = 4096
 HIDDEN_SIZE = 8
 VOCAB_SIZE = 128
@@ -142,6 +144,7 @@ def _model_config(recurrent: bool, pooling: bool, images: bool, mrope: bool) -> 
         config = changed(
             config,
             multimodal_config=configs.MultiModalConfig(mm_processor_cache_gb=0),
+            hf_config=changed(config.hf_config, image_token_id=IMAGE_TOKEN),
             _supports_multimodal_inputs=True.__bool__,
         )
     if mrope:

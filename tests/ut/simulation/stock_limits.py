@@ -48,6 +48,8 @@ def within(setup):
         setup = replace(setup, draft_tokens=0)
     if v2 and (before("0.21") or (setup.pp > 1 and before("0.28"))):
         setup = replace(setup, recurrent=False)
+    if setup.recurrent and setup.transfer and before("0.23"):  # The scheduler asserts that nothing is loaded.
+        setup = replace(setup, prefix_caching=False)
     if v2 and before("0.25"):  # A cache reset does not free a request's place in the runner.
         setup = replace(setup, max_running=64)
     if setup.pp > 1 and is_async and not v2 and (setup.npu or before("0.23")):

@@ -39,7 +39,7 @@ class Vision:
     supports_mrope = True
     requires_raw_input_tokens = False
 
-    def embed_multimodal(self, pixels: Sequence[torch.Tensor], grid: object) -> list[torch.Tensor]:
+    def embed_multimodal(self, pixels: Sequence[torch.Tensor], **others: object) -> list[torch.Tensor]:
         return [
             torch.nn.functional.pad(each[:, None].float(), (0, engine.HIDDEN_SIZE - 1)) for each in pixels
         ]
