@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Protocol, TypedDict
 
-from kv_patches.connectors import load_failures
+from kv_patches.connectors import ascend_timeouts, load_failures
 from kv_patches.runtime import (
     ASCEND,
     Hook,
@@ -59,7 +59,9 @@ def _start_loads(inner: Callable[[], None], worker: HybridWorker) -> None:
 
 def _read(inner: Callable[[HybridRead], None], thread: threading.Thread, req_meta: HybridRead) -> None:
     try:
-        inner(req_meta)
+        # A load of nothing only releases the prefill rank, and stock's read raises at it.
+        if req_meta["local_block_ids"]:
+            inner(req_meta)
     except Exception:
         receiver = state_of(thread, _Receiver)
         with receiver.starting_loads:
@@ -97,6 +99,7 @@ PATCH = Patch(
             ),
         ),
         *load_failures.hooks(MODULE, "MooncakeConnector"),
+        ascend_timeouts.HOOK,
     ),
     needs=load_failures.NEEDS,
     connector="MooncakeHybridConnector",

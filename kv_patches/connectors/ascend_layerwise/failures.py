@@ -11,7 +11,7 @@ The prefill scheduler's half loses track of a request that resumes.
 Rules: `writes.py` and `preemptions.py` have the prefill side's, and `loads.py` the decode side's.
 """
 
-from kv_patches.connectors import load_failures
+from kv_patches.connectors import ascend_timeouts, load_failures
 from kv_patches.connectors.ascend_layerwise import heartbeats, loads, preemptions, writes
 from kv_patches.runtime import ASCEND, Patch, Side
 
@@ -23,7 +23,7 @@ PATCH = Patch(
     offered=">=0.18",
     tested=ASCEND.tested(),
     not_needed={},
-    hooks=(*loads.HOOKS, *writes.HOOKS, *preemptions.HOOKS, heartbeats.HOOK),
+    hooks=(*loads.HOOKS, *writes.HOOKS, *preemptions.HOOKS, heartbeats.HOOK, ascend_timeouts.HOOK),
     needs=load_failures.NEEDS,
     connector="MooncakeLayerwiseConnector",
     messages=("Got FAILED_SENDING_MSG", "Mooncake transfer failed for send requests"),

@@ -1,7 +1,8 @@
 """The decode side of `worker.ascend-layerwise-failures`.
 
 1. A failed signal fails the load at once. It also counts as that rank's done signal, so the load finishes
-   when the last prefill rank has stopped writing.
+   when the last prefill rank has stopped writing. A stock rank may send it while its transport still tries,
+   so then the load finishes only when that transport has given up.
 2. Under the policy `fail`, a load fails when nobody has had its request for a time, as `heartbeats` says.
    It is not finished, since nothing can stop a late write. Its blocks stay taken until the signals come.
 3. Under `recompute` it waits for them: the request would leave blocks of its prefix hit to that write.
@@ -14,13 +15,14 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
-from kv_patches.connectors import abandoned_loads, load_failures
+from kv_patches.connectors import abandoned_loads, ascend_timeouts, load_failures
 from kv_patches.connectors.ascend_layerwise import heartbeats, signals
 from kv_patches.connectors.ascend_layerwise.heartbeats import timeout
 from kv_patches.connectors.ascend_layerwise.signals import WORKER
 from kv_patches.runtime import Forwarder, Hook, logger, members, own_class, state_of, wrap
 
 _LISTENER = "KVCacheRecvingLayerThread"
+_MAY_WRITE = object()
 
 
 class _PushedLoad(Protocol):
@@ -44,6 +46,7 @@ class _PushedToWorker(Protocol):
 class _Load(NamedTuple):
     request_id: str
     groups: list[list[int]]
+    started_at: float
 
 
 def _notices(listener: object) -> deque[tuple[object, str]]:
@@ -70,15 +73,17 @@ class _SignalSocket(Forwarder):
                 case [signals.HANDSHAKE, str(kind), list(names)]:
                     self._notices.extend((kind, str(name)) for name in names)
                 case [signals.DONE | signals.FAILED as kind, str(name), *rest]:
-                    self._on_signal(kind, name)
+                    self._on_signal(kind, name, str(rest[-1:] and rest[-1]))
                     return [*frames[:-1], msgspec.msgpack.encode((signals.DONE, name, *rest))]
                 case _:
                     return frames
 
-    def _on_signal(self, kind: bytes, name: str) -> None:
+    def _on_signal(self, kind: bytes, name: str, sender: str) -> None:
         if kind == signals.FAILED:
             logger.warning("kv-patches: a prefill rank has failed to send request %r", name)
             self._failed.add(name)
+            if not sender.endswith(signals.HAS_STOPPED):
+                self._notices.append((_MAY_WRITE, name))
         # Again with each later signal, since the first may come before the worker has heard of the load.
         if name in self._failed:
             self._notices.append((signals.FAILED, name))
@@ -93,12 +98,16 @@ class _AwaitedLoads:
         self._loads: dict[str, _Load] = {}
         self._deadlines: dict[str, float] = {}
         """The earliest first. A load has none while only the proxy vouches for it."""
+        self._written_until: dict[str, float] = {}
+        self._withheld: set[str] = set()
 
     def start(self, metadata: _PushedLoads) -> None:
         for request_id, load in metadata.requests.items():
             # The scheduler waits for no load of no blocks.
             if load.local_block_ids:
-                self._loads[name := signals.shared_id(request_id)] = _Load(request_id, load.local_block_ids)
+                self._loads[name := signals.shared_id(request_id)] = _Load(
+                    request_id, load.local_block_ids, time.monotonic()
+                )
                 self._renew(name)
         for request_id, is_open in heartbeats.proxy_calls(metadata):
             if is_open:
@@ -106,12 +115,15 @@ class _AwaitedLoads:
             else:
                 self._renew(signals.shared_id(request_id))
 
-    def poll(self, loaded: set[str]) -> None:
+    def poll(self, loaded: set[str]) -> set[str]:
+        """Returns the loads that are finished."""
         notices = state_of(self._worker.kv_recv_layer_thread, _notices)
         while notices:
             kind, name = notices.popleft()
             if kind == signals.HEARTBEAT:
                 self._renew(name)
+            elif kind is _MAY_WRITE:
+                self._expect_late_write(name)
             elif kind == signals.FAILED:
                 self._fail(name)
         for request_id in loaded:
@@ -119,6 +131,19 @@ class _AwaitedLoads:
         while self._deadlines and self._deadlines[name := next(iter(self._deadlines))] < time.monotonic():
             logger.warning("kv-patches: no prefill server has had request %r for %.0f s", name, timeout())
             self._fail(name)
+        return self._without_late_writes(loaded) if self._written_until else loaded
+
+    def _expect_late_write(self, name: str) -> None:
+        load, now = self._loads.get(name), time.monotonic()
+        # An error that comes sooner is the transport's own.
+        if load is None or now >= load.started_at + ascend_timeouts.SHORTEST_S:
+            self._written_until[name] = now + ascend_timeouts.longest_transfer_s()
+
+    def _without_late_writes(self, loaded: set[str]) -> set[str]:
+        now, loaded = time.monotonic(), loaded | self._withheld
+        self._written_until = {name: until for name, until in self._written_until.items() if until > now}
+        self._withheld = {each for each in loaded if signals.shared_id(each) in self._written_until}
+        return loaded - self._withheld
 
     def _renew(self, name: str) -> None:
         if self._ends_request and name in self._loads:
@@ -147,7 +172,7 @@ def _finished(
 ) -> tuple[set[str], set[str]]:
     sent, loaded = inner()
     if worker.vllm_config.kv_transfer_config.is_kv_consumer:
-        state_of(worker, _AwaitedLoads).poll(loaded)
+        loaded = state_of(worker, _AwaitedLoads).poll(loaded)
     return sent, loaded
 
 

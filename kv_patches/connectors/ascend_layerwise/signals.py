@@ -16,6 +16,8 @@ CONNECTOR = f"{MODULE}:MooncakeLayerwiseConnector"
 HALF, WORKER = "MooncakeLayerwiseConnectorScheduler", "MooncakeLayerwiseConnectorWorker"
 WRITER = "KVCacheSendingLayerThread"
 DONE, FAILED, HANDSHAKE = b"done_sending_msg", b"failed_sending_msg", b"get_meta_msg"
+HAS_STOPPED = " has stopped"
+"""It ends the sender's address in a failed signal, if no write of that sender can land any more."""
 HEARTBEAT = "kv-patches: the prefill server has these requests"
 ANSWER_S = 3
 
@@ -44,7 +46,9 @@ def send_failure(host: str, port: int, request_id: str, senders: int, sender: st
     try:
         path = make_zmq_path("tcp", host, port)
         with make_zmq_socket(zmq.Context.instance(), path, zmq.REQ, bind=False, linger=0) as socket:
-            socket.send(msgspec.msgpack.encode((FAILED, shared_id(request_id), senders, sender)))
+            socket.send(
+                msgspec.msgpack.encode((FAILED, shared_id(request_id), senders, sender + HAS_STOPPED))
+            )
             if not socket.poll(ANSWER_S * 1000):
                 raise TimeoutError(f"no answer in {ANSWER_S} s")
     except (zmq.ZMQError, TimeoutError) as error:

@@ -3,6 +3,8 @@
 1. A request with any layer unwritten ends with a failed signal, and no other request does. vllm-ascend has
    that rule from 0.26. Before, it says that such a request is done, or blames the last one of the step.
 2. After a failed signal, the next request for that decode rank starts with a handshake.
+3. A write that has failed lands no more, as `ascend_timeouts` says, and the failed signal says so.
+4. The later layers of a failed request are not written. On a dead path each would hold up all others.
 """
 
 from collections import OrderedDict
@@ -55,21 +57,25 @@ class _CheckedWrites(Forwarder):
         while len(self.failed) > REMEMBERED:
             self.failed.popitem(last=False)
 
-    def write_layer(self, write: Callable[[_LayerTask], None], task: _LayerTask) -> None:
+    def write_layer(self, write: Callable[[_LayerTask], object], task: _LayerTask) -> object:
         self._requests = task.send_request
         try:
-            write(task)
+            return write(task)
         except Exception:
             self.note(task.send_request)
             raise
 
     def batch_transfer_sync_write(self, session: str, *descriptors: object) -> int:
+        names = [
+            name
+            for name, to in self._requests.items()
+            if session == f"{to.remote_host}:{to.remote_te_rpc_port}"
+        ]
+        if names and all(name in self.failed for name in names):
+            return -1
         result: int = self._engine.batch_transfer_sync_write(session, *descriptors)
         if result < 0:
-            sessions = {
-                name: f"{to.remote_host}:{to.remote_te_rpc_port}" for name, to in self._requests.items()
-            }
-            self.note(name for name in sessions if sessions[name] == session)
+            self.note(names)
         return result
 
 
@@ -86,9 +92,9 @@ def _on_signal(
     group_idx: int,
     trans_flag: bool = True,
 ) -> None:
-    if not trans_flag:
-        state_of(worker, _outdated).add((req_meta.remote_engine_id, req_meta.remote_port))
-    inner(req_id, req_meta, group_idx, trans_flag=trans_flag)
+    if trans_flag:
+        return inner(req_id, req_meta, group_idx, trans_flag=trans_flag)
+    return _signal_failure(worker, req_id, req_meta, group_idx)
 
 
 def _on_unchecked_signal(
@@ -99,9 +105,13 @@ def _on_unchecked_signal(
     group_idx: int,
     trans_flag: bool = True,
 ) -> None:
-    if not state_of(worker.kv_send_layer_thread, _CheckedWrites).failed.pop(req_id, False):
-        inner(req_id, req_meta, group_idx)
-        return
+    if req_id not in state_of(worker.kv_send_layer_thread, _CheckedWrites).failed:
+        return inner(req_id, req_meta, group_idx)
+    return _signal_failure(worker, req_id, req_meta, group_idx)
+
+
+def _signal_failure(worker: _PushingWorker, req_id: str, req_meta: _Destination, group_idx: int) -> None:
+    state_of(worker.kv_send_layer_thread, _CheckedWrites).failed.pop(req_id, None)
     state_of(worker, _outdated).add((req_meta.remote_engine_id, req_meta.remote_port))
     sender, senders = f"{worker.side_channel_host}:{worker.handshake_port}", req_meta.trans_count[group_idx]
     signals.send_failure(req_meta.remote_host, req_meta.remote_port, req_id, senders, sender)
@@ -133,12 +143,16 @@ def _check_writes(inner: Callable[[], None], writer: _LayerWriter) -> None:
     state_of(writer, _CheckedWrites)
 
 
-def _write_layer(inner: Callable[[_LayerTask], None], writer: _LayerWriter, send_task: _LayerTask) -> None:
-    state_of(writer, _CheckedWrites).write_layer(inner, send_task)
+def _write_layer(
+    inner: Callable[[_LayerTask], object], writer: _LayerWriter, send_task: _LayerTask
+) -> object:
+    return state_of(writer, _CheckedWrites).write_layer(inner, send_task)
 
 
 def _apply(module: ModuleType) -> None:
     wrap(own_class(module, WORKER), "update_decoder_info", _shake_hands_again)
+    wrap(own_class(module, WRITER), "__init__", _check_writes)
+    wrap(own_class(module, WRITER), "_transfer_kv_cache", _write_layer)
 
 
 def _follow_signals(module: ModuleType) -> None:
@@ -148,15 +162,11 @@ def _follow_signals(module: ModuleType) -> None:
 def _check_signals(module: ModuleType) -> None:
     wrap(own_class(module, WORKER), "update_decoder_info", _note_failed_handshake)
     wrap(own_class(module, WORKER), "send_done_send_signal", _on_unchecked_signal)
-    wrap(own_class(module, WRITER), "__init__", _check_writes)
-    wrap(own_class(module, WRITER), "_transfer_kv_cache", _write_layer)
 
 
 _SEAMS = (
     *members(WORKER, "update_decoder_info(req_id, req_meta)", "remote_layer_metadata"),
     *members("ReqMeta", "remote_engine_id", "remote_port"),
-)
-_CHECK_SEAMS = (
     *signals.SEAMS,
     *members(WORKER, "kv_send_layer_thread", "side_channel_host", "handshake_port"),
     f"{WORKER}.send_done_send_signal(req_id, req_meta, group_idx, ...)",
@@ -169,5 +179,5 @@ _FLAGGED_SIGNAL = f"{WORKER}.send_done_send_signal(req_id, req_meta, group_idx, 
 HOOKS = (
     Hook(signals.MODULE, _apply, _SEAMS),
     Hook(signals.MODULE, _follow_signals, (_FLAGGED_SIGNAL,), _CHECKS_WRITES),
-    Hook(signals.MODULE, _check_signals, _CHECK_SEAMS, ~_CHECKS_WRITES),
+    Hook(signals.MODULE, _check_signals, (), ~_CHECKS_WRITES),
 )

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
-from kv_patches.connectors import load_failures
+from kv_patches.connectors import ascend_timeouts, load_failures
 from kv_patches.connectors.ascend_mooncake import flat_thread, grouped_thread, params, releases
 from kv_patches.connectors.ascend_mooncake.protocols import (
     BlockIds,
@@ -89,6 +89,7 @@ def hooks(scope: Scope) -> tuple[Hook, ...]:
         flat_thread.HOOK,
         Hook(releases.MODULE, _release_on_rejection, _REJECTION_SEAMS, when=releases.FORGETS_REJECTIONS),
         *load_failures.hooks(releases.MODULE, "MooncakeConnector"),
+        ascend_timeouts.HOOK,
         *releases.HOOKS,
     )
 

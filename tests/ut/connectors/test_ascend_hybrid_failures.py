@@ -1,10 +1,12 @@
+import queue
 import threading
 
 import pytest
 
 pytest.importorskip("vllm_ascend")
 
-from kv_patches.connectors.ascend_mooncake import leases
+from kv_patches.connectors.ascend_mooncake import hold_answers
+from kv_patches.verify.harness.handoff.ascend import AscendScheduling
 from kv_patches.verify.harness.reports import ascend_hybrid
 from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Decoder, Ending
 
@@ -40,11 +42,33 @@ def test_a_read_of_kv_that_the_prefill_rank_has_freed_is_a_failed_load(mocker):
     mocker.patch.object(ascend_hybrid.module, "get_ascend_config").return_value.enable_kv_nz = False
     decoder = Decoder()
     connector = ascend_hybrid.make_connector(decoder, lambda: 0)
-    memory, answers = leases._memory(1, [0]), [False, True]
-    connector.connector_worker.kv_recv_thread.engine.ask = lambda *_: leases.HoldAnswer(
-        answers.pop(0), memory
-    )
+    memory, answers = hold_answers.memory_of(1, [0]), [False, True]
+
+    def ask(task, seconds, kind, *token):
+        return hold_answers.HoldAnswer(kind == hold_answers.IS_HELD and answers.pop(0), memory)
+
+    connector.connector_worker.kv_recv_thread.engine.ask = ask
     for request_id in "ab":
         ascend_hybrid.start_load(connector, ascend_hybrid.metadata_of(request_id, decoder.admit(request_id)))
         decoder.follow(connector)
     assert decoder.endings == {"a": Ending.ERROR, "b": Ending.RESUMED}
+
+
+@pytest.mark.patch("worker.ascend-leases")
+@pytest.mark.parametrize("under_multi", [False, True])
+def test_a_request_that_ends_before_allocation_releases_its_prefill_server_once(under_multi):
+    prefill = AscendScheduling("MooncakeHybridConnector", "kv_producer")
+    decode = AscendScheduling("MooncakeHybridConnector", "kv_consumer", under_multi=under_multi)
+    params, released = prefill.hand_off(list(range(10))), queue.SimpleQueue()
+    for name, given in ("rejected", params), ("malformed", {"do_remote_prefill": True}):
+        decode.add_request(name, range(10), sampling={"extra_args": {"kv_transfer_params": given}})
+        decode.abort(name)
+    metadata = decode.scheduler.schedule().kv_connector_metadata
+    [metadata] = getattr(metadata, "metadata", [metadata])
+    assert list(metadata.requests) == ["rejected"]
+
+    connector = ascend_hybrid.make_connector(Decoder(), lambda: -1)
+    connector.connector_worker.kv_recv_thread._send_done_recv_signal = lambda name, *_: released.put(name)
+    ascend_hybrid.start_load(connector, metadata)
+    assert released.get(timeout=30) == params["remote_request_id"]
+    assert (connector.get_finished(set())[1], connector.get_block_ids_with_load_errors()) == (set(), set())

@@ -12,6 +12,7 @@ pytest.importorskip("vllm_ascend")
 from kv_patches.connectors.ascend_layerwise import heartbeats, loads, signals
 from kv_patches.connectors.ascend_layerwise.signals import DONE, FAILED
 from kv_patches.runtime import state_of, wrap
+from kv_patches.verify.harness.dcp.copy_engine import Stall
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.handoff.layerwise import fleet
 from kv_patches.worker.save_holds import SaveHolds
@@ -122,11 +123,11 @@ def test_a_failed_load_does_not_end_a_request_that_shares_its_prefix(servers):
 def test_a_failed_load_keeps_its_blocks_until_the_last_rank_has_stopped(servers, policy, failure, kinds):
     decode = servers.start("kv_consumer", kv_load_failure_policy=policy)
     decode.ask("load", PROMPT)
-    decode.signal(kinds[0], "load", 2, "rank 0")
+    decode.signal(kinds[0], "load", 2, "rank 0" + signals.HAS_STOPPED)
     decode.run()
     assert not decode.is_idle
     assert not decode.computed
-    decode.signal(kinds[1], "load", 2, "rank 1")
+    decode.signal(kinds[1], "load", 2, "rank 1" + signals.HAS_STOPPED)
     assert decode.run() == {"load": failure}
     assert decode.is_idle
 
@@ -289,3 +290,56 @@ def test_a_step_does_not_overwrite_blocks_whose_write_is_still_queued(servers):
     path_is_free.set()
     prefill.drain()
     assert decode.run() == {"first": "right", "second": "right"}
+
+
+@failures
+def test_a_write_on_a_stalled_path_never_lands_in_the_next_requests_blocks(servers):
+    stalled, sound = servers.start("kv_producer"), servers.start("kv_producer")
+    decode = servers.start_with("kv_consumer", Setup(async_scheduling=False, pool=3))
+    stalled.waits_for_writes, servers.wire.stall = False, (stall := Stall())
+    stalled.add("first", PROMPT, decode.ask("first", PROMPT))
+    stalled.run(1)
+    assert stall.began.wait(30)
+    if stall.has_timed_out:
+        stalled.drain()
+    servers.wire.stall = None
+    decode.run()
+    assert not decode.is_idle
+    stall.end()
+    stalled.drain()
+    decode.run()
+    sound.add("second", range(20, 30), decode.ask("second", range(20, 30)))
+    sound.run()
+    assert decode.run() == {"first": "right", "second": "right"}
+    assert decode.is_idle
+
+
+@failures
+@policies
+@pytest.mark.parametrize(("after_s", "is_held"), [(1, False), (30, True)])
+def test_a_stock_ranks_late_failure_keeps_the_blocks_until_its_transport_has_given_up(
+    servers, clock, policy, failure, after_s, is_held, monkeypatch
+):
+    decode = servers.start("kv_consumer", kv_load_failure_policy=policy)
+    monkeypatch.setenv("ASCEND_TRANSFER_TIMEOUT", "33000")
+    decode.ask("load", PROMPT)
+    clock.now += after_s
+    decode.signal(FAILED, "load", 1, "rank 0")
+    decode.run()
+    clock.now += 2 * (10 + 33)
+    decode.run()
+    assert decode.is_idle != is_held
+    clock.now += 3
+    assert decode.run() == {"load": failure}
+    assert decode.is_idle
+
+
+@failures
+def test_a_patched_ranks_late_failure_frees_the_blocks_and_costs_one_write(servers, clock):
+    prefill, decode, writes = servers.start("kv_producer", token_budget=8), servers.start("kv_consumer"), []
+    servers.wire.is_broken = lambda server: not writes.append(server)
+    prefill.add("load", range(20), decode.ask("load", range(20)))
+    clock.now += 30
+    prefill.run()
+    assert (decode.run(), len(writes)) == ({"load": "error"}, 1)
+    assert decode.is_idle

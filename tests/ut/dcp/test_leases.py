@@ -2,14 +2,18 @@
 
 import random
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import zmq
 
 pytest.importorskip("vllm_ascend")
 
-from kv_patches.connectors.ascend_mooncake import leases
+from kv_patches.connectors.ascend_mooncake import hold_answers, leases
+from kv_patches.runtime import state_of, wrap
 from kv_patches.verify.harness.dcp import servers
+from kv_patches.verify.harness.dcp.copy_engine import Stall
 from kv_patches.verify.harness.dcp.deployment import deploy
 from kv_patches.verify.harness.dcp.servers import AscendServer
 from tests.ut.dcp.layouts import GQA, MLA, name, side
@@ -58,11 +62,47 @@ def test_seeded_legs_are_right_if_their_kv_is_held_and_fail_if_it_is_not(layout)
             assert is_load_error(load(deployment, ended[-1] if story == "late" else draw.choice(ended)))
 
 
-def test_kv_that_expires_during_the_read_is_not_used():
+def after_each_copy(deployment, action):
+    wrap(deployment.transport, "copy", lambda copy: (copy(), action())[0])
+
+
+def release(deployment):
+    """As the done signal of a repeated decode leg does."""
+    tracker = deployment.prefill.ranks[0].worker.kv_send_thread.task_tracker
+    tracker.update_done_task_count(f"prefill-{deployment.requests}")
+
+
+@pytest.mark.parametrize("end", [lambda _: pass_time(TIMEOUT_S + 1), release], ids=["expires", "released"])
+def test_kv_is_kept_until_the_read_has_ended(end):
     with deploy(MLA, side(1), side(1)) as deployment:
-        copy = deployment.transport.copy
-        deployment.transport.copy = lambda *read: expire(deployment) or copy(*read)
-        assert deployment.transfer(40).refused
+        freed = []
+        after_each_copy(
+            deployment, lambda: end(deployment) or freed.extend(deployment.prefill.ranks[0].report()[0])
+        )
+        assert deployment.transfer(40).faults == []
+        assert freed == []
+
+
+@pytest.mark.parametrize("expires", [False, True])
+def test_a_read_that_outlasts_its_promise_counts_only_if_the_kv_is_still_held(expires, monkeypatch):
+    monkeypatch.setattr(hold_answers, "KEEP_S", 1e-9)
+    with deploy(MLA, side(1), side(1)) as deployment:
+        after_each_copy(deployment, lambda: expires and expire(deployment))
+        assert deployment.transfer(40).refused == expires
+
+
+def test_kv_that_is_kept_for_a_reader_which_has_died_is_freed_when_the_promise_ends(monkeypatch):
+    with deploy(MLA, side(1), side(1)) as deployment:
+        [rank] = deployment.prefill.ranks
+        wrap(
+            state_of(rank.worker.kv_send_thread.task_tracker, hold_answers._Promises),
+            "let_go",
+            lambda _: None,
+        )
+        assert deployment.transfer(40).held == 1
+        later = time.monotonic() + hold_answers.KEEP_S
+        monkeypatch.setattr(hold_answers, "time", SimpleNamespace(monotonic=lambda: later))
+        assert rank.report()[0] == {"prefill-1"}
 
 
 @pytest.mark.parametrize("skew", [-3600, 3600])
@@ -100,13 +140,68 @@ def test_a_restarted_server_is_found_and_a_hand_off_of_the_old_one_fails(monkeyp
 
 
 def test_a_stock_prefill_rank_is_read_as_on_stock(monkeypatch):
-    monkeypatch.setattr(leases, "_AnsweringSocket", lambda thread, socket: socket)
+    monkeypatch.setattr(hold_answers, "_AnsweringSocket", lambda thread, socket: socket)
     with deploy(GQA, side(2), side(1)) as deployment:
         assert [deployment.transfer(40).faults for _ in range(2)] == [[], []]
 
 
-def test_a_read_fails_if_the_prefill_rank_does_not_say_that_it_holds_the_kv(monkeypatch):
+def knows_only(kinds, monkeypatch):
+    """The prefill ranks answer any other question with the handshake."""
+    answer = hold_answers._AnsweringSocket._answer
+    monkeypatch.setattr(
+        hold_answers._AnsweringSocket,
+        "_answer",
+        lambda socket, message: answer(socket, message) if message[1] in kinds else None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("kinds", "fails"),
+    [((hold_answers.KEEP, hold_answers.IS_HELD), False), ((hold_answers.IS_HELD,), True), ((), False)],
+    ids=["promises", "only-answers", "stock"],
+)
+def test_a_rank_that_dies_after_the_read_fails_it_only_if_it_owes_an_answer(kinds, fails, monkeypatch):
     monkeypatch.setattr(leases, "ANSWER_S", 0.05)
-    monkeypatch.setattr(leases._AnsweringSocket, "_holds", lambda *_: time.sleep(0.5) or True)
+    knows_only(kinds, monkeypatch)
     with deploy(MLA, side(1), side(1)) as deployment:
-        assert is_load_error(deployment.transfer(40))
+        deployment.decode.ranks[0].worker.kv_recv_thread._send_done_recv_signal = lambda *_: None
+        monkeypatch.setattr(leases, "PROMPT_S", 30)
+        after_each_copy(
+            deployment, lambda: deployment.prefill.close() or monkeypatch.setattr(leases, "PROMPT_S", 0.05)
+        )
+        audit = deployment.transfer(40)
+        deployment.prefill.ranks.clear()
+        assert (audit.refused, audit.problems) == (fails, [])
+
+
+def test_a_rank_that_makes_no_promise_still_fails_a_late_leg(monkeypatch):
+    knows_only((hold_answers.IS_HELD,), monkeypatch)
+    with deploy(MLA, side(1), side(1)) as deployment:
+        first = {}
+        assert deployment.transfer(40, edit_params=first.update).faults == []
+        assert is_load_error(load(deployment, first))
+
+
+def test_a_connection_that_has_been_forgotten_fails_no_load():
+    with deploy(MLA, side(1), side(1)) as deployment, zmq.Context.instance().socket(zmq.ROUTER) as nowhere:
+        assert deployment.transfer(40).faults == []
+        [rank] = deployment.decode.ranks[0].worker.kv_recv_thread.engine._ranks.values()
+        rank.socket.disconnect(rank.socket.last_endpoint.decode())
+        rank.socket.connect(f"tcp://127.0.0.1:{nowhere.bind_to_random_port('tcp://127.0.0.1')}")
+        assert deployment.transfer(40).faults == []
+        assert nowhere.poll(30_000)
+
+
+def test_a_read_on_a_stalled_path_keeps_its_blocks_until_it_has_landed():
+    with deploy(MLA, side(1), side(1)) as deployment:
+        [rank], tables = deployment.decode.ranks, deployment.tables(deployment.decode, 40, "random")
+        deployment.transport.stall = stall = Stall()
+        rank.start(deployment.admit(deployment.hand_off(40), 40, 0, tables))
+        assert stall.began.wait(30)
+        if stall.has_timed_out:
+            rank.wait()
+        finished = rank.report()[0]
+        stall.end()
+        rank.wait()
+        assert (finished, rank.report()) == (set(), ({"decode-1"}, set(), set()))
+        assert not rank.caches.wrong_layers(range(40), tables)

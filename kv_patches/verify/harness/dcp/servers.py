@@ -42,9 +42,7 @@ def scripted_host(transport: CopyEngine) -> Iterator[None]:
             init_ascend_config=lambda config: settings,
             get_ascend_config=lambda: settings,
             enable_custom_op=lambda: False,
-            global_te=SimpleNamespace(
-                get_transfer_engine=lambda *_, **__: transport, register_buffer=lambda *_: None
-            ),
+            global_te=transport.as_global_engine(),
             # A rank sleeps for 3 s if its thread is not ready at once.
             time=SimpleNamespace(**vars(time) | {"sleep": lambda seconds: time.sleep(0.0005)}),
         ),

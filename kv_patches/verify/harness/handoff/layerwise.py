@@ -22,6 +22,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from kv_patches.verify.harness import engine
+from kv_patches.verify.harness.dcp.copy_engine import ScriptedBinding
 from kv_patches.verify.harness.handoff.ascend import CLASSES, FOLDER, AscendScheduling
 from kv_patches.verify.harness.handoff.pairs import deaths_as_faults
 from kv_patches.verify.harness.host import free_ports
@@ -35,7 +36,7 @@ _SUFFIX = "-12345678"
 module: Any = importlib.import_module(f"{FOLDER}.{CLASSES[NAME][0]}")
 
 
-class Wire:
+class Wire(ScriptedBinding):
     """Stands for every rank's transfer engine. A server that starts gets a new port, as with Mooncake."""
 
     def __init__(self) -> None:
@@ -53,9 +54,13 @@ class Wire:
     ) -> int:
         if session not in self.servers or self.is_broken(self.servers[session]):
             return -1
-        for source, destination, length in zip(sources, destinations, lengths, strict=True):
-            ctypes.memmove(destination, source, length)
-        return 0
+
+        def copy() -> int:
+            for source, destination, length in zip(sources, destinations, lengths, strict=True):
+                ctypes.memmove(destination, source, length)
+            return 0
+
+        return self.over_the_path(copy)
 
 
 class LayerwiseServer(AscendScheduling):
@@ -88,7 +93,7 @@ class LayerwiseServer(AscendScheduling):
                 config,
                 get_ascend_config=lambda: settings,
                 get_ip=lambda: HOST,
-                global_te=mock.Mock(get_transfer_engine=lambda *_, **__: wire),
+                global_te=wire.as_global_engine(),
                 TransferEngine=object,
                 inject_qos=mock.Mock(),
                 get_world_group=lambda: SimpleNamespace(local_rank=0),

@@ -1,0 +1,183 @@
+"""A prefill rank's side of `worker.ascend-leases`: what it answers to a decode rank.
+
+Each question is a request for the handshake with more fields, so a stock rank answers with the handshake.
+
+| Question | The rank answers whether it holds the request, and |
+| --- | --- |
+| `KEEP` | if so, it reports the request as sent only after `LET_GO`, or after `KEEP_S`. |
+| `LET_GO` | takes back what it has promised under that token. |
+| `IS_HELD` | promises nothing. |
+"""
+
+import threading
+import time
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
+
+from kv_patches.runtime import Forwarder, members, own_class, state_of, wrap
+
+HANDSHAKE = b"get_meta_msg"
+IS_HELD, KEEP, LET_GO = "kv-patches: is it held?", "kv-patches: keep it", "kv-patches: let it go"
+KEEP_S = 60.0
+"""Twice Mooncake's timeout for a read."""
+REMEMBERED = 4096
+
+
+class _RequestTracker(Protocol):
+    reqs_to_process: set[str]
+
+
+class _AnsweringThread(Protocol):
+    metadata: Any
+    task_tracker: _RequestTracker
+
+
+class HoldAnswer(NamedTuple):
+    is_held: bool
+    memory: int
+    kept_s: float = 0
+
+
+def memory_of(rpc_port: int, addresses: object) -> int:
+    import msgspec
+
+    return zlib.crc32(msgspec.msgpack.encode((rpc_port, addresses)))
+
+
+def _left_to_others(tracker: object) -> OrderedDict[str, bool]:
+    """The latest requests for which this rank expects no reader."""
+    return OrderedDict()
+
+
+class _Promises:
+    """The requests that one rank keeps for a read, whoever releases them and whenever they expire."""
+
+    def __init__(self, tracker: _RequestTracker) -> None:
+        self._tracker, self._lock = tracker, threading.Lock()
+        self._until: dict[tuple[str, str], float] = {}
+        self._withheld: set[str] = set()
+
+    def keep(self, request_id: str, token: str) -> bool:
+        with self._lock:
+            if is_held := request_id in self._tracker.reqs_to_process or request_id in self._withheld:
+                self._until[request_id, token] = time.monotonic() + KEEP_S
+        return is_held
+
+    def let_go(self, request_id: str, token: str) -> bool:
+        """Whether the request was still kept."""
+        with self._lock:
+            return self._until.pop((request_id, token), None) is not None
+
+    def report(self, take_finished: Callable[[], set[str]]) -> set[str]:
+        with self._lock:
+            finished = take_finished()
+            if self._until or self._withheld:
+                now, finished = time.monotonic(), finished | self._withheld
+                self._until = {key: until for key, until in self._until.items() if until > now}
+                self._withheld = finished & {request_id for request_id, _ in self._until}
+                finished -= self._withheld
+        return finished
+
+
+class _AnsweringSocket(Forwarder):
+    """Stands for a prefill rank's socket, and keeps the questions from the stock loop."""
+
+    def __init__(self, thread: _AnsweringThread, socket: Any) -> None:
+        super().__init__(socket)
+        self._thread, self._socket = thread, socket
+        self._promises = state_of(thread.task_tracker, _Promises)
+        self._readers: OrderedDict[str, object] = OrderedDict()
+
+    def recv_multipart(self) -> list[bytes]:
+        import msgspec
+
+        while True:
+            frames: list[bytes] = self._socket.recv_multipart()
+            if (answer := self._answer(msgspec.msgpack.decode(frames[-1]))) is None:
+                return frames
+            is_held, *promise = answer
+            memory = memory_of(self._thread.metadata.te_rpc_port, self._thread.metadata.kv_caches_base_addr)
+            reply = msgspec.msgpack.encode((IS_HELD, is_held, memory, *promise))
+            self._socket.send_multipart((frames[0], b"", reply))
+
+    def _answer(self, message: object) -> tuple[float, ...] | None:
+        match message:
+            case [bytes(), kind, str(request_id), reader] if kind == IS_HELD:
+                return (self._holds(request_id, reader),)
+            case [bytes(), kind, str(request_id), reader, str(token)] if kind == KEEP:
+                return (True, KEEP_S) if self._promises.keep(request_id, token) else (False, 0)
+            case [bytes(), kind, str(request_id), reader, str(token)] if kind == LET_GO:
+                if self._promises.let_go(request_id, token):
+                    self._note_reader(request_id, reader)
+                return False, 0
+        return None
+
+    def _holds(self, request_id: str, reader: object) -> bool:
+        """Stock serves two kinds of plan that read a rank which has let go, while others keep the blocks.
+
+        In one, two ranks of a decode request read this rank, and the first releases it. `reader` names the
+        request in such a plan, and is None in any other. In the other, this server is configured with
+        another decode TP than the reader has.
+        """
+        tracker = self._thread.task_tracker
+        is_left = state_of(tracker, _left_to_others).pop(request_id, False)
+        if not (is_left or request_id in tracker.reqs_to_process):
+            return reader is not None and self._readers.get(request_id) == reader
+        self._note_reader(request_id, reader)
+        return True
+
+    def _note_reader(self, request_id: str, reader: object) -> None:
+        self._readers[request_id] = reader if self._readers.get(request_id, reader) == reader else None
+        if len(self._readers) > REMEMBERED:
+            self._readers.popitem(last=False)
+
+
+def _listen(inner: Callable[[object], None], thread: _AnsweringThread, sock: object) -> None:
+    inner(_AnsweringSocket(thread, sock))
+
+
+def _report(inner: Callable[[], set[str]], thread: _AnsweringThread) -> set[str]:
+    return state_of(thread.task_tracker, _Promises).report(inner)
+
+
+def _leave_to_others(inner: Callable[[str], None], tracker: object, request_id: str) -> None:
+    left = state_of(tracker, _left_to_others)
+    left[request_id] = True
+    if len(left) > REMEMBERED:
+        left.popitem(last=False)
+    inner(request_id)
+
+
+def apply(module: ModuleType) -> None:
+    def hold_from_now(
+        inner: Callable[[str, float], None], tracker: object, request_id: str, delay_start_time: float
+    ) -> None:
+        inner(request_id, module.time.time())
+
+    wrap(own_class(module, "KVCacheSendingThread"), "run_busy_loop", _listen)
+    wrap(own_class(module, "KVCacheSendingThread"), "get_and_clear_finished_requests", _report)
+    wrap(own_class(module, "KVCacheTaskTracker"), "add_delayed_request", hold_from_now)
+    wrap(own_class(module, "KVCacheTaskTracker"), "add_not_transfer_request", _leave_to_others)
+
+
+SEAMS = (
+    *members(
+        "KVCacheSendingThread",
+        "run_busy_loop(sock)",
+        "get_and_clear_finished_requests()",
+        "metadata",
+        "task_tracker",
+    ),
+    *members(
+        "KVCacheTaskTracker",
+        "reqs_to_process",
+        "add_delayed_request(request_id, delay_start_time)",
+        "add_not_transfer_request(request_id)",
+    ),
+    *members("MooncakeAgentMetadata", "te_rpc_port", "kv_caches_base_addr"),
+    "GET_META_MSG",
+    "time",
+)
