@@ -1,0 +1,90 @@
+"""Prefill and decode servers on the real engine core, for each kind of connector.
+
+The engines of a side stand for the DP ranks behind one API server.
+"""
+
+import contextlib
+import itertools
+
+from kv_patches.verify.harness.engine import free_blocks
+from kv_patches.verify.harness.handoff.nixl import TO_PREFILL
+from kv_patches.verify.harness.mooncake import fleet as mooncake
+from kv_patches.verify.harness.nixl import fleet as nixl
+from tests.ut.routers.routers import DECODE, PREFILL
+
+ROLES = {PREFILL: "kv_producer", DECODE: "kv_consumer"}
+
+
+class Deployment(contextlib.ExitStack):
+    timeout_s = 0
+    """By when a prefill server has freed what nobody reads."""
+
+    def __init__(self, schedule, generator):
+        super().__init__()
+        self.generator = generator
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.close)
+            self.policy = schedule.policy
+            self.prepare()
+            self.servers = {
+                side: [self.start(ROLES[side], setup) for setup in setups]
+                for side, setups in schedule.engines.items()
+            }
+            on_error.pop_all()
+        self._turns = {side: itertools.cycle(servers) for side, servers in self.servers.items()}
+
+    def engines(self, side, pinned):
+        """The API server takes turns, as it does among engines with equal queues."""
+        return next(self._turns[side]) if pinned else self._turns[side]
+
+    def pair_up(self, pinned):
+        """The prefill engine, the prefill leg's `kv_transfer_params`, and the decode leg's if the router
+        makes them itself."""
+        return self.engines(PREFILL, pinned), TO_PREFILL, None
+
+    def taken_blocks(self, side):
+        schedulers = [server.scheduler for server in self.servers[side]]
+        return sum(each.kv_cache_config.num_blocks - 1 - free_blocks(each) for each in schedulers)
+
+
+class Nixl(Deployment):
+    timeout_s = nixl.LEASE_S
+
+    def prepare(self):
+        self._fleet = self.enter_context(nixl.Fleet(real_library=False))
+        self._fleet.network.lands = lambda read: self.generator.random() < 0.6
+
+    def start(self, role, setup):
+        return self._fleet.start(role, setup, kv_load_failure_policy=self.policy).server
+
+    def step(self, seconds):
+        self._fleet.step(seconds)
+
+
+class Mooncake(Deployment):
+    timeout_s = mooncake.TIMEOUT_S
+
+    def prepare(self):
+        self._fleet = self.enter_context(mooncake.MooncakeFleet(policy=self.policy))
+        self._transfer_ids = map("xfer-{}".format, itertools.count())
+
+    def start(self, role, setup):
+        return self._fleet.start(role, **vars(setup)).server
+
+    def step(self, seconds):
+        self._fleet.step(seconds)
+
+    def pair_up(self, pinned):
+        """The decode leg names a prefill engine, so the router always chooses that."""
+        engine = self.engines(PREFILL, pinned=True)
+        [source] = [each for each in self._fleet.servers if each.server is engine]
+        named = {"transfer_id": next(self._transfer_ids)}
+        where = {
+            "remote_engine_id": source.engine_id,
+            "remote_bootstrap_addr": f"http://127.0.0.1:{source.port}",
+        }
+        return (
+            engine,
+            {"do_remote_decode": True, "do_remote_prefill": False, **named},
+            {"do_remote_decode": False, "do_remote_prefill": True, **named, **where},
+        )
