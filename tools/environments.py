@@ -30,6 +30,8 @@ LMCACHE = [
     "redis",
     "opentelemetry-exporter-prometheus",
 ]
+# For vLLM 0.26.0, which has all that its front end and its vLLM workers import.
+DYNAMO = ["ai-dynamo==1.4.2", "ai-dynamo-runtime==1.4.2"]
 LINT = ["ruff", "mypy", "nox", "matplotlib", "pypi-simple"]
 TESTED_ALWAYS = ("vllm-0.26.0", "ascend-0.26.0rc1", "omni-0.26.0", "vllm-0.35.0")
 ASCEND_WITHOUT_WHEEL = ("0.23.0.post1", "0.27.1rc1", "0.28.0rc1")
@@ -99,6 +101,13 @@ def set_up_lmcache(folder: Path) -> Path:
     """For PYTHONPATH. It stays out of the environment, where its connector would replace vLLM's."""
     target = folder / "lmcache"
     uv("pip", "install", "--python", folder, "--no-deps", "--target", target, *LMCACHE)
+    return target
+
+
+def set_up_dynamo(folder: Path) -> Path:
+    """For PYTHONPATH. Only one test needs it."""
+    target = folder / "dynamo"
+    uv("pip", "install", "--python", folder, "--no-deps", "--target", target, *DYNAMO)
     return target
 
 
