@@ -3,6 +3,7 @@
 from kv_patches.scheduler import (
     ascend_copies,
     block_ownership,
+    decode_only,
     deferred_frees,
     failed_loads,
     hybrid_hits,
@@ -43,4 +44,5 @@ PATCHES = (
     deferred_frees.STORM_PATCH,
     failed_loads.PATCH,
     load_deadlock.PATCH,
+    decode_only.PATCH,
 )

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from kv_patches.runtime import activity, wrap
-from kv_patches.scheduler import releases, runner_state, sessions
+from kv_patches.runtime import activity, state_of, wrap
+from kv_patches.scheduler import local_prefill, releases, runner_state, sessions
 from kv_patches.scheduler.attach import ENABLED
 from kv_patches.scheduler.block_ownership import POLLING, BlockOwnership
 from kv_patches.scheduler.deferred_frees import DeferredFrees, Shortage
@@ -29,6 +29,7 @@ from kv_patches.scheduler.protocols import (
     Scheduler,
     SchedulerOutput,
 )
+from kv_patches.scheduler.request_errors import RequestErrors
 from kv_patches.scheduler.stale_output import Cause, PromptLogprobs, StaleOutputs
 from kv_patches.scheduler.unwritten_blocks import evict_unwritten_blocks
 from kv_patches.scheduler.waiting import Parking, Progress, Restarts, Unloading, skipping
@@ -77,6 +78,7 @@ def rules_for(scheduler: Scheduler) -> dict[str, bool]:
         "worker.failed-loads": lambda: transfers,
         "worker.load-deadlock": lambda: transfers,
         RESERVING: lambda: transfers,
+        local_prefill.RULE: lambda: transfers,
     }
     return {rule: rule in ENABLED and can_have_fault[rule]() for rule in can_have_fault}
 
@@ -88,6 +90,7 @@ class Adapter:
         for name in filter(rules.get, rules):
             activity.mark(name)
         self.overlap = steps_overlap(scheduler)
+        self.errors = state_of(scheduler, RequestErrors)
         self.flight = flight = Flight()
         self.stale = stale = StaleOutputs(scheduler, flight, rules)
         self.unloading = unloading = Unloading(scheduler)
@@ -105,6 +108,7 @@ class Adapter:
         self.held = HeldTransfers(scheduler, self.ownership.holds) if self.ownership else None
         self.failed_loads = on("worker.failed-loads", FailedLoads, flight, stale, unloading, restarts)
         self.load_order = on("worker.load-deadlock", LoadOrder, flight, unloading, rules[RESERVING])
+        self.prefills = on(local_prefill.RULE, state_of, local_prefill.LocalPrefill)
         # The other two rules that defer frees bring this one.
         self.frees = on("worker.preemption-storm", DeferredFrees, flight)
         self.shortage = on("worker.preemption-storm", Shortage, self.frees)
@@ -116,14 +120,17 @@ class Adapter:
         scheduler, rules, stale = self.scheduler, self.rules, self.stale
         manager = scheduler.kv_cache_manager
         follows_steps = self.overlap and any(rules[r] for r in rules if r != "scheduler.unwritten-blocks")
-        if follows_steps or self.sessions or self.failed_loads or self.load_order or self.sat_out:
+        may_fail_requests = self.failed_loads or self.load_order or self.prefills
+        if follows_steps or may_fail_requests or self.sessions or self.sat_out:
             wrap(scheduler, "schedule", self._schedule)
-        if follows_steps or self.ownership or self.failed_loads:
+        if follows_steps or may_fail_requests or self.ownership:
             wrap(scheduler, "update_from_output", self._update_from_output)
         if self.progress or self.parking or rules["scheduler.unwritten-blocks"]:
             wrap(scheduler, "_preempt_request", self._preempt_request)
         if self.turn_ends or self.sessions:
             wrap(scheduler, "_update_request_as_session", self._update_request_as_session)
+        if self.failed_loads or self.prefills:
+            wrap(scheduler, "_handle_invalid_blocks", self._handle_invalid_blocks)
 
         # The other methods concern one rule each.
         if rules["scheduler.stale-output"]:
@@ -142,10 +149,8 @@ class Adapter:
             wrap(scheduler, "_update_from_kv_xfer_finished", self.ownership.take_reports)
             if rules[POLLING]:
                 wrap(scheduler, "has_finished_requests", self.ownership.needs_a_step)
-        if self.failed_loads:
-            wrap(scheduler, "_handle_invalid_blocks", self.failed_loads.on_failed_blocks)
-            if releases.names_failed_requests(scheduler):
-                wrap(scheduler, "_handle_failed_recving", self.failed_loads.on_failed_requests)
+        if self.failed_loads and releases.names_failed_requests(scheduler):
+            wrap(scheduler, "_handle_failed_recving", self.failed_loads.on_failed_requests)
         if self.frees:
             wrap(manager, "reset_prefix_cache", self.frees.reset_prefix_cache)
             if rules["worker.deferred-free"]:
@@ -159,6 +164,7 @@ class Adapter:
         progress, restarts = self.progress, self.restarts
         loads = self.load_order if self.load_order and self.load_order.has_work() else None
         shortage = self.shortage if self.shortage and self.shortage.is_possible() else None
+        prefills = self.prefills if self.prefills and self.prefills.has_work() else None
         skipped = shortage.finishing() if shortage else []
         if self.sat_out and self.sat_out.awaiting_tokens:
             skipped += self.sat_out.still_awaiting_tokens()
@@ -167,7 +173,9 @@ class Adapter:
             # A cache reset can preempt everything too, but outside a pass, and only once.
             progress.emptied = False
 
-        if is_empty or loads or shortage or skipped or restarts.pending or self.unloading.without_load:
+        starts_again = restarts.pending or self.unloading.without_load
+        if is_empty or loads or shortage or prefills or skipped or starts_again:
+            manager = self.scheduler.kv_cache_manager
             with ExitStack() as for_this_pass:
                 if restarts.pending:
                     for_this_pass.enter_context(restarts.around_pass())
@@ -178,8 +186,9 @@ class Adapter:
                 if loads:
                     for_this_pass.enter_context(loads.serving_loaded_first())
                 if shortage:
-                    manager = self.scheduler.kv_cache_manager
                     for_this_pass.enter_context(wrap(manager, "allocate_slots", shortage.allocate_slots))
+                if prefills:  # Outermost, so that the two above take no refusal for a lack of room.
+                    for_this_pass.enter_context(wrap(manager, "allocate_slots", prefills.allocate_slots))
                 if skipped:
                     for_this_pass.enter_context(skipping(skipped))
                 if progress and is_empty:
@@ -200,10 +209,13 @@ class Adapter:
             self.frees.hide_common_prefix(batch)
         if self.overlap:
             self.flight.launch(batch)
+        if self.errors.pending:
+            self.errors.end_pending()
         if self.parking and self.parking.preempted:
             self.parking.unpark()
         if loads:
             loads.after_pass(batch)
+            self.errors.end_pending()
         if self.sessions and not (self.scheduler.running or is_empty):
             self.sessions.unload_queued()
         return batch
@@ -231,6 +243,15 @@ class Adapter:
             self.sessions.start_turn()
         return result
 
+    def _handle_invalid_blocks(
+        self, handle: Callable[[set[int]], set[str]], invalid_block_ids: set[int]
+    ) -> set[str]:
+        loads = self.failed_loads
+        damaged = loads.on_failed_blocks(handle, invalid_block_ids) if loads else handle(invalid_block_ids)
+        if self.prefills:
+            self.prefills.check_moved_back(damaged)
+        return damaged
+
     def _update_from_output(
         self,
         update: Callable[[SchedulerOutput, ModelRunnerOutput], OutputsByClient],
@@ -255,6 +276,9 @@ class Adapter:
         if self.failed_loads:
             # Freed a step later, a batch would no longer be in the CPU's cache.
             del self.failed_loads.landing
+        if self.errors.pending or self.errors.undelivered:
+            self.errors.end_pending()
+            results = self.errors.deliver(results)
         if self.logprobs:
             self.logprobs.hold_back_undelivered(output, results, fates)
         if self.progress and self.progress.one_at_a_time:

@@ -17,10 +17,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
-from kv_patches.runtime import VLLM, Cure, Intervention, Side, members, wrap
-from kv_patches.scheduler import releases, waiting
+from kv_patches.runtime import VLLM, Cure, Intervention, Side, members, state_of, wrap
+from kv_patches.scheduler import local_prefill, releases, waiting
 from kv_patches.scheduler.attach import enables, rule
 from kv_patches.scheduler.flight import Flight
+from kv_patches.scheduler.local_prefill import LocalPrefill
 from kv_patches.scheduler.protocols import KVCacheBlocks, Request, RequestQueue, Scheduler, SchedulerOutput
 
 GIVEN_UP = Intervention("loads_given_up", "Loaded requests that gave up their blocks to end a deadlock")
@@ -153,8 +154,9 @@ class LoadOrder:
         others = [request for request in releases.load_queue(scheduler) if request in loaded - {refused}]
         if not others:
             return
-        # One whose load failed has nothing to lose.
-        last = min(reversed(others), key=lambda request: request.num_computed_tokens > 0)
+        # One whose load failed has nothing to lose, and one that cannot be computed here would fail.
+        objection = state_of(scheduler, LocalPrefill).objection
+        last = min(reversed(others), key=lambda r: (r.num_computed_tokens > 0, bool(objection(r, 0))))
         GIVEN_UP.record(
             "request %r gave up its blocks so that %r can run", last.request_id, refused.request_id
         )
@@ -174,7 +176,7 @@ PATCH = rule(
         Cure("https://github.com/vllm-project/vllm/pull/57841"),
     ),
     tested=VLLM.tested(">=0.18"),
-    needs=("scheduler.negative-counter", "scheduler.ascend-copies"),
+    needs=("scheduler.negative-counter", "scheduler.ascend-copies", *local_prefill.PATCH_NAMES),
     seams=LoadOrder.SEAMS,
     hooks=(*releases.WAITING_HOOKS, enables(RESERVING, seams=(), when=releases.COPIES_RESERVE_NOTHING)),
     side=Side.DECODE,

@@ -1,11 +1,12 @@
 """Says which prompt some KV is for, in a few bytes.
 
-1. A fingerprint covers what decides the KV: tokens, adapter, embeddings and multimodal inputs. A cache
-   salt decides only who may share it.
+1. A fingerprint covers what decides the KV: tokens, adapter, prompt embeddings and multimodal inputs. A
+   cache salt decides only who may share it.
 2. The KV must be that of all the tokens which the request loads. If that is its whole prompt, the last
    may be missing, since the server computes that one itself.
-3. Multimodal inputs are known by the engine's hashes, which depend on a server's settings. They are
-   compared only if both servers hash alike, and the one that loads was sent any.
+3. Multimodal inputs are known by the engine's hashes, which depend on a server's settings. An input is
+   compared only if both servers hash alike, and both were sent the medium itself. Embeddings, a shape or
+   bare token ids may stand in for the medium that the other server had.
 """
 
 import hashlib
@@ -17,16 +18,46 @@ from kv_patches.connectors.handoff import fields
 
 FIELD = "kv_patches_prompt"
 TYPE = fields.optional(fields.map_of("as the prefill server gave it", fields.TEXT.accepts))
+SHAPE = "shape"
+"""The form of an input that has no content, or none that the scheduler can read."""
+_LISTS_MEDIA = "media"
 
 Fingerprint = dict[str, str]
-"""For each length of prefix, in digits: `text.hashing.media`. The last two are digests, or both empty."""
+"""For each length of prefix, in digits: `text.hashing.media`. The last two are digests, or both empty.
+
+Under `@offset` it has an `Entry` for each multimodal input, and under `media` their number. A server with
+an earlier version of this package gives neither, and compares only the digest of all the inputs.
+"""
+
+
+class Medium(NamedTuple):
+    """One multimodal input."""
+
+    offset: int
+    end: int
+    """The position after its last embedding."""
+    name: str
+    """The engine's hash."""
+    form: str = ""
+    """Empty for the medium itself. Otherwise `SHAPE`, or a digest of a sample of its embeddings."""
+
+
+class Entry(NamedTuple):
+    """A `Medium` as a fingerprint has it. `hashing` and `name` are digests, or both empty."""
+
+    end: int
+    hashing: str
+    name: str
+    form: str
+
+    def has_another_name(self, other: "Entry") -> bool:
+        return bool(self.hashing) and self.hashing == other.hashing and self.name != other.name
 
 
 class Prompt(NamedTuple):
     tokens: Sequence[int]
     adapter: str | None = None
-    media: Sequence[tuple[int, str]] = ()
-    """Each multimodal input's offset and hash."""
+    media: Sequence[Medium] = ()
     media_hashing: str = ""
     """The settings that the hashes depend on. Empty if they say nothing of an input's content."""
     embeddings: Callable[[int, int], memoryview] | None = None
@@ -35,13 +66,38 @@ class Prompt(NamedTuple):
 
 def offered(prompt: Prompt, length: int) -> Fingerprint:
     """Of the KV of the first `length` tokens."""
-    return _take(prompt, [length])
+    return _take(prompt, [length]) | listing(prompt, length)
 
 
 def needed(prompt: Prompt, loaded: int) -> Fingerprint:
     """Of each KV that will do for a request which loads its first `loaded` tokens."""
     lengths = [loaded - 1, loaded] if loaded == len(prompt.tokens) else [loaded]
-    return _take(prompt if prompt.media else prompt._replace(media_hashing=""), lengths)
+    has_media = prompt.media and not any(medium.form for medium in prompt.media)
+    compared = prompt if has_media else prompt._replace(media_hashing="")
+    return _take(compared, lengths) | listing(prompt, loaded)
+
+
+def listing(prompt: Prompt, length: int) -> Fingerprint:
+    """The part of a fingerprint that lists the multimodal inputs among the first `length` tokens."""
+    if not (prompt.media or prompt.media_hashing):
+        return {}
+    hashing = prompt.media_hashing and _digest(prompt.media_hashing)
+    listed = {
+        f"@{medium.offset}": f"{medium.end}.{hashing}.{hashing and _digest(medium.name)}.{medium.form}"
+        for medium in sorted(prompt.media)
+        if medium.offset < length
+    }
+    return {**listed, _LISTS_MEDIA: str(len(listed))}
+
+
+def entries(fingerprint: Fingerprint) -> dict[int, Entry] | None:
+    """Its multimodal inputs by offset. None if it does not list them, or not as `listing` does."""
+    try:
+        listed = {int(key[1:]): text.split(".") for key, text in fingerprint.items() if key.startswith("@")}
+        found = {offset: Entry(int(end), *rest) for offset, (end, *rest) in listed.items()}
+    except (TypeError, ValueError):
+        return None
+    return found if fingerprint.get(_LISTS_MEDIA) == str(len(found)) else None
 
 
 def of_blocks(tables: Sequence[Sequence[int]]) -> Fingerprint:
@@ -50,17 +106,24 @@ def of_blocks(tables: Sequence[Sequence[int]]) -> Fingerprint:
 
 
 def mismatch(offer: Fingerprint, need: Fingerprint) -> str | None:
-    length = next((each for each in need if each in offer), None)
+    length = next((each for each in need if each in offer and each.isdecimal()), None)
     if length is None:
         return "the KV is for a prompt of another length"
     text, _, media = need[length].partition(".")
     their_text, _, their_media = offer[length].partition(".")
     if text != their_text:
         return "the KV is for other tokens, other embeddings or another adapter"
-    hashing = media.partition(".")[0]
-    if hashing and their_media.startswith(hashing) and media != their_media:
-        return "the KV is for other multimodal inputs"
-    return None
+    ours, theirs = entries(need), entries(offer)
+    if ours is None or theirs is None:
+        hashing = media.partition(".")[0]
+        differs = bool(hashing) and their_media.startswith(hashing) and media != their_media
+    else:
+        differs = any(_differs(ours[at], theirs.get(at)) for at in ours if str(at) != length)
+    return "the KV is for other multimodal inputs" if differs else None
+
+
+def _differs(ours: Entry, theirs: Entry | None) -> bool:
+    return theirs is None or (not ours.form and not theirs.form and ours.has_another_name(theirs))
 
 
 def _take(prompt: Prompt, rising_lengths: Iterable[int]) -> Fingerprint:
@@ -80,7 +143,7 @@ def _take(prompt: Prompt, rising_lengths: Iterable[int]) -> Fingerprint:
 def _of_media(prompt: Prompt, end: int) -> str:
     if not prompt.media_hashing:
         return "."
-    inputs = sorted((int(offset), name) for offset, name in prompt.media if offset < end)
+    inputs = sorted((medium.offset, medium.name) for medium in prompt.media if medium.offset < end)
     return f"{_digest(prompt.media_hashing)}.{_digest(inputs)}"
 
 

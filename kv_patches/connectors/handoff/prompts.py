@@ -1,16 +1,20 @@
 """Reads the engine's request as a `Prompt`."""
 
+import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from kv_patches.connectors.handoff.check import Needs
 from kv_patches.connectors.handoff.fields import Params
-from kv_patches.connectors.handoff.fingerprint import Prompt
+from kv_patches.connectors.handoff.fingerprint import SHAPE, Medium, Prompt
 from kv_patches.runtime import VLLM, members, release
 from kv_patches.scheduler.releases import expects
 
 _MEDIA, _SETTINGS = "vllm.multimodal.inputs", "vllm.config.multimodal:MultiModalConfig"
+_EMBEDDINGS = ("image_embeds", "video_embeds", "audio_embeds")
+"""The keys under which a model gets what a client has sent in place of a medium."""
+_SAMPLED_ROWS = 8
 SEAMS = (
     *members(
         "vllm.v1.request:Request",
@@ -26,9 +30,11 @@ SEAMS = (
         "sampling_params",
         "status",
     ),
-    *members(f"{_MEDIA}:MultiModalFeatureSpec", "identifier", "mm_hash", "mm_position"),
+    *members(f"{_MEDIA}:MultiModalFeatureSpec", "data", "identifier", "mm_hash", "mm_position"),
     *members(_SETTINGS, "mm_processor_cache_gb", "mm_processor_kwargs", "media_io_kwargs"),
-    f"{_MEDIA}:PlaceholderRange.offset",
+    *members(_SETTINGS, "enable_mm_embeds", "mm_processor_cache_type"),
+    *members(f"{_MEDIA}:PlaceholderRange", "offset", "extract_embeds_range()"),
+    f"{_MEDIA}:MultiModalFieldElem.data",
     "vllm.lora.request:LoRARequest.lora_name",
     "vllm.sampling_params:SamplingParams.prompt_logprobs",
     "vllm.v1.utils:tensor_data(tensor)",
@@ -42,8 +48,11 @@ HOOKS = (
 class _Placeholder(Protocol):
     offset: int
 
+    def extract_embeds_range(self) -> list[tuple[int, int]]: ...
+
 
 class _MediaInput(Protocol):
+    data: Mapping[str, Any] | None
     identifier: str
     mm_hash: str | None
     mm_position: _Placeholder
@@ -79,9 +88,47 @@ def media_hashing(config: Any) -> str:
     settings = config.model_config.multimodal_config
     if settings is None or not (settings.mm_processor_cache_gb or config.cache_config.enable_prefix_caching):
         return ""
+    if hides_forms(config):
+        return ""
     algorithm = os.environ.get("VLLM_MM_HASHER_ALGORITHM"), getattr(settings, "mm_hasher_algorithm", None)
     options = settings.mm_processor_kwargs, settings.media_io_kwargs
     return repr((vllm.__version__, config.model_config.model, algorithm, options))
+
+
+def hides_forms(config: Any) -> bool:
+    """With the processor's cache in shared memory, the scheduler cannot tell embeddings from a medium."""
+    settings = config.model_config.multimodal_config
+    is_shared = settings and settings.mm_processor_cache_gb and settings.mm_processor_cache_type == "shm"
+    return bool(is_shared and settings.enable_mm_embeds)
+
+
+def is_only_a_shape(feature: _MediaInput) -> bool:
+    """From 0.35, as `mm_metadata`."""
+    return bool(getattr(feature, "is_metadata_only", False))
+
+
+def _medium(feature: _MediaInput) -> Medium:
+    offset, name = int(feature.mm_position.offset), feature.mm_hash or feature.identifier
+    end = max((int(last) + 1 for _, last in feature.mm_position.extract_embeds_range()), default=offset)
+    if is_only_a_shape(feature):
+        return Medium(offset, end, name, SHAPE)
+    data = feature.data or {}
+    return Medium(
+        offset, end, name, next((_sample(data[key].data) for key in _EMBEDDINGS if key in data), "")
+    )
+
+
+def _sample(embeddings: Any) -> str:
+    """The engine's hash may be a name that the client chose, and all the rows are too many to read here."""
+    import torch
+    from vllm.v1.utils import tensor_data
+
+    while isinstance(embeddings, list | tuple) and embeddings:
+        embeddings = embeddings[0]
+    if not isinstance(embeddings, torch.Tensor) or not embeddings.numel():
+        return SHAPE
+    rows = embeddings.reshape(-1, *embeddings.shape[-1:])
+    return hashlib.sha256(tensor_data(rows[:: -(-len(rows) // _SAMPLED_ROWS)].float())).hexdigest()[:32]
 
 
 def prompt_of(request: HandedRequest, hashing: str, length: int = 0) -> Prompt:
@@ -95,16 +142,13 @@ def prompt_of(request: HandedRequest, hashing: str, length: int = 0) -> Prompt:
     return Prompt(
         request.all_token_ids[:length] if has_answer else request.prompt_token_ids or (),
         request.lora_request.lora_name if request.lora_request else None,
-        [(each.mm_position.offset, each.mm_hash or each.identifier) for each in request.mm_features],
+        [_medium(each) for each in request.mm_features],
         hashing,
         None if request.prompt_embeds is None else rows,
     )
 
 
 def needs_of(request: HandedRequest) -> Needs:
-    """No connector loads a prompt of only embeddings. From 0.35 a router may send only an image's shape."""
+    """No connector loads a prompt of only embeddings."""
     is_scored = request.sampling_params is not None and request.sampling_params.prompt_logprobs is not None
-    return Needs(
-        local_prefill=is_scored or request.prompt_token_ids is None,
-        remote_prefill=any(getattr(each, "is_metadata_only", False) for each in request.mm_features),
-    )
+    return Needs(local_prefill=is_scored or request.prompt_token_ids is None)

@@ -1,0 +1,48 @@
+"""Ends one request with an error that says why, for a rule that has no safe way to go on with it.
+
+To the scheduler and the connector this is an abort between two steps. The client gets the finish reason
+"error", as for a failed load, with the reason as its `stop_reason`.
+"""
+
+from kv_patches.runtime import logger, members
+from kv_patches.scheduler import releases
+from kv_patches.scheduler.protocols import OutputsByClient, Request, Scheduler
+
+PREFIX = "kv-patches: "
+
+
+class RequestErrors:
+    SEAMS = (
+        "Scheduler.finish_requests(request_ids, finished_status)",
+        f"{releases.STATUS}.FINISHED_ERROR",
+        *members("vllm.v1.engine:EngineCoreOutput", "finish_reason", "stop_reason"),
+    )
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.pending: dict[Request, str] = {}
+        self.undelivered: dict[Request, str] = {}
+        self._scheduler = scheduler
+
+    def fail(self, request: Request, why: str) -> None:
+        """It may be called in the middle of a pass or an output. The request ends when that is over."""
+        self.pending.setdefault(request, why)
+
+    def end_pending(self) -> None:
+        pending, self.pending = self.pending, {}
+        for request, why in pending.items():
+            if not request.is_finished():
+                logger.error("kv-patches: failed request %r: %s", request.request_id, why)
+                self._scheduler.finish_requests(request.request_id, type(request.status)["FINISHED_ERROR"])
+                self.undelivered[request] = why
+
+    def deliver(self, results: OutputsByClient) -> OutputsByClient:
+        from vllm.v1 import engine  # Looked up late, since importing vllm-omni rebinds its classes.
+
+        by_client = dict(results)
+        for request, why in self.undelivered.items():
+            error = engine.EngineCoreOutput(
+                request.request_id, [], finish_reason=engine.FinishReason.ERROR, stop_reason=PREFIX + why
+            )
+            by_client.setdefault(request.client_index, engine.EngineCoreOutputs()).outputs.append(error)
+        self.undelivered.clear()
+        return by_client
