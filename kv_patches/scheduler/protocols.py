@@ -23,6 +23,7 @@ class Request(Protocol):
     num_output_placeholders: int
     num_preemptions: int
     kv_transfer_params: Any
+    mm_features: Sequence[Any]
     block_hashes: list[bytes]
     skip_reading_prefix_cache: bool
 
@@ -84,6 +85,7 @@ class KVCacheManager(Protocol):
 
 class NewRequestData(Protocol):
     req_id: str
+    mm_features: Sequence[Any]
     block_ids: Sequence[list[int]]
     num_computed_tokens: int
 

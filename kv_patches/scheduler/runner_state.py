@@ -14,10 +14,19 @@ Rules:
    the V1 runner has forgotten that token. So does a request that has just resumed, with any PP:
    vllm-ascend makes each request wait for its token, and takes a dropped output for that token.
 4. A prefill that sits out a step keeps its prompt logprobs, as `partial_logprobs.py` says.
+5. A seeded request gets back the draws of a dropped output, as `dropped_samples.py` says.
+6. The V1 runner has the data of every image that it may have to encode, as `covered_media.py` says.
 """
 
 from kv_patches.runtime import VLLM, Intervention, defines, members
-from kv_patches.scheduler import partial_logprobs, recurrent_index, releases, waiting
+from kv_patches.scheduler import (
+    covered_media,
+    dropped_samples,
+    partial_logprobs,
+    recurrent_index,
+    releases,
+    waiting,
+)
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
 
@@ -28,6 +37,7 @@ _SEAMS = (
     *waiting.Restarts.SEAMS,
     *waiting.SKIPPING_SEAMS,
     *releases.COUNTER_SEAMS,
+    *covered_media.SEAMS,
     "vllm.config.model:ModelConfig.is_hybrid",
     f"{releases.OUTPUT}:SchedulerOutput.scheduled_spec_decode_tokens",
     f"{releases.OUTPUT}:NewRequestData.from_request(request, block_ids, ...)",
@@ -47,14 +57,23 @@ def resume_as_new(scheduler: Scheduler, batch: SchedulerOutput) -> None:
     cached = batch.scheduled_cached_reqs
     for request_id in sorted(cached.resumed_req_ids):
         index = cached.req_ids.index(request_id)
-        if not cached.num_output_tokens[index]:
-            new = NewRequestData.from_request(scheduler.requests[request_id], cached.new_block_ids[index])
+        request = scheduler.requests[request_id]
+        if not (cached.num_output_tokens[index] or _has_media_in_shared_memory(request)):
+            new = NewRequestData.from_request(request, cached.new_block_ids[index])
+            # The request already counts this step's tokens as computed. From 0.29 that would strip the
+            # data of the images among them, and the runner keeps what it gets here in place of its own.
+            new.mm_features = request.mm_features
             new.num_computed_tokens = cached.num_computed_tokens[index]
             batch.scheduled_new_reqs.append(new)
             cached.resumed_req_ids.remove(request_id)
             cached.all_token_ids.pop(request_id, None)
             for name in _LISTS:
                 del vars(cached)[name][index : index + 1]
+
+
+def _has_media_in_shared_memory(request: Request) -> bool:
+    """A worker reads such an item once, after which its place can be given to another."""
+    return any(feature.data and "address" in feature.data for feature in request.mm_features)
 
 
 class SatOut:
@@ -116,6 +135,8 @@ PATCH = rule(
     hooks=(
         recurrent_index.HOOK,
         partial_logprobs.HOOK,
+        dropped_samples.HOOK,
+        covered_media.HOOK,
         *releases.RUNNER_HOOKS,
         *releases.COUNTER_HOOKS,
         *(releases.expects(seam, releases.HAS_V1_RUNNER) for seam in _V1_SEAMS),

@@ -28,6 +28,11 @@ def spare_blocks(setup):
     return setup.npu and setup.recurrent and before("0.26")
 
 
+def _loses_covered_images(setup):
+    """The V1 runner gets no data for an image that counts as computed, and dies if it is preempted later."""
+    return not (setup.uses_v2_runner or setup.transfer or before("0.29"))
+
+
 def within(setup):
     v2, is_async = setup.uses_v2_runner, setup.async_scheduling
     if setup.npu and v2:
@@ -50,6 +55,12 @@ def within(setup):
         setup = replace(setup, recurrent=False)
     if setup.recurrent and setup.transfer and before("0.23"):  # The scheduler asserts that nothing is loaded.
         setup = replace(setup, prefix_caching=False)
+    if setup.draft_tokens and setup.encoder_cache:  # The drafter looks ahead into the next image.
+        setup = replace(setup, encoder_cache=max(setup.encoder_cache, 16))
+    if setup.encoder_cache and _loses_covered_images(setup):
+        setup = replace(setup, prefix_caching=False)
+    if setup.max_loras and setup.pp > 1 and (v2 or not is_async):  # It forgets an adapter that is in flight.
+        setup = replace(setup, max_loras=2)
     if v2 and before("0.25"):  # A cache reset does not free a request's place in the runner.
         setup = replace(setup, max_running=64)
     if setup.pp > 1 and is_async and not v2 and (setup.npu or before("0.23")):
@@ -69,13 +80,16 @@ def pause_within(pause, setup, jobs):
 
 def job_within(job, setup):
     v2, is_async = setup.uses_v2_runner, setup.async_scheduling
-    if setup.draft_tokens and job.max_tokens != 1:  # Its draws depend on which steps had drafts.
+    if setup.draft_tokens:  # Its draws depend on which steps had drafts.
         job = replace(job, sampling=None)
     if (v2 and setup.max_running == 2) or sends_back(setup):
         job = replace(job, later_chunks=())
     if v2 and before("0.21"):
         job = replace(job, prompt_logprobs=False)
-    if setup.pp > 2 and is_async and (not v2 or before("0.23")):
+    if job.images and _loses_covered_images(setup):
+        job = replace(job, later_chunks=())
+    drafts_miss_the_grammar = setup.draft_tokens and before("0.35")
+    if setup.pp > 2 and is_async and (not v2 or before("0.23") or drafts_miss_the_grammar):
         job = replace(job, grammar=False, reasons=False)
     if setup.recurrent and setup.prefix_caching and not setup.npu and (load := job.transfers.load):
         # The runner copies a state before the step's loads. None of vLLM's connectors is left to load so.

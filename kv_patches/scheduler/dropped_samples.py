@@ -1,0 +1,106 @@
+"""Gives a request back what the V1 runner used up when it sampled a token that was then dropped.
+
+1. A request with a `seed` has a generator, which each sample moves on. When a position is sampled again, the
+   generator goes back to the state that it had there. So the request gets the tokens that it gets alone.
+2. An early PP stage counts the sampled tokens of each request. It starts again from none when the request
+   resumes with none. `runner_state.resume_as_new` does the same from the scheduler, where it can.
+
+The runner sees both in the steps themselves, so they hold whether a patch or the engine dropped the output.
+The V2 runner derives its noise from the seed and the position, and needs neither.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any, Protocol
+
+from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+from kv_patches.scheduler import releases
+from kv_patches.scheduler.protocols import Result, SchedulerOutput
+
+_BATCH_MODULE = "vllm.v1.worker.gpu_input_batch"
+
+
+class _Generator(Protocol):
+    def get_state(self) -> object: ...
+    def set_state(self, state: object) -> None: ...
+
+
+class _RequestState(Protocol):
+    num_tokens: int
+    num_computed_tokens: int
+    output_token_ids: list[int]
+
+
+class _SeededBatch(Protocol):
+    req_ids: Sequence[str]
+    generators: Mapping[int, _Generator]
+
+
+class _SamplingRunner(Protocol):
+    vllm_config: Any
+    input_batch: _SeededBatch
+    requests: Mapping[str, _RequestState]
+
+
+def _states_by_position(request: _RequestState) -> dict[int, object]:
+    return {}
+
+
+class _DroppedSamples:
+    def __init__(self, runner: _SamplingRunner) -> None:
+        self._runner, config = runner, runner.vllm_config
+        self._stages = config.parallel_config.pipeline_parallel_size
+        self._has_drafts = config.speculative_config is not None
+
+    def update_states(
+        self, update: Callable[[SchedulerOutput], Result], scheduler_output: SchedulerOutput
+    ) -> Result:
+        runner, cached = self._runner, scheduler_output.scheduled_cached_reqs
+        for request_id in cached.resumed_req_ids:
+            if not cached.num_output_tokens[cached.req_ids.index(request_id)]:
+                runner.requests[request_id].output_token_ids.clear()
+        result = update(scheduler_output)
+        for index, generator in runner.input_batch.generators.items():
+            request = runner.requests[request_id := runner.input_batch.req_ids[index]]
+            reaches = request.num_computed_tokens + scheduler_output.num_scheduled_tokens[request_id]
+            # Past the first token, drafts leave the position unknown here, and their draws never repeat.
+            if reaches >= request.num_tokens and not (self._has_drafts and request.output_token_ids):
+                self._rewind_or_note(generator, request)
+        return result
+
+    def _rewind_or_note(self, generator: _Generator, request: _RequestState) -> None:
+        states, position = state_of(request, _states_by_position), request.num_tokens
+        if position in states:
+            generator.set_state(states[position])
+            return
+        states[position] = generator.get_state()
+        if len(states) > self._stages + 1:  # No more steps than that are in flight.
+            del states[next(iter(states))]
+
+
+def _build(init: Callable[[], None], runner: _SamplingRunner) -> None:
+    init()
+    config = runner.vllm_config
+    overlaps = config.scheduler_config.async_scheduling or config.parallel_config.pipeline_parallel_size > 1
+    if overlaps or config.kv_transfer_config is not None:
+        # On the instance, since vllm-omni's runner overrides the method without calling vLLM's.
+        wrap(runner, "_update_states", _DroppedSamples(runner).update_states)
+
+
+def _apply(module: ModuleType) -> None:
+    wrap(own_class(module, "GPUModelRunner"), "__init__", _build)
+
+
+HOOK = Hook(
+    "vllm.v1.worker.gpu_model_runner",
+    _apply,
+    (
+        *members("GPUModelRunner", "__init__(...)", "_update_states(scheduler_output)"),
+        *members("GPUModelRunner", "input_batch", "requests", "vllm_config"),
+        *members(f"{_BATCH_MODULE}:InputBatch", "generators", "req_ids"),
+        *members(
+            f"{_BATCH_MODULE}:CachedRequestState", "num_tokens", "num_computed_tokens", "output_token_ids"
+        ),
+    ),
+    when=releases.HAS_V1_RUNNER,
+)
