@@ -1,6 +1,7 @@
 """Seeded schedules for a prefill and two decode servers. As a script, it runs them on stock and patched.
 
 The prefill server's free blocks are spoilt after each step, so no late read is right by luck.
+A leg is compared with stock's unless it has an excuse, which is one of the named events below.
 """
 
 import importlib
@@ -13,6 +14,7 @@ import sys
 from dataclasses import dataclass, replace
 
 import kv_patches
+from kv_patches.runtime import wrap
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import host
 from tests.ut.simulation.stock_limits import before
@@ -21,6 +23,13 @@ MARK = "outcomes: "
 RIGHT, FAILED, LEFT, HUNG, WRONG = "right", "failed", "left", "hung", "wrong"
 EVENTS = {"request": 10, "late leg": 2, "wait": 3, "repeat": 2, "leave": 2, "congest": 2}
 EVENTS |= {"freeze": 2, "cut": 1, "restart": 1}
+EVENTS |= {"stall": 2, "forget": 2, "sidecar": 1, "late landing": 2, "pause": 2}
+LONG_S = 70
+"""More than a lease, and than the limit of a load."""
+
+RIVAL = "two legs had one hand-off, and the first to be read frees it"
+OVERTAKEN = "a server or a path stopped while the leg was under way, so a step's lead decides"
+IDLE_LEASE = "before 0.22, an idle stock server ends no lease"
 
 
 @dataclass
@@ -28,8 +37,8 @@ class Leg:
     client: object
     node: object
     hand_off: dict
-    is_disturbed: bool = False
-    """It had a rival, or its server froze or went away before it ended. Then timing decides."""
+    event: str
+    excuse: str | None = None
 
     @property
     def outcome(self):
@@ -56,6 +65,20 @@ class Schedule:
             for tp, policy in zip(draw.choice([(1, 1), (1, 2), (2, 1)]), ("fail", "recompute"), strict=True)
         ]
         self._step, fleet.step = fleet.step, self.step
+        self.event, self.loaded = None, {}
+        for node in self.decodes:
+            self.count_loaded_tokens(node.scheduler)
+
+    def count_loaded_tokens(self, scheduler):
+        """They are the tokens before the first that the decode server computes."""
+
+        def schedule(inner):
+            output = inner()
+            for request in output.scheduled_new_reqs:
+                self.loaded.setdefault(request.req_id, request.num_computed_tokens)
+            return output
+
+        wrap(scheduler, "schedule", schedule)
 
     def step(self, *seconds):
         self._step(*seconds)
@@ -75,58 +98,140 @@ class Schedule:
         work = job(f"job {prompt[0]}", 0, 4, prompt=prompt)
         return work, self.fleet.ask(self.prefill, work, REMOTE_DECODE).hand_off
 
-    def send(self, work, hand_off, is_disturbed=False):
-        node = self.draw.choice(self.decodes)
+    def send(self, work, hand_off, excuse=None, node=None):
+        node = node or self.draw.choice(self.decodes)
         work = replace(work, name=f"leg {len(self.legs)}")
-        self.legs.append(Leg(node.send(work, hand_off), node, hand_off, is_disturbed))
+        self.legs.append(Leg(node.send(work, hand_off), node, hand_off, self.event, excuse))
+        return self.legs[-1]
 
-    def disturb(self):
+    def overtake(self):
         for leg in self.legs:
-            leg.is_disturbed |= not leg.client.done
+            if not leg.client.done:
+                leg.excuse = OVERTAKEN
+
+    def start_a_read(self):
+        """A new leg, and its reads once they are posted. The legs before it have had time to end."""
+        fleet = self.fleet
+        fleet.run(bool, steps=12)
+        request, before = self.prefilled(), list(fleet.network.reads)
+        self.overtake()
+        with fleet.network.congested():
+            leg = self.send(*request)
+            fleet.run(bool, steps=4)
+        return leg, [read for read in fleet.network.reads if read not in before]
 
     def act(self, event):
-        fleet, draw = self.fleet, self.draw
+        fleet, draw, self.event = self.fleet, self.draw, event
         recent = draw.choice(self.legs[-3:]) if self.legs else None
         if event == "late leg":
             self.waiting.append(self.prefilled())
         elif event == "wait":
             fleet.wait(draw.choice([1, 8, 33]))
-        elif event == "repeat" and recent:
-            recent.is_disturbed = True
-            self.send(recent.client.job, recent.hand_off, is_disturbed=True)
+        elif event == "repeat" and recent and recent.hand_off:
+            recent.excuse = RIVAL
+            self.send(recent.client.job, recent.hand_off, RIVAL)
         elif event == "leave" and recent and not recent.client.done:
             recent.node.abort(recent.client)
-        elif event in ("request", "congest", "freeze"):
+        elif event == "request":
             self.send(*self.prefilled())
-        if event == "congest":
-            with fleet.network.congested():
-                fleet.wait(draw.choice([2, 12]))
-        elif event == "freeze":
-            self.disturb()
-            with self.prefill.frozen():
-                fleet.wait(draw.choice([3, 70]))
-        elif event == "cut":
-            self.disturb()
-            fleet.network.cut(self.prefill.host)
-        elif event == "restart":
-            self.disturb()
-            self.prefill = fleet.restart(self.prefill)
+        elif event not in ("repeat", "leave"):
+            getattr(self, event.replace(" ", "_"))()
+
+    def congest(self):
+        self.send(*self.prefilled())
+        with self.fleet.network.congested():
+            self.fleet.wait(self.draw.choice([2, 12, LONG_S]))
+
+    def interrupt(self, interruption):
+        self.send(*self.prefilled())
+        seconds = self.draw.choice([3, LONG_S])
+        if seconds == LONG_S:
+            self.overtake()
+        with interruption:
+            self.fleet.wait(seconds)
+
+    def freeze(self):
+        self.interrupt(self.prefill.frozen())
+
+    def stall(self):
+        self.interrupt(self.fleet.network.stalled())
+
+    def cut(self):
+        self.overtake()
+        self.fleet.network.cut(self.prefill.host)
+
+    def restart(self):
+        self.overtake()
+        self.prefill = self.fleet.restart(self.prefill)
+
+    def forget(self):
+        self.fleet.network.forget()
+        self.send(*self.prefilled())
+        self.fleet.wait(3)
+
+    def sidecar(self):
+        """The server dies under a read, and is back long before the sidecar closes its connections."""
+        self.start_a_read()
+        self.overtake()
+        dead = self.prefill.host
+        dead.has_sidecar = True
+        self.prefill.kill()
+        self.fleet.wait(5)
+        self.fleet.network.forget()
+        self.prefill = self.fleet.restart(self.prefill)
+        self.send(*self.prefilled())
+        self.fleet.wait(LONG_S)
+        dead.has_sidecar = False
+
+    def late_landing(self):
+        """A read lands after its error, while a local request wants every block of that decode server."""
+        from kv_patches.verify.harness.jobs import job
+
+        leg, reads = self.start_a_read()
+        with self.fleet.network.congested():
+            for read in reads:
+                read.error = "NIXL_ERR_BACKEND"
+            self.fleet.run(bool, steps=10)
+            setup = leg.node.setup
+            prompt = (
+                len(self.legs),
+                *self.draw.choices(range(90), k=(setup.pool - 2) * setup.block_size - 2),
+            )
+            self.send(job("local", 0, 8, prompt=prompt), None, node=leg.node)
+            self.fleet.run(lambda: self.legs[-1].client.stream, steps=10)
+
+    def pause(self):
+        leg, _ = self.start_a_read()
+        with leg.node.paused():
+            self.fleet.wait(self.draw.choice([3, LONG_S]))
 
     def run(self):
-        for event in self.draw.choices(list(EVENTS), list(EVENTS.values()), k=14):
-            self.act(event)
-            self.fleet.run(bool, steps=self.draw.choice([0, 1, 2, 12]))
-        for request in self.waiting:
-            # An idle stock server ends no lease there.
-            self.send(*request, is_disturbed=before("0.22"))
-        self.fleet.wait(120, until=lambda: all(leg.client.done for leg in self.legs))
-        legs = [(leg.outcome, leg.is_disturbed) for leg in self.legs]
         try:
-            self.fleet.check_drained(within_s=70)
+            for event in self.draw.choices(list(EVENTS), list(EVENTS.values()), k=14):
+                self.act(event)
+                self.fleet.run(bool, steps=self.draw.choice([0, 1, 2, 12]))
+            self.event = "late leg"
+            for request in self.waiting:
+                self.send(*request, IDLE_LEASE if before("0.22") else None)
+            self.fleet.wait(120, until=lambda: all(leg.client.done for leg in self.legs))
+            self.fleet.check_drained(within_s=LONG_S)
         except Fault as fault:
-            return {"legs": legs, "fault": str(fault)}
+            return self.result(str(fault))
+        result = self.result(None)
         again = [self.fleet.ask(leg.node, leg.client.job).complaint() for leg in self.legs]
-        return {"legs": legs, "fault": next(filter(None, again), None)}
+        return result | {"fault": next(filter(None, again), None)}
+
+    def result(self, fault):
+        legs = [
+            {
+                "event": leg.event,
+                "outcome": leg.outcome,
+                "loaded": self.loaded.get(leg.client.job.id, 0),
+                "excuse": leg.excuse,
+            }
+            for leg in self.legs
+        ]
+        return {"legs": legs, "fault": fault}
 
 
 def _outcomes(selection, seeds):
@@ -136,11 +241,8 @@ def _outcomes(selection, seeds):
 
     results = []
     for seed in range(seeds):
-        try:
-            with Fleet(real_library=False) as fleet:
-                results.append(Schedule(fleet, seed).run())
-        except Fault as fault:
-            results.append({"legs": [], "fault": str(fault)})
+        with Fleet(real_library=False) as fleet:
+            results.append(Schedule(fleet, seed).run())
     return results
 
 

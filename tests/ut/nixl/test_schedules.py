@@ -1,4 +1,4 @@
-"""Late and repeated legs, and peers that freeze, restart or are cut off, in seeded orders."""
+"""Late and repeated legs, pauses, and peers and connections that fail in many ways, in seeded orders."""
 
 import json
 import os
@@ -24,7 +24,7 @@ def runs(pytestconfig):
 
 
 def faults(run):
-    return [outcome for outcome, _ in run["legs"] if outcome in (WRONG, HUNG)] or run["fault"]
+    return [leg for leg in run["legs"] if leg["outcome"] in (WRONG, HUNG)] or run["fault"]
 
 
 def test_each_answer_is_right_or_an_error_also_when_asked_again_and_every_pool_drains(runs):
@@ -32,12 +32,16 @@ def test_each_answer_is_right_or_an_error_also_when_asked_again_and_every_pool_d
     assert any(faults(stock) for stock, _ in runs)
 
 
-def test_a_leg_that_stock_serves_is_served(runs):
-    served = [
-        (seed, ours)
+def test_a_leg_that_stock_serves_is_served_and_loads_as_many_tokens(runs):
+    compared = [
+        (seed, theirs, ours)
         for seed, (stock, patched) in enumerate(runs)
-        for (theirs, _), (ours, is_disturbed) in zip(stock["legs"], patched["legs"], strict=False)
-        if theirs == RIGHT and not is_disturbed and ours != schedules.LEFT
+        for theirs, ours in zip(stock["legs"], patched["legs"], strict=False)
+        if theirs["outcome"] == RIGHT and not ours["excuse"] and ours["outcome"] != schedules.LEFT
     ]
-    assert len(served) > len(runs)
-    assert [seed for seed, ours in served if ours != RIGHT] == []
+    assert sum(bool(theirs["loaded"]) for _, theirs, _ in compared) > len(runs)
+    assert [
+        (seed, theirs, ours)
+        for seed, theirs, ours in compared
+        if ours["outcome"] != RIGHT or ours["loaded"] < theirs["loaded"]
+    ] == []

@@ -22,7 +22,15 @@ from kv_patches.verify import Fault
 from kv_patches.verify.harness.engine import Setup, free_blocks
 from kv_patches.verify.harness.jobs import Client, Job, job
 from kv_patches.verify.harness.nixl import library, ranks
-from kv_patches.verify.harness.nixl.network import Host, Link, Network, PostedRead, Power, SideChannelSocket
+from kv_patches.verify.harness.nixl.network import (
+    Host,
+    Link,
+    Network,
+    PostedRead,
+    Power,
+    SideChannelSocket,
+    Timer,
+)
 from kv_patches.verify.harness.server import executor
 from kv_patches.verify.harness.server.core import Server
 
@@ -103,6 +111,8 @@ class Node:
             with self._running():
                 self.server.step()
             self._await_handshakes()
+        if self.host.power is Power.ON:
+            self._run_timers()
 
     @property
     def taken_blocks(self) -> int:
@@ -114,9 +124,24 @@ class Node:
         yield
         self.host.power = Power.ON
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """As by `/pause?mode=keep`: the process runs, and the engine does not step."""
+        self.server.core.pause_scheduler("keep", clear_cache=False)
+        yield
+        self.server.core.resume_scheduler()
+
     def kill(self) -> None:
         self.host.power = Power.OFF
         self.connector.connector_scheduler.shutdown()
+
+    def _run_timers(self) -> None:
+        network = self.network
+        for timer in [each for each in network.timers if each.host is self.host and each.due <= network.now]:
+            network.timers.remove(timer)
+            with self._running():
+                network.lead += self.host.ranks_clock
+                timer.function()
 
     def _await_handshakes(self) -> None:
         """They run on threads. A callback that is added last runs last."""
@@ -130,7 +155,7 @@ class Node:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        self.network.lead = self.host.clock
+        self.network.lead, self.network.running = self.host.clock, self.host
         try:
             yield
         except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -151,6 +176,8 @@ class Fleet(contextlib.ExitStack):
         for module in _modules(*_WITH_A_CLOCK):
             if "time" in vars(module):
                 self.enter_context(mock.patch.object(module, "time", self.network))
+            if "Timer" in vars(module):
+                self.enter_context(mock.patch.object(module, "Timer", functools.partial(Timer, self.network)))
         for scripted in (
             mock.patch.object(SideChannelSocket, "network", self.network, create=True),
             mock.patch.object(zmq.Context, "_socket_class", SideChannelSocket),

@@ -1,7 +1,9 @@
 """What lies between the servers: their clocks, when a read lands, and who answers on the side channel.
 
 As with UCX over TCP, a read lands only while both hosts run, and it still lands after its handle has
-been released. Once a connection has broken, NIXL does not know the peer until it is added again.
+been released. It may also land after NIXL has reported an error for it, but before any read that was posted
+later on the same connection. Once a connection has broken, NIXL does not know the peer until it is added
+again.
 """
 
 import contextlib
@@ -35,6 +37,12 @@ class Host:
         """How far it is ahead of the network's."""
         self.ranks_clock = ranks_clock
         """How far its workers' clock is ahead of its scheduler's, as on another node."""
+        self.has_sidecar = False
+        """A sidecar keeps the connections of a dead server open, and accepts new ones."""
+
+    @property
+    def refuses(self) -> bool:
+        return self.power is Power.OFF and not self.has_sidecar
 
 
 @dataclass(eq=False)
@@ -47,6 +55,22 @@ class PostedRead:
     state: str = "PROC"
     releasable: bool = True
     releases: int = 0
+    error: str | None = None
+    """NIXL reports it in place of the state, and the read goes on."""
+
+
+@dataclass(eq=False)
+class Timer:
+    """Stands in for `threading.Timer`. The fleet calls `function` between two steps of its server."""
+
+    network: "Network"
+    interval: float
+    function: Callable[[], None]
+    daemon: bool = False
+
+    def start(self) -> None:
+        self.due, self.host = self.network.now + self.interval, self.network.running
+        self.network.timers.append(self)
 
 
 class Network:
@@ -57,6 +81,13 @@ class Network:
         self.reads: list[PostedRead] = []
         """Those that have not landed."""
         self.lands: Callable[[PostedRead], bool] = lambda read: True
+        self.fails_when_posted: Callable[[PostedRead], bool] = lambda read: False
+        """Such a read is posted, and the call raises all the same."""
+        self.delayed: list[Callable[[], None]] | None = None
+        """The notifications that wait for a stalled path."""
+        self.times_forgotten = 0
+        self.timers: list[Timer] = []
+        self.running: Host | None = None
         self.lead = 0.0
         """How far the clock of the code that now runs is ahead of `now`."""
         self.listeners: dict[threading.Thread, Host] = {}
@@ -73,11 +104,19 @@ class Network:
         """Only the test moves the clock."""
 
     def deliver(self) -> None:
+        blocked: set[tuple[Link, Link]] = set()
         for read in [read for read in self.reads if read.state == "PROC"]:
-            if read.source.host.power is Power.OFF:
-                read.reader.lose(read.source)
-            elif read.reader.host.power is read.source.host.power is Power.ON and self.lands(read):
-                read.reader.land(read)
+            path = reader, source = read.reader, read.source
+            if source.host.refuses:
+                reader.lose(source)
+            elif (
+                reader.host.power is source.host.power is Power.ON
+                and path not in blocked
+                and self.lands(read)
+            ):
+                reader.land(read)
+            elif read.error:
+                blocked.add(path)
         self.reads = [read for read in self.reads if read.state == "PROC"]
 
     @contextlib.contextmanager
@@ -86,6 +125,21 @@ class Network:
         lands, self.lands = self.lands, lambda read: False
         yield
         self.lands = lands
+
+    @contextlib.contextmanager
+    def stalled(self) -> Iterator[None]:
+        """NIXL's connections carry nothing, not even a heartbeat. The side channel works."""
+        delayed: list[Callable[[], None]] = []
+        self.delayed = delayed
+        with self.congested():
+            yield
+        self.delayed = None
+        for notify in delayed:
+            notify()
+
+    def forget(self) -> None:
+        """As a NAT or a firewall does: every open side-channel connection drops what it is sent."""
+        self.times_forgotten += 1
 
     def cut(self, host: Host) -> None:
         """Breaks NIXL's connections to a host that goes on running."""
@@ -152,6 +206,9 @@ class Link:
 
     def transfer(self, handle: PostedRead) -> str:
         self._network.reads.append(handle)
+        if self._network.fails_when_posted(handle):
+            handle.error = "NIXL_ERR_BACKEND"
+            raise RuntimeError(handle.error)
         return handle.state
 
     def land(self, read: PostedRead) -> None:
@@ -168,8 +225,10 @@ class Link:
                 read.state = "NIXL_ERR_REMOTE_DISCONNECT"
 
     def check_xfer_state(self, handle: PostedRead) -> str:
-        if handle.state.startswith("NIXL_ERR"):
-            raise RuntimeError(handle.state)
+        if handle.error or handle.state.startswith("NIXL_ERR"):
+            raise RuntimeError(handle.error or handle.state)
+        if handle.state == "PROC" and handle.source.name not in self.peers:
+            raise RuntimeError("NIXL_ERR_NOT_FOUND")
         if handle.state == "DONE" and handle.notification:
             self._notify(handle.source, handle.notification)
             handle.notification = b""
@@ -193,12 +252,15 @@ class Link:
         return notifications
 
     def _notify(self, peer: "Link", message: bytes) -> None:
-        peer._inbox.setdefault(self.name.decode(), []).append(message)
+        if self._network.delayed is None:
+            peer._inbox.setdefault(self.name.decode(), []).append(message)
+        else:
+            self._network.delayed.append(lambda: self._notify(peer, message))
 
     def _reach(self, name: Any) -> "Link":
-        if not self.check_remote_metadata(name):
+        if name not in self.peers or name in self._lost:
             raise RuntimeError("NIXL_ERR_NOT_FOUND")
-        if self.peers[name].host.power is Power.OFF:
+        if self.peers[name].host.refuses:
             self.lose(self.peers[name])
             raise RuntimeError("NIXL_ERR_REMOTE_DISCONNECT")
         return self.peers[name]
@@ -212,6 +274,7 @@ class SideChannelSocket(zmq.Socket):
     _listening: Host | None = None
     _asked: Host | None = None
     _unanswered: int = 0
+    _times_forgotten: int = 0
 
     def bind(self, address: str) -> Any:
         self._listening = self.network.hosts[int(address.rpartition(":")[2])]
@@ -219,6 +282,7 @@ class SideChannelSocket(zmq.Socket):
         return super().bind(address)
 
     def connect(self, address: str) -> Any:
+        self._times_forgotten = self.network.times_forgotten
         with contextlib.suppress(ValueError):
             self._port = int(address.rpartition(":")[2])
         # Whatever host a test's hand-off names, nothing leaves loopback or goes to a port of another's.
@@ -228,7 +292,7 @@ class SideChannelSocket(zmq.Socket):
         if self._listening:
             return super().send(data, flags, *args, **kwargs)
         host = self.network.hosts.get(self._port)
-        if host is None or host.power is Power.OFF:
+        if host is None or host.power is Power.OFF or self._times_forgotten < self.network.times_forgotten:
             return None
         if not flags & zmq.SNDMORE:
             self._unanswered = self._unanswered + 1 if host is self._asked else 1
