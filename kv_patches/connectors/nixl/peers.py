@@ -14,7 +14,6 @@ Rules, beside those of `time_limit`:
 4. An engine is let go when another has its address, and never under a load or a heartbeat.
 """
 
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,10 +21,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kv_patches.connectors.nixl import lease_field, releases, time_limit
+from kv_patches.connectors.nixl.agent_locks import AgentLocks
 from kv_patches.connectors.nixl.lease_field import LeasedId
 from kv_patches.connectors.nixl.protocols import NixlLoad, NixlStep, NixlWorker, RemoteRank
 from kv_patches.connectors.nixl.side_channel import Address
-from kv_patches.runtime import VLLM, Intervention, Patch, Side, logger, wrap
+from kv_patches.runtime import VLLM, Intervention, Patch, Side, logger, state_of, wrap
 from kv_patches.scheduler.releases import expects
 
 RECONNECTED = Intervention("reconnected_peers", "Second NIXL handshakes with a restarted or cut-off server")
@@ -47,15 +47,14 @@ class _ParkedLoad(NamedTuple):
 
 class PrefillPeers:
     def __init__(self, worker: NixlWorker) -> None:
-        self._worker, self._limit = worker, time_limit.seconds(worker)
+        self._worker, self._limit = worker, releases.load_limit(worker)
         self._engines: dict[str, _KnownEngine] = {}
         self._parked: list[_ParkedLoad] = []
         self._replaced: set[str] = set()
         self._first_agents: dict[str, set[str]] = {}
         """Of each engine that has had a second handshake."""
-        self._adding = threading.Lock()
-        """Only the waiting is done side by side. NIXL's agents are added and removed one at a time."""
-        worker._handshake_initiation_executor = ThreadPoolExecutor(HANDSHAKE_THREADS, "nixl-handshake")
+        self._locks = state_of(worker, AgentLocks)
+        _add_handshake_threads(worker)
         wrap(worker, "_nixl_handshake", self._shake_hands)
         wrap(worker, "add_remote_agent", self._add_agent)
         wrap(worker, "_read_blocks_for_req", self._post)
@@ -73,21 +72,20 @@ class PrefillPeers:
         try:
             agents = inner(host, port, remote_tp_size, expected_engine_id)
         except Exception:
-            with self._adding:
+            with self._locks.adding:
                 del self._engines[expected_engine_id]
                 releases.forget_layout(self._worker, expected_engine_id)
             raise
-        with self._adding:
+        with self._locks.adding:
             others = self._engines.copy().items()
             self._replaced |= {name for name, other in others if other.address == engine.address}
             self._replaced.discard(expected_engine_id)
         return agents
 
     def _add_agent(self, inner: Callable[[RemoteRank], object], nixl_agent_meta: RemoteRank) -> object:
-        with self._adding:
-            if engine := self._engines.get(nixl_agent_meta.engine_id):
-                engine.agents.add(lease_field.digest(nixl_agent_meta.agent_metadata))
-            return inner(nixl_agent_meta)
+        if engine := self._engines.get(nixl_agent_meta.engine_id):
+            engine.agents.add(lease_field.digest(nixl_agent_meta.agent_metadata))
+        return inner(nixl_agent_meta)
 
     def _post(self, inner: Callable[[str, NixlLoad], None], req_id: str, meta: NixlLoad) -> None:
         worker, engine_id, lease = self._worker, meta.remote.engine_id, lease_field.lease_of(meta)
@@ -110,8 +108,10 @@ class PrefillPeers:
 
     def _reaches(self, engine_id: str, lease: LeasedId) -> bool:
         engine, agents = self._engines.get(engine_id), self._worker._remote_agents[engine_id].values()
-        is_same_start = engine is None or engine.agents <= lease.agents
-        return is_same_start and all(map(self._worker.nixl_wrapper.check_remote_metadata, agents))
+        if engine is not None and not engine.agents <= lease.agents:
+            return False
+        with self._locks.turn() as is_alone:
+            return not is_alone or all(map(self._worker.nixl_wrapper.check_remote_metadata, agents))
 
     def _refuse(self, request_id: str, load: NixlLoad) -> None:
         logger.warning(
@@ -126,11 +126,9 @@ class PrefillPeers:
 
     def _start(self, inner: Callable[[NixlStep], None], metadata: NixlStep) -> None:
         inner(metadata)
-        if (self._parked or self._replaced) and self._adding.acquire(blocking=False):
-            try:
-                ready = self._let_go()
-            finally:
-                self._adding.release()
+        if self._parked or self._replaced:
+            with self._locks.turn() as is_alone:
+                ready = self._let_go() if is_alone else []
             for request_id, load, _ in ready:
                 self._connect(request_id, load)
 
@@ -160,6 +158,21 @@ class PrefillPeers:
             else:
                 self._parked.append(each)
         return ready
+
+
+def _add_handshake_threads(worker: NixlWorker) -> None:
+    """They wait for their servers side by side, and `AgentLocks` lets one at a time into NIXL."""
+    worker._handshake_initiation_executor = ThreadPoolExecutor(HANDSHAKE_THREADS, "nixl-handshake")
+
+
+def _end_handshakes_before_a_restore(worker: NixlWorker) -> None:
+    def restore(inner: Callable[[], None]) -> None:
+        """The worker waits for one empty task, which comes after every handshake only on a single thread."""
+        worker._handshake_initiation_executor.shutdown(wait=True)
+        _add_handshake_threads(worker)
+        inner()
+
+    wrap(worker, "checkpoint_restore", restore)
 
 
 def _keep_busy_engines(worker: NixlWorker) -> None:
@@ -213,6 +226,9 @@ PATCH = Patch(
             "_send_heartbeats(metadata)",
             "_engine_last_active",
             when=releases.has("worker", "_evict_stale_engines") & ~_RECONNECTS,
+        ),
+        *releases.on_each(
+            "worker", _end_handshakes_before_a_restore, "checkpoint_restore(...)", when=releases.RESTORES
         ),
         *time_limit.HOOKS,
     ),

@@ -13,6 +13,8 @@ RankKey = int | tuple[int, int]
 """A TP rank, or from 0.26 a PP rank and a TP rank."""
 Handles = dict[str, list[object]]
 """NIXL's transfer handles, by request."""
+IN_PROGRESS, DONE = "PROC", "DONE"
+"""NIXL's states of a transfer that has not failed."""
 
 
 class RemoteKV(Protocol):
@@ -46,6 +48,8 @@ class RemoteRank(Protocol):
 class NixlAgent(Protocol):
     def check_remote_metadata(self, agent: AgentName) -> bool: ...
     def check_xfer_state(self, handle: object) -> str: ...
+    def make_prepped_xfer(self, *descriptors: object) -> object: ...
+    def transfer(self, handle: object) -> str: ...
     def remove_remote_agent(self, agent: AgentName) -> None: ...
     def release_dlist_handle(self, handle: object) -> None: ...
     def release_xfer_handle(self, handle: object) -> None: ...
@@ -69,6 +73,8 @@ class LayerCache(Protocol):
 class NixlWorker(Protocol):
     engine_id: str
     block_size: int
+    device_id: int
+    use_host_buffer: bool
     kv_transfer_config: NixlSettings
     vllm_config: ServerConfig
     nixl_wrapper: NixlAgent

@@ -4,13 +4,14 @@ The push connector has classes of its own, and only `worker.nixl-failures` reach
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple, TypeVar
 
 from kv_patches.connectors import load_failures
-from kv_patches.connectors.nixl.protocols import NixlLoad, NixlWorker
+from kv_patches.connectors.nixl.protocols import NixlLoad, NixlWorker, RankKey
 from kv_patches.runtime import Hook, Sign, defines, members, mentions, own_class, wrap
 from kv_patches.runtime.signs import ALWAYS
 
@@ -105,6 +106,42 @@ def reporting_failures() -> tuple[Hook, ...]:
 def connector_of(home: Home) -> tuple[str, str]:
     module, _, name = home.connector.partition(":")
     return module, name
+
+
+RESTORES = has("worker", "checkpoint_restore")
+"""From 0.36, a worker that is restored from a checkpoint makes a new NIXL agent."""
+LIMIT = "kv_load_timeout"
+_LEAST_DEFAULT_LIMIT = 10
+
+
+def renews_leases(worker: NixlWorker) -> bool:
+    return hasattr(worker, "_send_heartbeats")
+
+
+def load_limit(worker: NixlWorker) -> float:
+    """How many seconds a prefill server may be silent: two leases, or one where leases are not renewed."""
+    from vllm import envs
+
+    setting = worker.kv_transfer_config.get_from_extra_config
+    if renews_leases(worker):
+        default = 2 * float(str(setting("kv_lease_duration", 30)))
+    else:
+        default = envs.VLLM_NIXL_ABORT_REQUEST_TIMEOUT
+    given = setting(LIMIT, None)
+    try:
+        limit = max(default, _LEAST_DEFAULT_LIMIT) if given is None else float(str(given))
+    except ValueError:
+        limit = math.nan
+    if not limit > 0:
+        raise ValueError(f"{LIMIT} in kv_connector_extra_config must be seconds above 0, not {given!r}")
+    return limit
+
+
+def first_rank(worker: NixlWorker, engine_id: str) -> RankKey | None:
+    """The rank that every server has, as this release names it. None before a handshake with the engine."""
+    for rank in worker._remote_agents.get(engine_id, ()):
+        return 0 if isinstance(rank, int) else (0, 0)
+    return None
 
 
 FAILING = ("_failed_recv_reqs", "_recving_metadata")

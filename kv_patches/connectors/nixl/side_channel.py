@@ -6,18 +6,23 @@ A patched one sends the frame back with its answer, from the listener's thread a
 """
 
 import contextlib
+import math
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from kv_patches.connectors.nixl.protocols import RankKey
+from kv_patches.connectors.nixl.protocols import NixlLoad, RankKey
 from kv_patches.runtime import Forwarder, logger
 
 if TYPE_CHECKING:
     import zmq
 
 _HELD, _NOT_HELD = b"held", b"not held"
-_IDLE_SECONDS = 60
+ASK_AGAIN_SECONDS = 1
+_IDLE_SECONDS = 20
+_MOST_CONNECTIONS = 6
+"""To one server. So an answer may take as long as vLLM allows for a handshake's, which is 5 s."""
 
 Address = tuple[str, int]
 
@@ -53,12 +58,29 @@ class ListenerSocket(Forwarder):
             return False
 
 
+def address_of(load: NixlLoad) -> Address:
+    return load.remote.host, load.remote.port
+
+
+@dataclass
+class _Server:
+    sockets: list["zmq.Socket[bytes]"] = field(default_factory=list)
+    """The newest last."""
+    last_asked: float = 0
+    silent_since: float = math.inf
+    """When the newest connection was first asked after the last answer."""
+
+
 class Questions:
-    """No call waits. A question may get lost with its connection, so the caller repeats it."""
+    """No call waits or raises. A question may get lost with its connection, so the caller repeats it.
+
+    A NAT, a firewall or a sidecar can keep a connection open that leads nowhere. So a question goes on a new
+    connection once the last has been silent for a second. The older ones are still read, as the server may be
+    slow.
+    """
 
     def __init__(self) -> None:
-        self._sockets: dict[Address, zmq.Socket[bytes]] = {}
-        self._last_asked: dict[Address, float] = {}
+        self._servers: dict[Address, _Server] = {}
 
     def ask(self, address: Address, rank: RankKey, number: int, lease_id: str) -> None:
         """`rank` is any that the server has."""
@@ -66,35 +88,60 @@ class Questions:
         import zmq
 
         handshake = msgspec.msgpack.encode((b"get_meta_msg", *((rank,) if isinstance(rank, int) else rank)))
-        socket = self._sockets[address] if address in self._sockets else self._connect(address)
-        self._last_asked[address] = time.monotonic()
-        with contextlib.suppress(zmq.Again):
-            socket.send_multipart([f"{number} {lease_id}".encode(), handshake], zmq.NOBLOCK)
+        server = self._servers.setdefault(address, _Server())
+        server.last_asked = now = time.monotonic()
+        # The address comes from a client, and may be none.
+        with contextlib.suppress(zmq.ZMQError, ValueError):
+            if not server.sockets or now >= server.silent_since + ASK_AGAIN_SECONDS:
+                _keep_newest(server.sockets, _MOST_CONNECTIONS - 1)
+                server.silent_since = now
+                _connect(server.sockets, address)
+            server.silent_since = min(server.silent_since, now)
+            server.sockets[-1].send_multipart([f"{number} {lease_id}".encode(), handshake], zmq.NOBLOCK)
 
-    def answers(self, address: Address) -> Iterator[tuple[int, bool]]:
+    def addresses(self) -> list[Address]:
+        return list(self._servers)
+
+    def answers(self, address: Address) -> list[tuple[int, bool]]:
         """Each question's number, and whether its lease was held."""
         import zmq
 
-        with contextlib.suppress(zmq.Again):
-            while address in self._sockets:
-                question, *answer = self._sockets[address].recv_multipart(zmq.NOBLOCK)
-                if question:
-                    yield int(question.partition(b" ")[0]), answer == [_HELD]
+        answers: list[tuple[int, bool]] = []
+        if (server := self._servers.get(address)) is None:
+            return answers
+        for socket in list(server.sockets):
+            with contextlib.suppress(zmq.ZMQError, ValueError):
+                while True:
+                    question, *answer = socket.recv_multipart(zmq.NOBLOCK)
+                    answers.append((int(question.partition(b" ")[0]), answer == [_HELD]))
+                    if socket is server.sockets[-1]:
+                        server.silent_since = math.inf
+        if server.silent_since == math.inf:
+            _keep_newest(server.sockets, 1)
+        return answers
 
-    def close(self, idle_for: float = -1) -> None:
-        for address, asked in list(self._last_asked.items()):
-            if time.monotonic() - asked > idle_for:
-                del self._last_asked[address]
-                self._sockets.pop(address).close()
+    def close_idle(self) -> bool:
+        """Closes connections before anything on the way forgets them, and returns whether any is left."""
+        for address, server in list(self._servers.items()):
+            if time.monotonic() - server.last_asked > _IDLE_SECONDS:
+                _keep_newest(self._servers.pop(address).sockets, 0)
+        return bool(self._servers)
 
-    def _connect(self, address: Address) -> "zmq.Socket[bytes]":
-        import zmq
-        from vllm.utils.network_utils import is_valid_ipv6_address, make_zmq_path
+    def close(self) -> None:
+        while self._servers:
+            _keep_newest(self._servers.popitem()[1].sockets, 0)
 
-        self.close(_IDLE_SECONDS)
-        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        socket.setsockopt(zmq.LINGER, 0)
-        socket.setsockopt(zmq.IPV6, is_valid_ipv6_address(address[0]))
-        socket.connect(make_zmq_path("tcp", *address))
-        self._sockets[address] = socket
-        return socket
+
+def _keep_newest(sockets: list["zmq.Socket[bytes]"], count: int) -> None:
+    while len(sockets) > count:
+        sockets.pop(0).close()
+
+
+def _connect(sockets: list["zmq.Socket[bytes]"], address: Address) -> None:
+    import zmq
+    from vllm.utils.network_utils import is_valid_ipv6_address, make_zmq_path
+
+    sockets.append(socket := zmq.Context.instance().socket(zmq.DEALER))
+    socket.setsockopt(zmq.LINGER, 0)
+    socket.setsockopt(zmq.IPV6, is_valid_ipv6_address(address[0]))
+    socket.connect(make_zmq_path("tcp", *address))

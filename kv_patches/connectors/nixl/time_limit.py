@@ -1,77 +1,97 @@
-"""Ends every load for its request, for `worker.nixl-peers`.
+"""Ends a load whose prefill server has fallen silent, for `worker.nixl-peers`.
 
-1. A load that has not ended within its limit has failed. NIXL cannot stop a read, so the blocks stay
-   taken until it lands or its connection breaks. The request does not wait for that.
-2. An error while a load's reads are posted fails that load, and not the engine.
+1. A load fails when its server has given no sign, for the limit, that it holds the hand-off. A server with a
+   lease is asked once half the limit has passed. A stock one cannot be asked. Its sign is that another read
+   from it lands, since the heartbeats that renew its leases take the same connection.
+2. Only time in which the worker steps counts, so a pause ends no load.
+3. NIXL cannot stop a read, so the blocks stay taken until it lands or its connection breaks. The request does
+   not wait for that.
+4. An error while a load's reads are posted fails that load, and not the engine.
 """
 
-import math
+import itertools
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from kv_patches.connectors import abandoned_loads, load_failures
-from kv_patches.connectors.nixl import releases
+from kv_patches.connectors import load_failures
+from kv_patches.connectors.nixl import lease_field, releases
 from kv_patches.connectors.nixl.protocols import NixlLoad, NixlStep, NixlWorker
+from kv_patches.connectors.nixl.reads import reads_of
+from kv_patches.connectors.nixl.side_channel import ASK_AGAIN_SECONDS, Questions, address_of
 from kv_patches.runtime import Intervention, logger, wrap
 
-TIMED_OUT = Intervention("timed_out_loads", "NIXL loads that failed because they outlasted kv_load_timeout")
-SETTING = "kv_load_timeout"
-SETTINGS = ("kv_transfer_config",)
-_LEAST_DEFAULT_SECONDS = 10
+TIMED_OUT = Intervention("timed_out_loads", "NIXL loads whose prefill server was silent for kv_load_timeout")
+_LONGEST_STEP_SECONDS = 2 * ASK_AGAIN_SECONDS
 
 
-def seconds(worker: NixlWorker) -> float:
-    """Two leases. A release without heartbeats has one long lease, and that is the limit."""
-    from vllm import envs
-
-    setting = worker.kv_transfer_config.get_from_extra_config
-    if hasattr(worker, "_send_heartbeats"):
-        default = 2 * float(str(setting("kv_lease_duration", 30)))
-    else:
-        default = envs.VLLM_NIXL_ABORT_REQUEST_TIMEOUT
-    given = setting(SETTING, None)
-    try:
-        limit = max(default, _LEAST_DEFAULT_SECONDS) if given is None else float(str(given))
-    except ValueError:
-        limit = math.nan
-    if not limit > 0:
-        raise ValueError(f"{SETTING} in kv_connector_extra_config must be seconds above 0, not {given!r}")
-    return limit
+@dataclass
+class _Wait:
+    request_id: str
+    load: NixlLoad
+    silent_seconds: float = 0
 
 
 class LoadDeadlines:
     def __init__(self, worker: NixlWorker) -> None:
-        self._worker, self._limit = worker, seconds(worker)
-        self._started: dict[str, float] = {}
-        """The oldest first."""
-        self._last_step = 0.0
+        self._worker, self._limit = worker, releases.load_limit(worker)
+        self._questions, self._numbers = Questions(), itertools.count()
+        self._waits: dict[int, _Wait] = {}
+        self._last_look = 0.0
         wrap(worker, "start_load_kv", self._start)
         wrap(worker, "_read_blocks_for_req", self._post)
 
     def _start(self, inner: Callable[[NixlStep], None], metadata: NixlStep) -> None:
-        if self._started or metadata.reqs_to_recv:
-            self._fail_overdue()
-            self._last_step = time.monotonic()
-            for request_id in metadata.reqs_to_recv:
-                self._started.pop(request_id, None)
-                self._started[request_id] = self._last_step
+        if self._waits or metadata.reqs_to_recv:
+            if (elapsed := time.monotonic() - self._last_look) >= ASK_AGAIN_SECONDS:
+                self._last_look += elapsed
+                self._hear()
+                self._look(min(elapsed, _LONGEST_STEP_SECONDS))
+            for request_id, load in metadata.reqs_to_recv.items():
+                if any(load.local_block_ids):
+                    self._waits[next(self._numbers)] = _Wait(request_id, load)
         inner(metadata)
 
-    def _fail_overdue(self) -> None:
-        """By the time of the last step, which polled them. A load may have landed during a pause."""
-        while self._started:
-            request_id, started = next(iter(self._started.items()))
-            load = self._worker._recving_metadata.get(request_id)
-            if load is not None and any(load.local_block_ids):
-                if self._last_step - started < self._limit:
-                    return
-                TIMED_OUT.record("request %r", request_id)
-                logger.warning(
-                    "kv-patches: the load of request %r from %r has failed: it took over %g s (%s)",
-                    *(request_id, load.remote.host, self._limit, SETTING),
-                )
-                load_failures.report(self._worker, request_id, load.local_block_ids)
-            del self._started[request_id]
+    def _hear(self) -> None:
+        for address in self._questions.addresses():
+            for number, is_held in self._questions.answers(address):
+                if is_held and number in self._waits:
+                    self._waits[number].silent_seconds = 0
+        delivering = reads_of(self._worker).delivering
+        if delivering and releases.renews_leases(self._worker):
+            for wait in self._waits.values():
+                if wait.load.remote.engine_id in delivering and lease_field.lease_of(wait.load) is None:
+                    wait.silent_seconds = 0
+        delivering.clear()
+
+    def _look(self, elapsed: float) -> None:
+        """A load fails one look after its limit, so the worker has polled it since."""
+        is_asking = False
+        for number, wait in list(self._waits.items()):
+            if self._worker._recving_metadata.get(wait.request_id) is not wait.load:
+                del self._waits[number]
+            elif wait.silent_seconds >= self._limit:
+                self._fail(self._waits.pop(number))
+            else:
+                wait.silent_seconds += elapsed
+                if 2 * wait.silent_seconds >= self._limit:
+                    is_asking = True
+                    self._ask(number, wait.load)
+        if not is_asking:
+            self._questions.close()
+
+    def _ask(self, number: int, load: NixlLoad) -> None:
+        lease, rank = lease_field.lease_of(load), releases.first_rank(self._worker, load.remote.engine_id)
+        if lease is not None and rank is not None:
+            self._questions.ask(address_of(load), rank, number, lease.lease_id)
+
+    def _fail(self, wait: _Wait) -> None:
+        TIMED_OUT.record("request %r", wait.request_id)
+        logger.warning(
+            "kv-patches: the load of request %r has failed: %r gave no sign of its KV for %g s (%s)",
+            *(wait.request_id, wait.load.remote.host, self._limit, releases.LIMIT),
+        )
+        load_failures.report(self._worker, wait.request_id, wait.load.local_block_ids)
 
     def _post(self, inner: Callable[[str, NixlLoad], None], req_id: str, meta: NixlLoad) -> None:
         try:
@@ -81,19 +101,12 @@ class LoadDeadlines:
             releases.fail(self._worker, req_id, meta)
 
 
-HOOKS = (
-    *releases.on_each(
-        "worker",
-        LoadDeadlines,
-        "start_load_kv(metadata)",
-        "_read_blocks_for_req(req_id, meta)",
-        *SETTINGS,
-        *releases.FAILING,
-    ),
-    *releases.reporting_failures(),
-    *(
-        hook
-        for home in releases.HOMES
-        for hook in abandoned_loads.hooks(*releases.connector_of(home), when=home.when)
-    ),
+HOOKS = releases.on_each(
+    "worker",
+    LoadDeadlines,
+    "start_load_kv(metadata)",
+    "_read_blocks_for_req(req_id, meta)",
+    "kv_transfer_config",
+    "_remote_agents",
+    *releases.FAILING,
 )

@@ -5,14 +5,18 @@ import pytest
 pytest.importorskip("vllm.utils.hashing")
 
 from kv_patches.verify.harness.jobs import job
-from kv_patches.verify.harness.nixl.fleet import CONNECTOR, LEASE_S, SETUP
+from kv_patches.verify.harness.nixl.fleet import LEASE_S, SETUP
 from kv_patches.verify.harness.nixl.network import Host
-from tests.ut.nixl.steps import any_policy, as_from_stock, assert_load_failed, prefilled
+from tests.ut.nixl.steps import (
+    any_policy,
+    as_from_stock,
+    assert_load_failed,
+    between_layers,
+    prefilled,
+    with_heartbeats,
+)
 
 pytestmark = pytest.mark.patch("worker.nixl-leases")
-with_heartbeats = pytest.mark.skipif(
-    "on_new_request" not in dir(CONNECTOR), reason="this release does not renew leases"
-)
 
 
 @any_policy
@@ -126,12 +130,6 @@ def test_a_handshake_for_a_rank_that_is_not_there_does_not_end_the_side_channel(
     work, hand_off = prefilled(fleet, prefill, "a")
     assert_load_failed(fleet.ask(wide, work, hand_off | {"tp_size": 2}))
     assert fleet.through(prefill, decode, job("b", 10, 4)).is_right
-
-
-def between_layers(node):
-    """As an attention layer does, in a forward pass that no CUDA graph has captured."""
-    for rank in node.server.executor.ranks:
-        rank.connector.save_kv_layer("layer.0", None, None)
 
 
 def test_a_read_that_lands_during_a_forward_pass_is_confirmed_in_that_step(fleet):

@@ -6,10 +6,13 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
+import zmq
+
 from kv_patches.runtime import wrap
 from kv_patches.verify.harness.jobs import job
-from kv_patches.verify.harness.nixl.fleet import SETUP
-from tests.ut.nixl.steps import any_policy, as_from_stock, assert_load_failed, prefilled
+from kv_patches.verify.harness.nixl.fleet import LEASE_S, SETUP
+from kv_patches.verify.harness.nixl.network import SideChannelSocket
+from tests.ut.nixl.steps import any_policy, as_from_stock, assert_load_failed, prefilled, with_heartbeats
 
 pytestmark = pytest.mark.patch("worker.nixl-peers")
 
@@ -56,6 +59,78 @@ def test_a_read_that_lands_while_the_decode_server_is_paused_is_not_overdue(flee
         fleet.wait(10)
     fleet.check_drained()
     assert client.is_right
+
+
+@pytest.mark.parametrize("limit", [0.5, 6])
+def test_a_load_outlasts_the_limit_while_its_server_answers_that_it_holds_the_hand_off(fleet, limit):
+    prefill, decode = connected(fleet, extra={"kv_load_timeout": limit})
+    client = decode.send(*prefilled(fleet, prefill, "a"))
+    with fleet.network.congested():
+        fleet.wait(12)
+        if limit > 1:
+            fleet.network.forget()
+        fleet.wait(12)
+    fleet.check_drained()
+    assert client.is_right
+
+
+def test_a_load_on_a_stalled_path_fails_once_its_server_has_let_the_hand_off_go(fleet):
+    prefill, decode = connected(fleet, extra={"kv_load_timeout": 6})
+    client = decode.send(*prefilled(fleet, prefill, "a"))
+    with fleet.network.stalled():
+        fleet.wait(LEASE_S - 2)
+        assert not client.done
+        fleet.wait(4)
+        fleet.overwrite(prefill)
+        fleet.wait(8)
+        assert_load_failed(client)
+        assert decode.taken_blocks
+    fleet.check_drained()
+
+
+@with_heartbeats
+def test_a_load_from_a_stock_server_outlasts_the_limit_only_while_other_reads_land(fleet):
+    prefill, decode = connected(fleet, extra={"kv_load_timeout": 6})
+
+    def send(name):
+        work, hand_off = prefilled(fleet, prefill, name)
+        return decode.send(work, as_from_stock(hand_off))
+
+    client = send("a")
+    with fleet.network.congested():
+        [slow] = fleet.posted_reads()
+    fleet.network.lands = lambda read: read is not slow
+    for name in "bcde":
+        send(name)
+        fleet.wait(4)
+    assert not client.done
+    fleet.wait(10)
+    assert_load_failed(client)
+
+
+def test_a_pause_does_not_count_towards_the_limit(fleet):
+    prefill, decode = connected(fleet, extra={"kv_load_timeout": 10})
+    work, hand_off = prefilled(fleet, prefill, "a")
+    client = decode.send(work, as_from_stock(hand_off))
+    with fleet.network.congested():
+        fleet.posted_reads()
+        with decode.paused():
+            fleet.wait(15)
+        fleet.wait(4)
+    fleet.check_drained()
+    assert client.is_right
+
+
+def test_a_known_engine_at_an_address_that_is_none_fails_only_that_load(fleet):
+    prefill, decode = connected(fleet, extra={"kv_load_timeout": 4})
+    work, hand_off = prefilled(fleet, prefill, "a")
+    client = decode.send(work, hand_off | {"remote_host": "no such host"})
+    with (
+        mock.patch.object(SideChannelSocket, "connect", side_effect=zmq.ZMQError(zmq.EINVAL)),
+        fleet.network.congested(),
+    ):
+        fleet.wait(8)
+    assert_load_failed(client)
 
 
 @pytest.mark.parametrize("limit", [0, "soon"])

@@ -1,0 +1,333 @@
+"""The decode side of `worker.nixl-leases`. It stands between a worker and NIXL, and says when a read ends.
+
+1. A read with a lease is in progress until it has landed and the prefill server has then said that the lease
+   is held. The read's notification, which frees the prefill server's blocks, is sent after that answer.
+2. The question must be asked while the lease lasts, and a paused engine polls nothing. So a timer polls the
+   reads whenever the worker does not.
+3. Each attention layer polls one read in flight, so that an answer can be in by the end of the step.
+4. A read that NIXL has failed fails its load at once. It stays in progress, which keeps its blocks, until its
+   `Fence` has ended.
+"""
+
+import contextlib
+import itertools
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from threading import Timer
+from typing import Protocol
+
+from kv_patches.connectors import abandoned_loads, load_failures
+from kv_patches.connectors.nixl import lease_field, releases
+from kv_patches.connectors.nixl.agent_locks import AgentLocks
+from kv_patches.connectors.nixl.fence import Descriptors, Fence
+from kv_patches.connectors.nixl.protocols import DONE, IN_PROGRESS, AgentName, NixlLoad, NixlWorker, RankKey
+from kv_patches.connectors.nixl.side_channel import ASK_AGAIN_SECONDS, Questions, address_of
+from kv_patches.runtime import Intervention, logger, state_of, wrap
+
+LAPSED = Intervention("lapsed_leases", "NIXL reads that were discarded because their KV was no longer held")
+FENCED = Intervention(
+    "fenced_reads", "Failed NIXL reads whose blocks stayed taken because they could still land"
+)
+TIMER_SECONDS = 0.25
+# The worker logs any state that is not NIXL's own as a failure.
+NOT_HELD, UNANSWERED = "KV_NO_LONGER_HELD", "LEASE_NOT_CONFIRMED"
+
+
+class _ReadingConnector(Protocol):
+    connector_worker: NixlWorker | None
+
+
+@dataclass
+class _Read:
+    number: int
+    request_id: str
+    load: NixlLoad
+    source: AgentName
+    rank: RankKey
+    descriptors: Descriptors
+    lease: lease_field.LeasedId | None
+    notification: bytes
+    is_in_flight: bool = True
+    outcome: str | Exception = IN_PROGRESS
+    """What the worker is told, once no fence is left."""
+    fence: Fence | None = None
+    is_reported: bool = False
+    questions: int = 0
+    next_question: float = 0
+
+
+class Reads:
+    def __init__(self, worker: NixlWorker) -> None:
+        self._worker, self._limit = worker, releases.load_limit(worker)
+        self._locks = state_of(worker, AgentLocks)
+        self._questions, self._numbers = Questions(), itertools.count()
+        self._posting: tuple[str, NixlLoad] | None = None
+        self._sources: dict[object, AgentName] = {}
+        """By NIXL's handle for a list of descriptors."""
+        self._reads: dict[object, _Read] = {}
+        self._in_flight: OrderedDict[object, None] = OrderedDict()
+        """The handles of the posted reads with a lease that have not landed, in the order of their turns."""
+        self._unanswered: dict[int, _Read] = {}
+        self._has_timer = self._was_polled = False
+        self.delivering: set[str] = set()
+        """The engines from which a read without a lease has landed since `time_limit` emptied this set."""
+        wrap(worker, "_read_blocks_for_req", self._post)
+        wrap(worker, "shutdown", self._shut_down)
+        # A worker that is built for a checkpoint has no agent until it is restored.
+        if hasattr(worker, "nixl_wrapper"):
+            self.wrap_agent()
+
+    def wrap_agent(self) -> None:
+        agent = self._worker.nixl_wrapper
+        self._locks.guard(agent)
+        wrap(agent, "prep_xfer_dlist", self._note_source)
+        wrap(agent, "release_dlist_handle", self._forget_source)
+        wrap(agent, "make_prepped_xfer", self._make)
+        wrap(agent, "transfer", self._transfer)
+        wrap(agent, "check_xfer_state", self._check)
+        wrap(agent, "release_xfer_handle", self._forget_read)
+
+    def _post(self, inner: Callable[[str, NixlLoad], None], req_id: str, meta: NixlLoad) -> None:
+        with self._locks.calling:
+            self._posting = req_id, meta
+            try:
+                inner(req_id, meta)
+            finally:
+                self._posting = None
+
+    def _note_source(self, inner: Callable[[AgentName], object], agent_name: AgentName) -> object:
+        descriptors = inner(agent_name)
+        self._sources[descriptors] = agent_name
+        return descriptors
+
+    def _forget_source(self, inner: Callable[[object], None], handle: object) -> None:
+        with self._locks.calling:
+            self._sources.pop(handle, None)
+            inner(handle)
+
+    def _make(
+        self,
+        inner: Callable[..., object],
+        operation: str,
+        local_xfer_side: object,
+        local_indices: Sequence[int],
+        remote_xfer_side: object,
+        remote_indices: Sequence[int],
+        notif_msg: bytes = b"",
+    ) -> object:
+        descriptors = Descriptors(operation, local_xfer_side, local_indices, remote_xfer_side, remote_indices)
+        if self._posting is None:
+            return inner(*descriptors, notif_msg=notif_msg)
+        request_id, load = self._posting
+        lease, source = lease_field.lease_of(load), self._sources.get(remote_xfer_side, "")
+        rank = releases.first_rank(self._worker, load.remote.engine_id) or 0
+        if lease is not None and not self._has_timer:
+            self._start_timer()
+        handle = inner(*descriptors, notif_msg=notif_msg if lease is None else b"")
+        self._reads[handle] = _Read(
+            next(self._numbers), request_id, load, source, rank, descriptors, lease, notif_msg
+        )
+        return handle
+
+    def _transfer(self, inner: Callable[[object], str], handle: object) -> str:
+        if (read := self._reads.get(handle)) is None:
+            return inner(handle)
+        if read.lease is not None:
+            self._in_flight[handle] = None
+        try:
+            return inner(handle)
+        except Exception as error:
+            self._end_flight(handle, read, error)
+            return IN_PROGRESS
+
+    def _check(self, inner: Callable[[object], str], handle: object) -> str:
+        with self._locks.calling:
+            self._was_polled = True
+            if (read := self._reads.get(handle)) is None:
+                return inner(handle)
+            if read.is_in_flight:
+                try:
+                    if (state := inner(handle)) == IN_PROGRESS:
+                        return state
+                except Exception as error:
+                    self._end_flight(handle, read, error)
+                else:
+                    self._end_flight(handle, read, state)
+            if read.fence is not None and self._may_still_land(read, read.fence):
+                return IN_PROGRESS
+            if read.lease is not None and read.number in self._unanswered:
+                self._confirm(read, read.lease.lease_id)
+            if isinstance(read.outcome, Exception):
+                raise read.outcome
+            return read.outcome
+
+    def _end_flight(self, handle: object, read: _Read, state: str | Exception) -> None:
+        read.is_in_flight = False
+        self._in_flight.pop(handle, None)
+        if state != DONE:
+            read.outcome, read.fence = state, Fence(self._worker.nixl_wrapper, read.source, read.descriptors)
+        elif read.lease is None:
+            read.outcome = DONE
+            self.delivering.add(read.load.remote.engine_id)
+        else:
+            self._unanswered[read.number] = read
+
+    def _may_still_land(self, read: _Read, fence: Fence) -> bool:
+        with self._locks.turn() as is_alone:
+            if is_alone and fence.has_ended(self._sources):
+                read.fence = None
+                return False
+        if not read.is_reported:
+            read.is_reported = True
+            FENCED.record("a read of request %r", read.request_id)
+            logger.warning(
+                "kv-patches: the load of request %r has failed with %r. Its blocks wait for the read's end.",
+                *(read.request_id, read.outcome),
+            )
+            load_failures.report(self._worker, read.request_id, read.load.local_block_ids)
+        return True
+
+    def _confirm(self, read: _Read, lease_id: str) -> None:
+        """The limit counts questions, so time for which this process was stopped does not count."""
+        address, now = address_of(read.load), time.monotonic()
+        if read.questions:
+            for number, is_held in self._questions.answers(address):
+                if answered := self._unanswered.pop(number, None):
+                    self._settle(answered, is_held)
+        if read.outcome != IN_PROGRESS or now < read.next_question:
+            return
+        if read.questions * ASK_AGAIN_SECONDS > self._limit:
+            del self._unanswered[read.number]
+            read.outcome = UNANSWERED
+        else:
+            read.questions, read.next_question = read.questions + 1, now + ASK_AGAIN_SECONDS
+            self._questions.ask(address, read.rank, read.number, lease_id)
+
+    def _settle(self, read: _Read, is_held: bool) -> None:
+        read.outcome, address = DONE if is_held else NOT_HELD, address_of(read.load)
+        if not is_held:
+            LAPSED.record("a read from %r", address)
+        elif read.notification:
+            try:
+                self._worker.nixl_wrapper.send_notif(read.source, notif_msg=read.notification)
+            except Exception as error:
+                logger.warning("kv-patches: %r will keep a read's blocks for the lease: %r", address, error)
+
+    def _forget_read(self, inner: Callable[[object], None], handle: object) -> None:
+        with self._locks.calling:
+            inner(handle)
+            if read := self._reads.pop(handle, None):
+                self._in_flight.pop(handle, None)
+                self._unanswered.pop(read.number, None)
+
+    def _poll(self, handle: object) -> None:
+        """The read keeps its outcome, and an error is raised again when the worker polls."""
+        with contextlib.suppress(Exception):
+            self._worker.nixl_wrapper.check_xfer_state(handle)
+
+    def between_layers(self, inner: Callable[..., None], *args: object, **kwargs: object) -> None:
+        """Polls reads in turn until one is still in flight. A read leaves the queue when it lands."""
+        inner(*args, **kwargs)
+        if not self._in_flight:
+            return
+        with self._locks.turn() as is_alone:
+            while is_alone and self._in_flight:
+                self._poll(handle := next(iter(self._in_flight)))
+                if handle in self._in_flight:
+                    self._in_flight.move_to_end(handle)
+                    break
+
+    def _start_timer(self) -> None:
+        timer = Timer(TIMER_SECONDS, self._on_timer)
+        timer.daemon = True
+        timer.start()
+        self._has_timer = True
+
+    def _on_timer(self) -> None:
+        try:
+            if not self._was_polled and (self._in_flight or self._unanswered):
+                self._poll_for_the_worker()
+        finally:
+            with self._locks.calling:
+                self._has_timer = self._was_polled = False
+                if self._questions.close_idle() or self._in_flight or self._unanswered:
+                    self._start_timer()
+
+    def _poll_for_the_worker(self) -> None:
+        from vllm.platforms import current_platform
+
+        if not self._worker.use_host_buffer:
+            # UCX may copy to the device in a poll. A handshake's thread does the same.
+            current_platform.set_device(self._worker.device_id)
+        for handle, read in self._reads.copy().items():
+            with self._locks.turn() as is_alone:
+                if is_alone and (handle in self._in_flight or read.number in self._unanswered):
+                    self._poll(handle)
+
+    def _shut_down(self, inner: Callable[[], None]) -> None:
+        with self._locks.calling:
+            self._in_flight.clear()
+            self._unanswered.clear()
+            self._questions.close()
+        inner()
+
+
+def reads_of(worker: NixlWorker) -> Reads:
+    return state_of(worker, Reads)
+
+
+def _poll_between_layers(connector: _ReadingConnector) -> None:
+    if connector.connector_worker is not None:
+        wrap(connector, "save_kv_layer", reads_of(connector.connector_worker).between_layers)
+
+
+def _wrap_restored_agents(worker: NixlWorker) -> None:
+    def restore(inner: Callable[[], None]) -> None:
+        inner()
+        reads_of(worker).wrap_agent()
+
+    wrap(worker, "checkpoint_restore", restore)
+
+
+def _prefer_answers_to_clocks(worker: NixlWorker) -> None:
+    def lapsed(inner: Callable[[set[str]], set[str]], done_recving: set[str]) -> set[str]:
+        """The worker goes by the time at which it polls, which a pause puts after the lease."""
+        loads = worker._recving_metadata
+        return inner(
+            {name for name in done_recving if name not in loads or lease_field.lease_of(loads[name]) is None}
+        )
+
+    wrap(worker, "_get_lease_lapsed_recvs", lapsed)
+
+
+HOOKS = (
+    *releases.on_each(
+        "worker",
+        reads_of,
+        "_read_blocks_for_req(req_id, meta)",
+        "add_remote_agent(...)",
+        "shutdown()",
+        "nixl_wrapper",
+        "_remote_agents",
+        "use_host_buffer",
+        "device_id",
+        "kv_transfer_config",
+    ),
+    *releases.on_each("connector", _poll_between_layers, "connector_worker", "save_kv_layer(...)"),
+    *releases.on_each("worker", _wrap_restored_agents, "checkpoint_restore(...)", when=releases.RESTORES),
+    *releases.on_each(
+        "worker",
+        _prefer_answers_to_clocks,
+        "_get_lease_lapsed_recvs(done_recving)",
+        "_recving_metadata",
+        when=releases.has("worker", "_get_lease_lapsed_recvs"),
+    ),
+    *releases.reporting_failures(),
+    *(
+        hook
+        for home in releases.HOMES
+        for hook in abandoned_loads.hooks(*releases.connector_of(home), when=home.when)
+    ),
+)
