@@ -13,6 +13,7 @@ from kv_patches.verify.harness.handoff.completions import CompletionCall
 from kv_patches.verify.harness.handoff.mooncake import RoutedMooncake
 from kv_patches.verify.harness.handoff.nixl import TO_PREFILL, RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP
+from tests.ut.routers.api_server import api_server
 
 pytestmark = pytest.mark.patch("worker.nixl-parameters", "worker.mooncake-parameters")
 KINDS = pytest.mark.parametrize("kind", RequestOutputKind, ids=lambda kind: kind.name)
@@ -25,14 +26,19 @@ class SpreadPrefill(RoutedNixl):
     def __init__(self):
         super().__init__()
         self.engines = [self.prefill, *(self.fleet.start("kv_producer", SETUP).server for _ in range(2))]
+        self.front = api_server(self.engines)
 
     def ask(self, kind, max_tokens=1):
         body = {**BODY, "max_tokens": max_tokens, "kv_transfer_params": TO_PREFILL}
-        return CompletionCall(iter(self.engines), body, output_kind=kind)
+        call = CompletionCall(self.front, body, output_kind=kind)
+        self.front.core.deliver()
+        return call
 
     def end(self, call, index):
         while not call.requests[index].is_finished():
-            self.engines[index].step()
+            name = call.requests[index].request_id
+            [engine] = [each for each in self.engines if name in each.scheduler.requests]
+            engine.step()
             call.streams[0].read()
 
     def assert_decoded_from(self, hand_off):
@@ -86,6 +92,7 @@ def test_an_abort_ends_the_answer_with_the_samples_that_had_ended(kind):
             for index in ended:
                 pair.end(call, index)
             call.abort()
+            pair.front.core.deliver()
             assert call.done
             reasons = {index: each.finish_reason for index, each in call.streams[0].endings.items()}
             assert reasons == {index: "length" if index in ended else "abort" for index in range(3)}

@@ -1,7 +1,4 @@
-"""Prefill and decode servers on the real engine core, for each kind of connector.
-
-The engines of a side stand for the DP ranks behind one API server.
-"""
+"""A prefill and a decode server on the real engine core, for each kind of connector."""
 
 import contextlib
 import itertools
@@ -10,6 +7,7 @@ from kv_patches.verify.harness.engine import free_blocks
 from kv_patches.verify.harness.handoff.nixl import TO_PREFILL
 from kv_patches.verify.harness.mooncake import fleet as mooncake
 from kv_patches.verify.harness.nixl import fleet as nixl
+from tests.ut.routers.api_server import api_server
 from tests.ut.routers.routers import DECODE, PREFILL
 
 ROLES = {PREFILL: "kv_producer", DECODE: "kv_consumer"}
@@ -31,16 +29,20 @@ class Deployment(contextlib.ExitStack):
                 for side, setups in schedule.engines.items()
             }
             on_error.pop_all()
-        self._turns = {side: itertools.cycle(servers) for side, servers in self.servers.items()}
+        self.api_servers = {side: api_server(servers) for side, servers in self.servers.items()}
 
-    def engines(self, side, pinned):
-        """The API server takes turns, as it does among engines with equal queues."""
-        return next(self._turns[side]) if pinned else self._turns[side]
+    def rank(self, side, pinned):
+        """The DP rank that a router names, if it does."""
+        return self.generator.randrange(len(self.servers[side])) if pinned else None
+
+    def deliver(self):
+        """The samples of a body need not reach an engine between the same two steps."""
+        for each in self.api_servers.values():
+            each.core.deliver(lambda: self.generator.random() < 0.85)
 
     def pair_up(self, pinned):
-        """The prefill engine, the prefill leg's `kv_transfer_params`, and the decode leg's if the router
-        makes them itself."""
-        return self.engines(PREFILL, pinned), TO_PREFILL, None
+        """The prefill leg's DP rank, its `kv_transfer_params`, and the decode leg's if a router makes them."""
+        return self.rank(PREFILL, pinned), TO_PREFILL, None
 
     def taken_blocks(self, side):
         schedulers = [server.scheduler for server in self.servers[side]]
@@ -76,15 +78,15 @@ class Mooncake(Deployment):
 
     def pair_up(self, pinned):
         """The decode leg names a prefill engine, so the router always chooses that."""
-        engine = self.engines(PREFILL, pinned=True)
-        [source] = [each for each in self._fleet.servers if each.server is engine]
+        rank = self.rank(PREFILL, pinned=True)
+        source = self._fleet.servers[rank]
         named = {"transfer_id": next(self._transfer_ids)}
         where = {
             "remote_engine_id": source.engine_id,
             "remote_bootstrap_addr": f"http://127.0.0.1:{source.port}",
         }
         return (
-            engine,
+            rank,
             {"do_remote_decode": True, "do_remote_prefill": False, **named},
             {"do_remote_decode": False, "do_remote_prefill": True, **named, **where},
         )

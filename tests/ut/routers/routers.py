@@ -48,10 +48,13 @@ class Router:
         """So the prefill server may hold blocks until its timeout."""
         self._breaks = client.breaks
 
-    def send(self, side, body, params, header=None, engine=None, **options):
-        engines = engine or self.deployment.engines(side, self.client.pinned)
+    def send(self, side, body, params, header=None, rank=None, **options):
+        server = self.deployment.api_servers[side]
+        options["data_parallel_rank"] = (
+            self.deployment.rank(side, self.client.pinned) if rank is None else rank
+        )
         body = {**body, "kv_transfer_params": params}
-        self.legs[side].append(CompletionCall(engines, body, header or self.name, **options))
+        self.legs[side].append(CompletionCall(server, body, header or self.name, **options))
         return self.legs[side][-1]
 
     def hang_up(self, side, call):
@@ -82,9 +85,9 @@ class Router:
 
     def prefill(self, body, **options):
         """Returns the prefill leg, and the `kv_transfer_params` for the decode leg."""
-        engine, sending, pulling = self.deployment.pair_up(self.client.pinned)
+        rank, sending, pulling = self.deployment.pair_up(self.client.pinned)
         body = {**body, "max_tokens": 1, "stream": False}
-        call = yield from self.ask(PREFILL, body, sending, engine=engine, **options)
+        call = yield from self.ask(PREFILL, body, sending, rank=rank, **options)
         abandoned, self.has_abandoned_a_hand_off = self.has_abandoned_a_hand_off, True
         yield from range(self.client.lag)
         self.has_abandoned_a_hand_off = abandoned
@@ -147,11 +150,11 @@ class LlmdMooncake(Router):
     """
 
     def serve(self):
-        engine, sending, pulling = self.deployment.pair_up(self.client.pinned)
+        rank, sending, pulling = self.deployment.pair_up(self.client.pinned)
 
         def prefill():
             yield from range(self.client.lag)
-            self.send(PREFILL, {**self.client.body, "max_tokens": 1, "stream": False}, sending, engine=engine)
+            self.send(PREFILL, {**self.client.body, "max_tokens": 1, "stream": False}, sending, rank=rank)
 
         self.background.append(prefill())
         return (yield from self.ask(DECODE, self.client.body, pulling))

@@ -192,6 +192,7 @@ def _play(deployment, exchanges, result):
                 now = next(clock)
                 for each in exchanges:
                     each.step(now)
+                deployment.deliver()
                 deployment.step(seconds)
 
     steps(QUICK_STEPS, STEP_S)

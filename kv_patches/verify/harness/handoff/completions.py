@@ -4,7 +4,6 @@ import asyncio
 import copy
 import itertools
 import json
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -46,24 +45,22 @@ class CompletionCall:
 
     def __init__(
         self,
-        server: Server | Iterator[Server],
+        server: Server,
         body: Body,
         request_header: str | None = None,
         output_kind: Any = None,
         **fields: Any,
     ) -> None:
-        """With data parallelism, `server` gives the engine for each request in turn.
+        """`request_header` is X-Request-Id, and `output_kind` is for a front end that chooses its own.
 
-        `request_header` is X-Request-Id. `output_kind` is for a front end that chooses its own. `fields`
-        are an `EngineCoreRequest`'s, for what the input processor would have made.
+        `fields` are an `EngineCoreRequest`'s, for what the input processor would have made.
         """
-        self._engines = server if isinstance(server, Iterator) else itertools.repeat(server)
+        self._server, self._rank = server, fields.get("data_parallel_rank")
         self._body = CompletionRequest(**json.loads(json.dumps(body)))
         prompts, name = self._body.prompt, f"cmpl-{request_header or next(_numbers)}"
         self.streams: list[_Stream] = []
         self.requests: list[Any] = []
         """The scheduler's."""
-        self._servers: list[Server] = []
         for index, prompt in enumerate([prompts] if isinstance(prompts[0], int) else prompts):
             self._send(f"{name}-{index}", prompt, output_kind, fields)
 
@@ -87,19 +84,18 @@ class CompletionCall:
             sample = copy.copy(request)
             if parent:
                 sample.request_id, sample.sampling_params = parent.get_child_info(index)
-            self._servers.append(server := next(self._engines))
-            self.requests.append(server.submit(sample, stream.collector, parent, index))
+            self.requests.append(self._server.submit(sample, stream.collector, parent, index))
 
     def abort(self) -> None:
-        for server, request in zip(self._servers, self.requests, strict=True):
-            server.abort(request.request_id)
+        for request in self.requests:
+            self._server.abort(request.request_id)
 
     def clean_up(self) -> None:
         """From 0.21, the API server does this after an unstreamed decode leg fails or loses its client."""
         from vllm.v1.engine.async_llm import AsyncLLM
 
         async def add(request: Any) -> None:
-            core = next(self._engines).core
+            core = self._server.core
             core.add_request(*core.preprocess_add_request(request))
 
         params = self._body.kv_transfer_params or {}
@@ -107,7 +103,7 @@ class CompletionCall:
         is_streamed = self.streams[0].collector.aggregate
         if notify and params.get("do_remote_prefill") and not is_streamed:
             client = SimpleNamespace(engine_core=SimpleNamespace(add_request_async=add))
-            asyncio.run(notify(client, self._body.request_id, params))
+            asyncio.run(notify(client, self._body.request_id, params, data_parallel_rank=self._rank))
 
     @property
     def done(self) -> bool:
