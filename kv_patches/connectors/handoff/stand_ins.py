@@ -15,9 +15,10 @@ Rules, for a request that asks to load, with any connector:
 import dataclasses
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakSet
 
 from kv_patches.connectors.handoff import fingerprint, prompts
 from kv_patches.connectors.handoff.check import LOAD
@@ -41,11 +42,18 @@ class _DecodeLeg(HandedRequest, Protocol):
     def update_block_hashes(self) -> None: ...
 
 
+_servers: WeakSet["StandIns"] = WeakSet()
+"""A connector's scheduler half knows neither its scheduler nor its requests."""
+
+
 class StandIns:
     def __init__(self, scheduler: Scheduler) -> None:
         self._config = config = scheduler.vllm_config
         self._ends: Any = state_of(scheduler, LocalPrefill).stand_ins
         self._hashing = prompts.media_hashing(config)
+        self.untold: WeakKeyDictionary[_DecodeLeg, str] = WeakKeyDictionary()
+        """The legs that were sent before their prefill server had answered, each with its `transfer_id`."""
+        _servers.add(self)
         settings = vars(config.model_config.hf_config).items()
         self._placeholders = {v for name, v in settings if _PLACEHOLDER.fullmatch(name) and type(v) is int}
 
@@ -53,7 +61,8 @@ class StandIns:
         params = request.kv_transfer_params
         # An error for an embedding request would stop the API server.
         if isinstance(params, dict) and params.get(LOAD) and request.sampling_params is not None:
-            state_of(request, _watchers).append(self)
+            if self._config.model_config.is_multimodal_model and isinstance(params.get("transfer_id"), str):
+                self.untold[request] = params["transfer_id"]
             offer = params.get(fingerprint.FIELD)
             if found := self.review(request, offer if offer and fingerprint.TYPE.accepts(offer) else {}):
                 source = params.get("transfer_id"), params.get("remote_engine_id"), request.arrival_time
@@ -130,15 +139,13 @@ def _rehash(request: _DecodeLeg, found: dict[int, Entry], own_name: str) -> None
     request.update_block_hashes()
 
 
-def _watchers(request: object) -> list[StandIns]:
-    """For `state_of`: that of the scheduler, if the request is a decode leg."""
-    return []
-
-
-def learn(request: Any, offer: Fingerprint) -> None:
-    """For a connector over which the prefill server's fingerprint comes only with the KV."""
-    for watcher in state_of(request, _watchers):
-        watcher.review(request, offer)
+def learn(offers: Mapping[str, Fingerprint]) -> None:
+    """By `transfer_id`, for a connector over which the prefill server's fingerprint comes with the KV."""
+    for server in _servers:
+        for request, transfer_id in list(server.untold.items()):
+            if transfer_id in offers:
+                del server.untold[request]
+                server.review(request, offers[transfer_id])
 
 
 def _watch(build: Callable[[], None], scheduler: Scheduler) -> None:
@@ -157,7 +164,7 @@ _SEAMS = (
     *members(releases.REQUEST, "arrival_time", "cache_salt", "block_hashes", "update_block_hashes()"),
     "vllm.config.vllm:VllmConfig.ec_transfer_config",
     "vllm.config.ec_transfer:ECTransferConfig.is_ec_consumer",
-    "vllm.config.model:ModelConfig.hf_config",
+    *members("vllm.config.model:ModelConfig", "hf_config", "is_multimodal_model"),
 )
 
 PATCH = Patch(

@@ -13,7 +13,8 @@ from typing import Any, Protocol
 
 from kv_patches.connectors.handoff import fingerprint
 from kv_patches.connectors.handoff.fingerprint import FIELD, Fingerprint
-from kv_patches.connectors.mooncake import pull_fields
+from kv_patches.connectors.mooncake import listed_media, pull_fields
+from kv_patches.connectors.mooncake.listed_media import Listings, ListingSocket
 from kv_patches.connectors.mooncake.pull_fields import MODULE, WORKER
 from kv_patches.connectors.mooncake.refusing_socket import AnsweringWorker, RefusingSocket, RouterSocket
 from kv_patches.connectors.refusals import REFUSED
@@ -42,6 +43,8 @@ _of_step: ContextVar[ByRequest] = ContextVar("of_step")
 """The tasks that a step starts inherit it."""
 _refused: ContextVar[set[str]] = ContextVar("refused")
 """Set in the prefill worker's task that answers a pull."""
+_listings: ContextVar[Listings] = ContextVar("listings")
+"""So is this."""
 
 
 def attach(metadata: object, fingerprints: ByRequest) -> None:
@@ -84,8 +87,9 @@ async def _answer(
 ) -> None:
     refused: set[str] = set()
     _refused.set(refused)
+    _listings.set(listings := Listings())
     if getattr(meta, FIELD, None):
-        sock = RefusingSocket(worker, sock, refused, _REFUSAL)
+        sock = RefusingSocket(worker, ListingSocket(worker, sock, listings), refused, _REFUSAL)
     await inner(identity, sock, meta)
 
 
@@ -99,6 +103,8 @@ def _compare(
     for request_id, send in ready_reqs:
         transfer_id, blocks = agent_meta.req_blocks[request_id]
         offer, need = offers.get(send.p_req_id), needs.get(request_id)
+        if offer and need and listed_media.is_news(offer, need):
+            _listings.get()[transfer_id] = offer
         if offer and need and any(blocks) and (reason := fingerprint.mismatch(offer, need)):
             logger.warning("kv-patches: refused the pull of request %r: %s", request_id, reason)
             if worker.tp_rank == 0 and agent_meta.remote_tp_rank == 0:
@@ -130,4 +136,4 @@ _SEAMS = (
     "SendBlockMeta.p_req_id",
     *members("MooncakeXferMetadata", "req_blocks", "remote_tp_rank"),
 )
-HOOKS = (Hook(MODULE, _apply, _SEAMS), pull_fields.add_field(FIELD, ByRequest, _needs))
+HOOKS = (Hook(MODULE, _apply, _SEAMS), pull_fields.add_field(FIELD, ByRequest, _needs), listed_media.HOOK)
