@@ -36,7 +36,7 @@ def is_luck(client):
     # The first attempt has released the blocks that the next one reads.
     is_late = client["repeated"]
     # Every prompt reads the KV of one of them.
-    return is_late or client["list"]
+    return is_late or client["mixed"]
 
 
 def complaints(stock, patched):
@@ -83,7 +83,8 @@ def _main(arguments):
         importlib.import_module("vllm_ascend.patch.platform")  # It must come before vLLM's schedulers.
     from tests.ut.routers import schedules
 
-    logging.getLogger("vllm").handlers[:] = [logging.NullHandler()]
+    for name in ("vllm", "vllm_ascend", "asyncio"):
+        logging.getLogger(name).handlers[:] = [logging.NullHandler()]
     seeds = range(int(first), int(end))
     plans = [schedules.schedule(route, seed) for route in routes or schedules.ROUTES for seed in seeds]
     gc.freeze()

@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+from collections import defaultdict
 
-from kv_patches.verify.harness.engine import free_blocks
+from kv_patches.verify.harness.engine import HIDDEN_SIZE, free_blocks
 from kv_patches.verify.harness.handoff.nixl import TO_PREFILL
 from kv_patches.verify.harness.mooncake import fleet as mooncake
 from kv_patches.verify.harness.nixl import fleet as nixl
+from kv_patches.verify.harness.server import model
 from tests.ut.routers.api_server import api_server
 from tests.ut.routers.routers import DECODE, PREFILL
 
@@ -19,7 +21,7 @@ class Deployment(contextlib.ExitStack):
 
     def __init__(self, schedule, generator):
         super().__init__()
-        self.generator = generator
+        self.generator, self._used = generator, defaultdict(set)
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
             self.policy = schedule.policy
@@ -41,8 +43,21 @@ class Deployment(contextlib.ExitStack):
             each.core.deliver(lambda: self.generator.random() < 0.85)
 
     def pair_up(self, pinned):
-        """The prefill leg's DP rank, its `kv_transfer_params`, and the decode leg's if a router makes them."""
+        """The prefill leg's DP rank, its `kv_transfer_params`, and any that the decode leg gets."""
         return self.rank(PREFILL, pinned), TO_PREFILL, None
+
+    def overwrite_freed_blocks(self):
+        """As other traffic may at any time. So a read that comes after the release cannot be lucky."""
+        for server in self.servers[PREFILL]:
+            pool, [layer] = server.scheduler.kv_cache_manager.block_pool, server.executor.ranks[0].model.stack
+            taken = {block.block_id for block in pool.blocks if block.ref_cnt}
+            self._used[server] |= taken
+            if (freed := self._used[server] - taken) and not server.core.batch_queue:
+                self._used[server] = taken
+                pool.evict_blocks(freed)
+                slots = [block * layer.block_size + at for block in freed for at in range(layer.block_size)]
+                tokens = [[0] * HIDDEN_SIZE for _ in slots]
+                layer.run(model.Row(range(len(slots)), 0, list(freed), slots, None), tokens)
 
     def taken_blocks(self, side):
         schedulers = [server.scheduler for server in self.servers[side]]

@@ -113,7 +113,7 @@ class _Exchange:
                 self.router.background.remove(task)
 
     def result(self, spared):
-        legs = self.router.legs[DECODE]
+        legs, prompt = self.router.legs[DECODE], self.client.body["prompt"]
         requests = self.answer.requests if self.answer else ()
         return {
             "outcome": "wrong" if any(map(_has_a_wrong_token, legs)) else self.outcome or "hangs",
@@ -122,7 +122,7 @@ class _Exchange:
             "samples": len(requests),
             "repeated": self.router.has_repeated_a_hand_off,
             "abandoned": self.router.has_abandoned_a_hand_off,
-            "list": isinstance(self.client.body["prompt"][0], list),
+            "mixed": isinstance(prompt[0], list) and prompt[0] != prompt[1],
             "legs": [len(each) for each in self.router.legs.values()],
         }
 
@@ -194,6 +194,7 @@ def _play(deployment, exchanges, result):
                     each.step(now)
                 deployment.deliver()
                 deployment.step(seconds)
+                deployment.overwrite_freed_blocks()
 
     steps(QUICK_STEPS, STEP_S)
     result["needs_a_timeout"] = not is_over()
