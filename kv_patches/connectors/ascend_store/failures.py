@@ -5,7 +5,7 @@ any. A step whose load has failed still saves what it computes from that load. A
 receiving thread. The scheduler waits for each lookup without a limit.
 
 Rules:
-1. A load fails as a whole, as `stores.gets` says.
+1. A load fails as a whole, as `stores.gets` says. One that has timed out keeps its blocks: `late_gets`.
 2. A lookup that is late is a miss, and a store that has gone is left alone: `stores.lookups` and `outages`.
 3. What is computed from a synchronous load is stored only once the load is known to have succeeded on
    every rank, as `late_puts` says.
@@ -14,11 +14,11 @@ Rules:
 import copy
 from collections.abc import Callable
 from types import ModuleType
-from typing import Protocol
+from typing import Any, Protocol
 
 from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_store import late_puts, releases
-from kv_patches.connectors.stores import gets, lookups, outages
+from kv_patches.connectors.stores import gets, late_gets, lookups, outages
 from kv_patches.connectors.stores.engine import JOB_SEAMS, StoreJob, StoreMetadata
 from kv_patches.runtime import (
     ASCEND,
@@ -39,7 +39,7 @@ _CLIENTS = {"batch_get_into_multi_buffers": gets.any_negative, "batch_get_into_l
 
 
 class _PoolWorker(Protocol):
-    m_store: object
+    m_store: Any
     kv_recv_thread: gets.LoadingThread | None
     use_layerwise: bool
     load_async: bool
@@ -83,12 +83,14 @@ class _PoolLoads:
 
 
 def _watch_gets(worker: _PoolWorker) -> None:
-    backend = vars(worker.m_store)
+    backend, set_device = vars(worker.m_store), worker.m_store.set_device
     if "_invalid_block_ids" in vars(worker):
+        late_gets.follow(worker.m_store, "get", set_device)
         gets.watch(worker.m_store, "get", gets.any_but_zero)
     # In the first releases the backend keeps its client's results to itself.
     elif names := [name for name in _CLIENTS if hasattr(backend.get("store"), name)]:
         backend["store"] = Forwarder(backend["store"])
+        late_gets.follow(backend["store"], names[0], set_device)
         gets.watch(backend["store"], names[0], _CLIENTS[names[0]])
     else:
         logger.warning("kv-patches: %s does not say when a load fails", type(worker.m_store).__name__)
@@ -135,7 +137,7 @@ PATCH = Patch(
                 f"{_WORKER}._get_effective_group_block_size(group_id) | {_WORKER}.grouped_block_size"
                 f" | {_WORKER}.block_size",
                 f"{_WORKER}._invalid_block_ids | {releases.BACKEND}.store",
-                *members(releases.BACKEND, "get(...)", "exists(keys)", "put(keys, ...)"),
+                *members(releases.BACKEND, "get(...)", "exists(keys)", "put(keys, ...)", "set_device()"),
                 f"{_WORKER}.kv_recv_thread",
                 *members(_THREAD, "_handle_request(req_meta)", "set_finished_request(req_id)"),
             ),

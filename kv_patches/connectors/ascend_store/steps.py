@@ -22,7 +22,7 @@ def _start(scheduler: Scheduler, connector: steps.StoreConnector) -> None:
     by_layer = bool(vars(store)["use_layerwise"])
     steps.StoreSteps(scheduler, store, by_layer)
     if not by_layer:
-        steps.end_hits_on_a_block(scheduler, store)
+        steps.end_hits_on_a_block(scheduler, store, cuts_a_block=False)
 
 
 def _in_every_group(skips: Callable[..., bool], _: object, *args: object, **kwargs: object) -> bool:

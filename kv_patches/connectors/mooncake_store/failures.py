@@ -4,7 +4,7 @@ Cause: a failed get is reported in part, or on 0.21 not at all. A load that rais
 The scheduler waits for each lookup without a limit.
 
 Rules:
-1. A load fails as a whole, as `stores.gets` says.
+1. A load fails as a whole, as `stores.gets` says. One that has timed out keeps its blocks: `late_gets`.
 2. A lookup that is late is a miss, and a store that has gone is left alone: `stores.lookups` and `outages`.
 3. A step saves nothing that it computes from another connector's synchronous load, which may have failed.
    The request's next chunk saves it, if there is one.
@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 from kv_patches.connectors import load_failures, saves
 from kv_patches.connectors.mooncake_store import releases
-from kv_patches.connectors.stores import gets, lookups, outages, sync_loads
+from kv_patches.connectors.stores import gets, late_gets, lookups, outages, sync_loads
 from kv_patches.connectors.stores.engine import JOB_SEAMS, StoreJob
 from kv_patches.runtime import VLLM, Forwarder, Hook, Message, Patch, Sign, logger, members, own_class, wrap
 from kv_patches.scheduler.protocols import Scheduler
@@ -80,19 +80,24 @@ def _refuse_shared_states(module: ModuleType) -> None:
     wrap(own_class(module, _WORKER), "__init__", _check_keys)
 
 
-def _follow_outages(init: Callable[..., None], worker: object, *args: object, **kwargs: object) -> None:
+def _follow_client(init: Callable[..., None], worker: object, *args: object, **kwargs: object) -> None:
     init(*args, **kwargs)
     client = Forwarder(vars(worker)["store"])
     outages.StoreOutages(client, "batch_is_exist", "batch_put_from_multi_buffers", outages.RPC_FAILED)
+    late_gets.follow(client, "batch_get_into_multi_buffers")
     for owner in filter(None, (worker, vars(worker).get("store_service"))):
         vars(owner)["store"] = client
 
 
-def _during_outages(module: str, when: Sign) -> Hook:
+def _client_hook(module: str, when: Sign) -> Hook:
     def apply(imported: ModuleType) -> None:
-        wrap(own_class(imported, _WORKER), "__init__", _follow_outages)
+        wrap(own_class(imported, _WORKER), "__init__", _follow_client)
 
-    seams = (*members(_WORKER, "__init__(...)", "store"), f"{_WORKER}.store_service | {_WORKER}.store")
+    seams = (
+        *members(_WORKER, "__init__(...)", "store"),
+        f"{_WORKER}.store_service | {_WORKER}.store",
+        f"{_THREAD}.set_finished_request(req_id)",
+    )
     return Hook(module, apply, seams, when)
 
 
@@ -148,8 +153,8 @@ PATCH = Patch(
         ),
         lookups.hook(releases.WORKER_MODULE, when=~releases.BOUNDS_LOOKUPS),
         *load_failures.hooks(f"{releases.STORE}.connector", releases.NAME, ~releases.REPORTS_EVERY_FAILURE),
-        _during_outages(releases.WORKER_MODULE, ~releases.WAS_RENAMED),
-        _during_outages(releases.RENAMED_WORKER_MODULE, releases.WAS_RENAMED),
+        _client_hook(releases.WORKER_MODULE, ~releases.WAS_RENAMED),
+        _client_hook(releases.RENAMED_WORKER_MODULE, releases.WAS_RENAMED),
         _beside_sync_loads(releases.CONNECTOR, ~releases.WAS_RENAMED),
         _beside_sync_loads(releases.RENAMED_CONNECTOR, releases.WAS_RENAMED),
     ),

@@ -20,7 +20,7 @@ def _start(scheduler: Scheduler, connector: steps.StoreConnector) -> None:
 def _mend_whole_hits(scheduler: Scheduler, connector: steps.StoreConnector) -> None:
     # With EAGLE, the lookup itself drops the last block of a hit.
     if not vars(scheduler)["use_eagle"]:
-        steps.end_hits_on_a_block(scheduler, connector.connector_scheduler)
+        steps.end_hits_on_a_block(scheduler, connector.connector_scheduler, cuts_a_block=True)
 
 
 PATCH = Patch(

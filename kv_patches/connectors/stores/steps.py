@@ -8,8 +8,8 @@ The connector has its own copy of each request's block table, token count and st
 3. A hit counts only if the scheduler has taken it in this step. One that it has taken is loaded.
    A request that may not read the prefix cache, as for prompt logprobs, has no hit in the store either.
 4. A request has resumed when the step says so, even in the step that announces its preemption.
-5. A window or a recurrent state is stored for the end of a block, so that is where a hit ends. A state
-   is saved only if a step has ended there.
+5. A window or a recurrent state is stored for the end of a block, so a hit ends there, or needs nothing
+   more than one that does. A state is saved only if a step has ended there.
 """
 
 import copy
@@ -168,17 +168,29 @@ class _WithoutLastToken(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return self.__wrapped__.prompt_token_ids[: self.num_tokens]
 
 
-def end_hits_on_a_block(scheduler: Scheduler, store: StoreScheduler) -> None:
-    """The last token is always computed. Stock finds a hit that includes it, and then cuts the hit short."""
-    size = min(releases.block_sizes(scheduler))
+def end_hits_on_a_block(scheduler: Scheduler, store: StoreScheduler, cuts_a_block: bool) -> None:
+    """The last token is always computed. Stock finds a hit that includes it, and then cuts the hit short.
+
+    It cuts a block or one token. What is left needs a recurrent state that the store has not been asked for,
+    and may need an earlier block of a window.
+    """
+    size, groups = min(releases.block_sizes(scheduler)), releases.window_groups(scheduler).values()
+
+    def needs_more(length: int) -> bool:
+        return cuts_a_block or any(
+            releases.is_kind(group, "Mamba")
+            or group.get_num_skipped_tokens(length - 1) // group.block_size
+            < group.get_num_skipped_tokens(length) // group.block_size
+            for group in groups
+        )
 
     def match(look_up: Callable[[object], object], request: Request) -> object:
-        if request.num_tokens % size:
+        if size == 1 or request.num_tokens % size or not needs_more(request.num_tokens):
             return look_up(request)
         # With one token fewer, a hit that is a whole number of blocks is never cut.
-        return look_up(_WithoutLastToken(request) if size > 1 else request)
+        return look_up(_WithoutLastToken(request))
 
-    if releases.window_groups(scheduler):
+    if groups:
         wrap(store, "get_num_new_matched_tokens", match)
 
 

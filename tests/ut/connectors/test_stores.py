@@ -3,13 +3,14 @@
 import importlib.util
 import pickle
 import pickletools
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from kv_patches.connectors.mooncake_store import releases
-from kv_patches.connectors.stores import lookups, outages
+from kv_patches.connectors.stores import late_gets, lookups, outages
 from kv_patches.runtime import wrap
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.jobs import Job
@@ -82,6 +83,48 @@ def test_a_load_that_raises_is_reported_and_the_next_one_runs():
     assert simulation.run().loaded_blocks == 2
 
 
+def stall_gets(simulation, monkeypatch, sleep):
+    store = simulation.store
+    store.stalled_reads = []
+    monkeypatch.setattr(late_gets, "time", SimpleNamespace(monotonic=lambda: store.stalled_s, sleep=sleep))
+
+
+@pytest.mark.parametrize("policy", ["recompute", "fail"])
+def test_a_get_that_lands_after_its_timeout_spoils_no_request_and_its_blocks_return(policy, monkeypatch):
+    """The last request would run in the load's blocks. The path is still stalled at the first repeat."""
+    jobs = FIRST, Job("b", TEXT[:9], 1, arrives=8), Job("c", TEXT[20:33], 6, arrives=14)
+    with prepare(
+        Store, replace(IN_ORDER, pool=5), *jobs, policy=policy, extra=ASYNC_LOADS, ticks=(0,)
+    ) as simulation:
+        sleeps, is_back = [], threading.Event()
+        stall_gets(
+            simulation,
+            monkeypatch,
+            lambda seconds: sleeps.append(seconds) or len(sleeps) == 1 or is_back.wait(30),
+        )
+        while simulation.tick < 17:
+            simulation.step()
+        assert simulation.store.stalled_reads
+        simulation.store.end_stall()
+        is_back.set()
+        for thread in threading.enumerate():
+            if thread.name == "kv-patches-late-get":
+                thread.join(30)
+        assert simulation.run().errors == ({"b"} if policy == "fail" else set())
+
+
+@loads_in_the_step
+def test_a_step_whose_get_has_timed_out_waits_until_a_repeat_of_it_has_ended(monkeypatch):
+    jobs = FIRST, Job("b", TEXT[:9], 1, arrives=8), Job("c", TEXT[20:33], 6, arrives=10)
+    with prepare(Store, replace(IN_ORDER, pool=5), *jobs, policy="fail", ticks=(0,)) as simulation:
+        store = simulation.store
+        stall_gets(simulation, monkeypatch, lambda seconds: store.stalled_s >= 180 and store.end_stall())
+        while simulation.tick < 13:
+            simulation.step()
+        store.end_stall()
+        assert simulation.run().errors == {"b"}
+
+
 def test_nothing_that_rests_on_another_connectors_failed_load_is_stored():
     cases.failed_load_of_another_connector(Store)
 
@@ -141,6 +184,24 @@ def test_a_consumer_loads_again_when_it_resumes():
 def test_a_prompt_that_is_stored_to_its_last_token_is_answered_rightly_by_a_window():
     first, again = Job("a", TEXT[:16], 2), Job("b", TEXT[:16], 2, arrives=10)
     assert prepare(Store, HYBRID, first, again).run().loaded_blocks
+
+
+@needs_groups
+@loads_in_the_step
+@pytest.mark.parametrize("extra", [(), ASYNC_LOADS], ids=["default", "async-loads"])
+@pytest.mark.parametrize(("window", "hit"), [(4, 15), (5, 12), (6, 15), (8, 15), (9, 12)])
+def test_a_whole_hit_loses_a_block_only_if_its_last_token_would_read_outside_the_window(window, hit, extra):
+    setup = replace(IN_ORDER, windows=(None, window))
+    jobs = Job("a", TEXT[:16], 2), Job("b", TEXT[:16], 2, arrives=10)
+    simulation, hits = prepare(Store, setup, *jobs, extra=extra), []
+
+    def admit(inner, request, blocks, num_external_tokens):
+        hits.append(num_external_tokens)
+        inner(request, blocks, num_external_tokens)
+
+    wrap(simulation.cache, "update_state_after_alloc", admit)
+    simulation.run()
+    assert max(hits) == hit
 
 
 @pytest.mark.skipif(before("0.23"), reason="the simulation has no prefix caching of Mamba states there")

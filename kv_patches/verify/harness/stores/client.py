@@ -8,7 +8,7 @@ from random import Random
 from kv_patches.verify.harness.cache.simulation import CacheOptions
 from kv_patches.verify.harness.stores.threads import is_transfer_thread, pause_until
 
-NO_SPACE, NOT_FOUND, RPC_FAILED = -200, -704, -900
+NO_SPACE, NOT_FOUND, TRANSFER_FAILED, RPC_FAILED = -200, -704, -800, -900
 Spans = list[list[int]]
 
 
@@ -26,6 +26,9 @@ class ScriptedMooncake:
         self.thawed = threading.Event()
         """While it is clear, no lookup of the scheduler is answered."""
         self.thawed.set()
+        self.stalled_reads: list[tuple[list[str], Spans, Spans]] | None = None
+        """While it is a list, each get gives up after a minute and leaves its reads there."""
+        self.stalled_s = 0.0
         self.loaded = self.failed_loads = self.lookups = 0
         self._options, self._luck, self._clock = options, luck, clock
 
@@ -63,6 +66,10 @@ class ScriptedMooncake:
     def batch_get_into_multi_buffers(self, keys: list[str], buffers: Spans, sizes: Spans) -> list[int]:
         self._take_time()
         self.failed_loads += 1
+        if self.stalled_reads is not None:
+            self.stalled_reads.append((keys, buffers, sizes))
+            self.stalled_s += 60
+            return [TRANSFER_FAILED] * len(keys)
         results = list(self._results(len(keys), self._options.failing_loads, NOT_FOUND))
         for index, key in enumerate(keys):
             if results[index] or key not in self.values:
@@ -75,6 +82,11 @@ class ScriptedMooncake:
                 value = value[size:]
         self.failed_loads -= min(results, default=0) >= 0
         return results
+
+    def end_stall(self) -> None:
+        reads, self.stalled_reads = self.stalled_reads, None
+        for read in reads or ():
+            self.batch_get_into_multi_buffers(*read)
 
     def _take_time(self) -> None:
         due = self._clock() + self._luck.choice(self._options.ticks)
