@@ -7,7 +7,8 @@ Rules:
 1. A copy that fails or is refused is reported once, as any other. A load is reported as failed.
 2. What a failed save has written is never offered. Up to 0.20 a worker has no way to say that it failed,
    so its assertion stands.
-3. Nor is any save that was under way when a load failed, since it may have read that load's blocks.
+3. Nor is any save that was under way when a load failed, on a server that makes loads within a step. It may
+   have read that load's blocks. No save reads those of an asynchronous load.
    Up to 0.20 a preemption ends a request's saves at once, so they are discarded if a step in flight loads.
 4. `load_budget.py` has the rules for the connector's own loads within a step.
 """
@@ -35,6 +36,7 @@ from kv_patches.connectors.stores import sync_loads
 from kv_patches.runtime import VLLM, Hook, Message, Patch, defines, logger, members, own_class, state_of, wrap
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.protocols import Scheduler, SchedulerOutput
+from kv_patches.scheduler.waiting import Offer
 
 FAILED = "kv_patches_failed_jobs"
 """On a worker's metadata: the saves among its completed jobs that have failed."""
@@ -108,12 +110,26 @@ class _OutputWithFailures(Protocol):
     kv_connector_worker_meta: object
 
 
+class _SyncLoadWatch:
+    """Whether any of a scheduler's connectors has ever offered a load within a step."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.has_seen_one = False
+        wrap(scheduler.connector, "get_num_new_matched_tokens", self._match)
+
+    def _match(self, match: Callable[[], Offer]) -> Offer:
+        tokens, is_async = match()
+        self.has_seen_one |= bool(tokens) and not is_async
+        return tokens, is_async
+
+
 class DiscardedSaves:
     """For one scheduler: the keys whose save ends as a failure, whatever the workers say of it."""
 
     def __init__(self, scheduler: Scheduler, connector: OffloadConnector) -> None:
         self._planner = connector.connector_scheduler
         self._keys: set[OffloadKey] = set()
+        self._sync_loads = _SyncLoadWatch(scheduler)
         wrap(self._planner, "update_connector_output", self._note_failures)
         wrap(self._planner, "build_connector_meta", self._build)
         self._by_job = engine.reports_by_job(self._planner)
@@ -136,7 +152,7 @@ class DiscardedSaves:
         self, update: Callable[[_OutputWithFailures], None], connector_output: _OutputWithFailures
     ) -> None:
         reports = connector_output.kv_connector_worker_meta
-        if connector_output.invalid_block_ids:
+        if connector_output.invalid_block_ids and self._sync_loads.has_seen_one:
             self._keys.update(*self._open_saves())
         elif reports is not None and (failed := getattr(reports, FAILED, None)):
             jobs = engine.open_jobs(self._planner)
@@ -166,11 +182,12 @@ class DiscardedSaves:
 
 def _use_own_failures(scheduler: Scheduler, connector: OffloadConnector) -> None:
     """From 0.34 the connector keeps the first two rules, and has a mark for a job that has failed."""
-    planner = connector.connector_scheduler
+    planner, watch = connector.connector_scheduler, _SyncLoadWatch(scheduler)
 
     def note(update: Callable[[_OutputWithFailures], None], connector_output: _OutputWithFailures) -> None:
-        for job in engine.open_jobs(planner).values() if connector_output.invalid_block_ids else ():
-            job.failed |= job.is_store
+        if connector_output.invalid_block_ids and watch.has_seen_one:
+            for job in engine.open_jobs(planner).values():
+                job.failed |= job.is_store
         update(connector_output)
 
     wrap(planner, "update_connector_output", note)
@@ -187,7 +204,7 @@ def _patch_metadata(module: ModuleType) -> None:
 _ASSERTS_SUCCESS = ~defines(f"{engine.COMMON}:OffloadingWorkerMetadata.failed_jobs")
 _COPIER = f"{releases.CONNECTORS}.offloading.worker:OffloadingWorker"
 _PLANNER_SEAMS = (
-    f"{CONNECTOR}.connector_scheduler",
+    *members(CONNECTOR, "connector_scheduler", "get_num_new_matched_tokens(...)"),
     f"{PLANNER}.update_connector_output(connector_output)",
     *members("vllm.v1.outputs:KVConnectorOutput", "invalid_block_ids", "kv_connector_worker_meta"),
 )

@@ -96,3 +96,11 @@ def test_a_recurrent_state_is_loaded_before_the_step_that_goes_on_from_it():
     setup = replace(SETUP, recurrent=True, prefix_caching=True)
     scenario = Scenario(setup, (FIRST, AGAIN), resets=(7,))
     assert OffloadingSimulation(scenario, CacheOptions(extra=WITHIN_A_STEP)).run().loaded_blocks
+
+
+def test_a_failed_asynchronous_load_of_another_connector_discards_no_save():
+    failing = job("c", 9, 1, Transfers(Load(8, fails_on=(0,))))
+    assert (
+        prepare(FIRST, failing, replace(AGAIN, arrives=20), ticks=(6,), beside_peer=True).run().loaded_blocks
+        == 3
+    )
