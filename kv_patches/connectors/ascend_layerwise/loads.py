@@ -6,17 +6,20 @@
 2. Under the policy `fail`, a load fails when nobody has had its request for a time, as `heartbeats` says.
    It is not finished, since nothing can stop a late write. Its blocks stay taken until the signals come.
 3. Under `recompute` it waits for them: the request would leave blocks of its prefix hit to that write.
+4. A load finishes at the signals under its own name, as `attempts` says. Those under the shared id do not say
+   which attempt they are for, so they finish the loads under that id only when there is one for each.
 """
 
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from kv_patches.connectors import abandoned_loads, ascend_timeouts, load_failures
-from kv_patches.connectors.ascend_layerwise import heartbeats, signals
+from kv_patches.connectors.ascend_layerwise import attempts, heartbeats, signals
 from kv_patches.connectors.ascend_layerwise.heartbeats import timeout
 from kv_patches.connectors.ascend_layerwise.signals import WORKER
 from kv_patches.runtime import Forwarder, Hook, logger, members, own_class, state_of, wrap
@@ -27,6 +30,7 @@ _MAY_WRITE = object()
 
 class _PushedLoad(Protocol):
     local_block_ids: list[list[int]]
+    do_virtual: bool
 
 
 class _PushedLoads(Protocol):
@@ -41,12 +45,18 @@ class _SignalListener(Protocol):
 class _PushedToWorker(Protocol):
     vllm_config: Any
     kv_recv_layer_thread: _SignalListener
+    request_map: dict[str, str]
 
 
-class _Load(NamedTuple):
+@dataclass(eq=False)
+class _Load:
     request_id: str
     groups: list[list[int]]
+    names: list[str]
+    """The shared id, and its own name if it has one."""
     started_at: float
+    written_until: float = 0
+    has_failed: bool = False
 
 
 def _notices(listener: object) -> deque[tuple[object, str]]:
@@ -62,6 +72,16 @@ class _SignalSocket(Forwarder):
         self._listener, self._socket = listener, socket
         self._notices = state_of(listener, _notices)
         self._failed: set[str] = set()
+        wrap(
+            listener,
+            "update_done_task" if hasattr(listener, "update_done_task") else "update_task",
+            self._count,
+        )
+
+    def _count(self, count: Callable[[str], None], req_id: str) -> None:
+        count(req_id)
+        if req_id not in self._listener.task_tracker:
+            self._notices.append((signals.DONE, req_id))
 
     def recv_multipart(self) -> list[bytes]:
         import msgspec
@@ -73,7 +93,8 @@ class _SignalSocket(Forwarder):
                 case [signals.HANDSHAKE, str(kind), list(names)]:
                     self._notices.extend((kind, str(name)) for name in names)
                 case [signals.DONE | signals.FAILED as kind, str(name), *rest]:
-                    self._on_signal(kind, name, str(rest[-1:] and rest[-1]))
+                    sender = str(rest[-1]) if rest else ""
+                    self._on_signal(kind, name := attempts.name_in(sender) or name, sender)
                     return [*frames[:-1], msgspec.msgpack.encode((signals.DONE, name, *rest))]
                 case _:
                     return frames
@@ -90,72 +111,86 @@ class _SignalSocket(Forwarder):
 
 
 class _AwaitedLoads:
-    """One decode rank's, by the id that the signals use."""
+    """One decode rank's."""
 
     def __init__(self, worker: _PushedToWorker) -> None:
         self._worker = worker
         self._ends_request = worker.vllm_config.kv_transfer_config.kv_load_failure_policy == "fail"
-        self._loads: dict[str, _Load] = {}
-        self._deadlines: dict[str, float] = {}
+        self._by_name: dict[str, list[_Load]] = {}
+        self._done_signals: Counter[str] = Counter()
+        self._signalled: list[_Load] = []
+        self._deadlines: dict[_Load, float] = {}
         """The earliest first. A load has none while only the proxy vouches for it."""
-        self._written_until: dict[str, float] = {}
-        self._withheld: set[str] = set()
 
     def start(self, metadata: _PushedLoads) -> None:
-        for request_id, load in metadata.requests.items():
+        for request_id, given in metadata.requests.items():
             # The scheduler waits for no load of no blocks.
-            if load.local_block_ids:
-                self._loads[name := signals.shared_id(request_id)] = _Load(
-                    request_id, load.local_block_ids, time.monotonic()
-                )
-                self._renew(name)
+            if given.local_block_ids and not given.do_virtual:
+                self._await(request_id, given)
         for request_id, is_open in heartbeats.proxy_calls(metadata):
-            if is_open:
-                self._deadlines.pop(signals.shared_id(request_id), None)
-            else:
-                self._renew(signals.shared_id(request_id))
+            for load in self._by_name.get(signals.shared_id(request_id), ()):
+                if load.request_id == request_id and is_open:
+                    self._deadlines.pop(load, None)
+                elif load.request_id == request_id:
+                    self._renew(load)
 
-    def poll(self, loaded: set[str]) -> set[str]:
+    def _await(self, request_id: str, given: _PushedLoad) -> None:
+        """In place of the worker, which has room for one load under each shared id."""
+        names = list(filter(None, (signals.shared_id(request_id), attempts.name_of(given))))
+        self._worker.request_map.pop(signals.shared_id(request_id), None)
+        getattr(self._worker, "_recving_metadata", {}).pop(request_id, None)
+        self._renew(load := _Load(request_id, given.local_block_ids, names, time.monotonic()))
+        for name in names:
+            self._by_name.setdefault(name, []).append(load)
+
+    def poll(self) -> set[str]:
         """Returns the loads that are finished."""
-        notices = state_of(self._worker.kv_recv_layer_thread, _notices)
+        notices, now = state_of(self._worker.kv_recv_layer_thread, _notices), time.monotonic()
         while notices:
-            kind, name = notices.popleft()
+            self._hear(*notices.popleft(), now)
+        while self._deadlines and self._deadlines[load := next(iter(self._deadlines))] < now:
+            logger.warning(
+                "kv-patches: no prefill server has had request %r for %.0f s", load.request_id, timeout()
+            )
+            self._fail(load)
+        finished = {load.request_id for load in self._signalled if load.written_until <= now}
+        self._signalled = [load for load in self._signalled if load.written_until > now]
+        return finished
+
+    def _hear(self, kind: object, name: str, now: float) -> None:
+        if kind == signals.DONE and name in self._by_name:
+            self._done_signals[name] += 1
+            self._settle(name)
+        for load in self._by_name.get(name, ()):
             if kind == signals.HEARTBEAT:
-                self._renew(name)
-            elif kind is _MAY_WRITE:
-                self._expect_late_write(name)
+                self._renew(load)
             elif kind == signals.FAILED:
-                self._fail(name)
-        for request_id in loaded:
-            self._forget(signals.shared_id(request_id))
-        while self._deadlines and self._deadlines[name := next(iter(self._deadlines))] < time.monotonic():
-            logger.warning("kv-patches: no prefill server has had request %r for %.0f s", name, timeout())
-            self._fail(name)
-        return self._without_late_writes(loaded) if self._written_until else loaded
+                self._fail(load)
+            # An error that comes sooner is the transport's own.
+            elif kind is _MAY_WRITE and now >= load.started_at + ascend_timeouts.SHORTEST_S:
+                load.written_until = now + ascend_timeouts.longest_transfer_s()
 
-    def _expect_late_write(self, name: str) -> None:
-        load, now = self._loads.get(name), time.monotonic()
-        # An error that comes sooner is the transport's own.
-        if load is None or now >= load.started_at + ascend_timeouts.SHORTEST_S:
-            self._written_until[name] = now + ascend_timeouts.longest_transfer_s()
+    def _settle(self, name: str) -> None:
+        if name not in self._by_name or self._done_signals[name] < len(self._by_name[name]):
+            return
+        del self._done_signals[name]
+        for load in self._by_name.pop(name):
+            self._deadlines.pop(load, None)
+            self._signalled.append(load)
+            for other in load.names:
+                if other != name:
+                    self._by_name[other].remove(load)
+                    self._settle(other)
 
-    def _without_late_writes(self, loaded: set[str]) -> set[str]:
-        now, loaded = time.monotonic(), loaded | self._withheld
-        self._written_until = {name: until for name, until in self._written_until.items() if until > now}
-        self._withheld = {each for each in loaded if signals.shared_id(each) in self._written_until}
-        return loaded - self._withheld
+    def _renew(self, load: _Load) -> None:
+        if self._ends_request and not load.has_failed:
+            self._deadlines.pop(load, None)
+            self._deadlines[load] = time.monotonic() + timeout()
 
-    def _renew(self, name: str) -> None:
-        if self._ends_request and name in self._loads:
-            self._deadlines.pop(name, None)
-            self._deadlines[name] = time.monotonic() + timeout()
-
-    def _forget(self, name: str) -> _Load | None:
-        self._deadlines.pop(name, None)
-        return self._loads.pop(name, None)
-
-    def _fail(self, name: str) -> None:
-        if load := self._forget(name):
+    def _fail(self, load: _Load) -> None:
+        self._deadlines.pop(load, None)
+        if not load.has_failed:
+            load.has_failed = True
             # Any block ends the request. The first ones may be other requests' too.
             groups = [group[-1:] for group in load.groups] if self._ends_request else load.groups
             load_failures.report(self._worker, load.request_id, groups)
@@ -172,7 +207,7 @@ def _finished(
 ) -> tuple[set[str], set[str]]:
     sent, loaded = inner()
     if worker.vllm_config.kv_transfer_config.is_kv_consumer:
-        loaded = state_of(worker, _AwaitedLoads).poll(loaded)
+        loaded = loaded | state_of(worker, _AwaitedLoads).poll()
     return sent, loaded
 
 
@@ -189,11 +224,20 @@ def _apply(module: ModuleType) -> None:
 
 _SEAMS = (
     *signals.SEAMS,
-    *members(WORKER, "start_load_kv(metadata)", "get_finished()", "vllm_config", "kv_recv_layer_thread"),
+    *members(
+        WORKER,
+        "start_load_kv(metadata)",
+        "get_finished()",
+        "vllm_config",
+        "kv_recv_layer_thread",
+        "request_map",
+    ),
     f"{_LISTENER}.task_tracker",
     "make_zmq_socket",
     "MooncakeLayerwiseConnectorMetadata.requests",
-    "ReqMeta.local_block_ids",
+    *members("ReqMeta", "local_block_ids", "do_virtual"),
+    f"{WORKER}._recving_metadata | {WORKER}.request_map",
+    f"{_LISTENER}.update_done_task(req_id, ...) | {_LISTENER}.update_task(req_id, ...)",
     "vllm.config.kv_transfer:KVTransferConfig.kv_load_failure_policy",
 )
 HOOKS = (

@@ -7,12 +7,13 @@
 4. The later layers of a failed request are not written. On a dead path each would hold up all others.
 """
 
+import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors.ascend_layerwise import signals
+from kv_patches.connectors.ascend_layerwise import attempts, signals
 from kv_patches.connectors.ascend_layerwise.signals import WORKER, WRITER
 from kv_patches.runtime import Forwarder, Hook, defines, members, own_class, state_of, wrap
 
@@ -84,6 +85,17 @@ def _outdated(worker: object) -> set[tuple[str, int]]:
     return set()
 
 
+@contextlib.contextmanager
+def _naming(worker: _PushingWorker, load: _Destination) -> Iterator[None]:
+    """The worker reads its host only to sign a signal, and only on this thread."""
+    host = worker.side_channel_host
+    worker.side_channel_host = attempts.with_name(host, load)
+    try:
+        yield
+    finally:
+        worker.side_channel_host = host
+
+
 def _on_signal(
     inner: Callable[..., None],
     worker: _PushingWorker,
@@ -93,7 +105,8 @@ def _on_signal(
     trans_flag: bool = True,
 ) -> None:
     if trans_flag:
-        return inner(req_id, req_meta, group_idx, trans_flag=trans_flag)
+        with _naming(worker, req_meta):
+            return inner(req_id, req_meta, group_idx, trans_flag=trans_flag)
     return _signal_failure(worker, req_id, req_meta, group_idx)
 
 
@@ -106,7 +119,8 @@ def _on_unchecked_signal(
     trans_flag: bool = True,
 ) -> None:
     if req_id not in state_of(worker.kv_send_layer_thread, _CheckedWrites).failed:
-        return inner(req_id, req_meta, group_idx)
+        with _naming(worker, req_meta):
+            return inner(req_id, req_meta, group_idx)
     return _signal_failure(worker, req_id, req_meta, group_idx)
 
 
@@ -114,7 +128,9 @@ def _signal_failure(worker: _PushingWorker, req_id: str, req_meta: _Destination,
     state_of(worker.kv_send_layer_thread, _CheckedWrites).failed.pop(req_id, None)
     state_of(worker, _outdated).add((req_meta.remote_engine_id, req_meta.remote_port))
     sender, senders = f"{worker.side_channel_host}:{worker.handshake_port}", req_meta.trans_count[group_idx]
-    signals.send_failure(req_meta.remote_host, req_meta.remote_port, req_id, senders, sender)
+    signals.send_failure(
+        req_meta.remote_host, req_meta.remote_port, req_id, senders, attempts.with_name(sender, req_meta)
+    )
 
 
 def _shake_hands_again(

@@ -153,13 +153,13 @@ def _leave_to_others(inner: Callable[[str], None], tracker: object, request_id: 
 
 def apply(module: ModuleType) -> None:
     def hold_from_now(
-        inner: Callable[[str, float], None], tracker: object, request_id: str, delay_start_time: float
+        inner: Callable[[str, float], None], thread: object, request_id: str, delay_start_time: float
     ) -> None:
         inner(request_id, module.time.time())
 
     wrap(own_class(module, "KVCacheSendingThread"), "run_busy_loop", _listen)
     wrap(own_class(module, "KVCacheSendingThread"), "get_and_clear_finished_requests", _report)
-    wrap(own_class(module, "KVCacheTaskTracker"), "add_delayed_request", hold_from_now)
+    wrap(own_class(module, "KVCacheSendingThread"), "add_delayed_request", hold_from_now)
     wrap(own_class(module, "KVCacheTaskTracker"), "add_not_transfer_request", _leave_to_others)
 
 
@@ -168,13 +168,13 @@ SEAMS = (
         "KVCacheSendingThread",
         "run_busy_loop(sock)",
         "get_and_clear_finished_requests()",
+        "add_delayed_request(request_id, delay_start_time)",
         "metadata",
         "task_tracker",
     ),
     *members(
         "KVCacheTaskTracker",
         "reqs_to_process",
-        "add_delayed_request(request_id, delay_start_time)",
         "add_not_transfer_request(request_id)",
     ),
     *members("MooncakeAgentMetadata", "te_rpc_port", "kv_caches_base_addr"),

@@ -71,7 +71,7 @@ class _LateFinishes:
 
 
 def follow(client: object, name: str, set_device: Callable[[], object] = lambda: None) -> None:
-    """`client.name(keys, addresses, sizes)` gets blocks, and gives Mooncake's code for each key that fails."""
+    """`client.name(keys, addresses, sizes)` gets blocks, and gives Mooncake's code for a key that fails."""
 
     def get(inner: Callable[..., Results], *columns: Any, **options: object) -> Results:
         start, ask = time.monotonic(), functools.partial(inner, **options)
@@ -81,7 +81,7 @@ def follow(client: object, name: str, set_device: Callable[[], object] = lambda:
             return results
         late = _in_transfer(columns, results)
         HELD.record("%d keys", len(late[0]))
-        logger.warning("kv-patches: a get from the KV store timed out, and its blocks are held until it ends")
+        logger.warning("kv-patches: a get from the KV store timed out, and keeps its blocks until it ends")
 
         def wait() -> None:
             set_device()

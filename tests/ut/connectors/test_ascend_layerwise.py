@@ -343,3 +343,70 @@ def test_a_patched_ranks_late_failure_frees_the_blocks_and_costs_one_write(serve
     prefill.run()
     assert (decode.run(), len(writes)) == ({"load": "error"}, 1)
     assert decode.is_idle
+
+
+def ask_twice(decode):
+    """The proxy's connection breaks during the first load, and it sends the leg again."""
+    first = decode.ask("twice", PROMPT)
+    decode.abort("twice" + decode.suffix)
+    decode.suffix = "-87654321"
+    return first, decode.ask("twice", PROMPT)
+
+
+@failures
+@pytest.mark.parametrize("passed_on", [dict, as_stock])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("polls_between", [True, False])
+def test_a_decode_leg_that_is_sent_again_runs_on_its_own_write_and_leaks_nothing(
+    servers, passed_on, order, polls_between
+):
+    prefill, decode = servers.start("kv_producer"), servers.start("kv_consumer")
+    asked = ask_twice(decode)
+    for attempt in order:
+        assert not decode.is_idle
+        prefill.add("twice", PROMPT, passed_on(asked[attempt]))
+        prefill.run()
+        decode.run(8 * polls_between)
+    assert (decode.run(), decode.computed) == ({"twice": "right"}, 1)
+    assert decode.is_idle
+
+
+@failures
+def test_a_decode_leg_that_is_sent_again_does_not_wait_for_a_first_prefill_leg_that_never_comes(servers):
+    prefill, decode = servers.start("kv_producer"), servers.start("kv_consumer")
+    prefill.add("twice", PROMPT, ask_twice(decode)[1])
+    prefill.run()
+    assert decode.run() == {"twice": "right"}
+
+
+@failures
+@pytest.mark.parametrize("steps_between", [0, 1, 8])
+def test_a_prefill_leg_that_is_sent_again_writes_nothing_after_the_first_has_signalled(
+    servers, steps_between
+):
+    prefill = servers.start_with("kv_producer", Setup(async_scheduling=False, long_prefill_threshold=4))
+    decode, events = servers.start("kv_consumer"), []
+    servers.wire.is_broken = lambda server: events.append("write")
+    wrap(
+        prefill.worker.kv_send_layer_thread,
+        "callback_func",
+        lambda signal: events.append("signal") or signal(),
+    )
+    asked = decode.ask("twice", PROMPT)
+    for prefill.suffix in "-12345678", "-87654321":
+        prefill.add("twice", PROMPT, dict(asked))
+        prefill.run(steps_between)
+    prefill.run()
+    assert events.index("signal") == len(events) - 1
+    assert decode.run() == {"twice": "right"}
+    assert prefill.is_idle
+
+
+@failures
+def test_a_stock_decode_rank_under_a_patched_scheduler_takes_the_signal_of_a_named_load(servers, monkeypatch):
+    monkeypatch.setattr(loads, "_SignalSocket", lambda listener, socket: socket)
+    monkeypatch.setattr(loads._AwaitedLoads, "start", lambda *_: None)
+    prefill, decode = servers.start("kv_producer"), servers.start("kv_consumer")
+    prefill.add("load", PROMPT, decode.ask("load", PROMPT))
+    prefill.run()
+    assert decode.run() == {"load": "right"}

@@ -79,6 +79,8 @@ class LayerwiseServer(AscendScheduling):
         self.endings: dict[str, str] = {}
         """For each request, "right", "wrong" or "error"."""
         self.computed = 0
+        self.suffix = _SUFFIX
+        """What the API server adds to the id of the next request."""
         self.waits_for_writes = True
         """Whether each step ends only when the rank's thread has written its layers."""
         self._in_flight: list[tuple[Any, dict[str, bool], list[list[int]]]] = []
@@ -107,7 +109,7 @@ class LayerwiseServer(AscendScheduling):
 
     def add(self, name: str, prompt: Sequence[int], params: Any, max_tokens: int = 1) -> Any:
         sampling = {"extra_args": {"kv_transfer_params": params}}
-        return self.add_request(name + _SUFFIX, prompt, max_tokens, sampling=sampling)
+        return self.add_request(name + self.suffix, prompt, max_tokens, sampling=sampling)
 
     def ask(self, name: str, prompt: Sequence[int]) -> Any:
         """As a decode server. Returns what it has sent to the proxy."""
@@ -145,7 +147,7 @@ class LayerwiseServer(AscendScheduling):
         for output in self.end_step(step, merged.kv_connector_output, sampled_token_ids=sampled):
             ending = "right" if is_right.get(output.request_id) else "wrong"
             is_error = str(output.finish_reason) == "error"
-            self.endings[output.request_id.removesuffix(_SUFFIX)] = "error" if is_error else ending
+            self.endings[output.request_id[: -len(_SUFFIX)]] = "error" if is_error else ending
 
     def _compute(self, request_id: str, count: int) -> bool:
         """Whether all the KV that the request reads is its own."""
