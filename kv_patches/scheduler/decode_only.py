@@ -63,13 +63,13 @@ def _note_freed(
             if is_sparse or not config.speculative_config
             else config.speculative_config.num_speculative_tokens
         )
-        local_prefill.set_limit(config, StepLimit(1 + drafts, needs_kv=is_sparse))
+        local_prefill.set_limit(config, StepLimit(1 + drafts, is_sparse))
     return result
 
 
 def _report(worker: object) -> list[tuple[int, bool]]:
     """As plain data. A worker's process has one server's layers."""
-    return [(limit.tokens, limit.needs_kv) for limit in local_prefill.LIMITS.values()]
+    return [(limit.tokens, limit.is_sparse) for limit in local_prefill.LIMITS.values()]
 
 
 def _ask_workers(initialize: Callable[[Any], Result], core: _AskingCore, vllm_config: Any) -> Result:

@@ -42,8 +42,8 @@ class StepLimit(NamedTuple):
     """What a step can still compute for one request, on workers that cannot prefill."""
 
     tokens: int
-    needs_kv: bool
-    """The step must not be the one that starts the request's KV."""
+    is_sparse: bool
+    """Sparse attention counts no drafts, and takes a request's very first token for a prefill."""
 
 
 LIMITS: dict[int, StepLimit] = {}
@@ -56,7 +56,7 @@ def set_limit(config: Any, limit: StepLimit) -> None:
     if key not in LIMITS:
         finalize(config.kv_transfer_config, LIMITS.pop, key, None)
     known = LIMITS.get(key, limit)
-    LIMITS[key] = StepLimit(min(known.tokens, limit.tokens), known.needs_kv or limit.needs_kv)
+    LIMITS[key] = StepLimit(min(known.tokens, limit.tokens), known.is_sparse or limit.is_sparse)
 
 
 class LocalPrefill:
@@ -72,8 +72,8 @@ class LocalPrefill:
             scheduler.running
         )
 
-    def objection(self, request: Request, start: int) -> str | None:
-        """Why the request cannot be computed from position `start` on."""
+    def objection(self, request: Request, start: int, planned: int = 0) -> str | None:
+        """Why the request cannot be computed from position `start` on, in a step of `planned` tokens."""
         if start < self.stand_ins.get(request, 0):
             return (
                 f"the KV of this request is missing from token {start} on, and cannot be computed here: this "
@@ -81,7 +81,9 @@ class LocalPrefill:
             )
         limit, missing = LIMITS.get(self._key), request.num_tokens - start
         chunk = self._scheduler.vllm_config.scheduler_config.long_prefill_token_threshold or missing
-        if limit and (min(missing, chunk) > limit.tokens or (limit.needs_kv and not start)):
+        # Some of vllm-ascend's schedulers add drafts to a prompt's chunk, and MLA counts those.
+        longest = max(min(missing, chunk), 0 if limit is None or limit.is_sparse else planned)
+        if limit and (longest > limit.tokens or (limit.is_sparse and not start)):
             return (
                 f"the KV of this request is missing from token {start} on, and this decode server cannot "
                 "prefill: it has freed the weights for that. Send the request through a prefill server"
@@ -97,7 +99,7 @@ class LocalPrefill:
             found = given.get("num_new_computed_tokens", 0) + given.get("num_external_computed_tokens", 0)
             # From 0.31, some models compute the end of a hit again.
             start = request.num_computed_tokens or (found and (getattr(request, "replay_start", 0) or found))
-            if not given.get("delay_cache_blocks") and self._refuses(request, start):
+            if not given.get("delay_cache_blocks") and self._refuses(request, start, given["num_new_tokens"]):
                 return None
         return allocate(request, *args, **kwargs)
 
@@ -108,8 +110,8 @@ class LocalPrefill:
                 if request.request_id in damaged:
                     self._refuses(request, request.num_computed_tokens)
 
-    def _refuses(self, request: Request, start: int) -> bool:
-        if why := self.objection(request, start):
+    def _refuses(self, request: Request, start: int, planned: int = 0) -> bool:
+        if why := self.objection(request, start, planned):
             REFUSED_PREFILLS.record("request %r", request.request_id)
             state_of(self._scheduler, RequestErrors).fail(request, why)
         return why is not None

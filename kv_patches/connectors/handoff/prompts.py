@@ -127,8 +127,8 @@ def _sample(embeddings: Any) -> str:
         embeddings = embeddings[0]
     if not isinstance(embeddings, torch.Tensor) or not embeddings.numel():
         return SHAPE
-    rows = embeddings.reshape(-1, *embeddings.shape[-1:])
-    return hashlib.sha256(tensor_data(rows[:: -(-len(rows) // _SAMPLED_ROWS)].float())).hexdigest()[:32]
+    rows = embeddings.detach().reshape(-1, *embeddings.shape[-1:])
+    return hashlib.sha256(tensor_data(rows[:: -(-len(rows) // _SAMPLED_ROWS)].float().cpu())).hexdigest()[:32]
 
 
 def prompt_of(request: HandedRequest, hashing: str, length: int = 0) -> Prompt:

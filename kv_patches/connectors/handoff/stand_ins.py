@@ -65,8 +65,10 @@ class StandIns:
                 self.untold[request] = params["transfer_id"]
             offer = params.get(fingerprint.FIELD)
             if found := self.review(request, offer if offer and fingerprint.TYPE.accepts(offer) else {}):
-                source = params.get("transfer_id"), params.get("remote_engine_id"), request.arrival_time
-                _rehash(request, found, ascii(source))
+                # The id of a sample is its index and the id of its parent.
+                _rehash(
+                    request, found, ascii((re.sub(r"^\d+_", "", request.request_id), request.arrival_time))
+                )
         add(request)
 
     def review(self, request: _DecodeLeg, offer: Fingerprint) -> dict[int, Entry]:

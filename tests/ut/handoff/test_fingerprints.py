@@ -16,6 +16,8 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from kv_patches.connectors.handoff import fingerprint, prompts
 from kv_patches.connectors.handoff.fingerprint import Prompt
 from kv_patches.verify.harness import engine
+from kv_patches.verify.harness.server.answers import Image
+from kv_patches.verify.harness.stand_ins import EMBEDDINGS, FILLER, PIXELS, features
 
 TOKENS = st.lists(st.integers(0, 2), min_size=1, max_size=4)
 
@@ -64,6 +66,36 @@ def test_the_same_tokens_with_another_image_do_not_fit():
 def test_images_are_not_compared_where_their_hashes_say_nothing():
     cat = read(**image("cat"))
     assert all(fits(cat, each) for each in (read("other", **image("1")), read("", **image("1")), read()))
+
+
+def sent(first_form, second_content=2):
+    """A prompt with two images, of which the second is the image itself."""
+    return read(
+        mm_features=features([Image(0, 4, 1)], first_form) + features([Image(5, 4, second_content)], PIXELS)
+    )
+
+
+def test_a_real_image_beside_a_stand_in_is_still_compared():
+    assert fits(sent(PIXELS), sent(FILLER)) and fits(sent(EMBEDDINGS), sent(PIXELS))
+    assert not fits(sent(PIXELS), sent(FILLER, second_content=3))
+
+
+def test_a_peer_that_lists_no_media_compares_real_images_and_takes_stand_ins():
+    def unlisted(whole):
+        return {key: text for key, text in whole.items() if key.isdecimal()}
+
+    offer = fingerprint.offered(sent(PIXELS), 10)
+    for ours, is_fitting in ((sent(PIXELS), True), (sent(FILLER), True), (sent(PIXELS, 3), False)):
+        need = fingerprint.needed(ours, 10)
+        assert (not fingerprint.mismatch(unlisted(offer), need)) == is_fitting
+        assert (not fingerprint.mismatch(offer, unlisted(need))) == is_fitting
+
+
+@given(st.dictionaries(st.sampled_from(["media", "@0", "@x", "@"]), st.text("01.", max_size=6)))
+def test_a_forged_list_of_media_raises_nothing(forged):
+    ours = sent(FILLER)
+    reason = fingerprint.mismatch(fingerprint.offered(ours, 10) | forged, fingerprint.needed(ours, 10))
+    assert reason in (None, "the KV is for other multimodal inputs")
 
 
 def test_a_server_that_numbers_its_images_says_so():
