@@ -9,7 +9,7 @@ Rules, beside those of `time_limit`:
 1. A hand-off with a lease is read only from the agents that it names, over a connection that NIXL still
    has. Otherwise the worker waits for its reads from that engine id, and shakes hands again, once.
 2. A hand-off without one does not say which start of the server it is from. So it causes no second
-   handshake, and is not read once one has found a new start.
+   handshake, and is not read once one has found a new start that stock would not have found.
 3. A handshake does not wait for another server's, and one that fails leaves nothing in the way of the next.
 4. An engine is let go when another has its address, and never under a load or a heartbeat.
 """
@@ -68,6 +68,9 @@ class PrefillPeers:
         remote_tp_size: int,
         expected_engine_id: str,
     ) -> object:
+        if expected_engine_id in self._engines:
+            # The worker itself has evicted the engine, after which stock reads from its new start too.
+            self._first_agents.pop(expected_engine_id, None)
         self._engines[expected_engine_id] = engine = _KnownEngine((host, port))
         try:
             agents = inner(host, port, remote_tp_size, expected_engine_id)

@@ -104,21 +104,21 @@ class Schedule:
         self.legs.append(Leg(node.send(work, hand_off), node, hand_off, self.event, excuse))
         return self.legs[-1]
 
-    def overtake(self):
+    def excuse_unfinished(self, reason=OVERTAKEN):
         for leg in self.legs:
             if not leg.client.done:
-                leg.excuse = OVERTAKEN
+                leg.excuse = reason
 
     def start_a_read(self):
         """A new leg, and its reads once they are posted. The legs before it have had time to end."""
         fleet = self.fleet
         fleet.run(bool, steps=12)
-        request, before = self.prefilled(), list(fleet.network.reads)
-        self.overtake()
+        request, earlier = self.prefilled(), list(fleet.network.reads)
+        self.excuse_unfinished()
         with fleet.network.congested():
             leg = self.send(*request)
             fleet.run(bool, steps=4)
-        return leg, [read for read in fleet.network.reads if read not in before]
+        return leg, [read for read in fleet.network.reads if read not in earlier]
 
     def act(self, event):
         fleet, draw, self.event = self.fleet, self.draw, event
@@ -139,14 +139,17 @@ class Schedule:
 
     def congest(self):
         self.send(*self.prefilled())
+        seconds = self.draw.choice([2, 12, LONG_S])
+        if seconds == LONG_S and before("0.22"):
+            self.excuse_unfinished(IDLE_LEASE)
         with self.fleet.network.congested():
-            self.fleet.wait(self.draw.choice([2, 12, LONG_S]))
+            self.fleet.wait(seconds)
 
     def interrupt(self, interruption):
         self.send(*self.prefilled())
         seconds = self.draw.choice([3, LONG_S])
         if seconds == LONG_S:
-            self.overtake()
+            self.excuse_unfinished()
         with interruption:
             self.fleet.wait(seconds)
 
@@ -157,11 +160,11 @@ class Schedule:
         self.interrupt(self.fleet.network.stalled())
 
     def cut(self):
-        self.overtake()
+        self.excuse_unfinished()
         self.fleet.network.cut(self.prefill.host)
 
     def restart(self):
-        self.overtake()
+        self.excuse_unfinished()
         self.prefill = self.fleet.restart(self.prefill)
 
     def forget(self):
@@ -172,7 +175,7 @@ class Schedule:
     def sidecar(self):
         """The server dies under a read, and is back long before the sidecar closes its connections."""
         self.start_a_read()
-        self.overtake()
+        self.excuse_unfinished()
         dead = self.prefill.host
         dead.has_sidecar = True
         self.prefill.kill()

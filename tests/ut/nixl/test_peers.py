@@ -163,6 +163,18 @@ def test_a_stock_servers_hand_off_is_not_read_from_its_patched_successor(fleet):
     assert_load_failed(fleet.ask(decode, work, as_from_stock(hand_off)))
 
 
+def test_a_hand_off_without_a_lease_is_read_again_once_the_worker_has_evicted_its_server(fleet):
+    prefill, decode = connected(fleet, extra={"engine_ttl": 100})
+    if not hasattr(decode.workers[0], "_evict_stale_engines"):
+        pytest.skip("this release evicts no server")
+    prefill = fleet.restart(prefill)
+    assert fleet.through(prefill, decode, job("a", 10, 4)).is_right
+    fleet.wait(101)
+    assert fleet.through(fleet.start("kv_producer"), decode, job("b", 10, 4)).is_right
+    work, hand_off = prefilled(fleet, prefill, "c")
+    assert fleet.ask(decode, work, as_from_stock(hand_off)).is_right
+
+
 def test_a_broken_connection_fails_only_the_reads_that_were_on_it(fleet):
     prefill, decode = connected(fleet)
     client = decode.send(*prefilled(fleet, prefill, "a"))
