@@ -6,16 +6,16 @@ room for one hand-off. The notes are plain fields, which other connectors ignore
 
 import copy
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors.handoff.check import HAND_OFF, LISTED, LOAD, SAMPLE
+from kv_patches.connectors.handoff.check import HAND_OFF, LISTED, LOAD, REPEAT, REPEATS, SAMPLE, SAMPLES
 from kv_patches.connectors.handoff.fields import Params
 from kv_patches.runtime import Hook, members, own_class, state_of, wrap
 
 _KEY = "kv_transfer_params"
-SAMPLES = "kv_patches_samples"
 
 
 class _ExtraArguments(Protocol):
@@ -62,18 +62,29 @@ def _with(sampling: _ExtraArguments, params: Params | None) -> _ExtraArguments:
     return changed
 
 
-def _count(prompts: object) -> int:
+def _listed(prompts: object) -> list[object]:
     """A list of numbers is one prompt."""
     if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
-        return len(prompts)
-    return bool(prompts)
+        return prompts
+    return [prompts] if prompts else []
+
+
+def _indices(body: _CompletionBody) -> Iterator[int]:
+    """For `state_of`. The server asks a body for sampling parameters once for each prompt, in order."""
+    return itertools.count()
 
 
 def _note_list(inner: Callable[[], _ExtraArguments], body: _CompletionBody) -> _ExtraArguments:
     sampling = inner()
-    if _is_hand_off(params := _params(sampling)) and _count(body.prompt) + _count(body.prompt_embeds) > 1:
+    if not _is_hand_off(params := _params(sampling)):
+        return sampling
+    prompts = _listed(body.prompt) + _listed(body.prompt_embeds)
+    if len(prompts) < 2:
+        return sampling
+    if prompts.count(prompts[0]) < len(prompts):
         return _with(sampling, {**params, LISTED: True})
-    return sampling
+    index = next(state_of(body, _indices)) % len(prompts)
+    return _with(sampling, {**params, REPEAT: index, REPEATS: len(prompts)})
 
 
 class _AnswerOfSamples:

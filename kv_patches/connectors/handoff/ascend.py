@@ -13,7 +13,7 @@ import sys
 from typing import Any, Protocol
 
 from kv_patches.connectors.ascend_layerwise import parameters as layerwise
-from kv_patches.connectors.handoff import fields, fingerprint, gate
+from kv_patches.connectors.handoff import fields, fingerprint, gate, layerwise_samples
 from kv_patches.connectors.handoff.check import BLOCKS, Extent, Pairing, Terms
 from kv_patches.connectors.handoff.fields import COUNT, PORT, RANKS, TEXT, Params, omissible, optional
 from kv_patches.runtime import ASCEND, Message, Patch, defines, members, release
@@ -123,6 +123,7 @@ PATCH = Patch(
             when=defines(_HYBRID) | release(ASCEND, ">=0.23"),
         ),
         *layerwise.HOOKS,
+        layerwise_samples.HOOK,
         gate.hook(
             _PULL,
             "MooncakePullConnector",

@@ -4,10 +4,11 @@ A request may ask to load KV (`do_remote_prefill`), and to hand its own off (`do
 
 1. The connector hears of either only if this server has that role, and every field that the connector
    reads has its type. Otherwise the request is computed here like any other.
-2. One hand-off serves one request: the first that names it. Of `n` samples that is the first sample. The
-   prompts of a list share one `kv_transfer_params`, which cannot say whose KV it names, so none loads.
-3. KV is loaded only if it has the size of the request's prompt and, where the prefill server gives one,
-   its fingerprint. It has no logprobs, so a request for those of its prompt loads none.
+2. One request reads a hand-off: the first that names it. Those with the same prompt get a copy of its KV
+   (`samples`). Unequal prompts of a list share one `kv_transfer_params` too, which cannot say whose KV it
+   names, so none of them loads.
+3. KV is loaded unless the hand-off shows that it is another prompt's, by its size or its fingerprint. The
+   prompt's last token may be missing. KV has no logprobs, so a request for those of its prompt loads none.
 4. A request that could load, and must not, has the prefill server's blocks released.
 """
 
@@ -23,10 +24,12 @@ from kv_patches.connectors.handoff.fields import Fields, Params
 from kv_patches.connectors.handoff.fingerprint import Prompt
 
 LOAD, HAND_OFF, BLOCKS = "do_remote_prefill", "do_remote_decode", "remote_block_ids"
-SAMPLE = "kv_patches_sample"
-"""The API server's note on each request of a body with `n` above 1: its index."""
+SAMPLE, SAMPLES = "kv_patches_sample", "kv_patches_samples"
+"""The API server's notes on each request of a body with `n` above 1: its index, and `n`."""
+REPEAT, REPEATS = "kv_patches_repeat", "kv_patches_repeats"
+"""Its notes on each request of a body with several equal prompts: the prompt's index, and their number."""
 LISTED = "kv_patches_listed"
-"""Its note on each request of a body with several prompts."""
+"""Its note on each request of a body with unequal prompts."""
 REMEMBERED = 1 << 14
 """How many hand-offs that have ended stay taken."""
 
@@ -50,17 +53,21 @@ class Extent(NamedTuple):
     tokens: int | None = None
     blocks: int | None = None
     block_sizes: Sequence[int] = ()
-    """Those that the prefill server may have."""
+    """Those that the prefill server may have, rising."""
     lookahead: int = 0
     """How many slots it may have allocated beyond the prompt."""
+
+    def fitting_sizes(self, wanted: int) -> list[int]:
+        return [
+            size
+            for size in self.block_sizes
+            if -(-wanted // size) <= (self.blocks or 0) <= -(-(wanted + self.lookahead) // size)
+        ]
 
     def misfit(self, wanted: int) -> str | None:
         if self.tokens not in (None, wanted):
             return f"the hand-off has {self.tokens} tokens, and this prompt needs {wanted}"
-        if self.blocks is not None and not any(
-            -(-wanted // size) <= self.blocks <= -(-(wanted + self.lookahead) // size)
-            for size in self.block_sizes
-        ):
+        if self.blocks is not None and not self.fitting_sizes(wanted):
             return f"the hand-off has {self.blocks} blocks, which does not fit a prompt of {wanted} tokens"
         return None
 
@@ -75,6 +82,8 @@ class Terms:
     hands_off: bool
     load_fields: Fields
     hand_off_fields: Fields = field(default_factory=dict)
+    hints: Fields = field(default_factory=dict)
+    """Fields that the connector can do without. One of another type is dropped."""
     extent: Callable[[Params, int], Extent] = lambda params, wanted: Extent()
     loads_and_hands_off: bool = False
     """For one request."""
@@ -98,7 +107,7 @@ class Decision:
     mistake: str | None = None
     """Why something that was asked for is not done, if a router or a client could do better."""
     is_final: bool = False
-    """Rules 2 and 3 do not apply."""
+    """Rules 2 and 3 do not apply to a load that is only pretended."""
 
     def hidden(self, pairing: Pairing) -> tuple[str, ...] | None:
         """The fields that the connector must not see. None stands for all."""
@@ -113,8 +122,30 @@ class Needs(NamedTuple):
     """What a request's own content says about loading it."""
 
     local_prefill: bool = False
-    remote_prefill: bool = False
-    """This server lacks an input, so the request loads as it would on stock."""
+
+
+def _count(params: Params, note: str) -> int:
+    """A client can write a note too."""
+    count = params.get(note)
+    return count if type(count) is int and count > 0 else 1
+
+
+def readers(params: Params) -> int:
+    """How many requests of the body have this hand-off and this prompt."""
+    return _count(params, SAMPLES) * _count(params, REPEATS)
+
+
+def _is_offering(pairing: Pairing, params: Params) -> bool:
+    """Whether this is the request of its body that hands off."""
+    if pairing is Pairing.BY_CALLBACK:
+        return not (params.get(LISTED) or params.get(REPEATS))
+    # A router waits for the whole answer, and blocks that are held meanwhile may keep the other samples out.
+    sample, repeat = _count(params, SAMPLES) - 1, _count(params, REPEATS) - 1
+    if pairing is Pairing.BY_ANSWER:
+        if params.get(LISTED):
+            return False
+        repeat = 0  # The answer has the hand-off of its first prompt.
+    return (params.get(SAMPLE, sample), params.get(REPEAT, 0)) == (sample, repeat)
 
 
 def asks_to_load(terms: Terms, params: Params) -> bool:
@@ -126,9 +157,9 @@ def on_arrival(terms: Terms, params: Params, needs: Needs) -> Decision:
     if params.get(LOAD) and params.get("do_virtual") and terms.virtual_fields is not None:
         mistake = _objection(terms, terms.loads, params, terms.virtual_fields, LOAD)
         return Decision(Action.IGNORE if mistake else Action.LOAD, mistake=mistake, is_final=True)
-    decision = Decision(is_final=needs.remote_prefill)
-    # The proxy finds a request by its id, and a sample has another.
-    is_lost = terms.pairing is Pairing.BY_CALLBACK and SAMPLE in params
+    decision = Decision()
+    # The proxy finds a body by the id of its first prompt.
+    is_lost = terms.pairing is Pairing.BY_CALLBACK and REPEATS in params
     is_ambiguous = is_lost or bool(params.get(LISTED))
     if asks_to_load(terms, params):
         decision.mistake = _objection(terms, terms.loads, params, terms.load_fields, LOAD)
@@ -140,8 +171,7 @@ def on_arrival(terms: Terms, params: Params, needs: Needs) -> Decision:
         mistake = _objection(terms, terms.hands_off, params, terms.hand_off_fields, HAND_OFF)
         if decision.load is not Action.IGNORE and not terms.loads_and_hands_off:
             mistake = mistake or f"this connector cannot do both {LOAD} and {HAND_OFF} for one request"
-        is_awaited = terms.pairing is Pairing.BY_TRANSFER_ID or not is_ambiguous
-        decision.hands_off = not mistake and is_awaited and not params.get(SAMPLE)
+        decision.hands_off = not mistake and _is_offering(terms.pairing, params)
         decision.mistake = decision.mistake or mistake
     if not (params.get(LOAD) or decision.hands_off):
         decision.load = Action.IGNORE  # The last turn is loaded only under HAND_OFF.
@@ -152,10 +182,25 @@ def _objection(terms: Terms, has_role: bool, params: Params, listed: Fields, fla
     return fields.malformed(params, listed) if has_role else f"{flag} is not for a {terms.role}"
 
 
+def loadable(terms: Terms, params: Params, wanted: int, length: int) -> int:
+    """Of the `wanted` tokens of a prompt of `length`. A router may have appended the prefill leg's token."""
+    if wanted != length or wanted == 1 or terms.pairing is not Pairing.BY_ANSWER:
+        return wanted
+    if offer := params.get(fingerprint.FIELD):
+        return wanted - (str(wanted - 1) in offer)
+    is_short = terms.extent(params, wanted).misfit(wanted) is not None
+    return wanted - (is_short and not terms.extent(params, wanted - 1).misfit(wanted - 1))
+
+
 def misfit(terms: Terms, params: Params, wanted: int, prompt: Callable[[], Prompt]) -> str | None:
     """Rule 3, for a request whose first `wanted` tokens the connector would load."""
-    reason, offer = terms.extent(params, wanted).misfit(wanted), params.get(fingerprint.FIELD)
-    if reason or offer is None or terms.pairing is not Pairing.BY_ANSWER:
+    extent, offer = terms.extent(params, wanted), params.get(fingerprint.FIELD)
+    offer = offer if terms.pairing is Pairing.BY_ANSWER else None
+    if extent.blocks and (extent.tokens or 0) > wanted and (offer or not params.get(LOAD)):
+        # A prefill leg has gone on past its prompt, or so has the last turn. Blocks are paired from the end.
+        sizes = extent.fitting_sizes(extent.tokens or 0)[-1:]
+        extent = extent._replace(tokens=None, block_sizes=sizes, lookahead=0)
+    if (reason := extent.misfit(wanted)) or offer is None:
         return reason
     if not fingerprint.of_blocks(fields.block_tables(params[BLOCKS])).items() <= offer.items():
         return f"{BLOCKS} is not what the prefill server gave"

@@ -101,6 +101,12 @@ def complaint(name: str, value: object, expected: str) -> str:
     return f"{name} in kv_transfer_params must be {expected}, and is {found}"
 
 
+def drop_malformed(params: Params, fields: Fields) -> None:
+    for name, kind in fields.items():
+        if name in params and not kind.accepts(params[name]):
+            del params[name]
+
+
 def malformed(params: Params, fields: Fields) -> str | None:
     """What is wrong with the first of `fields` that is not as listed."""
     for name, kind in fields.items():

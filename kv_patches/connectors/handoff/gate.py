@@ -12,11 +12,32 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors.handoff import api_server, check, fields, fingerprint, prompts
-from kv_patches.connectors.handoff.check import LISTED, SAMPLE, Action, Claims, Decision, Pairing, Terms
+from kv_patches.connectors import load_failures
+from kv_patches.connectors.handoff import (
+    api_server,
+    block_copies,
+    check,
+    fields,
+    fingerprint,
+    placement,
+    prompts,
+    samples,
+)
+from kv_patches.connectors.handoff.check import (
+    LISTED,
+    LOAD,
+    REPEATS,
+    SAMPLE,
+    Action,
+    Claims,
+    Decision,
+    Pairing,
+    Terms,
+)
 from kv_patches.connectors.handoff.fields import Params
 from kv_patches.connectors.handoff.fingerprint import Prompt
 from kv_patches.connectors.handoff.prompts import HandedRequest
+from kv_patches.connectors.handoff.samples import SharedLoad, Sharing
 from kv_patches.runtime import (
     VLLM,
     Hook,
@@ -30,19 +51,15 @@ from kv_patches.runtime import (
     wrap,
 )
 from kv_patches.runtime.signs import ALWAYS
+from kv_patches.scheduler import local_prefill, releases
 from kv_patches.scheduler.releases import expects
 
-NEEDS = ("worker.block-ownership",)
+NEEDS = ("worker.block-ownership", *load_failures.NEEDS, *local_prefill.PATCH_NAMES)
 """Some workers report a release as a load. The stock scheduler dies at a report that it does not await."""
 UNUSABLE = Intervention(
     "unusable_pulls", "Requests computed locally because they could not use their hand-off"
 )
 _BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
-SHARED_HOOKS = (
-    *api_server.HOOKS,
-    *prompts.HOOKS,
-    expects(f"{_BASE}:KVConnectorBase_V1.on_new_request", where=release(VLLM, ">=0.22")),
-)
 
 Match = tuple[int | None, bool]
 Finish = tuple[bool, Params | None]
@@ -60,6 +77,15 @@ class _Admission:
     """Of the hand-off that it would load."""
     wanted: int = 0
     """How many tokens of it have been checked."""
+    shared: SharedLoad | None = None
+    """The load of that hand-off, if this request is its reader or gets a copy."""
+    is_copied: bool = False
+    is_clean_up: bool = False
+
+
+def _gates(connector: object) -> list["Gate"]:
+    """For `state_of`: the connector's gate, if it has one."""
+    return []
 
 
 class Gate:
@@ -69,7 +95,9 @@ class Gate:
 
         self.terms, self.config = terms, connector.connector_scheduler.vllm_config
         self._claims = Claims[HandedRequest]()
-        self._request_class, self._statuses = own_class(request, "Request"), request.RequestStatus
+        self._request_class = own_class(request, "Request")
+        self.sharing: Sharing | None = None
+        state_of(connector, _gates).append(self)
         wrap(connector, "get_num_new_matched_tokens", self._match)
         wrap(connector, "update_state_after_alloc", self._on_alloc)
         wrap(connector, "request_finished", self._on_finish)
@@ -81,6 +109,18 @@ class Gate:
     def decide(self, request: HandedRequest, params: Params) -> Decision:
         """Once for each request."""
         return check.on_arrival(self.terms, params, prompts.needs_of(request))
+
+    def on_arrival(self, request: HandedRequest) -> None:
+        if self._params(request):
+            state_of(request, self._admit)
+
+    def awaits_peer(self, params: Params, wanted: int) -> bool:
+        """Whether rule 3 of the check needs an answer that has yet to come."""
+        return False
+
+    def may_be_read_again(self, request: HandedRequest, params: Params) -> bool:
+        """For a reader that has ended, after the connector has taken its hand-off."""
+        return False
 
     def on_load(self, request: HandedRequest, wanted: int) -> None:
         """Its blocks have been allocated."""
@@ -109,23 +149,66 @@ class Gate:
 
     def _admit(self, request: HandedRequest) -> _Admission:
         params = request.kv_transfer_params or {}
+        fields.drop_malformed(params, self.terms.hints)
+        if getattr(request, "abort_immediately", False):
+            return self._admit_clean_up(params)
         decision = self.decide(request, params)
         admission = _Admission(decision)
-        has_name = self.terms.pairing is not Pairing.BY_CALLBACK and not decision.is_final
-        if has_name and decision.load is not Action.IGNORE:
-            admission.name = check.name_of(self.terms, params)
-            if params.get(SAMPLE):
-                decision.load = Action.IGNORE
-            elif not self._claims.take(admission.name, request):
-                decision.load = Action.IGNORE
-                decision.mistake = (
-                    None if params.get(LISTED) else "another request has named the same hand-off"
-                )
-                if fingerprint.FIELD not in params:
-                    self._doubt(self._claims.owner(admission.name), request)
-        if decision.mistake or (check.asks_to_load(self.terms, params) and decision.load is not Action.LOAD):
+        if decision.load is not Action.IGNORE and not decision.is_final:
+            self._claim(request, params, admission)
+        is_computed = decision.load is not Action.LOAD and not admission.is_copied
+        if decision.mistake or (is_computed and check.asks_to_load(self.terms, params)):
             _note(request, decision.mistake)
         return admission
+
+    def _admit_clean_up(self, params: Params) -> _Admission:
+        """The API server sends one for each body that ends without an answer, to release its hand-off."""
+        load = check.on_arrival(self.terms, params, check.Needs()).load
+        admission = _Admission(Decision(), is_clean_up=True)
+        if load is Action.IGNORE or self.terms.pairing is Pairing.BY_CALLBACK or params.get("do_virtual"):
+            return admission
+        admission.name = check.name_of(self.terms, params)
+        # Another try of the same leg may have yet to read it, and then releases it itself.
+        reader = self._claims.owner(admission.name)
+        if reader is None or not _has_yet_to_read(reader, state_of(reader, self._admit)):
+            admission.decision.load = Action.RELEASE
+        return admission
+
+    def _claim(self, request: HandedRequest, params: Params, admission: _Admission) -> None:
+        """Rule 2 of the check."""
+        decision = admission.decision
+        if self.terms.pairing is not Pairing.BY_CALLBACK:
+            admission.name = check.name_of(self.terms, params)
+        elif SAMPLE in params:
+            admission.name = request.request_id.partition("_")[2]  # The id of its body
+        else:
+            return
+        name = admission.name
+        if not params.get(SAMPLE) and self._claims.take(name, request):
+            if self.sharing and decision.load is Action.LOAD and params.get(LOAD):
+                admission.shared = SharedLoad(check.readers(params))
+                if admission.shared.missing:
+                    self.sharing.expect(request, admission.shared)
+            return
+        reader = self._claims.owner(name)
+        if reader is not None and decision.load is Action.LOAD and not decision.hands_off:
+            shared = state_of(reader, self._admit).shared
+            if self.sharing and shared and self._is_same_prompt(reader, request):
+                admission.is_copied = self.sharing.join(reader, shared, request)
+                admission.shared = shared if admission.is_copied else None
+        decision.load = Action.IGNORE
+        if not (admission.is_copied or params.get(SAMPLE)):
+            if not (params.get(LISTED) or params.get(REPEATS)):
+                decision.mistake = "another request has named the same hand-off"
+            if fingerprint.FIELD not in params:
+                self._doubt(reader, request)
+
+    def _is_same_prompt(self, one: HandedRequest, other: HandedRequest) -> bool:
+        length = one.num_prompt_tokens
+        if length != other.num_prompt_tokens:
+            return False
+        offer = fingerprint.offered(self.prompt(one), length)
+        return not fingerprint.mismatch(offer, fingerprint.needed(self.prompt(other), length))
 
     def _doubt(self, owner: HandedRequest | None, other: HandedRequest) -> None:
         """Two prompts name one hand-off, and nothing says whose it is."""
@@ -161,31 +244,47 @@ class Gate:
         with self._screened(request, params) as admission:
             tokens, is_async = inner(request, num_computed_tokens)
         decision = admission.decision
+        if admission.is_copied and admission.shared:
+            offer = admission.shared.offer(request, num_computed_tokens)
+            if offer[0]:
+                params[LOAD] = False  # From 0.36 the scheduler would wait for the checksums of a transfer.
+            return offer
         if decision.load is Action.LOAD and tokens and not admission.wanted:
+            if self.awaits_peer(params, num_computed_tokens + tokens):
+                return None, False
             admission.wanted = num_computed_tokens + tokens
-            prompt = functools.partial(self.prompt, request)
-            if not decision.is_final and (
-                reason := check.misfit(self.terms, params, admission.wanted, prompt)
-            ):
-                _release(request, decision, reason)
-        if decision.load is Action.LOAD:
-            return tokens, is_async
-        return None if params.get(SAMPLE) and self._awaits_first_sample(admission) else 0, False
+            if not decision.is_final:
+                self._check(request, params, admission)
+        if decision.load is not Action.LOAD:
+            return 0, False
+        if tokens and admission.wanted < num_computed_tokens + tokens:
+            tokens = max(0, admission.wanted - num_computed_tokens)
+            is_async = is_async and tokens > 0
+        return tokens, is_async
 
-    def _awaits_first_sample(self, admission: _Admission) -> bool:
-        """Its KV will be in the prefix cache, which spares this server the prompt."""
-        first = self._claims.owner(admission.name)
-        if first is None or not self.config.cache_config.enable_prefix_caching:
-            return False
-        is_loading = first.status is self._statuses.WAITING_FOR_REMOTE_KVS
-        return bool(is_loading or state_of(first, self._admit).decision.load is Action.LOAD)
+    def _check(self, request: HandedRequest, params: Params, admission: _Admission) -> None:
+        admission.wanted = check.loadable(self.terms, params, admission.wanted, request.num_prompt_tokens)
+        prompt = functools.partial(self.prompt, request)
+        if reason := check.misfit(self.terms, params, admission.wanted, prompt):
+            _release(request, admission.decision, reason)
 
-    def _on_alloc(self, inner: Callable[[HandedRequest], None], request: HandedRequest) -> None:
+    def _on_alloc(
+        self,
+        inner: Callable[[HandedRequest, object, int], None],
+        request: HandedRequest,
+        blocks: object,
+        num_external_tokens: int,
+    ) -> None:
         if not (params := self._params(request)):
-            return inner(request)
+            return inner(request, blocks, num_external_tokens)
         with self._screened(request, params) as admission:
-            inner(request)
-        if admission.decision.load is Action.LOAD:
+            inner(request, blocks, 0 if admission.is_copied else num_external_tokens)
+        shared, is_loaded = admission.shared, admission.decision.load is Action.LOAD
+        if admission.is_copied and shared and self.sharing:
+            self.sharing.on_alloc(shared, request, num_external_tokens > 0)
+        elif shared and shared.tokens is None:
+            shared.tokens = admission.wanted if is_loaded and num_external_tokens else 0
+        if is_loaded:
             # NIXL would offer the last turn again after a preemption, and then not load it.
             admission.decision.load = Action.RELEASE
             if admission.wanted:
@@ -197,10 +296,18 @@ class Gate:
             return inner(request, block_ids)
         with self._screened(request, params) as admission:
             finish = self.finish(inner, request, block_ids, admission.decision.hands_off)
+        if admission.is_clean_up and admission.decision.load is Action.RELEASE:
+            self._claims.take(admission.name, request)
         if self._claims.owner(admission.name) is request:
-            # A router may use a transfer_id again, but the rest of a list must not.
-            self._claims.end(admission.name, self.terms.pairing is Pairing.BY_ANSWER or LISTED in params)
+            # A connector clears the flag when it reads or releases. A router may use a transfer_id again.
+            is_used_up = not (params.get(LOAD) or self.may_be_read_again(request, params))
+            is_used_up &= self.terms.pairing is Pairing.BY_ANSWER
+            self._claims.end(admission.name, is_used_up or LISTED in params or REPEATS in params)
         return finish
+
+
+def _has_yet_to_read(request: HandedRequest, admission: _Admission) -> bool:
+    return admission.decision.load is Action.LOAD or request.status.name == "WAITING_FOR_REMOTE_KVS"
 
 
 def _release(request: HandedRequest, decision: Decision, mistake: str) -> None:
@@ -229,6 +336,49 @@ def _guard_requests() -> None:
     wrap(own_class(request, "Request"), "__init__", _drop_other_types)
 
 
+def _on_scheduler(inner: Callable[[], None], scheduler: Any) -> None:
+    inner()
+    leaves = releases.leaf_connectors(scheduler.connector)
+    gates = {gate: connector for connector in leaves for gate in state_of(connector, _gates)}
+
+    def add_request(inner: Callable[[HandedRequest], None], request: HandedRequest) -> None:
+        """Before 0.22 a connector hears of a request only when its turn comes."""
+        inner(request)
+        for gate in gates:
+            gate.on_arrival(request)
+
+    # HiSparse keeps some blocks in a pool on the host, which the workers' copies do not reach.
+    if gates and not getattr(scheduler.kv_cache_config, "hisparse_host_num_blocks", None):
+        for gate, connector in gates.items():
+            gate.sharing = Sharing(scheduler, connector)
+        wrap(scheduler, "add_request", add_request)
+
+
+@functools.cache
+def _patch_scheduler(module: ModuleType) -> None:
+    wrap(own_class(module, "Scheduler"), "__init__", _on_scheduler)
+
+
+SHARED_HOOKS = (
+    *api_server.HOOKS,
+    *prompts.HOOKS,
+    *block_copies.HOOKS,
+    placement.HOOK,
+    Hook(
+        releases.MODULE,
+        _patch_scheduler,
+        (
+            *members("Scheduler", "__init__(...)", "add_request(request)", "connector", "kv_cache_config"),
+            *releases.CHILDREN_SEAMS,
+            *samples.SEAMS,
+        ),
+    ),
+    expects(f"{_BASE}:KVConnectorBase_V1.on_new_request", where=release(VLLM, ">=0.22")),
+    expects(f"{releases.REQUEST}.abort_immediately", where=release(VLLM, ">=0.21")),
+    expects("vllm.v1.kv_cache_interface:KVCacheConfig.hisparse_host_num_blocks", release(VLLM, ">=0.30")),
+)
+
+
 def guard(connector: GatedConnector, install: Callable[[GatedConnector], object]) -> None:
     if connector.connector_scheduler is not None:
         install(connector)
@@ -243,9 +393,13 @@ def hook(
 ) -> Hook:
     """`install` puts a `Gate` on each connector of that class that a scheduler builds."""
 
-    def on_init(inner: Callable[[], None], connector: GatedConnector) -> None:
-        inner()
+    def on_init(inner: Callable[..., None], connector: GatedConnector, *args: Any, **kwargs: Any) -> None:
+        inner(*args, **kwargs)
         guard(connector, install)
+        # Not every connector keeps its third argument.
+        layout = args[2] if len(args) > 2 else kwargs.get("kv_cache_config")
+        if connector.connector_scheduler is None and layout is not None:
+            block_copies.BlockCopier(connector, layout)
 
     def apply(module: ModuleType) -> None:
         _guard_requests()
@@ -253,15 +407,15 @@ def hook(
 
     own = members(
         class_name,
-        "__init__(...)",
+        "__init__(vllm_config, role, kv_cache_config)",
         "connector_scheduler",
         "get_num_new_matched_tokens(request, num_computed_tokens)",
-        "update_state_after_alloc(request, ...)",
+        "update_state_after_alloc(request, blocks, num_external_tokens)",
         "request_finished(request, block_ids)",
     )
     shared = (
         f"{_BASE}:SupportsHMA.request_finished_all_groups(request, block_ids)",
         "vllm.v1.request:Request.__init__(...)",
-        "vllm.v1.request:RequestStatus.WAITING_FOR_REMOTE_KVS",
+        *block_copies.SEAMS,
     )
     return Hook(module_name, apply, (*own, *shared, *prompts.SEAMS, *seams), when)

@@ -4,6 +4,7 @@ import pytest
 
 pytest.importorskip("vllm_ascend")
 
+from kv_patches.connectors.handoff import fields
 from kv_patches.runtime import defines
 from kv_patches.runtime.build import Build
 from kv_patches.verify.harness.handoff.ascend import CLASSES, FOLDER, AscendScheduling
@@ -80,3 +81,26 @@ def test_a_layerwise_decode_server_computes_what_it_cannot_ask_for():
     assert decode.send(PROMPT, {"do_remote_prefill": True}) == (10, None, None)
     assert decode.send(PROMPT, dict(CALLBACK), prompt_logprobs=0) == (10, None, None)
     assert decode.send(PROMPT, {"do_remote_prefill": True, "do_virtual": True})[1].do_virtual
+
+
+@pytest.mark.parametrize("is_stock", [False, True])
+@pytest.mark.parametrize("length", [8, 10])
+def test_a_prompt_with_the_prefill_legs_token_appended_is_loaded(pair, is_stock, length):
+    prefill, decode = pair
+    hand_off = {
+        k: v for k, v in prefill.hand_off(PROMPT[:length]).items() if not (is_stock and "kv_patches" in k)
+    }
+    computed, load, _ = decode.send([*PROMPT[:length], 77], hand_off)
+    assert (computed, load.num_external_tokens in (length, length + 1)) == (0, True)
+    assert len(fields.block_tables(load.local_block_ids)[0]) == -(-length // 4)
+
+
+def test_a_leg_that_was_aborted_in_the_queue_is_loaded_again_unless_that_released_it(pair):
+    prefill, decode = pair
+    hand_off = prefill.hand_off(PROMPT)
+    first = decode.add_request(
+        "first", PROMPT, sampling={"extra_args": {"kv_transfer_params": dict(hand_off)}}
+    )
+    decode.abort("first")
+    is_released = not first.kv_transfer_params["do_remote_prefill"]
+    assert decode.send(PROMPT, hand_off)[0] == (10 if is_released else 0)

@@ -72,19 +72,6 @@ def test_a_stock_prefill_server_cannot_make_a_list_or_prompt_logprobs_go_wrong(m
             assert pair.route(body).outcome == "right", body
 
 
-@ALONE
-def test_further_samples_take_the_first_ones_kv_from_the_prefix_cache(make):
-    with make() as pair, pair.counting_prefill() as chunks:
-        assert pair.route({"prompt": prompt(1, 17), "n": 3}).outcome == "right"
-        assert chunks == [1, 1, 1]
-
-
-@ALONE
-def test_further_samples_go_on_without_a_prefix_cache(make):
-    with make(replace(SETUP, prefix_caching=False)) as pair:
-        assert (pair.route({"prompt": prompt(1), "n": 2}).outcome, pair.taken_blocks()) == ("right", (0, 0))
-
-
 @EACH
 def test_the_kv_of_another_prompt_is_never_used_and_is_freed(make):
     with make(kv_load_failure_policy="recompute") as pair:
@@ -206,22 +193,6 @@ def test_a_request_that_waits_for_blocks_has_its_prompt_read_once(make):
         crowd = pair.post(pair.decode, {"prompt": prompt(1, 17), "max_tokens": 15})
         assert pair.route({"prompt": prompt(50, 20)}).outcome == crowd.outcome == "right"
         assert read.call_count == 1
-
-
-@ALONE
-def test_samples_go_on_when_the_first_one_is_aborted(make):
-    with make() as pair:
-        body = {"prompt": prompt(1), "n": 2}
-        if make is RoutedNixl:
-            params = pair.hand_off(body)
-        else:
-            sending, params = pair.legs()
-            pair.finish(pair.post(pair.prefill, {**body, "max_tokens": 1}, sending))
-        first, second = pair.post(pair.decode, body, params).requests
-        pair.decode.step()
-        pair.decode.abort(first.request_id)
-        pair.run(second.is_finished)
-        assert (list(second.output_token_ids), pair.taken_blocks()) == (answers.answer(prompt(1), 4), (0, 0))
 
 
 def test_nixl_still_loads_the_last_turn_of_a_conversation():

@@ -1,0 +1,149 @@
+"""The workers' half of `samples`: copies blocks within a rank's KV cache.
+
+A layer's cache is one tensor or several. Each has its blocks first, or after the keys and values, and may
+split each of the scheduler's blocks into several. The connectors read and write it on the same terms.
+
+The copy runs on the stream of the forward passes, and has ended when the step's output leaves the rank.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from kv_patches.connectors.load_failures import BY_REQUEST
+from kv_patches.runtime import VLLM, logger, members, release, wrap
+from kv_patches.scheduler.releases import expects
+
+FIELD = "kv_patches_copies"
+"""In a step's metadata: the `Pairs` for each request, and the requests that the workers report."""
+CHUNK_BYTES = 1 << 25
+"""Blocks pass through memory that the engine has not set aside, so only this much at a time."""
+
+Pairs = list[list[tuple[int, int]]]
+"""For each cache group, the ids of each source block and its destination."""
+
+
+class _LayerGroup(Protocol):
+    layer_names: Sequence[str]
+
+
+class _PoolLayout(Protocol):
+    num_blocks: int
+    kv_cache_groups: Sequence[_LayerGroup]
+
+
+def _tensors(cache: Any) -> Iterator[Any]:
+    if isinstance(cache, list | tuple):
+        for each in cache:
+            yield from _tensors(each)
+    elif cache is not None and cache.numel():
+        yield cache
+
+
+def _by_block(tensor: Any, count: int) -> Sequence[Any]:
+    """Views of the tensor whose first index is the id of one of the scheduler's `count` blocks."""
+    import torch
+
+    if tensor.element_size() == 1:
+        tensor = tensor.view(torch.int8)  # Few kernels take FP8.
+    parts = tensor.unbind() if len(tensor) == 2 < count else [tensor]
+    if len(parts[0]) < count:
+        raise ValueError(f"a KV cache of shape {tuple(tensor.shape)} does not have {count} blocks")
+    return [part[: len(part) // count * count].unflatten(0, (count, -1)) for part in parts]
+
+
+def copy_blocks(caches: Sequence[Any], count: int, pairs: Sequence[tuple[int, int]]) -> None:
+    import torch
+
+    indices: dict[object, Any] = {}
+    for blocks in (view for tensor in _tensors(caches) for view in _by_block(tensor, count)):
+        if blocks.device not in indices:
+            indices[blocks.device] = torch.tensor(pairs, device=blocks.device)
+        if blocks.is_cuda or blocks.is_contiguous():
+            for chunk in indices[blocks.device].split(max(1, CHUNK_BYTES // blocks[0].nbytes)):
+                blocks[chunk[:, 1]] = blocks[chunk[:, 0]]
+        else:
+            # Another device may index a strided tensor by rewriting all of it, over other requests' loads.
+            for source, destination in pairs:
+                blocks[destination].copy_(blocks[source])
+    for index in indices.values():
+        index.cpu()  # Waits for the stream, on any device. A load may write these blocks once they are free.
+
+
+class BlockCopier:
+    def __init__(self, connector: object, layout: _PoolLayout) -> None:
+        self._connector, self._layout = connector, layout
+        self._caches: list[list[object]] = []
+        """By cache group."""
+        wrap(connector, "register_kv_caches", self._note_caches)
+        if hasattr(connector, "register_cross_layers_kv_cache"):
+            wrap(connector, "register_cross_layers_kv_cache", self._note_only_cache)
+        wrap(connector, "bind_connector_metadata", self._start_step)
+
+    def _note_caches(
+        self, inner: Callable[[Mapping[str, object]], None], kv_caches: Mapping[str, object]
+    ) -> None:
+        groups = self._layout.kv_cache_groups
+        self._caches = [[kv_caches.get(name) for name in group.layer_names] for group in groups]
+        if len(groups) == 1:
+            self._caches = [list(kv_caches.values())]
+        inner(kv_caches)
+
+    def _note_only_cache(self, inner: Callable[[object], None], kv_cache: object) -> None:
+        self._caches = [[kv_cache]]
+        inner(kv_cache)
+
+    def _start_step(self, inner: Callable[[object], None], connector_metadata: object) -> None:
+        inner(connector_metadata)
+        if work := getattr(connector_metadata, FIELD, None):
+            copies, reported = work
+            try:
+                self._copy(list(copies.values()))
+            except Exception:
+                logger.exception("kv-patches: could not copy the loaded KV to requests %r", list(copies))
+                failed = {block for pairs in copies.values() for group in pairs for _, block in group}
+                self._amend("get_block_ids_with_load_errors", lambda blocks: blocks | failed)
+            if reported:
+                self._report(set(reported))
+
+    def _copy(self, copies: Sequence[Pairs]) -> None:
+        for caches, *of_group in zip(self._caches, *copies, strict=True):
+            if pairs := [pair for each in of_group for pair in each]:
+                copy_blocks(caches, self._layout.num_blocks, pairs)
+
+    def _report(self, loaded: set[str]) -> None:
+        def with_loaded(results: Any) -> Any:
+            results.finished_recving.update(loaded)
+            return results
+
+        if hasattr(self._connector, "get_transfer_results"):
+            self._amend("get_transfer_results", with_loaded)
+        else:
+            self._amend("get_finished", lambda reports: (reports[0], loaded.union(reports[1] or ())))
+
+    def _amend(self, method: str, change: Callable[[Any], object]) -> None:
+        """Changes what the connector's method returns the next time."""
+
+        def once(inner: Callable[[], object]) -> object:
+            with wrapper:
+                return change(inner())
+
+        wrapper = contextlib.ExitStack()
+        wrapper.enter_context(wrap(self._connector, method, once))
+
+
+_BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1"
+SEAMS = (
+    *members(
+        _BASE,
+        "register_kv_caches(kv_caches)",
+        "bind_connector_metadata(connector_metadata)",
+        "get_block_ids_with_load_errors()",
+        "get_finished(finished_req_ids)",
+    ),
+    *members("vllm.v1.kv_cache_interface:KVCacheConfig", "num_blocks", "kv_cache_groups"),
+)
+HOOKS = (
+    expects(f"{_BASE}.register_cross_layers_kv_cache", where=release(VLLM, "<0.29")),
+    expects(f"{_BASE}.get_transfer_results", where=BY_REQUEST),
+)

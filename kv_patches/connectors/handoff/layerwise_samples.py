@@ -1,0 +1,117 @@
+"""Lets the first of `n` samples load through vllm-ascend's layerwise connector.
+
+A sample's id is its body's, behind its index and an underscore. The proxy knows only the body's id, and
+passes the body on as it is. So the prefill server has `n` samples too. Each writes the same KV to the blocks
+that were named, and signals under its own id.
+
+1. The first sample asks the proxy by the body's id. The others get a copy of its KV, as `samples` says.
+2. Its load ends when all `n` have signalled, so that no write comes later. If the proxy has sent the body
+   with an `n` of 1, that is when the body's own id has.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Protocol
+
+from kv_patches.connectors.ascend_layerwise import signals
+from kv_patches.connectors.ascend_layerwise.signals import HALF, WORKER
+from kv_patches.connectors.handoff import check
+from kv_patches.connectors.handoff.fields import Params
+from kv_patches.connectors.handoff.prompts import HandedRequest
+from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+
+FIRST = "0_"
+_FIELD = "kv_patches_writers"
+"""On a step's metadata: `n` for each first sample that starts to load."""
+_STEP, _LISTENER = "MooncakeLayerwiseConnectorMetadata", "KVCacheRecvingLayerThread"
+_TAKE_DONE = ("get_and_clear_done_requests", "get_and_clear_finished_requests")
+
+
+class _ListeningWorker(Protocol):
+    kv_recv_layer_thread: object
+
+
+def _writers(request_id: str, params: Params | None) -> int:
+    return check.readers(params) if params and request_id.startswith(FIRST) else 1
+
+
+def _ask_by_body(inner: Callable[[HandedRequest], None], half: Any, request: HandedRequest) -> None:
+    def submit(inner: Callable[..., object], post: object, *, message: Params) -> object:
+        return inner(post, message=message | {"request_id": message["request_id"].removeprefix(FIRST)})
+
+    if _writers(request.request_id, request.kv_transfer_params) == 1:
+        return inner(request)
+    with wrap(half.executor, "submit", submit):
+        return inner(request)
+
+
+def _add_to_step(
+    inner: Callable[[str, object, Params], None],
+    step: object,
+    request_id: str,
+    local_block_ids: object,
+    kv_transfer_params: Params,
+) -> None:
+    inner(request_id, local_block_ids, kv_transfer_params)
+    count = _writers(request_id, kv_transfer_params)
+    if count > 1 and local_block_ids and not kv_transfer_params.get(check.HAND_OFF):
+        vars(step).setdefault(_FIELD, {})[request_id] = count
+
+
+class _Writers:
+    """Rule 2, on one decode rank."""
+
+    def __init__(self, listener: object) -> None:
+        self.awaited: dict[str, tuple[int, set[str]]] = {}
+        """By the body's id: `n`, and the ids that have signalled."""
+        self._done: set[str] = set()
+        """These stay until the next poll, since the worker has yet to read their failed signals."""
+        wrap(listener, next(name for name in _TAKE_DONE if hasattr(listener, name)), self._take_done)
+
+    def body_of(self, name: str) -> str | None:
+        return next((each for each in (name, name.partition("_")[2]) if each in self.awaited), None)
+
+    def _take_done(self, inner: Callable[[], set[str]]) -> set[str]:
+        while self._done:
+            del self.awaited[self._done.pop()]
+        plain = set()
+        for name in inner():
+            if (body := self.body_of(name)) is None:
+                plain.add(name)
+                continue
+            count, signalled = self.awaited[body]
+            signalled.add(name)
+            if len(signalled) == count:
+                self._done.add(body)
+        return plain | {FIRST + body for body in self._done}
+
+
+def load_named(listener: object, name: str) -> str:
+    """The id of the load that a prefill server's message about `name` concerns."""
+    body = state_of(listener, _Writers).body_of(name)
+    return name if body is None else FIRST + body
+
+
+def _start(inner: Callable[[object], None], worker: _ListeningWorker, metadata: object) -> None:
+    for request_id, count in getattr(metadata, _FIELD, {}).items():
+        body = signals.shared_id(request_id).removeprefix(FIRST)
+        state_of(worker.kv_recv_layer_thread, _Writers).awaited[body] = count, set()
+    inner(metadata)
+
+
+def _apply(module: ModuleType) -> None:
+    wrap(own_class(module, HALF), "update_state_after_alloc", _ask_by_body)
+    wrap(own_class(module, _STEP), "add_new_req", _add_to_step)
+    wrap(own_class(module, WORKER), "start_load_kv", _start)
+
+
+HOOK = Hook(
+    signals.MODULE,
+    _apply,
+    (
+        *members(HALF, "update_state_after_alloc(request, ...)", "executor"),
+        f"{_STEP}.add_new_req(request_id, local_block_ids, kv_transfer_params, ...)",
+        *members(WORKER, "start_load_kv(metadata)", "kv_recv_layer_thread"),
+        " | ".join(members(_LISTENER, *(f"{name}()" for name in _TAKE_DONE))),
+    ),
+)
