@@ -1,20 +1,23 @@
 """Reports Mooncake's failed pulls, and keeps their blocks from a late write.
 
 Symptom: when the prefill server fails or dies, requests on the decode server hang for ever and keep
-their blocks. From 0.30 they fail, but after a backlog unrelated requests get wrong tokens.
+their blocks. From 0.30 they fail, but after a backlog or a stalled write unrelated requests get wrong tokens.
 
 Cause: the connector only logs a pull that fails, and takes a dead worker for a slow one. From 0.30
-it frees the blocks when it stops waiting, and the prefill worker writes to them when their turn comes.
+it frees the blocks when it stops waiting, or when a write has timed out, and the write lands later.
 
 Rules:
 1. A load fails as soon as one prefill worker fails it, cannot be found, or is out of contact.
-2. Each worker that is asked settles the load once: by its answer, or when `PullSocket` knows that it
-   can no longer write. The load is finished when the last has settled, and only that frees its blocks.
+2. Each worker that is asked settles the load once: by an answer that leaves no write behind, or when it can
+   no longer write (`late_writes`). The load is finished when the last has settled, and only that frees its
+   blocks.
 3. A request that fails takes no other with it.
 4. The pull of a request that has ended is withdrawn, which a patched prefill worker answers at once.
 5. A pull that has not been sent follows its worker to a new address (`peers`).
 """
 
+import asyncio
+import contextlib
 import copy
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextvars import ContextVar
@@ -22,7 +25,8 @@ from types import ModuleType
 from typing import Any, Protocol, cast
 
 from kv_patches.connectors import abandoned_loads, load_failures
-from kv_patches.connectors.mooncake import departures
+from kv_patches.connectors.mooncake import departures, late_writes
+from kv_patches.connectors.mooncake.late_writes import FAILED_WRITE, LateWrites, ReceivingWorker
 from kv_patches.connectors.mooncake.peers import AskingWorker, PrefillAddress, PrefillServers
 from kv_patches.runtime import (
     VLLM,
@@ -41,6 +45,8 @@ from kv_patches.runtime import (
 
 MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 WORKER = "MooncakeConnectorWorker"
+LIFE_CHECK_S = 5
+"""How often a worker whose write has failed is checked for having died."""
 
 
 class PullMeta(Protocol):
@@ -60,7 +66,7 @@ class PullResponse(Protocol):
     err_msg: str | None
 
 
-class DecodeWorker(AskingWorker, Protocol):
+class DecodeWorker(AskingWorker, ReceivingWorker, Protocol):
     async_zmq_ctx: Any
     finished_recving_reqs: set[str]
 
@@ -78,24 +84,41 @@ class Unsettled:
 
     def __init__(self, worker: DecodeWorker, pulls: PullMetas, address: str = "") -> None:
         self.pulls = dict(pulls)
-        self._worker = worker
+        """Those that have no answer."""
+        self._failed_writes: PullMetas = {}
+        self.is_cut_off = asyncio.Event()
+        self._worker, self._late_writes = worker, state_of(worker, LateWrites)
         engine_id = next((pull.remote_engine_id for pull in pulls.values()), "")
         self.address = PrefillAddress(worker, engine_id, address)
         self._failed: set[str] = set()
 
-    def count(self) -> int:
-        return len(self.pulls) if any(any(block_groups(pull)) for pull in self.pulls.values()) else 0
+    def name_engine(self) -> None:
+        """The connector has just put the port of this rank's transfer engine in the pull."""
+        self._late_writes.ports[self] = self._worker.rpc_port
 
     def fail(self, reason: str) -> None:
         self._report(self.pulls, reason)
         self.address.forget()
+        self._late_writes.doubt_has_begun()
+
+    def is_in_doubt(self) -> bool:
+        return bool(self._failed_writes or self._failed & self._loading())
+
+    def can_succeed(self) -> bool:
+        return bool(self._loading() - self._failed)
+
+    def _loading(self) -> set[str]:
+        return {name for name, pull in self.pulls.items() if any(block_groups(pull))}
+
+    async def worker_has_gone(self) -> bool:
+        return await self._late_writes.has_gone(self.address.now)
 
     async def new_address(self) -> str | None:
         has_moved = await self.address.has_moved(pull.remote_bootstrap_addr for pull in self.pulls.values())
         return self.address.now if has_moved else None
 
     async def departures(self) -> AsyncIterator[list[str]]:
-        loading = {name for name, pull in self.pulls.items() if any(block_groups(pull))}
+        loading = self._loading()
         while loading := loading & self.pulls.keys():
             ended = await departures.first_to_end(self._worker, loading)
             loading.difference_update(ended)
@@ -103,8 +126,23 @@ class Unsettled:
                 yield unanswered
 
     def settle_as_failed(self, request_ids: Collection[str], reason: str) -> None:
+        """If the reason is a write that has failed, the loads wait for `outlast_failed_writes`."""
+        written = self._loading().intersection(request_ids) if FAILED_WRITE.search(reason) else set()
         pulls = {name: self.pulls.pop(name) for name in list(request_ids) if name in self.pulls}
         self._report(pulls, reason)
+        if written and self in self._late_writes.ports:
+            self._failed_writes.update({name: pulls.pop(name) for name in written})
+            self._late_writes.doubt_has_begun()
+        self._settle(pulls)
+
+    async def outlast_failed_writes(self) -> None:
+        while self._failed_writes and not (self.is_cut_off.is_set() or await self.worker_has_gone()):
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.is_cut_off.wait(), LIFE_CHECK_S)
+        self._settle(self._failed_writes)
+        self._late_writes.ports.pop(self, None)
+
+    def _settle(self, pulls: PullMetas) -> None:
         for request_id, pull in pulls.items():
             pull.pull_tasks_count -= 1
             if pull.pull_tasks_count <= 0 and any(block_groups(pull)):
@@ -141,6 +179,7 @@ async def _ask_one_worker(
     finally:
         unsettled.settle_as_failed(unsettled.pulls, f"{worker_addr} gave no result")
         _asked.reset(token)
+    await unsettled.outlast_failed_writes()
 
 
 def _read_answer(
@@ -230,6 +269,7 @@ def _watch_connections(module: ModuleType) -> None:
             return inner(ctx, path)
         # From 0.35 a pull may need a second socket, and by then the worker may have been found elsewhere.
         address = unsettled.address.now
+        unsettled.name_engine()
         return PullSocket(ctx, address, unsettled, connect=lambda context: inner(context, address))
 
     def allow_as_many_pulls(inner: Callable[[], None], worker: DecodeWorker) -> None:
@@ -302,6 +342,7 @@ PATCH = Patch(
             ),
         ),
         departures.HOOK,
+        *late_writes.HOOKS,
         *load_failures.hooks(MODULE, "MooncakeConnector"),
         *abandoned_loads.hooks(MODULE, "MooncakeConnector"),
     ),

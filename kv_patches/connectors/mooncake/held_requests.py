@@ -5,7 +5,7 @@ The connector's table assumes one prefill request and one decode request for eac
 1. A request is not freed while a write reads it, however many pulls have been served.
 2. Of two finished requests under one id the newer is kept, as on stock, and the older is freed.
 3. An aborted request takes no other out of the table, and no entry stops the others of its step.
-4. An id is known to have ended when the scheduler has no request with it, and none is held.
+4. KV has expired if its request was held, and has left the table without having been sent.
 """
 
 import asyncio
@@ -16,8 +16,6 @@ from collections.abc import Awaitable, Callable, Collection, Iterator
 from typing import Protocol
 
 REMEMBERED = 1 << 15
-RETRY_S = 3.0
-"""How long a pull waits for a router that sends the prefill leg again, under an id that has ended."""
 _OUT_OF_REACH = 1 << 30
 
 
@@ -46,24 +44,22 @@ class HeldRequests:
     def __init__(self, worker: HoldingWorker) -> None:
         self._worker = worker
         self._writes: Counter[int] = Counter()
-        self._ended: OrderedDict[str, float] = OrderedDict()
+        self._unsent: OrderedDict[str, float] = OrderedDict()
+        """When each was first held, on the loop's clock."""
 
     def get(self, transfer_id: str) -> SendMeta | None:
         entry = self._worker.reqs_need_send.get(transfer_id)
         return entry if entry and entry.ready.is_set() else None
 
-    def patience(self, transfer_id: str) -> float | None:
-        """How many seconds a pull waits for an id that is not held. None if its request may yet come."""
-        return self._ended.get(transfer_id)
+    def has_expired(self, transfer_id: str, timeout: float) -> bool:
+        """As upstream does, it forgets an id one timeout after its expiry."""
+        since = self._unsent.get(transfer_id)
+        if since is None or transfer_id in self._worker.reqs_need_send:
+            return False
+        return asyncio.get_running_loop().time() < since + 2 * timeout
 
-    def note(self, transfer_id: str, has_request: bool) -> None:
-        """What the scheduler says of an id."""
-        self._ended.pop(transfer_id, None)
-        if not has_request:
-            # One that is held ends with its last write, or else by expiry, long after any retry.
-            self._ended[transfer_id] = 0 if self.get(transfer_id) else RETRY_S
-            if len(self._ended) > REMEMBERED:
-                self._ended.popitem(last=False)
+    def forget_expiry(self, transfer_id: str) -> None:
+        self._unsent.pop(transfer_id, None)
 
     async def record(self, stock: Callable[[SendNews], Awaitable[None]], news: SendNews) -> None:
         """`stock` is the worker's `record_send_reqs`, which never yields to the loop."""
@@ -77,6 +73,10 @@ class HeldRequests:
             for each in (blocks,) if transfer_id in table else (blocks[:0], blocks):
                 one.reqs_to_send = {request_id: (transfer_id, each)}
                 await stock(one)
+            if blocks:
+                self._unsent[transfer_id] = asyncio.get_running_loop().time()
+                if len(self._unsent) > REMEMBERED:
+                    self._unsent.popitem(last=False)
         for transfer_id in news.reqs_not_processed:
             if not self.get(transfer_id):
                 table.pop(transfer_id, None)
@@ -106,6 +106,5 @@ class HeldRequests:
             if not 0 < entry.need_send <= entry.sent:
                 return
             del self._worker.reqs_need_send[entry.transfer_id]
-            if entry.transfer_id in self._ended:
-                self._ended[entry.transfer_id] = RETRY_S
+            self.forget_expiry(entry.transfer_id)
         self._worker.finished_sending_reqs.add(entry.p_req_id)

@@ -1,7 +1,7 @@
 """Tells a prefill server's workers which transfer ids have a request in its scheduler.
 
 The connector tells them only of requests that have blocks. So they cannot tell a request that is still
-queued from one that has been aborted or sent. The news is plain data in the step's metadata.
+queued from one that has never come. The news is plain data in the step's metadata.
 """
 
 from collections import Counter

@@ -5,9 +5,7 @@ ignores a withdrawal. So the connector's loop is never told of a timeout or a lo
 that is possible. Its `recv` raises only when nothing can write any more:
 
 1. The pull was never sent. It is kept here until the worker has completed ZeroMQ's handshake.
-2. The worker's port refuses connections, so its process has gone.
-3. The connection broke, so the answer may be lost, and the worker has since been seen to serve its
-   queue for as long as it could have spent on the pull.
+2. The worker's process has gone, or this rank has closed the engine that the pull names (`late_writes`).
 
 Until then a timeout or a lost connection fails the requests, and the socket goes on listening. It
 reconnects under the same identity, so that a late answer still finds it.
@@ -17,22 +15,17 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol
-from urllib.parse import urlsplit
 
 import msgspec
 import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
+from kv_patches.connectors.mooncake.late_writes import is_refused
 from kv_patches.connectors.mooncake.pull_fields import WITHDRAWN
 
-SOCKETS_PER_PULL = 5
-"""Its own, both ends of its monitor, the connector's monitor, and one for a probe."""
-PROBE = b"\xaakv-patches"
-"""A message that is no pull. A prefill worker answers it with an error when its turn comes."""
-PROBES_PER_TIMEOUT = 4
-LAST_BYTES_S = 0.5
-"""For what a process had sent when it died."""
+SOCKETS_PER_PULL = 4
+"""Its own, both ends of its monitor, and the connector's monitor."""
 LOOK_UP_S = 5
 """How often the bootstrap server is asked for a worker whose address neither answers nor refuses."""
 
@@ -40,18 +33,22 @@ _OPTIONS = {
     # A frozen worker accepts the connection, and completes the handshake when it wakes.
     zmq.HANDSHAKE_IVL: 0,
     zmq.RECONNECT_IVL_MAX: 1000,
-    # A host that has restarted says so only when it is sent something.
+    # A NAT forgets an idle connection, and a host that has restarted says so only when it is sent something.
     zmq.TCP_KEEPALIVE: 1,
     zmq.TCP_KEEPALIVE_IDLE: 60,
 }
 
 
 class AskedPulls(Protocol):
+    is_cut_off: asyncio.Event
+
     def fail(self, reason: str) -> None:
         """Contact is lost, so the requests fail. Their blocks stay taken."""
 
-    def count(self) -> int:
-        """How many have no answer yet. 0 if none of those has blocks."""
+    def is_in_doubt(self) -> bool:
+        """Whether a request that has failed has blocks which may still be written."""
+
+    async def worker_has_gone(self) -> bool: ...
 
     async def new_address(self) -> str | None:
         """Where the worker is now, if its server has restarted."""
@@ -74,8 +71,6 @@ class PullSocket:
         self._context, self._address, self._pulls = context, address, pulls
         self._sent = False
         self._old_addresses: set[bytes] = set()
-        self._connected = asyncio.Event()
-        self._has_broken = asyncio.Event()
         self._retries = True
         self._timeout_s = 0.0
         self._tasks: list[asyncio.Task[str]] = []
@@ -128,7 +123,7 @@ class PullSocket:
 
     async def send(self, pull: bytes) -> None:
         self._timeout_s = self._socket.rcvtimeo / 1000
-        self._tasks = [asyncio.create_task(self._watch(pull)), asyncio.create_task(self._outlast_pull())]
+        self._tasks = [asyncio.create_task(self._watch(pull)), asyncio.create_task(self._await_cut_off())]
         self._errands.append(asyncio.create_task(self._look_up_while_silent()))
 
     async def recv(self) -> bytes:
@@ -143,7 +138,7 @@ class PullSocket:
                 raise ConnectionError(reason)
             except zmq.Again:
                 self._pulls.fail(f"{self._address} has not answered for {self._timeout_s:.0f} s")
-                if not (self._sent and self._pulls.count()):
+                if not (self._sent and self._pulls.is_in_doubt()):
                     raise
             finally:
                 answer.cancel()
@@ -156,23 +151,19 @@ class PullSocket:
             if message["endpoint"] in self._old_addresses:
                 continue
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._connected.set()
                 if not self._sent:
                     self._sent = True
                     await self._socket.send(pull)
                     self._errands.append(asyncio.create_task(self._withdraw(pull)))
                 continue
-            self._connected.clear()
             if not self._sent:
-                if (not self._retries or await self._is_refused()) and not await self._follow():
+                if (not self._retries or await is_refused(self._address)) and not await self._follow():
                     return f"{self._address} cannot be reached"
             elif event == zmq.EVENT_DISCONNECTED:
                 # An answer that came just before is read first.
                 await asyncio.sleep(0.01)
                 self._pulls.fail(f"the connection to {self._address} has broken")
-                self._has_broken.set()
-            elif await self._is_refused():
-                await asyncio.sleep(LAST_BYTES_S)
+            elif await self._pulls.worker_has_gone():
                 return f"the prefill worker at {self._address} has gone"
 
     async def _follow(self) -> bool:
@@ -200,37 +191,6 @@ class PullSocket:
             if not fields.get("protocol_version"):
                 await self._socket.send(msgspec.msgpack.encode(fields))
 
-    async def _is_refused(self) -> bool:
-        """ZeroMQ does not say why it cannot connect, and an unreachable host may well be alive."""
-        address = urlsplit(self._address)
-        try:
-            _, writer = await asyncio.wait_for(asyncio.open_connection(address.hostname, address.port), 1)
-        except (OSError, asyncio.TimeoutError) as error:
-            return isinstance(error, ConnectionRefusedError)
-        writer.close()
-        return False
-
-    async def _outlast_pull(self) -> str:
-        """After a break, returns when the worker has ended the pull.
-
-        It takes messages in turn, so an answered probe shows that the pull's turn has come. From then on
-        it spends at most one timeout on each request. Only time between answered probes counts, so
-        that a worker that freezes is waited for. Two more probes make the margin.
-        """
-        await self._has_broken.wait()
-        answered, needed = 0, self._pulls.count() * PROBES_PER_TIMEOUT + 2
-        while self._pulls.count() and answered < needed:
-            await asyncio.sleep(self._timeout_s / PROBES_PER_TIMEOUT)
-            await self._connected.wait()
-            answered += await self._answers_probe()
-        return f"the answer of {self._address} is lost"
-
-    async def _answers_probe(self) -> bool:
-        try:
-            with self._context.socket(zmq.DEALER) as probe:
-                probe.linger, probe.ipv6 = 0, self._socket.ipv6
-                probe.connect(self._address)
-                await probe.send(PROBE)
-                return bool(await probe.poll(int(self._timeout_s * 1000)))
-        except zmq.ZMQError:
-            return False
+    async def _await_cut_off(self) -> str:
+        await self._pulls.is_cut_off.wait()
+        return f"{self._address} can no longer write"

@@ -8,7 +8,9 @@ The worker frees a request when it has counted enough pulls, while other pulls m
 
 Rules:
 1. A pull waits in a task of its own. The connector is given only the requests that are ready.
-2. A request waits until the timeout, unless its transfer id has ended or the decode rank withdraws it.
+2. A request waits until the timeout, and a little longer if the scheduler has its prefill request. It ends
+   sooner only if it is withdrawn, if its KV has expired, or if its prefill request is aborted meanwhile. A
+   transfer id that has been used before shows nothing, since a router may send both legs again.
 3. Every request gets one answer, and none is written after it.
 4. `held_requests` says when KV is freed.
 """
@@ -40,7 +42,13 @@ from kv_patches.runtime import (
 )
 from kv_patches.scheduler.releases import expects
 
-ENDED = Intervention("ended_transfer_pulls", "Mooncake pulls refused because their prefill request had ended")
+ENDED = Intervention(
+    "ended_transfer_pulls", "Mooncake pulls whose prefill request was aborted or had expired"
+)
+RETRY_S = 3.0
+"""How long a pull waits for another prefill request, in place of one that was aborted or has expired."""
+BACKLOG_S = 55.0
+"""A stock worker starts a pull's timeout only at its turn, and a decode rank waits 60 s past the timeout."""
 _READ_MODULE = MODULE.replace("mooncake_connector", "mooncake_pull_connector")
 
 Blocks = list[int] | list[list[int]]
@@ -76,6 +84,8 @@ class _WaitingPulls:
         self.by_asker: dict[bytes, _WaitingPull] = {}
         self.by_transfer: dict[str, set[_WaitingPull]] = {}
         self.tasks: set[asyncio.Task[None]] = set()
+        self.scheduled: set[str] = set()
+        """The transfer ids that have a request in the scheduler."""
 
     def wake(self, transfer_ids: Iterable[str]) -> None:
         for transfer_id in transfer_ids:
@@ -90,7 +100,8 @@ class _WaitingPull:
         self._module, self._worker, self._asker, self._sock, self._pull = module, worker, asker, sock, pull
         self._all = state_of(worker, _WaitingPulls)
         self._waiting, self._unanswered = dict(pull.req_blocks), set(pull.req_blocks)
-        self._found_ended: dict[str, float] = {}
+        self.ended: dict[str, float] = {}
+        """When it learned that the prefill request of a transfer id had ended."""
         self.withdrawn: set[str] = set()
         self.has_news = asyncio.Event()
 
@@ -114,6 +125,8 @@ class _WaitingPull:
 
     async def _serve(self, send: Send) -> None:
         now, timeout = self._worker.sender_loop.time, self._module.envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT
+        ids = (transfer_id for transfer_id, _ in self._waiting.values())
+        self.ended.update({each: now() for each in ids if self._all.held.has_expired(each, timeout)})
         # The connector checks the layout even if nothing is ready.
         await self._send_ready(send)
         deadline = now() + timeout
@@ -127,28 +140,31 @@ class _WaitingPull:
             elif self._ready():
                 await self._send_ready(send)
                 deadline = now() + timeout
-            elif now() >= deadline:
-                logger.warning("Timeout waiting for P side ready: %r", list(self._waiting))
-                await self._give_up(list(self._waiting), "Timeout waiting for P side ready.")
             else:
                 await self._wait(now(), deadline)
 
     async def _wait(self, now: float, deadline: float) -> None:
-        before, self._found_ended, limits = self._found_ended, {}, {}
+        limits, ended = {}, set()
         for name, (transfer_id, _) in self._waiting.items():
-            if (patience := self._all.held.patience(transfer_id)) is not None:
-                self._found_ended[name] = before.get(name, now)
-                limits[name] = self._found_ended[name] + patience
-        if late := [name for name, limit in limits.items() if limit <= now]:
-            for name in late:
+            if transfer_id in self._all.scheduled:
+                limits[name] = deadline + BACKLOG_S
+            elif transfer_id in self.ended:
+                limits[name] = min(deadline, self.ended[transfer_id] + RETRY_S)
+                ended.add(name)
+            else:
+                limits[name] = deadline
+        late = [name for name, limit in limits.items() if limit <= now]
+        if refused := [name for name in late if name in ended]:
+            for name in refused:
                 if any(self._waiting[name][1]):
                     ENDED.record("request %r", name)
-            await self._give_up(
-                late, "The prefill request was aborted, has expired, or has been sent already."
-            )
-            return
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self.has_news.wait(), min([deadline, *limits.values()]) - now)
+            await self._give_up(refused, "The prefill request was aborted, or its KV has expired.")
+        elif late:
+            logger.warning("Timeout waiting for P side ready: %r", late)
+            await self._give_up(late, "Timeout waiting for P side ready.")
+        else:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.has_news.wait(), min(limits.values()) - now)
 
     def _ready(self) -> dict[str, Any]:
         entries = {name: self._all.held.get(transfer_id) for name, (transfer_id, _) in self._waiting.items()}
@@ -170,7 +186,7 @@ class _WaitingPull:
             # A 0.18 worker names a request among those that it has sent, even after it has refused it.
             sent = {name for answer in answers for name in answer.ok_reqs or ()}
             sent -= {name for answer in answers for name in answer.err_reqs or ()}
-            reason = next((answer.err_msg for answer in answers if answer.err_msg), None)
+            reason = "; ".join(answer.err_msg for answer in answers if answer.err_msg) or None
             await self._answer(ready.keys() - sent, reason, sent, *answers[-1:])
 
     async def _give_up(self, names: list[str], reason: str) -> None:
@@ -252,17 +268,24 @@ async def _record(
     pulls.wake(transfer_id for transfer_id, blocks in metadata.reqs_to_send.values() if blocks)
 
 
-async def _note_legs(worker: SendingWorker, news: dict[str, bool]) -> None:
+async def _note_legs(worker: SendingWorker, news: dict[str, bool], aborted: Collection[str]) -> None:
     pulls = state_of(worker, _WaitingPulls)
     for transfer_id, has_request in news.items():
-        pulls.held.note(transfer_id, has_request)
+        (pulls.scheduled.add if has_request else pulls.scheduled.discard)(transfer_id)
+        if has_request:
+            pulls.held.forget_expiry(transfer_id)
+        elif transfer_id in aborted:
+            # Stock never serves a pull that was waiting then, since it drops the entry that the pull awaits.
+            for pull in pulls.by_transfer.get(transfer_id, ()):
+                pull.ended[transfer_id] = worker.sender_loop.time()
     pulls.wake(news)
 
 
 def _start_step(inner: Callable[[SendNews], None], worker: SendingWorker, metadata: SendNews) -> None:
     inner(metadata)
     if news := getattr(metadata, prefill_legs.NEWS, None):
-        asyncio.run_coroutine_threadsafe(_note_legs(worker, news), worker.sender_loop)
+        noting = _note_legs(worker, news, metadata.reqs_not_processed)
+        asyncio.run_coroutine_threadsafe(noting, worker.sender_loop)
 
 
 def _apply(module: ModuleType) -> None:

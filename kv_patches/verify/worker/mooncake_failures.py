@@ -1,9 +1,27 @@
 from kv_patches.verify import Fault
+from kv_patches.verify.harness.mooncake.fleet import LegResult, MooncakeFleet, prompt
 from kv_patches.verify.harness.reports import mooncake
 from kv_patches.verify.harness.reports.decoder import Ending
 
 
+def stall_a_write() -> None:
+    with MooncakeFleet() as fleet:
+        prefill, decode = fleet.start("kv_producer"), fleet.start("kv_consumer")
+        prefill.transport.stall(100)
+        prefill.prefill("stalled", prompt(1))
+        if fleet.result(decode.decode("stalled", prompt(1), prefill), 60) is LegResult.WAITS:
+            raise Fault("a write timed out, and the request still waits")
+        fleet.wait(10)
+        others = fleet.overwrite(decode)
+        fleet.wait(100)
+        if LegResult.WRONG in [fleet.result(decode.send(list(leg.job.prompt), 2)) for leg in others]:
+            raise Fault("a write timed out, and later landed in the blocks of another request")
+        if not decode.is_idle:
+            raise Fault("a write timed out, and its blocks have not come back")
+
+
 def reproduce() -> str:
+    stall_a_write()
     server, prefill = mooncake.DecodeServer(), mooncake.Prefill()
     [worker] = prefill.workers
 
@@ -36,4 +54,6 @@ def reproduce() -> str:
     ask("died")
     prefill.die()
     expect_end("died")
-    return "requests ended with an error, and kept their blocks until the prefill server had answered or died"
+    return (
+        "requests ended with an error, and kept their blocks until the prefill server could no longer write"
+    )

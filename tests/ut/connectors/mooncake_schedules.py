@@ -1,4 +1,4 @@
-"""Seeded traffic between one prefill and two decode servers, with routers and clients that misbehave.
+"""Seeded traffic between one prefill and two decode servers, while routers, clients and networks misbehave.
 
 As a program it prints what each seed gives on stock.
 """
@@ -20,7 +20,47 @@ STORIES = (
     "decode is sent twice",
     "prefill is sent twice",
     "decode comes after the timeout",
+    "both legs come again, the prefill leg late",
 )
+STALL_S = 100
+MISHAPS = (
+    "none",
+    "a write stalls past its timeout",
+    "the prefill server restarts",
+    "a connection is forgotten",
+    "a write lands after its error",
+    "a server is paused",
+    "a write stalls briefly",
+    "the prefill server restarts while its writes are stalled",
+)
+HARMLESS = ("none", "a server is paused", "a write stalls briefly")
+"""These are no reason for a request to fail."""
+
+
+def mishap_events(mishap, draw, fleet, producers, decoders):
+    """What happens at which step. Step 49 is long after the traffic."""
+    first, at = producers[0], draw.randrange(5, 25)
+    stall, paused = first.transport.stall, draw.choice((first, *decoders))
+    how = draw.choice(({}, {"vanishes": True}, {"has_sidecar": True}))
+    keeps_id, resets, pause_ends = draw.random() < 0.5, draw.random() < 0.5, draw.choice((at + 9, 49))
+
+    def restart():
+        first.kill(**how)
+        producers.append(fleet.restart(first, keeps_id))
+
+    return {
+        "none": [],
+        "a write stalls past its timeout": [(at, lambda: stall(STALL_S))],
+        "a write lands after its error": [(at, lambda: stall(STALL_S, gives_up_s=0.02))],
+        "a write stalls briefly": [(at, lambda: stall(10))],
+        "the prefill server restarts": [(at, restart)],
+        "the prefill server restarts while its writes are stalled": [
+            (at, lambda: stall(STALL_S)),
+            (at + 15, restart),
+        ],
+        "a connection is forgotten": [(at, lambda: first.forget_connections(resets))],
+        "a server is paused": [(at, paused.pause), (pause_ends, paused.resume)],
+    }[mishap]
 
 
 def outcome(seed):
@@ -29,10 +69,13 @@ def outcome(seed):
     from kv_patches.verify.harness.mooncake import ranks
     from kv_patches.verify.harness.mooncake.fleet import TIMEOUT_S, MooncakeFleet, prompt
 
-    draw, legs, events = random.Random(seed), {}, []
+    draw, legs, events, bystanders = random.Random(seed), {}, [], []
     sizes = [draw.choice((1, 1, 2, 4)) for _ in range(3)] if ranks.TAKES_UNEQUAL_TP else [1 + seed % 2] * 3
     stages = [draw.choice((1, 1, 1, 2)) if ranks.TAKES_PP else 1 for _ in range(3)]
-    with MooncakeFleet(policy=draw.choice(("fail", "recompute")), is_child=seed % 3 == 0) as fleet:
+    policy, mishap = draw.choice(("fail", "recompute")), MISHAPS[seed % len(MISHAPS)]
+    with MooncakeFleet(
+        policy=policy, is_child=seed % 3 == 0, protocol=("rdma", "tcp")[seed % 3 > 0]
+    ) as fleet:
         roles = zip(("kv_producer", "kv_consumer", "kv_consumer"), sizes, stages, strict=True)
         first, *decoders = (
             fleet.start(role, tp=tp, pp=pp, pool=48, token_budget=24) for role, tp, pp in roles
@@ -48,6 +91,14 @@ def outcome(seed):
 
         def abort(name):
             legs[name].abort()
+
+        def fill_caches():
+            for server in decoders:
+                bystanders.extend(fleet.overwrite(server))
+
+        def read_caches():
+            for leg in list(bystanders):
+                bystanders.append(leg.server.send(list(leg.job.prompt), 2))
 
         for number in range(10):
             story, tokens, replica = (
@@ -76,11 +127,16 @@ def outcome(seed):
                 "decode is sent twice": [
                     (decode_at + again, functools.partial(decode, name, tokens, 1 - replica, " again"))
                 ],
+                "both legs come again, the prefill leg late": [
+                    (46, functools.partial(decode, name, tokens, 1 - replica, " again")),
+                    (49, functools.partial(prefill, name, tokens)),
+                ],
             }.get(story, [])
-        if seed % 4 == 1:
-            events.append((draw.randrange(30), lambda: producers.append(fleet.restart(first, seed % 8 == 1))))
+        events += mishap_events(mishap, draw, fleet, producers, decoders)
         events += [(at, lambda: fleet.overwrite(producers[-1])) for at in draw.sample(range(45), 2)]
-        events.append((49, lambda: fleet.wait(TIMEOUT_S + 20)))
+        # Other requests take the blocks of loads that have failed, and read them once the stall is over.
+        events += [(47, lambda: fleet.wait(STALL_S / 2)), (48, fill_caches)]
+        events += [(49, lambda: fleet.wait(STALL_S)), (49, read_caches), (49, lambda: fleet.wait(TIMEOUT_S))]
 
         fault = None
         try:
@@ -92,8 +148,14 @@ def outcome(seed):
             fleet.check_drained(within_s=3 * TIMEOUT_S)
         except (Fault, AssertionError, KeyError) as error:
             fault = repr(error)
-    results = {name: leg.result.name for name, leg in legs.items() if not name.startswith("prefill of")}
-    return {"legs": results, "fault": fault, "restarts": len(producers) > 1}
+    decoded = {name: leg for name, leg in legs.items() if not name.startswith("prefill of")}
+    return {
+        "legs": {name: leg.result.name for name, leg in decoded.items()},
+        "loaded": {name: leg.loaded_tokens for name, leg in decoded.items()},
+        "bystanders": sorted({leg.result.name for leg in bystanders}),
+        "fault": fault,
+        "mishap": mishap,
+    }
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
-import msgspec
 import zmq
 from vllm.v1.request import RequestStatus
 
+from kv_patches.connectors.mooncake import late_writes
 from kv_patches.verify.harness.reports import mooncake
 from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Ending
 
@@ -98,7 +98,9 @@ class Link:
 
 
 @pytest.fixture
-def servers():
+def servers(monkeypatch):
+    """No engine is closed here, so blocks return only at an answer or a death."""
+    monkeypatch.setattr(late_writes, "GRACE_S", 3600)
     with contextlib.ExitStack() as stack:
 
         def make(*arguments, linked=False, **options):
@@ -138,6 +140,21 @@ def test_a_failure_spares_the_requests_of_its_batch_that_have_arrived(servers, f
     pair.ending("b")
     FAILURES[failure](pair)
     assert pair.drained() == {"a": Ending.ERROR, "b": Ending.RESUMED}
+
+
+@any_policy
+def test_a_failed_write_of_a_stock_worker_keeps_its_blocks_until_the_engine_is_closed(
+    servers, policy, ending
+):
+    pair = servers(policy=policy)
+    blocks, worker = pair.ask("a"), pair.ranks[0].connector_worker
+    port = worker.rpc_port
+    with mock.patch.object(late_writes, "GRACE_S", 0.5):
+        pair.worker.answer(err_reqs=["a"], err_msg="Mooncake transfer engine returned -1")
+        assert pair.ending("a") is ending
+        assert pair.run(until=lambda: 0 in pair.references(blocks))
+    assert worker.rpc_port != port
+    assert pair.drained() == {"a": ending}
 
 
 @any_policy
@@ -203,25 +220,6 @@ def test_a_broken_connection_keeps_the_blocks_until_the_answer_comes_over_a_new_
         until=lambda: pair.worker.has_message() or pair.worker.answer(ok_reqs=["a"]) or pair.is_idle
     )
     assert pair.drained() == {"a": ending}
-
-
-def test_a_lost_answer_keeps_the_blocks_until_the_worker_has_served_its_queue_for_a_timeout(servers):
-    pair = servers(linked=True)
-    pair.link.open.set()
-    with mooncake.shortest_timeout():
-        blocks = pair.ask("a")
-    pair.link.cut()
-    pair.link.open.set()
-    assert pair.keeps(blocks, for_s=2)
-
-    def serve_queue():
-        while pair.worker.has_message():
-            pair.worker.take_message()
-            pair.worker.answer("ERROR")
-        return pair.is_idle
-
-    assert pair.run(until=serve_queue)
-    assert pair.endings == {"a": Ending.ERROR}
 
 
 def test_a_worker_that_is_frozen_for_longer_than_a_handshake_may_take_is_waited_for(servers):
@@ -354,19 +352,3 @@ def test_a_request_that_the_real_prefill_worker_refuses_takes_no_other_of_its_ba
     pair.add("a", pair.prefill)
     pair.add("b", pair.prefill)
     assert pair.drained() == {"a": Ending.ERROR, "b": Ending.RESUMED}
-
-
-def test_the_real_prefill_worker_answers_a_probe_and_serves_on(servers):
-    from kv_patches.connectors.mooncake.pull_socket import PROBE
-
-    pair = servers()
-    real_prefill_worker(pair, a=[1, 2, 3])
-    with zmq.Context() as context, context.socket(zmq.DEALER) as probe:
-        probe.linger, probe.rcvtimeo = 0, 10_000
-        probe.connect(pair.worker.address)
-        probe.send(PROBE)
-        assert (
-            msgspec.msgpack.decode(probe.recv())["status"] == mooncake.module.MooncakeXferResponseStatus.ERROR
-        )
-    pair.add("a", pair.prefill)
-    assert pair.drained() == {"a": Ending.RESUMED}

@@ -6,9 +6,9 @@ import pytest
 
 pytest.importorskip("vllm.distributed.kv_transfer.kv_connector.v1.mooncake")
 
-from kv_patches.connectors.mooncake.held_requests import RETRY_S
 from kv_patches.connectors.mooncake.peers import REGISTERING_S
 from kv_patches.connectors.mooncake.pull_socket import LOOK_UP_S
+from kv_patches.connectors.mooncake.pulls import RETRY_S
 from kv_patches.verify.harness.mooncake.fleet import TIMEOUT_S, LegResult, MooncakeFleet, prompt
 from kv_patches.verify.harness.mooncake.ranks import TAKES_UNEQUAL_TP
 
@@ -103,21 +103,47 @@ def aborted_in_the_queue(fleet, prefill, decode):
     fleet.step()
 
 
-@pytest.mark.parametrize("end", [sent, expired, aborted_in_the_queue])
-def test_a_pull_for_a_transfer_that_has_ended_fails_soon(fleet, pair, end):
+def test_a_pull_of_kv_that_has_expired_fails_soon(fleet, pair):
     prefill, decode = pair
-    end(fleet, *pair)
+    expired(fleet, *pair)
     fleet.overwrite(prefill)
-    assert fleet.result(decode.decode("a", prompt(1), prefill), 1 if end is expired else SOON_S) is ERROR
+    assert fleet.result(decode.decode("a", prompt(1), prefill), SOON_S) is ERROR
     fleet.check_drained()
 
 
 @pytest.mark.parametrize("end", [sent, aborted_in_the_queue])
-def test_a_router_may_send_both_legs_again_under_the_same_id_behind_a_backlog(fleet, end):
+def test_a_pull_under_a_used_id_whose_prefill_leg_never_comes_fails_at_the_timeout(fleet, pair, end):
+    prefill, decode = pair
+    end(fleet, *pair)
+    fleet.overwrite(prefill)
+    assert fleet.result(decode.decode("a", prompt(1), prefill), TIMEOUT_S + 5) is ERROR
+    fleet.check_drained()
+
+
+@pytest.mark.parametrize(("backlog_s", "result"), [(TIMEOUT_S + 40, RIGHT), (TIMEOUT_S + 70, ERROR)])
+def test_a_pull_whose_prefill_leg_is_queued_waits_almost_as_long_as_its_decode_rank(
+    fleet, pair, backlog_s, result
+):
+    prefill, decode = pair
+    prefill.send(prompt(3), max_tokens=2)
+    prefill.scheduler.max_num_running_reqs = 0
+    prefill.prefill("a", prompt(1))
+    leg = decode.decode("a", prompt(1), prefill)
+    fleet.wait(backlog_s)
+    prefill.scheduler.max_num_running_reqs = 8
+    assert fleet.result(leg) is result
+
+
+@pytest.mark.parametrize(
+    ("end", "delay_s"),
+    [(sent, TIMEOUT_S - 20), (aborted_in_the_queue, TIMEOUT_S - 20), (expired, RETRY_S / 2)],
+)
+def test_a_router_may_send_both_legs_again_under_the_same_id_behind_a_backlog(fleet, end, delay_s):
     prefill, decode = fleet.start("kv_producer", max_running=1), fleet.start("kv_consumer")
     end(fleet, prefill, decode)
-    leg, backlog = decode.decode("a", prompt(2), prefill), prefill.send(prompt(3), max_tokens=80)
-    fleet.wait(RETRY_S / 2)
+    leg = decode.decode("a", prompt(2), prefill)
+    fleet.wait(delay_s)
+    backlog = prefill.send(prompt(3), max_tokens=80)
     prefill.prefill("a", prompt(2))
     assert fleet.result(leg, 60) is WAITS
     backlog.abort()
@@ -129,6 +155,7 @@ def test_a_router_may_send_both_legs_again_under_the_same_id_behind_a_backlog(fl
 def test_a_prefill_leg_that_is_aborted_fails_its_pull_soon_and_no_other(fleet):
     prefill, decode = fleet.start("kv_producer", long_prefill_threshold=2), fleet.start("kv_consumer")
     pulls = [decode.decode(name, prompt(ord(name)), prefill) for name in "abc"]
+    fleet.wait(0.1)
     legs = [prefill.prefill(name, prompt(ord(name))) for name in "abc"]
     legs[0].abort()
     fleet.step()

@@ -13,9 +13,19 @@ pytestmark = pytest.mark.patch("worker.mooncake-pulls")
 
 
 @pytest.fixture(scope="module")
-def outcomes(pytestconfig):
-    seeds = 24 if pytestconfig.getoption("--all-selections") else 6
-    return [mooncake_schedules.outcome(seed) for seed in range(seeds)]
+def both(pytestconfig):
+    """What each seed gives on stock, and with the patches."""
+    seeds = len(mooncake_schedules.MISHAPS) * (5 if pytestconfig.getoption("--all-selections") else 1)
+    command = [sys.executable, "-m", mooncake_schedules.__name__, str(seeds)]
+    done = subprocess.run(command, env={**os.environ, "KV_PATCHES": "0"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    stock = json.loads(done.stdout.partition(mooncake_schedules.MARK)[2].splitlines()[0])
+    return stock, [mooncake_schedules.outcome(seed) for seed in range(seeds)]
+
+
+@pytest.fixture
+def outcomes(both):
+    return both[1]
 
 
 def legs(outcomes, *results):
@@ -29,21 +39,25 @@ def legs(outcomes, *results):
 
 def test_no_request_gets_wrong_kv_or_waits_for_ever_and_every_pool_drains(outcomes):
     assert legs(outcomes, "WRONG", "WAITS") == set()
+    assert {seed for seed, each in enumerate(outcomes) if each["bystanders"] != ["RIGHT"]} == set()
     assert {seed: each["fault"] for seed, each in enumerate(outcomes) if each["fault"]} == {}
 
 
 def test_a_healthy_request_is_served_whatever_the_others_do(outcomes):
     failed = {(seed, name) for seed, name in legs(outcomes, "ERROR") if name.startswith("healthy")}
-    assert {(seed, name) for seed, name in failed if not outcomes[seed]["restarts"]} == set()
+    assert {
+        (seed, name) for seed, name in failed if outcomes[seed]["mishap"] in mooncake_schedules.HARMLESS
+    } == set()
     assert len(legs(outcomes, "RIGHT")) > 3 * len(outcomes)
 
 
-def test_what_stock_serves_is_served(outcomes, pytestconfig):
-    if not pytestconfig.getoption("--all-selections"):
-        pytest.skip("it imports the engine again, so it runs with --all-selections")
-    command = [sys.executable, "-m", mooncake_schedules.__name__, str(len(outcomes))]
-    done = subprocess.run(command, env={**os.environ, "KV_PATCHES": "0"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    stock = json.loads(done.stdout.partition(mooncake_schedules.MARK)[2].splitlines()[0])
-    assert legs(stock, "RIGHT") - legs(outcomes, "RIGHT", "ABORTED") == set()
-    assert any(each["fault"] for each in stock)
+def test_what_stock_loads_rightly_is_loaded(both):
+    stock, patched = both
+    served = legs(stock, "RIGHT")
+    assert served - legs(patched, "RIGHT") == set()
+    loaded = {(seed, name): stock[seed]["loaded"][name] for seed, name in served}
+    assert {
+        (seed, name) for seed, name in served if patched[seed]["loaded"][name] < loaded[seed, name]
+    } == set()
+    assert sum(loaded.values()) > 10 * len(stock)
+    assert any(each["fault"] or "WRONG" in each["bystanders"] for each in stock)

@@ -248,12 +248,14 @@ class MooncakeFleet(contextlib.ExitStack):
         prefill.prefill(f"transfer{number}", prompt(number))
         return self.result(decode.decode(f"transfer{number}", prompt(number), prefill))
 
-    def overwrite(self, server: MooncakeServer) -> None:
+    def overwrite(self, server: MooncakeServer) -> list[Leg]:
         """Other requests use each free block. One large one could block the queue for want of room."""
-        free = server.setup.pool - server.taken_blocks
+        free, legs = server.setup.pool - server.taken_blocks, []
         for used in range(0, free, 6):
-            server.send(prompt(1000 + len(server.legs), min(6, free - used) * server.setup.block_size - 1))
+            length = min(6, free - used) * server.setup.block_size - 1
+            legs.append(server.send(prompt(1000 + len(server.legs), length)))
         server.step()
+        return legs
 
     def check_drained(self, within_s: float = 1) -> None:
         living = [server for server in self.servers if server.is_running]

@@ -1,6 +1,7 @@
 """A decode server with both halves of vLLM's Mooncake connector, and a scripted prefill server."""
 
 import contextlib
+import itertools
 import json
 import os
 import threading
@@ -99,13 +100,26 @@ class Prefill:
             worker.die()
 
 
+class _IdleEngine:
+    """Mooncake's `TransferEngine`, where no data moves."""
+
+    _ports = itertools.count(1)
+
+    def __init__(self) -> None:
+        self.get_rpc_port = next(self._ports).__int__
+
+    def initialize(self, *args: object) -> int:
+        return 0
+
+    batch_transfer_sync_write = initialize
+
+
 def make_rank(setup: engine.Setup) -> Any:
     """The worker's half of the setup's connector."""
-    transfer_engine = mock.Mock(**{"initialize.return_value": 0, "get_rpc_port.return_value": 1})
     config = engine.make_config(setup)
     config.scheduler_config.disable_hybrid_kv_cache_manager = len(setup.windows) == 1
     with only_rank(
-        module, config, TransferEngine=lambda: transfer_engine, should_launch_bootstrap_server=lambda _: False
+        module, config, TransferEngine=_IdleEngine, should_launch_bootstrap_server=lambda _: False
     ):
         return KVConnectorFactory.create_connector(
             config, KVConnectorRole.WORKER, engine.make_cache_config(setup)

@@ -1,0 +1,151 @@
+"""How a decode rank learns that a prefill worker can no longer write to the blocks of a failed load.
+
+A pull is in doubt if its worker has reported a failed write, which may still land, or if its answer is
+overdue or may be lost. Its requests have failed by then, and their blocks stay taken.
+
+1. A pull names the port of one transfer engine, and its worker can write only through that engine.
+2. If a doubt lasts, the rank opens a second engine, and later pulls name that one.
+3. It closes the first when no load that can still succeed has named it. That ends the doubt.
+4. The death of the worker's process ends it too. But TCP may deliver what a dead process has sent, so there
+   it counts only if the engine cannot be closed.
+"""
+
+import asyncio
+import functools
+import re
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+
+from kv_patches.connectors.mooncake.pull_fields import MODULE, WORKER
+from kv_patches.connectors.replaceable_engine import ReplaceableEngine
+from kv_patches.runtime import Hook, Intervention, defines, logger, members, own_class, state_of, wrap
+from kv_patches.scheduler.releases import expects
+
+FAILED_WRITE = re.compile("Mooncake transfer engine|TENT range .* TIMEOUT")
+"""In a prefill worker's answer. Its other errors come before it writes."""
+GRACE_S = 3.0
+"""An answer, or a refused connection, often ends a doubt within this time."""
+REST_S = 15.0
+"""After an engine has been closed. It doubles with each attempt that fails."""
+LAST_BYTES_S = 0.5
+"""For what a process had sent when it died."""
+CLOSED = Intervention(
+    "closed_transfer_engines", "Mooncake transfer engines that were replaced to stop a late write"
+)
+
+
+class ReceivingWorker(Protocol):
+    rpc_port: int
+
+
+class OpenPull(Protocol):
+    is_cut_off: asyncio.Event
+    """Set when the engine that it names has been closed."""
+
+    def is_in_doubt(self) -> bool: ...
+
+    def can_succeed(self) -> bool:
+        """Whether one of its requests still waits for KV."""
+
+
+async def is_refused(address: str) -> bool:
+    """ZeroMQ does not say why it cannot connect, and an unreachable host may well be alive."""
+    place = urlsplit(address)
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(place.hostname, place.port), 1)
+    except (OSError, asyncio.TimeoutError) as error:
+        return isinstance(error, ConnectionRefusedError)
+    writer.close()
+    return False
+
+
+class LateWrites:
+    """Once the worker has been built, only its receiver loop uses it."""
+
+    def __init__(self, worker: ReceivingWorker) -> None:
+        self._worker = worker
+        self.engine: ReplaceableEngine | None = None
+        self.ports: dict[OpenPull, int] = {}
+        """The port that each open pull has named."""
+        self._closing: asyncio.Task[None] | None = None
+        self._failed_attempts = 0
+
+    def doubt_has_begun(self) -> None:
+        if self._closing is None or self._closing.done():
+            self._closing = asyncio.create_task(self._close_while_in_doubt())
+
+    async def has_gone(self, address: str) -> bool:
+        """Whether the worker has died, and its writes with it."""
+        engine = self.engine
+        will_close = engine and engine.protocol == "tcp" and engine.can_be_replaced
+        if (will_close and not self._failed_attempts) or not await is_refused(address):
+            return False
+        await asyncio.sleep(LAST_BYTES_S)
+        return True
+
+    async def _close_while_in_doubt(self) -> None:
+        while self.engine and self.engine.can_be_replaced:
+            await asyncio.sleep(GRACE_S)
+            if not any(pull.is_in_doubt() for pull in self.ports):
+                return
+            try:
+                await self._close(self.engine)
+                self._failed_attempts = 0
+            except Exception as error:
+                self._failed_attempts += 1
+                logger.warning("kv-patches: the blocks of failed Mooncake pulls stay taken, since %s", error)
+            await asyncio.sleep(REST_S * 2 ** min(self._failed_attempts, 6))
+
+    async def _close(self, engine: ReplaceableEngine) -> None:
+        in_thread, old = asyncio.get_running_loop().run_in_executor, self._worker.rpc_port
+        self._worker.rpc_port = await in_thread(None, self._on_device, engine.replace)
+        while any(port == old and pull.can_succeed() for pull, port in self.ports.items()):
+            await asyncio.sleep(0.5)
+        await in_thread(None, self._on_device, engine.close_old)
+        CLOSED.record("port %d has taken the place of port %d", self._worker.rpc_port, old)
+        for pull, port in self.ports.items():
+            if port == old and pull.is_in_doubt():
+                pull.is_cut_off.set()
+
+    def _on_device(self, call: Callable[[], Any]) -> Any:
+        """A new thread starts on device 0. From 0.20 the connector has a method for that."""
+        getattr(self._worker, "_bind_sender_thread_device", bool)()
+        return call()
+
+
+def _make_replaceable(
+    module: ModuleType, inner: Callable[[Any], None], worker: ReceivingWorker, vllm_config: Any
+) -> None:
+    def make(engine_class: Callable[[], object]) -> object:
+        engine = state_of(worker, LateWrites).engine = ReplaceableEngine(engine_class)
+        return engine
+
+    def load(stock: Callable[[], Any]) -> object:
+        """From 0.36 the connector imports the class only if it uses it."""
+        return (engine_class := stock()) and functools.partial(make, engine_class)
+
+    name = "TransferEngine" if "TransferEngine" in vars(module) else "_load_transfer_engine"
+    if vllm_config.kv_transfer_config.kv_role == "kv_producer" or vars(module)[name] is None:
+        inner(vllm_config)
+        return
+    with wrap(module, name, make if name == "TransferEngine" else load):
+        inner(vllm_config)
+
+
+def _apply(module: ModuleType) -> None:
+    wrap(own_class(module, WORKER), "__init__", functools.partial(_make_replaceable, module))
+
+
+HOOKS = (
+    Hook(
+        MODULE,
+        _apply,
+        (
+            *members(WORKER, "__init__(vllm_config, ...)", "rpc_port"),
+            "TransferEngine | _load_transfer_engine()",
+        ),
+    ),
+    expects(f"{MODULE}:{WORKER}._bind_sender_thread_device", where=defines(f"{MODULE}:{WORKER}.device_id")),
+)
