@@ -121,16 +121,13 @@ def test_a_pull_under_a_used_id_whose_prefill_leg_never_comes_fails_at_the_timeo
 
 
 @pytest.mark.parametrize(("backlog_s", "result"), [(TIMEOUT_S + 40, RIGHT), (TIMEOUT_S + 70, ERROR)])
-def test_a_pull_whose_prefill_leg_is_queued_waits_almost_as_long_as_its_decode_rank(
-    fleet, pair, backlog_s, result
-):
-    prefill, decode = pair
-    prefill.send(prompt(3), max_tokens=2)
-    prefill.scheduler.max_num_running_reqs = 0
+def test_a_pull_whose_prefill_leg_is_queued_waits_past_the_timeout(fleet, backlog_s, result):
+    prefill, decode = fleet.start("kv_producer", max_running=1), fleet.start("kv_consumer")
+    backlog = prefill.send(prompt(3), max_tokens=80)
     prefill.prefill("a", prompt(1))
     leg = decode.decode("a", prompt(1), prefill)
     fleet.wait(backlog_s)
-    prefill.scheduler.max_num_running_reqs = 8
+    backlog.abort()
     assert fleet.result(leg) is result
 
 
