@@ -53,7 +53,8 @@ def test_a_healthy_request_is_served_whatever_the_others_do(outcomes):
 
 def test_what_stock_loads_rightly_is_loaded(both):
     stock, patched = both
-    served = legs(stock, "RIGHT")
+    # Stock 0.18 serves KV past its timeout only by luck: while it is idle, it frees nothing.
+    served = {(seed, name) for seed, name in legs(stock, "RIGHT") if "after the timeout" not in name}
     assert served - legs(patched, "RIGHT") == set()
     loaded = {(seed, name): stock[seed]["loaded"][name] for seed, name in served}
     assert {
