@@ -13,6 +13,7 @@ from tests.e2e.server import FORK, running
 from tests.e2e.workloads import starved_prefill
 
 LEASE_S = 9
+PAUSABLE = {**FORK, "VLLM_SERVER_DEV_MODE": "1"}
 _ANSWERED = "vllm:request_success_total"
 _SEEDS = itertools.count(1000)
 
@@ -61,7 +62,7 @@ class NixlFaults:
         def server(name, role, *arguments, **options):
             log = logs / f"nixl-{cls.prefill_tp}-{cls.decode_tp}-{name}.log"
             return NixlServer(
-                model, role, *arguments, lease_s=LEASE_S, log=log, device=device, env=FORK, **options
+                model, role, *arguments, lease_s=LEASE_S, log=log, device=device, env=PAUSABLE, **options
             )
 
         servers = (
