@@ -35,7 +35,7 @@ from kv_patches.runtime import (
     release,
     wrap,
 )
-from kv_patches.scheduler import releases, waiting
+from kv_patches.scheduler import releases, skipped_adapters, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import Block, KVCacheBlocks, Request, Result, Scheduler, SchedulerOutput
@@ -55,6 +55,7 @@ class DeferredFrees:
 
     SEAMS = (
         *waiting.SKIPPING_SEAMS,
+        *skipped_adapters.SEAMS,
         *releases.BLOCK_SIZE_SEAMS,
         *members("Scheduler", "max_num_scheduled_tokens", "num_lookahead_tokens"),
         "vllm.config.kv_transfer:KVTransferConfig.is_kv_consumer",

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from kv_patches.runtime import Hook, members, own_class, state_of, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import Result, SchedulerOutput
+from kv_patches.scheduler.protocols import NewRequestData, Result, SchedulerOutput
 
 _BATCH_MODULE = "vllm.v1.worker.gpu_input_batch"
 
@@ -26,7 +26,9 @@ class _Generator(Protocol):
 
 
 class _RequestState(Protocol):
+    generator: _Generator | None
     num_tokens: int
+    num_prompt_tokens: int
     num_computed_tokens: int
     output_token_ids: list[int]
 
@@ -59,6 +61,9 @@ class _DroppedSamples:
         for request_id in cached.resumed_req_ids:
             if not cached.num_output_tokens[cached.req_ids.index(request_id)]:
                 runner.requests[request_id].output_token_ids.clear()
+        for new in scheduler_output.scheduled_new_reqs:
+            if (known := runner.requests.get(new.req_id)) and known.generator:
+                self._start_turn(known.generator, known, new)
         result = update(scheduler_output)
         for index, generator in runner.input_batch.generators.items():
             request = runner.requests[request_id := runner.input_batch.req_ids[index]]
@@ -67,6 +72,14 @@ class _DroppedSamples:
             if reaches >= request.num_tokens and not (self._has_drafts and request.output_token_ids):
                 self._rewind_or_note(generator, request)
         return result
+
+    def _start_turn(self, generator: _Generator, session: _RequestState, new: NewRequestData) -> None:
+        """A step may have sampled past the token that ended the last turn, which is the first not computed."""
+        if len(new.prompt_token_ids or ()) > session.num_prompt_tokens:
+            states = state_of(session, _states_by_position)
+            if (state := states.get(new.num_computed_tokens + 1)) is not None:
+                generator.set_state(state)
+            states.clear()
 
     def _rewind_or_note(self, generator: _Generator, request: _RequestState) -> None:
         states, position = state_of(request, _states_by_position), request.num_tokens
@@ -99,7 +112,7 @@ HOOK = Hook(
         *members("GPUModelRunner", "input_batch", "requests", "vllm_config"),
         *members(f"{_BATCH_MODULE}:InputBatch", "generators", "req_ids"),
         *members(
-            f"{_BATCH_MODULE}:CachedRequestState", "num_tokens", "num_computed_tokens", "output_token_ids"
+            f"{_BATCH_MODULE}:CachedRequestState", "generator", "num_tokens", "num_prompt_tokens", "num_computed_tokens", "output_token_ids"
         ),
     ),
     when=releases.HAS_V1_RUNNER,

@@ -23,6 +23,7 @@ class Request(Protocol):
     num_output_placeholders: int
     num_preemptions: int
     kv_transfer_params: Any
+    lora_request: Any
     mm_features: Sequence[Any]
     block_hashes: list[bytes]
     skip_reading_prefix_cache: bool
@@ -85,6 +86,7 @@ class KVCacheManager(Protocol):
 
 class NewRequestData(Protocol):
     req_id: str
+    prompt_token_ids: list[int] | None
     mm_features: Sequence[Any]
     block_ids: Sequence[list[int]]
     num_computed_tokens: int
@@ -147,6 +149,7 @@ class Scheduler(Protocol):
     kv_cache_manager: KVCacheManager
     policy: Enum
     pause_state: Enum
+    _pause_state: Enum
     max_model_len: int
     max_num_scheduled_tokens: int
     num_lookahead_tokens: int

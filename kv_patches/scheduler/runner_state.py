@@ -25,6 +25,7 @@ from kv_patches.scheduler import (
     partial_logprobs,
     recurrent_index,
     releases,
+    skipped_adapters,
     waiting,
 )
 from kv_patches.scheduler.attach import rule
@@ -36,6 +37,7 @@ _LISTS = ("req_ids", "new_token_ids", "new_block_ids", "num_computed_tokens", "n
 _SEAMS = (
     *waiting.Restarts.SEAMS,
     *waiting.SKIPPING_SEAMS,
+    *skipped_adapters.SEAMS,
     *releases.COUNTER_SEAMS,
     *covered_media.SEAMS,
     "vllm.config.model:ModelConfig.is_hybrid",

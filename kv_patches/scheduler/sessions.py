@@ -4,7 +4,7 @@ from collections.abc import Callable
 from weakref import WeakSet
 
 from kv_patches.runtime import VLLM, Intervention, logger, members, mentions
-from kv_patches.scheduler import recurrent_index, releases, stale_output, waiting
+from kv_patches.scheduler import proved, recurrent_index, releases, stale_output, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import Request, Scheduler
@@ -70,8 +70,9 @@ class QueuedSessions:
     Cause: between turns a session holds its blocks, and only running requests can be preempted. Its
     next turn then waits in the queue behind, or beside, a request that needs those blocks.
 
-    Rule: when a pass leaves nothing running, queued sessions give up their blocks, and compute their
-    context again in their turn.
+    Rule: when a pass leaves nothing running, and no step, transfer or pause is left whose end could change
+    that, the youngest queued session gives up its blocks. It computes its context again in its turn. No
+    release does that to a connector, so it is only for those in `proved.py`.
     """
 
     def __init__(self, scheduler: Scheduler, flight: Flight, unloading: waiting.Unloading) -> None:
@@ -79,16 +80,27 @@ class QueuedSessions:
         self._has_sessions = False
 
     def start_turn(self) -> None:
-        self._has_sessions = _can_compute_again(self._scheduler)
+        self._has_sessions = _can_compute_again(self._scheduler) and proved.may_start_again(self._scheduler)
 
     def unload_queued(self) -> None:
-        if not self._has_sessions:
+        if not self._has_sessions or self._may_move_by_itself():
             return
         for session in reversed(self._scheduler.requests.values()):
-            queued = session.resumable and session.status.name == "WAITING" and session.num_computed_tokens
-            if queued and not self._flight.carries(session.request_id):
+            if session.resumable and session.status.name == "WAITING" and session.num_computed_tokens:
                 UNLOADED.record("session %r gave up its blocks", session.request_id)
                 self._unloading.take_blocks(session)
+                return
+
+    def _may_move_by_itself(self) -> bool:
+        scheduler = self._scheduler
+        if self._flight.steps or scheduler.pause_state.name != "UNPAUSED":
+            return True
+        loaded = scheduler.finished_recving_kv_req_ids
+        # A finished request is still known while a transfer holds its blocks.
+        return any(
+            request.is_finished() or (request.status.name == "WAITING_FOR_REMOTE_KVS" and name not in loaded)
+            for name, request in scheduler.requests.items()
+        )
 
 
 def _remembers_blocks(connector: object | None) -> bool:
@@ -142,6 +154,6 @@ QUEUED_SESSION_PATCH = rule(
     symptom="A server with streaming-input sessions stops for good, with nothing running",
     upstream=("https://github.com/vllm-project/vllm/pull/28973",),
     tested=VLLM.tested(">=0.18"),
-    seams=(*_SEAMS, *releases.CHILDREN_SEAMS, f"{releases.STATUS}.WAITING"),
+    seams=(*_SEAMS, *members("Scheduler", "pause_state", "finished_recving_kv_req_ids"), *members(releases.STATUS, "WAITING", "WAITING_FOR_REMOTE_KVS")),
     hooks=(*releases.WAITING_HOOKS, *releases.CHUNK_HOOKS, recurrent_index.HOOK),
 )

@@ -10,12 +10,16 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 
+from kv_patches.runtime import wrap
+from kv_patches.scheduler import proved
+from kv_patches.verify import Fault
 from kv_patches.verify.harness import peer
+from kv_patches.verify.harness.server.loop import Pause
 from kv_patches.verify.harness.driver import Driver
-from kv_patches.verify.harness.engine import Setup, make_config, make_scheduler
+from kv_patches.verify.harness.engine import Setup, free_blocks, make_config, make_scheduler
 from kv_patches.verify.harness.jobs import Job, job
 from kv_patches.verify.harness.server.answers import END_OF_THOUGHT
-from kv_patches.verify.harness.simulation import simulate
+from kv_patches.verify.harness.simulation import prepare, simulate
 
 stale_output = pytest.mark.patch("scheduler.stale-output")
 kv_delivery = pytest.mark.patch("scheduler.kv-delivery")
@@ -52,6 +56,27 @@ def test_a_request_does_not_resume_until_its_kept_output_is_in():
     assert driver.scheduler.schedule().num_scheduled_tokens == {"b": 5}
 
 
+@stale_output
+def test_a_cache_reset_drops_an_output_that_was_kept_before_it():
+    driver, request, step = preempted_in_flight()
+    driver.scheduler.reset_prefix_cache(reset_running_requests=True)
+    assert driver.end_step(step) == []
+    assert request.num_output_tokens == 0
+
+
+@any_release
+def test_a_dropped_output_no_longer_counts_as_in_flight():
+    """A sliding window stays behind by the tokens in flight, so a count that stuck would keep its blocks."""
+    failing = peer.Transfers(peer.Load(20, sync=True, fails_on=(0,)))
+    simulation = prepare(Setup(windows=(4,), token_budget=24), job("a", 24, 12, failing))
+    while len(simulation.clients[0].stream) < 8:
+        simulation.step()
+    [request], [(_, step, _)] = simulation.scheduler.running, simulation.server.core.batch_queue
+    assert simulation.peer.failed
+    assert vars(request).get("num_in_flight_tokens", 1) == step.num_scheduled_tokens["a"]
+    assert simulation.setup.pool - free_blocks(simulation.scheduler) <= 3
+
+
 @kv_delivery
 def test_a_producer_drops_stale_output():
     driver, request, step = preempted_in_flight("kv_producer")
@@ -78,6 +103,42 @@ def test_a_session_that_holds_the_pool_does_not_hang_behind_a_request_that_needs
     session = job("session", 12, 2, later_chunks=((1,), (2, 3)))
     simulation = simulate(Setup(pool=6, async_scheduling=False), session, job("other", 10, 2))
     assert all(client.done for client in simulation.clients)
+
+
+def tokens_computed(simulation):
+    counts = []
+
+    def count(run_step, run, batch):
+        counts.append(batch.total_num_scheduled_tokens)
+        return run_step(run, batch)
+
+    with wrap(simulation.server.executor, "around_step", count):
+        simulation.run()
+    return sum(counts)
+
+
+@pytest.mark.parametrize("mode", ["keep", "wait"])
+def test_a_queued_session_keeps_its_blocks_through_a_pause(mode):
+    """The hand-off keeps the paused engine stepping."""
+    session = job("session", 12, 1, later_chunks=((1,),) * 4)
+    leg = job("leg", 4, 1, peer.Transfers(saves=(peer.Save(ticks=(12,)),)))
+    pause = Pause(3, mode, clear_cache=False, ticks=6)
+    setup = Setup(async_scheduling=False)
+    assert tokens_computed(prepare(setup, session, leg, pauses=(pause,))) <= 12 + 5 + 4 + 1
+
+
+def test_a_queued_session_keeps_its_blocks_while_a_save_holds_those_that_it_needs():
+    session = job("session", 8, 1, later_chunks=((1, 2, 3, 4),))
+    leg = job("leg", 8, 1, peer.Transfers(saves=(peer.Save(ticks=(12,)),)))
+    assert tokens_computed(prepare(Setup(pool=4, async_scheduling=False), session, leg)) <= 8 + 5 + 8 + 1
+
+
+@pytest.mark.patch("scheduler.queued-session")
+def test_a_queued_session_keeps_its_blocks_under_a_connector_that_no_test_has_run(monkeypatch):
+    monkeypatch.setattr(proved, "DECLINED", set())
+    sessions = (job(name, 4, 1, later_chunks=((1, 2),)) for name in "ab")
+    with pytest.raises(Fault, match="never finished"):
+        simulate(Setup(pool=2, async_scheduling=False, transfer=peer.transfer()), *sessions)
 
 
 @any_release
