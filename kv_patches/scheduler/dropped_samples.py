@@ -74,7 +74,7 @@ class _DroppedSamples:
         return result
 
     def _start_turn(self, generator: _Generator, session: _RequestState, new: NewRequestData) -> None:
-        """A step may have sampled past the token that ended the last turn, which is the first not computed."""
+        """A step may have sampled past the last turn. That turn ended at the first token not computed."""
         if len(new.prompt_token_ids or ()) > session.num_prompt_tokens:
             states = state_of(session, _states_by_position)
             if (state := states.get(new.num_computed_tokens + 1)) is not None:
@@ -112,7 +112,12 @@ HOOK = Hook(
         *members("GPUModelRunner", "input_batch", "requests", "vllm_config"),
         *members(f"{_BATCH_MODULE}:InputBatch", "generators", "req_ids"),
         *members(
-            f"{_BATCH_MODULE}:CachedRequestState", "generator", "num_tokens", "num_prompt_tokens", "num_computed_tokens", "output_token_ids"
+            f"{_BATCH_MODULE}:CachedRequestState",
+            "generator",
+            "num_tokens",
+            "num_prompt_tokens",
+            "num_computed_tokens",
+            "output_token_ids",
         ),
     ),
     when=releases.HAS_V1_RUNNER,

@@ -154,6 +154,10 @@ QUEUED_SESSION_PATCH = rule(
     symptom="A server with streaming-input sessions stops for good, with nothing running",
     upstream=("https://github.com/vllm-project/vllm/pull/28973",),
     tested=VLLM.tested(">=0.18"),
-    seams=(*_SEAMS, *members("Scheduler", "pause_state", "finished_recving_kv_req_ids"), *members(releases.STATUS, "WAITING", "WAITING_FOR_REMOTE_KVS")),
+    seams=(
+        *_SEAMS,
+        *members("Scheduler", "pause_state", "finished_recving_kv_req_ids"),
+        *members(releases.STATUS, "WAITING", "WAITING_FOR_REMOTE_KVS"),
+    ),
     hooks=(*releases.WAITING_HOOKS, *releases.CHUNK_HOOKS, recurrent_index.HOOK),
 )

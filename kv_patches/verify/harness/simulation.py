@@ -93,6 +93,15 @@ class Simulation:
         """The jobs that ended with an error."""
         return {client.job.name for client in self.clients if client.failed}
 
+    @property
+    def loaded(self) -> dict[str, int]:
+        """For each job whose load does not fail, how many of its tokens the first step did not compute."""
+        return {
+            client.job.name: min(client.started_at, load.tokens)
+            for client in self.clients
+            if (load := client.job.transfers.load) and not load.fails_on and client.started_at is not None
+        }
+
     def run(self) -> "Simulation":
         self._until(lambda: all(client.done for client in self.clients) and not self.server.is_paused)
         for client in self.clients:

@@ -22,13 +22,19 @@ v1_runner = pytest.mark.skipif(not HAS_V1_RUNNER, reason="the V2 runner gets a r
 
 def test_a_seed_and_its_penalties_each_change_the_answer():
     kinds = [None, SEEDED, Sampling(8), Sampling(7, penalties=True)]
-    run = simulate(Setup(), *(job(str(at), 0, 8, prompt=(1, 2, 3), sampling=each) for at, each in enumerate(kinds)))
+    run = simulate(
+        Setup(), *(job(str(at), 0, 8, prompt=(1, 2, 3), sampling=each) for at, each in enumerate(kinds))
+    )
     assert len({tuple(client.stream) for client in run.clients}) == len(kinds)
 
 
 def test_an_image_its_grid_and_an_adapter_each_change_the_answer():
     plain = job("a", 8, 3).with_images(Image(1, 6, content=0))
-    others = [plain.with_images(Image(1, 6, content=1)), plain.with_images(Image(1, 6, 0, width=3)), replace(plain, adapter=1)]
+    others = [
+        plain.with_images(Image(1, 6, content=1)),
+        plain.with_images(Image(1, 6, 0, width=3)),
+        replace(plain, adapter=1),
+    ]
     jobs = [replace(each, name=str(at)) for at, each in enumerate([plain, *others])]
     run = simulate(Setup(encoder_cache=6, mrope=True, max_loras=1, prefix_caching=True), *jobs)
     assert len({tuple(client.stream) for client in run.clients}) == len(jobs)
@@ -55,14 +61,23 @@ def test_a_seeded_request_gets_back_what_it_drew_from_a_failed_load(is_async):
 
 @pytest.mark.patch("scheduler.streaming-input")
 def test_a_seeded_session_gets_back_what_it_drew_past_the_end_of_a_turn():
-    simulate(Setup(), job("a", 5, 4, later_chunks=((1, 2, 3), (4,), (5, 6)), stops=tuple(range(VOCABULARY)), sampling=SEEDED))
+    simulate(
+        Setup(),
+        job(
+            "a", 5, 4, later_chunks=((1, 2, 3), (4,), (5, 6)), stops=tuple(range(VOCABULARY)), sampling=SEEDED
+        ),
+    )
 
 
 def preempted_before_its_first_token(mrope):
     """The reset also empties the encoder cache, as a pause does."""
     with_image = job("a", 8, 4).with_images(Image(1, 4, content=0))
     simulation = prepare(Setup(pp=2, encoder_cache=4, mrope=mrope), with_image, resets=(1,))
-    wrap(simulation.server.core, "reset_prefix_cache", lambda reset: (reset(), simulation.server.core.reset_encoder_cache()))
+    wrap(
+        simulation.server.core,
+        "reset_prefix_cache",
+        lambda reset: (reset(), simulation.server.core.reset_encoder_cache()),
+    )
     return simulation
 
 

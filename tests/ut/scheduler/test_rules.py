@@ -14,11 +14,11 @@ from kv_patches.runtime import wrap
 from kv_patches.scheduler import proved
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import peer
-from kv_patches.verify.harness.server.loop import Pause
 from kv_patches.verify.harness.driver import Driver
 from kv_patches.verify.harness.engine import Setup, free_blocks, make_config, make_scheduler
 from kv_patches.verify.harness.jobs import Job, job
 from kv_patches.verify.harness.server.answers import END_OF_THOUGHT
+from kv_patches.verify.harness.server.loop import Pause
 from kv_patches.verify.harness.simulation import prepare, simulate
 
 stale_output = pytest.mark.patch("scheduler.stale-output")

@@ -149,22 +149,3 @@ def just_enough(setup, jobs):
     )
     tokens = longest + setup.draft_tokens * (setup.pp + 2)
     return -(-tokens // BLOCK) * len(setup.windows) + setup.recurrent * (1 + setup.draft_tokens)
-
-
-def traits(scenario):
-    """What a schedule has, of the things that a patch's fault needs."""
-    setup, scripts = scenario.setup, [job.transfers for job in scenario.jobs]
-    has = {
-        "overlap": setup.async_scheduling or setup.pp > 1,
-        "old copy": setup.npu and setup.scheduler and stock_limits.before("0.25"),
-        "producer": setup.transfer and setup.transfer["kv_role"] == "kv_producer",
-        "drafts": setup.draft_tokens,
-        "session": any(job.later_chunks for job in scenario.jobs),
-        "reused id": sum(bool(job.request_id) for job in scenario.jobs) > 1,
-        "priority cache": setup.policy == "priority" and setup.prefix_caching,
-        "transfer": any(each != peer.NO_TRANSFERS for each in scripts),
-        "failed load": any(each.load and each.load.fails_on for each in scripts),
-        "repeated report": any(each.echo or each.stutter for each in scripts),
-        "several connectors": setup.transfer and setup.transfer["kv_connector"] == "MultiConnector",
-    }
-    return [trait for trait in has if has[trait]]

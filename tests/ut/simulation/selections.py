@@ -25,7 +25,7 @@ _MARK = "faults: "
 
 
 def run(seeds, every_selection):
-    """By selection and seed: the `fault` with the schedule's `traits`, or else whether the run `preempts`."""
+    """By selection and seed: the `fault`, or whether the run `preempts` and what each job `loaded`."""
     command = [sys.executable, "-m", __name__, str(seeds), str(int(every_selection))]
     done = subprocess.run(command, env={**os.environ, "KV_PATCHES": STOCK}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -49,22 +49,21 @@ def scenarios_for(seeds):
     from tests.ut.simulation import schedules
 
     each = list(variants().values())
-    return {seed: schedules.scenario(seed, each[seed // 2 % len(each)]) for seed in seeds}
+    return {seed: schedules.scenario(seed, each[seed // 2 % len(each)], with_extras=True) for seed in seeds}
 
 
 def _simulate(selection, scenarios):
     from kv_patches.verify.harness.simulation import Simulation
-    from tests.ut.simulation.schedules import traits
 
     os.environ["KV_PATCHES"] = selection
     kv_patches.register()
     results = {}
     for seed, scenario in scenarios.items():
         try:
-            results[seed] = {"preempts": Simulation(scenario).run().preemptions > 0}
+            run = Simulation(scenario).run()
+            results[seed] = {"preempts": run.preemptions > 0, "loaded": run.loaded}
         except Exception as error:
             results[seed] = {"fault": str(error) if isinstance(error, Fault) else repr(error)}
-            results[seed]["traits"] = traits(scenario)
     return results
 
 

@@ -66,7 +66,8 @@ def within(setup):
     if setup.pp > 1 and is_async and not v2 and (setup.npu or before("0.23")):
         setup = replace(setup, **WHOLE_PROMPTS)
     if setup.npu and setup.pp > 1 and setup.recurrent and setup.prefix_caching:
-        setup = replace(setup, async_scheduling=False)
+        has_async_class = is_async and setup.scheduler
+        setup = replace(setup, **{"prefix_caching" if has_async_class else "async_scheduling": False})
     if setup.recurrent and setup.draft_tokens:  # A step whose budget leaves a request no draft.
         setup = replace(setup, token_budget=160)
     return setup
