@@ -40,6 +40,7 @@ class PoolEntry(NamedTuple):
 
 class TransferEngineConnector(Protocol):
     engine: object
+    rpc_port: int
     protocol: str
     can_put: bool
     pool: object

@@ -7,7 +7,8 @@ holds the buffer, and a thread waits for the sender, for as long as it stays con
 - It reports an error and does not have the key: it never wrote, since a sender keeps the key of a
   failed write. The buffer is freed.
 - It reports another error, or the connection or the connector closes: Mooncake does not cancel a
-  write that it has given up on, so the buffer is freed after LINGER_S.
+  write that it has given up on, so the buffer is freed once `write_paths` has closed the write's path.
+  Where that cannot be done, it is freed after LINGER_S, by when the transport's own timeouts have passed.
 
 A sender with a held buffer must answer a query before it is offered another, so one that has
 stalled cannot drain the pool.
@@ -28,16 +29,17 @@ import zmq
 from kv_patches.omni.connectors.blocks_in_use import BlocksInUse
 from kv_patches.omni.connectors.connections import SenderConnection, SenderConnections
 from kv_patches.omni.connectors.engine_names import TransferEngineConnector
+from kv_patches.omni.connectors.write_paths import WritePaths
 from kv_patches.runtime import Intervention, state_of
 
 PROMPT_S = 2.0
 """An error that comes sooner is not Mooncake giving up on a slow write, which takes 5 s at least."""
 LINGER_S = 300.0
-QUERY_TIMEOUT_S = 5.0
 
 
 class _PullMessage(Protocol):
     request_id: str
+    remote_port: int
     dst_addrs: list[int]
 
 
@@ -52,13 +54,24 @@ class FailedPulls:
         self._connections = state_of(connector, SenderConnections)
         self._blocks = state_of(connector.allocator, BlocksInUse)
         self._base_address, self._pool = connector.base_ptr, weakref.ref(connector.pool)
+        self._paths = WritePaths(connector)
         self._lock = threading.Lock()
         self._held_by_sender: Counter[str] = Counter()
 
     def pull(self, address: str, message: bytes, timeout_s: float) -> bytes:
-        start, pool = time.monotonic(), self._pool()
         if address in self._held_by_sender:
-            self._connections.query(address, self._query_for(message), min(timeout_s, QUERY_TIMEOUT_S))
+            self._connections.ask(address, self._query_for(message), timeout_s)
+        with self._paths.open() as port:
+            return self._pull(address, self._through(port, message), timeout_s)
+
+    def _through(self, port: int, message: bytes) -> bytes:
+        """The engine may have been replaced since the connector wrote the message."""
+        pull = self._decode(message)
+        pull.remote_port = port
+        return msgspec.msgpack.encode(pull)
+
+    def _pull(self, address: str, message: bytes, timeout_s: float) -> bytes:
+        start, pool = time.monotonic(), self._pool()
         connection = self._connections.send(address, message, start + timeout_s)
         try:
             reply = connection.receive(start + timeout_s)
@@ -90,7 +103,7 @@ class FailedPulls:
             """The argument keeps the memory mapped, even after the connector closes."""
             with contextlib.closing(connection):
                 over = self._write_is_over(connection, message, reply)
-            if not over:
+            if not (over or self._paths.close(pull.remote_port)):
                 _linger()
             with self._lock:
                 self._held_by_sender -= Counter([connection.address])

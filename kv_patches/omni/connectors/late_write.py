@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import ModuleType
 
 from kv_patches.omni.connectors import blocks_in_use
-from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, TransferEngineConnector
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, Side, own_class, state_of, wrap
+from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, Metadata, TransferEngineConnector
+from kv_patches.runtime import OMNI, Hook, Intervention, Patch, Side, members, own_class, state_of, wrap
 
 HELD = Intervention("omni_held_buffers", "Buffers of failed pulls held because their sender may still write")
 
@@ -21,6 +21,7 @@ HELD = Intervention("omni_held_buffers", "Buffers of failed pulls held because t
 def _apply(module: ModuleType) -> None:
     from kv_patches.omni.connectors.connections import RequestSocket
     from kv_patches.omni.connectors.failed_pulls import FailedPulls
+    from kv_patches.omni.connectors.write_paths import ReceivingEngine
 
     failed_pulls = functools.partial(FailedPulls, module, HELD)
 
@@ -31,6 +32,14 @@ def _apply(module: ModuleType) -> None:
         socket.pull = state_of(connector, failed_pulls).pull
         return socket
 
+    def init(inner: Callable[[Metadata], None], connector: TransferEngineConnector, config: Metadata) -> None:
+        # A sender's engine stays, since its own writes go through it.
+        if module.TransferEngine is None or str(config.get("role")).lower() != "receiver":
+            return inner(config)
+        with wrap(module, "TransferEngine", lambda make: ReceivingEngine(make)):
+            return inner(config)
+
+    wrap(own_class(module, TE), "__init__", init)
     wrap(own_class(module, TE), "_get_req_socket", get_req_socket)
 
 
@@ -49,7 +58,9 @@ PATCH = Patch(
             seams=(
                 *blocks_in_use.SEAMS,
                 f"{TE}._get_req_socket(zmq_addr, timeout_ms)",
-                f"{TE}.pool",
+                *members(TE, "__init__(config)", "pool", "engine", "rpc_port", "_closed"),
+                "TransferEngine",
+                "MooncakeAgentMetadata.remote_port",
                 "MooncakeAgentMetadata.request_id",
                 "MooncakeAgentMetadata.dst_addrs",
                 "QueryRequest.request_id",

@@ -11,8 +11,9 @@ import os
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 from unittest import mock
 
 from vllm_omni.distributed.omni_connectors.connectors import mooncake_store_connector as store_module
@@ -28,7 +29,15 @@ KIB = 1024
 
 
 class ScriptedEngine:
+    _ports = itertools.count(1)
+    _open: ClassVar[weakref.WeakValueDictionary[int, object]] = weakref.WeakValueDictionary()
+    """As with Mooncake, an engine closes when its last reference goes."""
+
     def __init__(self) -> None:
+        self._port = next(self._ports)
+        self._open[self._port] = self
+        self.late: list[Callable[[], object]] = []
+        """The writes that have returned an error, and that can still land."""
         self.writing = threading.Event()
         self.may_write = threading.Event()
         self.may_write.set()
@@ -42,18 +51,18 @@ class ScriptedEngine:
     def initialize(self, *_: object) -> int:
         return 0
 
-    register_memory = unregister_memory = initialize
+    register_memory = unregister_memory = batch_register_memory = batch_unregister_memory = initialize
 
     def get_rpc_port(self) -> int:
-        return 1
+        return self._port
 
-    def batch_transfer_sync_write(self, _peer: str, sources: Any, targets: Any, lengths: Any) -> int:
+    def batch_transfer_sync_write(self, peer: str, sources: Any, targets: Any, lengths: Any) -> int:
         self.spun = True
-        return self._write(sources, targets, lengths)
+        return self._write(peer, sources, targets, lengths)
 
-    def batch_transfer_async_write(self, _peer: str, sources: Any, targets: Any, lengths: Any) -> int:
+    def batch_transfer_async_write(self, peer: str, sources: Any, targets: Any, lengths: Any) -> int:
         batch = next(self._numbers)
-        in_thread(lambda: self._ended.update({batch: self._write(sources, targets, lengths)}))
+        in_thread(lambda: self._ended.update({batch: self._write(peer, sources, targets, lengths)}))
         return batch
 
     def transfer_check_status(self, batch: int) -> int:
@@ -65,14 +74,21 @@ class ScriptedEngine:
         """As Mooncake's does once the time limit has passed."""
         return 0 if all(self.transfer_check_status(batch) == 1 for batch in batches) else -1
 
-    def _write(self, sources: Any, targets: Any, lengths: Any) -> int:
-        self.writing.set()
-        self.may_write.wait(30)
-        if self.result == 0:
+    def _write(self, peer: str, sources: Any, targets: Any, lengths: Any) -> int:
+        def land() -> int:
+            if int(peer.rpartition(":")[2]) not in self._open:
+                return -1
             for source, target, length in zip(sources, targets, lengths, strict=True):
                 ctypes.memmove(target, source, length)
+            return 0
+
+        self.writing.set()
+        self.may_write.wait(30)
+        if self.result:
+            self.late.append(land)
+        result = self.result or land()
         self.written.set()
-        return self.result
+        return result
 
 
 class ScriptedStore:
@@ -153,13 +169,14 @@ class Rig(contextlib.AbstractContextManager["Rig"]):
     def sender(self, pool_bytes: int = 256 * KIB, **config: Any) -> Any:
         return self._transfer_engine(engine_config("sender", pool_bytes, **config))
 
-    def receiver(self, pool_bytes: int = 256 * KIB) -> Any:
-        return self._transfer_engine(engine_config("receiver", pool_bytes))
+    def receiver(self, pool_bytes: int = 256 * KIB, **config: Any) -> Any:
+        return self._transfer_engine(engine_config("receiver", pool_bytes, **config))
 
     def _transfer_engine(self, config: dict[str, Any]) -> Any:
         with mock.patch.object(engine_module, "TransferEngine", ScriptedEngine):
             connector = self.adopt(engine_module.MooncakeTransferEngineConnector(config))
-        self._engines.append(connector.engine)
+        if connector.can_put:
+            self._engines.append(connector.engine)
         return connector
 
     def shared_memory(self) -> Any:

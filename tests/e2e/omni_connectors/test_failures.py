@@ -63,15 +63,18 @@ def test_dead_and_frozen_senders_cost_only_their_own_pulls(patched):
     receiver.call("close")
 
 
-def test_a_sender_that_dies_in_mid_pull_ends_the_wait(patched):
+def test_a_sender_that_dies_in_mid_pull_ends_the_wait_and_gives_the_buffer_back(patched):
     sender, receiver = engine_peer(patched, "sender"), engine_peer(patched, "receiver")
     connect(sender, receiver)
     _, _, metadata = sender.put("key", b"payload")
     sender.freeze()
     receiver.shorten_timeouts(3600)
     receiver.begin("get", "key", metadata)
+    assert settles(lambda: has_unread_request(sender), True)
     sender.kill()
     assert receiver.finish() is None
+    assert settles(receiver.pool_in_use, 0) == 0
+    connect(engine_peer(patched, "sender"), receiver)
 
 
 def has_unread_request(sender):

@@ -48,11 +48,46 @@ def test_a_timed_out_buffer_is_held_until_the_sender_is_done(rig):
     assert eventually(lambda: pool_in_use(receiver) == 0)
 
 
+def test_a_write_that_lands_after_its_error_finds_its_path_closed_and_other_pulls_go_on(rig, monkeypatch):
+    monkeypatch.setattr(failed_pulls, "LINGER_S", 0)
+    stalled, slow, receiver = rig.sender(), rig.sender(), rig.receiver()
+    time_out_in_mid_write(stalled, receiver)
+    slow.engine.may_write.clear()
+    metadata, results, old_port = offer(slow, "slow", b"s" * BLOCK), [], receiver.rpc_port
+    pulling = in_thread(lambda: results.append(pull(receiver, "slow", metadata)))
+    assert slow.engine.writing.wait(10)
+    stalled.engine.result = -1
+    stalled.engine.may_write.set()
+    assert eventually(lambda: receiver.rpc_port != old_port or pool_in_use(receiver) == BLOCK)
+    slow.engine.may_write.set()
+    pulling.join(10)
+    assert results == [b"s" * BLOCK]
+    assert eventually(lambda: pool_in_use(receiver) == 0)
+    buffer, _ = receiver.get(*EDGE, "next", offer(slow, "next", b"n" * BLOCK))
+    stalled.engine.late.pop()()
+    assert buffer.to_bytes() == b"n" * BLOCK
+
+
+def test_a_busy_sender_with_a_held_buffer_has_the_pulls_whole_time_to_answer(rig):
+    sender, receiver = rig.sender(), rig.receiver()
+    time_out_in_mid_write(sender, receiver)
+    answer_slowly(sender)
+    shorten_timeouts(receiver, 0.1)
+    assert pull(receiver, "key", offer(sender, "key", b"payload")) is None
+    del receiver._get_req_socket
+    stalled, sender.engine.may_write = sender.engine.may_write, threading.Event()
+    sender.engine.may_write.set()
+    assert pull(receiver, "key", offer(sender, "key", b"payload")) == b"payload"
+    stalled.set()
+
+
 @pytest.mark.parametrize("cleaned_up", [False, True])
-def test_a_write_that_the_sender_gave_up_on_keeps_its_buffer_a_while_longer(rig, monkeypatch, cleaned_up):
+def test_a_path_that_cannot_be_closed_keeps_its_buffer_for_the_transports_timeouts(
+    rig, monkeypatch, cleaned_up
+):
     lingering, lingered = threading.Event(), threading.Event()
     monkeypatch.setattr(failed_pulls, "_linger", lambda: (lingering.set(), lingered.wait(20)))
-    sender, receiver = rig.sender(), rig.receiver()
+    sender, receiver = rig.sender(), rig.receiver(protocol="ascend")
     time_out_in_mid_write(sender, receiver)
     if cleaned_up:
         sender.cleanup("late", *EDGE)

@@ -1,0 +1,66 @@
+"""Closes the path of a write that nobody can vouch for, by replacing the receiver's transfer engine.
+
+A pull names the port of the engine that its sender writes through. Later pulls name a new engine. Once the
+earlier ones have ended the old engine is closed, and nothing lands through it any more.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+
+from kv_patches.connectors.replaceable_engine import ReplaceableEngine
+from kv_patches.omni.connectors.engine_names import TransferEngineConnector
+from kv_patches.runtime import logger
+
+
+class ReceivingEngine(ReplaceableEngine):
+    def register_memory(self, address: int, length: int) -> int:
+        return self.batch_register_memory([address], [length])
+
+    def unregister_memory(self, address: int) -> int:
+        return self.batch_unregister_memory([address])
+
+
+class WritePaths:
+    def __init__(self, connector: TransferEngineConnector) -> None:
+        self._connector = weakref.ref(connector)
+        self._changed, self._replacing = threading.Condition(), threading.Lock()
+        self._pulls: Counter[int] = Counter()
+        self._closed: set[int] = set()
+        self._port = connector.rpc_port
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[int]:
+        """Gives the port for a pull, and keeps it open."""
+        with self._changed:
+            self._pulls[port := self._port] += 1
+        try:
+            yield port
+        finally:
+            with self._changed:
+                self._pulls[port] -= 1
+                self._changed.notify_all()
+
+    def close(self, port: int) -> bool:
+        """Whether it is closed."""
+        with self._replacing:
+            connector = self._connector()
+            if port == self._port and connector is not None and not connector._closed:
+                try:
+                    self._replace(connector)
+                except RuntimeError as error:
+                    logger.warning("kv-patches: could not replace the transfer engine: %s", error)
+            return port in self._closed
+
+    def _replace(self, connector: TransferEngineConnector) -> None:
+        engine, old = connector.engine, self._port
+        if not (isinstance(engine, ReceivingEngine) and engine.can_be_replaced):
+            return
+        connector.rpc_port = engine.replace()
+        with self._changed:
+            self._port = connector.rpc_port
+            self._changed.wait_for(lambda: not self._pulls[old])
+        engine.close_old()
+        self._closed.add(old)
