@@ -4,7 +4,7 @@ A signal names its request by the part of the id that both servers share. So the
 leg would complete its retry, and a repeated prefill leg would write blocks that are live by then.
 
 1. The decode server gives each load a name of its own, which the proxy passes on.
-2. The prefill server adds that name to its signals, and sends no more for a name after its last chunk.
+2. The prefill server adds that name to its signals, and sends nothing for a leg that it has completed.
 3. A stock prefill server signals under the shared id. `loads` then waits for one signal for each attempt.
 """
 
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from kv_patches.connectors import saves
-from kv_patches.connectors.ascend_layerwise.signals import CONNECTOR, HALF, MODULE
+from kv_patches.connectors.ascend_layerwise.signals import CONNECTOR, HALF, MODULE, SEAMS, shared_id
 from kv_patches.connectors.handoff.fields import Params
 from kv_patches.runtime import members, wrap
 from kv_patches.scheduler.protocols import Scheduler
@@ -87,7 +87,7 @@ class _NamedSends:
         for request_id, chunk in metadata.requests.items():
             if isinstance(name := self._requests[request_id].kv_transfer_params.get(NAME), str):
                 setattr(chunk, NAME, name)
-                named[request_id] = name
+                named[request_id] = name + shared_id(request_id)
         # A last chunk comes first, so that no other leg writes beside it.
         for request_id in sorted(named, key=lambda each: not metadata.requests[each].chunk_finish):
             if named[request_id] in self._sent:
@@ -108,6 +108,7 @@ def _start(scheduler: Scheduler, connector: Any) -> None:
 
 
 _SEAMS = (
+    *SEAMS,
     "Scheduler.requests",
     f"{CONNECTOR}.connector_scheduler",
     *members(

@@ -8,6 +8,7 @@
 3. Under `recompute` it waits for them: the request would leave blocks of its prefix hit to that write.
 4. A load finishes at the signals under its own name, as `attempts` says. Those under the shared id do not say
    which attempt they are for, so they finish the loads under that id only when there is one for each.
+5. A load for `n` samples has a writer for each, as `layerwise_samples` says, and waits for them all.
 """
 
 import threading
@@ -22,6 +23,7 @@ from kv_patches.connectors import abandoned_loads, ascend_timeouts, load_failure
 from kv_patches.connectors.ascend_layerwise import attempts, heartbeats, signals
 from kv_patches.connectors.ascend_layerwise.heartbeats import timeout
 from kv_patches.connectors.ascend_layerwise.signals import WORKER
+from kv_patches.connectors.handoff import layerwise_samples
 from kv_patches.runtime import Forwarder, Hook, logger, members, own_class, state_of, wrap
 
 _LISTENER = "KVCacheRecvingLayerThread"
@@ -52,8 +54,11 @@ class _PushedToWorker(Protocol):
 class _Load:
     request_id: str
     groups: list[list[int]]
-    names: list[str]
-    """The shared id, and its own name if it has one."""
+    name: str
+    """Empty if the scheduler has given it none."""
+    body: str
+    writers: set[str]
+    """The shared ids that have yet to signal. A signal under `body` stands for them all."""
     started_at: float
     written_until: float = 0
     has_failed: bool = False
@@ -94,7 +99,7 @@ class _SignalSocket(Forwarder):
                     self._notices.extend((kind, str(name)) for name in names)
                 case [signals.DONE | signals.FAILED as kind, str(name), *rest]:
                     sender = str(rest[-1]) if rest else ""
-                    self._on_signal(kind, name := attempts.name_in(sender) or name, sender)
+                    self._on_signal(kind, name := attempts.name_in(sender) + name, sender)
                     return [*frames[:-1], msgspec.msgpack.encode((signals.DONE, name, *rest))]
                 case _:
                     return frames
@@ -116,7 +121,9 @@ class _AwaitedLoads:
     def __init__(self, worker: _PushedToWorker) -> None:
         self._worker = worker
         self._ends_request = worker.vllm_config.kv_transfer_config.kv_load_failure_policy == "fail"
+        self._loads: dict[str, _Load] = {}
         self._by_name: dict[str, list[_Load]] = {}
+        """By each shared id that may signal for it, alone and behind the load's name."""
         self._done_signals: Counter[str] = Counter()
         self._signalled: list[_Load] = []
         self._deadlines: dict[_Load, float] = {}
@@ -128,20 +135,31 @@ class _AwaitedLoads:
             if given.local_block_ids and not given.do_virtual:
                 self._await(request_id, given)
         for request_id, is_open in heartbeats.proxy_calls(metadata):
-            for load in self._by_name.get(signals.shared_id(request_id), ()):
-                if load.request_id == request_id and is_open:
-                    self._deadlines.pop(load, None)
-                elif load.request_id == request_id:
-                    self._renew(load)
+            if (load := self._loads.get(request_id)) and is_open:
+                self._deadlines.pop(load, None)
+            elif load:
+                self._renew(load)
 
     def _await(self, request_id: str, given: _PushedLoad) -> None:
         """In place of the worker, which has room for one load under each shared id."""
-        names = list(filter(None, (signals.shared_id(request_id), attempts.name_of(given))))
-        self._worker.request_map.pop(signals.shared_id(request_id), None)
+        shared_id = signals.shared_id(request_id)
+        self._worker.request_map.pop(shared_id, None)
         getattr(self._worker, "_recving_metadata", {}).pop(request_id, None)
-        self._renew(load := _Load(request_id, given.local_block_ids, names, time.monotonic()))
-        for name in names:
-            self._by_name.setdefault(name, []).append(load)
+        body, writers = shared_id.removeprefix(layerwise_samples.FIRST), {shared_id}
+        if samples := state_of(self._worker.kv_recv_layer_thread, layerwise_samples._Writers).awaited.pop(
+            body, None
+        ):
+            writers = {f"{index}_{body}" for index in range(samples[0])}
+        else:
+            body = shared_id
+        load = _Load(
+            request_id, given.local_block_ids, attempts.name_of(given) or "", body, writers, time.monotonic()
+        )
+        self._loads[request_id] = load
+        self._renew(load)
+        for writer in {body, *writers}:
+            for name in {writer, load.name + writer}:
+                self._by_name.setdefault(name, []).append(load)
 
     def poll(self) -> set[str]:
         """Returns the loads that are finished."""
@@ -175,10 +193,16 @@ class _AwaitedLoads:
             return
         del self._done_signals[name]
         for load in self._by_name.pop(name):
-            self._deadlines.pop(load, None)
-            self._signalled.append(load)
-            for other in load.names:
-                if other != name:
+            writer = name.removeprefix(load.name)
+            ended = set(load.writers) if writer == load.body else {writer}
+            load.writers -= ended
+            if not load.writers:
+                ended.add(load.body)
+                self._loads.pop(load.request_id, None)
+                self._deadlines.pop(load, None)
+                self._signalled.append(load)
+            for other in {prefix + each for each in ended for prefix in ("", load.name)}:
+                if load in self._by_name.get(other, ()):
                     self._by_name[other].remove(load)
                     self._settle(other)
 

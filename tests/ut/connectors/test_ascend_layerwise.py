@@ -1,3 +1,4 @@
+import copy
 import itertools
 import random
 import threading
@@ -11,6 +12,7 @@ pytest.importorskip("vllm_ascend")
 
 from kv_patches.connectors.ascend_layerwise import heartbeats, loads, signals
 from kv_patches.connectors.ascend_layerwise.signals import DONE, FAILED
+from kv_patches.connectors.handoff.check import SAMPLE, SAMPLES
 from kv_patches.runtime import state_of, wrap
 from kv_patches.verify.harness.dcp.copy_engine import Stall
 from kv_patches.verify.harness.engine import Setup
@@ -410,3 +412,26 @@ def test_a_stock_decode_rank_under_a_patched_scheduler_takes_the_signal_of_a_nam
     prefill.add("load", PROMPT, decode.ask("load", PROMPT))
     prefill.run()
     assert decode.run() == {"load": "right"}
+
+
+@failures
+@parameters
+@pytest.mark.parametrize("passed_on", [dict, as_stock])
+@pytest.mark.parametrize(
+    ("legs", "broken"), [(["1_body", "0_body"], False), (["1_body", "0_body"], True), (["body"], False)]
+)
+def test_a_load_for_two_samples_ends_with_its_last_writer_on_any_dp_engine(servers, passed_on, legs, broken):
+    decode = servers.start("kv_consumer")
+    for index in range(2):
+        params = {"do_remote_prefill": True, "metaserver": "scripted", SAMPLE: index, SAMPLES: 2}
+        decode.add(f"{index}_body", PROMPT, params)
+    decode.run(1)
+    asked = passed_on(decode.half._access_metaserver.call_args.kwargs["message"])
+    for name in legs:
+        assert "right" not in decode.run().values()
+        servers.wire.is_broken = lambda server, name=name: broken and name == legs[0]
+        prefill = servers.start("kv_producer")
+        prefill.add(name, PROMPT, copy.deepcopy(asked))
+        prefill.run()
+    assert decode.run() == dict.fromkeys(["0_body", "1_body"], "error" if broken else "right")
+    assert decode.is_idle
