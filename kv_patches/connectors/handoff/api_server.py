@@ -32,7 +32,7 @@ class _CoreRequest(Protocol):
     sampling_params: _ExtraArguments | None
 
 
-class _Parent(Protocol):
+class _ParentOfSamples(Protocol):
     n: int
     sampling_params: _ExtraArguments
 
@@ -95,7 +95,7 @@ class _AnswerOfSamples:
     ends before that has its last output sent with the hand-off, or with the end of the body.
     """
 
-    def __init__(self, parent: _Parent) -> None:
+    def __init__(self, parent: _ParentOfSamples) -> None:
         self._is_asked = bool(_params(parent.sampling_params).get(HAND_OFF))
         self._params: Params | None = None
         self._early: _Output | None = None
@@ -124,11 +124,11 @@ class _AnswerOfSamples:
 
 
 def _note_sample(
-    inner: Callable[[_CoreRequest, object, _Parent | None, int], None],
+    inner: Callable[[_CoreRequest, object, _ParentOfSamples | None, int], None],
     processor: _OutputStates,
     request: _CoreRequest,
     prompt: object,
-    parent_req: _Parent | None = None,
+    parent_req: _ParentOfSamples | None = None,
     request_index: int = 0,
 ) -> None:
     """The request goes to the engine core next."""

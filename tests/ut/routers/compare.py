@@ -19,6 +19,13 @@ import kv_patches
 from kv_patches.verify.harness import host
 
 STOCK, PATCHED = "0", "1"
+LUCK = {
+    "repeated": "a decode leg comes again, and reads blocks that its first attempt has released",
+    "crowded": "the decode pool cannot hold every sample, so some read after the first has released",
+    "mixed": "the prompts of a list differ, and each reads the KV of the first",
+    "outgrown": "the decode prompt is two or more tokens longer than the one that was prefilled",
+}
+"""Where a right answer from stock is no promise, so patched may compute the prompt instead."""
 _MARK = "results: "
 
 
@@ -31,12 +38,9 @@ def results(seeds):
     return json.loads(done.stdout.partition(_MARK)[2].splitlines()[0])
 
 
-def is_luck(client):
-    """Whether stock's right answer rests on something that it does not see to."""
-    # The first attempt has released the blocks that the next one reads.
-    is_late = client["repeated"]
-    # Every prompt reads the KV of one of them.
-    return is_late or client["mixed"]
+def is_owed(theirs, ours):
+    """Whether stock has served a client by design."""
+    return theirs["outcome"] == "right" and not LUCK.keys() & {*theirs["luck"], *ours["luck"]}
 
 
 def complaints(stock, patched):
@@ -44,20 +48,22 @@ def complaints(stock, patched):
         yield patched["death"]
         return
     clients = patched["clients"]
+    # Blocks that nobody will read can keep others out until their own hand-offs have expired too.
+    may_wait = any(each["abandoned"] or "repeated" in each["luck"] for each in clients)
     for number, (theirs, ours) in enumerate(zip(stock["clients"], clients, strict=True)):
-        is_owed = theirs["outcome"] == "right" and not (is_luck(theirs) or is_luck(ours))
-        if ours["outcome"] in ("wrong", "hangs") or (ours["outcome"].startswith("error") and is_owed):
+        may_fail = not is_owed(theirs, ours) and (may_wait or "outgrown" in ours["luck"])
+        if ours["outcome"] not in ("right", "left") and not (may_fail and "error" in ours["outcome"]):
             yield f"client {number}: {ours['outcome']}, and on stock: {theirs['outcome']}"
-        elif is_owed and ours["outcome"] == "right" and ours["computed"] > theirs["computed"]:
+        elif is_owed(theirs, ours) and ours["outcome"] == "right" and ours["computed"] > theirs["computed"]:
             yield (
                 f"client {number}: {ours['loaded']} tokens are loaded and {ours['computed']} computed, "
                 f"and on stock {theirs['loaded']} and {theirs['computed']}"
             )
     if patched["taken"]:
         yield f"{patched['taken']} blocks are taken for good"
-    elif patched["needs_a_timeout"] and not any(each["abandoned"] or each["repeated"] for each in clients):
+    elif patched["needs_a_timeout"] and not may_wait:
         yield "a request or a block has to wait for a timeout"
-    if not any(map(is_luck, clients)):
+    if not any(each["luck"] for each in clients):
         yield from patched["refusals"]
 
 

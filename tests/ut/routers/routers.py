@@ -43,7 +43,8 @@ class Router:
         self.legs = {PREFILL: [], DECODE: []}
         self.background = []
         """Generators that go on after the client has left."""
-        self.has_repeated_a_hand_off = False
+        self.luck = set()
+        """The reasons of `compare.LUCK` that this request has met."""
         self.has_abandoned_a_hand_off = False
         """So the prefill server may hold blocks until its timeout."""
         self._breaks = client.breaks
@@ -234,7 +235,7 @@ class AscendProxy(Router):
 
         def decode():
             if next(attempts):
-                self.has_repeated_a_hand_off = True
+                self.luck.add("repeated")
                 yield from range(self.client.lag)
             return (yield from self.ask(DECODE, body, params, header=header))
 
@@ -258,6 +259,8 @@ class AscendLayerwiseProxy(Router):
             if not is_to_be_recomputed(call):
                 return call
             body = continued(body, tokens_so_far(call))
+            if len(body["prompt"]) > len(self.client.body["prompt"]) + 1:
+                self.luck.add("outgrown")
 
     def _on_callback(self, params, call_back):
         def prefill():

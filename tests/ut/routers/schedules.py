@@ -112,17 +112,21 @@ class _Exchange:
             if next(task, self) is self:
                 self.router.background.remove(task)
 
-    def result(self, spared):
-        legs, prompt = self.router.legs[DECODE], self.client.body["prompt"]
+    def result(self, spared, decode):
+        legs, luck = self.router.legs[DECODE], set(self.router.luck)
+        for leg in legs:
+            if any(each.prompt != leg.streams[0].prompt for each in leg.streams):
+                luck.add("mixed")
+            if sum(-(-each.num_prompt_tokens // decode.block_size) for each in leg.requests) > decode.pool:
+                luck.add("crowded")
         requests = self.answer.requests if self.answer else ()
         return {
             "outcome": "wrong" if any(map(_has_a_wrong_token, legs)) else self.outcome or "hangs",
             "loaded": sum(spared[each.request_id] for each in requests),
             "computed": sum(each.num_prompt_tokens - spared[each.request_id] for each in requests),
             "samples": len(requests),
-            "repeated": self.router.has_repeated_a_hand_off,
+            "luck": sorted(luck),
             "abandoned": self.router.has_abandoned_a_hand_off,
-            "mixed": isinstance(prompt[0], list) and prompt[0] != prompt[1],
             "legs": [len(each) for each in self.router.legs.values()],
         }
 
@@ -172,7 +176,10 @@ def run(plan):
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             result["death"] = f"{error!r} in {Path(place.filename).name}, at `{place.line}`"
-        result |= {"clients": [each.result(spared) for each in exchanges], "refusals": refusals.messages}
+        result |= {
+            "clients": [each.result(spared, plan.engines[DECODE][0]) for each in exchanges],
+            "refusals": refusals.messages,
+        }
     logger.removeHandler(refusals)
     return result
 

@@ -19,7 +19,7 @@ Body = dict[str, Any]
 _numbers = itertools.count()
 
 
-class _Stream:
+class _PromptOutputs:
     """The outputs of one prompt. Those that come between two reads are merged, as in a server."""
 
     def __init__(self, prompt: list[int], kind: Any, name: str) -> None:
@@ -58,7 +58,7 @@ class CompletionCall:
         self._server, self._rank = server, fields.get("data_parallel_rank")
         self._body = CompletionRequest(**json.loads(json.dumps(body)))
         prompts, name = self._body.prompt, f"cmpl-{request_header or next(_numbers)}"
-        self.streams: list[_Stream] = []
+        self.streams: list[_PromptOutputs] = []
         self.requests: list[Any] = []
         """The scheduler's."""
         for index, prompt in enumerate([prompts] if isinstance(prompts[0], int) else prompts):
@@ -78,7 +78,7 @@ class CompletionCall:
             arrival_time=float(next(_numbers)),
             **dict.fromkeys(unused) | fields,
         )
-        self.streams.append(stream := _Stream(prompt, sampling.output_kind, request.request_id))
+        self.streams.append(stream := _PromptOutputs(prompt, sampling.output_kind, request.request_id))
         parent = ParentRequest(request) if sampling.n > 1 else None
         for index in range(sampling.n):
             sample = copy.copy(request)
