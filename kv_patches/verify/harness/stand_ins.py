@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from kv_patches.scheduler.load_deadlock import GIVEN_UP
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import Job
@@ -12,7 +13,7 @@ from kv_patches.verify.harness.server.answers import Image
 from kv_patches.verify.harness.simulation import Scenario, Simulation
 
 PIXELS, EMBEDDINGS = "pixels", "embeddings"
-FILLER, TOKEN_IDS = "filler", "token ids"
+FILLER, SHAPE, TOKEN_IDS = "filler", "shape", "token ids"
 """A filler is made-up embeddings of the image's shape, which are the same for every image."""
 
 
@@ -20,10 +21,15 @@ def features(images: Sequence[Image], form: str) -> list[Any]:
     """What the engine is given for the images, when they are sent in that form."""
     if form == TOKEN_IDS:
         return []
-    made = [media.feature(image._replace(content=-1) if form == FILLER else image) for image in images]
-    for feature in made if form != PIXELS else ():
-        feature.data["image_embeds"] = feature.data["pixels"]
-        feature.identifier += "-embedded"
+    made = [
+        media.feature(image._replace(content=-1) if form in (FILLER, SHAPE) else image) for image in images
+    ]
+    for feature in made:
+        if form == SHAPE:
+            feature.is_metadata_only = True
+        elif form != PIXELS:
+            feature.data["image_embeds"] = feature.data["pixels"]
+            feature.identifier += "-embedded"
     return made
 
 
@@ -48,6 +54,7 @@ class StandInSimulation(Simulation):
 
     def __init__(self, setup: Setup, *jobs: Job, **options: Any) -> None:
         setup = dataclasses.replace(setup, transfer=setup.transfer or peer.transfer("kv_consumer"))
+        self._given_up_before = GIVEN_UP.count
         super().__init__(Scenario(setup, jobs, **options))
 
     def _breach_of_policy(self, client: Any) -> str | None:
@@ -59,9 +66,6 @@ class StandInSimulation(Simulation):
             return False
         end, load = max(image.offset + image.length for image in job.images), job.transfers.load
         is_whole = load is not None and min(load.tokens, len(job.prompt) - 1) >= end
+        is_unloaded = request.num_preemptions or GIVEN_UP.count > self._given_up_before
         # A failed load damages those that share its prefix too.
-        return bool(not is_whole or request.num_preemptions or self.peer.failed or self._gave_up_blocks())
-
-    def _gave_up_blocks(self) -> bool:
-        """Loads block each other only for want of lookahead slots."""
-        return bool(self.setup.draft_tokens)
+        return bool(not is_whole or is_unloaded or self.peer.failed)

@@ -19,7 +19,8 @@ from kv_patches.verify.harness.decode_only import prepare_weights, without_prefi
 from kv_patches.verify.harness.engine import Setup, changed
 from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.peer import Load, Transfers
-from kv_patches.verify.harness.simulation import prepare
+from kv_patches.verify.harness.simulation import Simulation, prepare
+from tests.ut.simulation import schedules
 
 pytestmark = pytest.mark.patch("worker.ascend-decode-only")
 DECODE = Setup(transfer=peer.transfer("kv_consumer"))
@@ -52,6 +53,16 @@ def test_no_route_leads_to_a_prefill(log):
     before = GIVEN_UP.count
     deadlocked = failed(changed(DECODE, pool=4, draft_tokens=2), loaded("a", 8, 1), loaded("b", 8, 1))
     assert len(deadlocked) == GIVEN_UP.count - before
+
+
+def test_no_seeded_schedule_leads_to_a_prefill():
+    for seed, variant in zip(range(1, 30, 2), itertools.cycle(schedulers.variants().values())):
+        scenario = schedules.scenario(seed, variant)
+        if scenario.setup.transfer and not scenario.setup.pooling:
+            simulation = Simulation(scenario)
+            simulation._breach_of_policy = lambda client: None
+            with without_prefill_weights(simulation.scheduler):
+                simulation.run()
 
 
 def test_what_stock_serves_is_served():
