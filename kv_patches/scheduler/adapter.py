@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from kv_patches.runtime import activity, state_of, wrap
-from kv_patches.scheduler import local_prefill, releases, runner_state, sessions
+from kv_patches.scheduler import local_prefill, releases, runner_state, sessions, skipped_adapters
 from kv_patches.scheduler.attach import ENABLED
 from kv_patches.scheduler.block_ownership import POLLING, BlockOwnership
 from kv_patches.scheduler.deferred_frees import DeferredFrees, Shortage
@@ -191,6 +191,7 @@ class Adapter:
                     for_this_pass.enter_context(wrap(manager, "allocate_slots", prefills.allocate_slots))
                 if skipped:
                     for_this_pass.enter_context(skipping(skipped))
+                    for_this_pass.enter_context(skipped_adapters.keeping_their_places(self.scheduler))
                 if progress and is_empty:
                     for_this_pass.enter_context(progress.empty_step())
                 batch = schedule(*args, **kwargs)
