@@ -51,7 +51,7 @@ class _PushedToWorker(Protocol):
 
 
 @dataclass(eq=False)
-class _Load:
+class _AwaitedLoad:
     request_id: str
     groups: list[list[int]]
     name: str
@@ -121,12 +121,12 @@ class _AwaitedLoads:
     def __init__(self, worker: _PushedToWorker) -> None:
         self._worker = worker
         self._ends_request = worker.vllm_config.kv_transfer_config.kv_load_failure_policy == "fail"
-        self._loads: dict[str, _Load] = {}
-        self._by_name: dict[str, list[_Load]] = {}
+        self._loads: dict[str, _AwaitedLoad] = {}
+        self._by_name: dict[str, list[_AwaitedLoad]] = {}
         """By each shared id that may signal for it, alone and behind the load's name."""
         self._done_signals: Counter[str] = Counter()
-        self._signalled: list[_Load] = []
-        self._deadlines: dict[_Load, float] = {}
+        self._signalled: list[_AwaitedLoad] = []
+        self._deadlines: dict[_AwaitedLoad, float] = {}
         """The earliest first. A load has none while only the proxy vouches for it."""
 
     def start(self, metadata: _PushedLoads) -> None:
@@ -152,7 +152,7 @@ class _AwaitedLoads:
             writers = {f"{index}_{body}" for index in range(samples[0])}
         else:
             body = shared_id
-        load = _Load(
+        load = _AwaitedLoad(
             request_id, given.local_block_ids, attempts.name_of(given) or "", body, writers, time.monotonic()
         )
         self._loads[request_id] = load
@@ -206,12 +206,12 @@ class _AwaitedLoads:
                     self._by_name[other].remove(load)
                     self._settle(other)
 
-    def _renew(self, load: _Load) -> None:
+    def _renew(self, load: _AwaitedLoad) -> None:
         if self._ends_request and not load.has_failed:
             self._deadlines.pop(load, None)
             self._deadlines[load] = time.monotonic() + timeout()
 
-    def _fail(self, load: _Load) -> None:
+    def _fail(self, load: _AwaitedLoad) -> None:
         self._deadlines.pop(load, None)
         if not load.has_failed:
             load.has_failed = True

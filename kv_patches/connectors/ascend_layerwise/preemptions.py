@@ -39,7 +39,7 @@ class _WritingWorker(Protocol):
     kv_send_layer_thread: _QueueWriter | None
 
 
-class _Progress:
+class _SentSoFar:
     def __init__(self, request: Request) -> None:
         self.sent_tokens, self.is_complete = 0, False
 
@@ -55,7 +55,7 @@ class _Sends:
 
     def _admit(self, admit: Callable[[Request], None], request: Request) -> None:
         admit(request)
-        if state_of(request, _Progress).is_complete:
+        if state_of(request, _SentSoFar).is_complete:
             self._half._reqs_need_send_layerwise.pop(request.request_id, None)
 
     def _build(
@@ -67,7 +67,7 @@ class _Sends:
                 # In place, since the connector's own note of the request has the same list.
                 tables = cached.new_block_ids[cached.req_ids.index(request_id)]
                 chunk.local_block_ids[:] = map(list, tables or ())
-            progress = state_of(self._requests[request_id], _Progress)
+            progress = state_of(self._requests[request_id], _SentSoFar)
             if self._sizes.prefill_context_parallel_size * self._sizes.decode_context_parallel_size > 1:
                 chunk.remote_cache_tokens = max(chunk.remote_cache_tokens, progress.sent_tokens)
             progress.sent_tokens = max(progress.sent_tokens, chunk.local_computed_tokens)

@@ -22,7 +22,7 @@ class _RoutedRequest(Protocol):
     kv_transfer_params: object
 
 
-class _Parent(Protocol):
+class _MultiParent(Protocol):
     _connectors: list[object]
 
 
@@ -31,7 +31,7 @@ def _match(match: Callable[[_RoutedRequest], _Offer], request: _RoutedRequest) -
     return (0, False) if isinstance(params, dict) and params.get("do_remote_prefill") else match(request)
 
 
-def _build(init: Callable[..., None], parent: _Parent, *args: object, **kwargs: object) -> None:
+def _build(init: Callable[..., None], parent: _MultiParent, *args: object, **kwargs: object) -> None:
     init(*args, **kwargs)
     if any(is_kind(child, "MooncakeLayerwiseConnector") for child in parent._connectors):
         for child in parent._connectors:

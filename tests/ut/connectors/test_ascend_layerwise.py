@@ -14,7 +14,7 @@ from kv_patches.connectors.ascend_layerwise import heartbeats, loads, signals
 from kv_patches.connectors.ascend_layerwise.signals import DONE, FAILED
 from kv_patches.connectors.handoff.check import SAMPLE, SAMPLES
 from kv_patches.runtime import state_of, wrap
-from kv_patches.verify.harness.dcp.copy_engine import Stall
+from kv_patches.verify.harness.dcp.copy_engine import StalledPath
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.handoff.layerwise import fleet
 from kv_patches.worker.save_holds import SaveHolds
@@ -298,7 +298,7 @@ def test_a_step_does_not_overwrite_blocks_whose_write_is_still_queued(servers):
 def test_a_write_on_a_stalled_path_never_lands_in_the_next_requests_blocks(servers):
     stalled, sound = servers.start("kv_producer"), servers.start("kv_producer")
     decode = servers.start_with("kv_consumer", Setup(async_scheduling=False, pool=3))
-    stalled.waits_for_writes, servers.wire.stall = False, (stall := Stall())
+    stalled.waits_for_writes, servers.wire.stall = False, (stall := StalledPath())
     stalled.add("first", PROMPT, decode.ask("first", PROMPT))
     stalled.run(1)
     assert stall.began.wait(30)

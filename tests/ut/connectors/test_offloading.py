@@ -104,3 +104,12 @@ def test_a_failed_asynchronous_load_of_another_connector_discards_no_save():
         prepare(FIRST, failing, replace(AGAIN, arrives=20), ticks=(6,), beside_peer=True).run().loaded_blocks
         == 3
     )
+
+
+def test_a_block_that_ends_with_the_stop_token_is_not_offloaded_though_a_step_in_flight_has_that_token():
+    asked = job("a", 6, 9)
+    asked = replace(asked, stops=(asked.alone()[1],))
+    run = prepare(
+        asked, setup=replace(SETUP, async_scheduling=True), extra=(("offload_prompt_only", False),)
+    ).run()
+    assert run.checked_blocks == 1

@@ -13,7 +13,7 @@ pytest.importorskip("vllm_ascend")
 from kv_patches.connectors.ascend_mooncake import hold_answers, leases
 from kv_patches.runtime import state_of, wrap
 from kv_patches.verify.harness.dcp import servers
-from kv_patches.verify.harness.dcp.copy_engine import Stall
+from kv_patches.verify.harness.dcp.copy_engine import StalledPath
 from kv_patches.verify.harness.dcp.deployment import deploy
 from kv_patches.verify.harness.dcp.servers import AscendServer
 from tests.ut.dcp.layouts import GQA, MLA, name, side
@@ -195,7 +195,7 @@ def test_a_connection_that_has_been_forgotten_fails_no_load():
 def test_a_read_on_a_stalled_path_keeps_its_blocks_until_it_has_landed():
     with deploy(MLA, side(1), side(1)) as deployment:
         [rank], tables = deployment.decode.ranks, deployment.tables(deployment.decode, 40, "random")
-        deployment.transport.stall = stall = Stall()
+        deployment.transport.stall = stall = StalledPath()
         rank.start(deployment.admit(deployment.hand_off(40), 40, 0, tables))
         assert stall.began.wait(30)
         if stall.has_timed_out:

@@ -13,7 +13,7 @@ from unittest import mock
 from kv_patches.runtime import wrap
 
 
-class Stall:
+class StalledPath:
     """A path that stalls for a minute. The binding returns -1 at its timeout, and cancels nothing."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Stall:
 
 
 class ScriptedBinding:
-    stall: Stall | None = None
+    stall: StalledPath | None = None
     _timeout_s = 30
 
     def initialize(self, *settings: object) -> int:
