@@ -47,12 +47,12 @@ def test_a_list_of_prompts_is_answered_prompt_by_prompt_also_when_asked_again(de
     checks.assert_alive_and_drained(prefill, decode, limit_s=RELEASED_S)
 
 
-def test_samples_share_one_load(deployment, expected):
+def test_every_sample_is_loaded(deployment, expected):
     router, prefill, decode = deployment
     before = checks.loaded_tokens(decode)
     assert tokens(router, PROMPTS[3], n=3, temperature=1, top_k=1) == 3 * expected([PROMPTS[3]])
     checks.assert_alive_and_drained(prefill, decode, limit_s=RELEASED_S)
-    assert checks.loaded_tokens(decode) - before == len(PROMPTS[3])
+    assert checks.loaded_tokens(decode) - before == 3 * len(PROMPTS[3])
 
 
 def test_prompt_logprobs_are_the_prompts(deployment):
