@@ -138,7 +138,7 @@ PATCH = Patch(
         expects(f"{_V1}:ReqMeta.do_virtual", where=release(ASCEND, ">=0.35")),
         *gate.SHARED_HOOKS,
     ),
-    needs=gate.NEEDS,
+    needs=(*gate.NEEDS, "worker.ascend-layerwise-failures"),
     connector="MooncakeConnectorV1",
     other_connectors=("MooncakeHybridConnector", "MooncakeLayerwiseConnector", "MooncakePullConnector"),
     messages=(

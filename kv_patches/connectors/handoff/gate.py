@@ -55,7 +55,8 @@ from kv_patches.scheduler import local_prefill, releases
 from kv_patches.scheduler.releases import expects
 
 NEEDS = ("worker.block-ownership", *load_failures.NEEDS, *local_prefill.PATCH_NAMES)
-"""Some workers report a release as a load. The stock scheduler dies at a report that it does not await."""
+"""Some workers report a release as a load, and the stock scheduler dies at a report that it does not await.
+A copy that cannot be made is a failed load. A request that is refused may be one that cannot be computed."""
 UNUSABLE = Intervention(
     "unusable_pulls", "Requests computed locally because they could not use their hand-off"
 )
@@ -78,8 +79,9 @@ class _Admission:
     wanted: int = 0
     """How many tokens of it have been checked."""
     shared: SharedLoad | None = None
-    """The load of that hand-off, if this request is its reader or gets a copy."""
-    is_copied: bool = False
+    """Its own load, if others can have a copy."""
+    copy_of: SharedLoad | None = None
+    """Another request's load, until this one has been given blocks."""
     is_clean_up: bool = False
 
 
@@ -156,7 +158,7 @@ class Gate:
         admission = _Admission(decision)
         if decision.load is not Action.IGNORE and not decision.is_final:
             self._claim(request, params, admission)
-        is_computed = decision.load is not Action.LOAD and not admission.is_copied
+        is_computed = decision.load is not Action.LOAD and not admission.copy_of
         if decision.mistake or (is_computed and check.asks_to_load(self.terms, params)):
             _note(request, decision.mistake)
         return admission
@@ -191,13 +193,18 @@ class Gate:
                     self.sharing.expect(request, admission.shared)
             return
         reader = self._claims.owner(name)
-        if reader is not None and decision.load is Action.LOAD and not decision.hands_off:
-            shared = state_of(reader, self._admit).shared
-            if self.sharing and shared and self._is_same_prompt(reader, request):
-                admission.is_copied = self.sharing.join(reader, shared, request)
-                admission.shared = shared if admission.is_copied else None
+        if reader and self.sharing and (shared := state_of(reader, self._admit).shared):
+            shared.missing -= shared.missing > 0 and check.readers(params) > 1
+            # A connector may cut the prompt of a request that hands off, which the copy would not fit.
+            may_copy = decision.load is Action.LOAD and not decision.hands_off
+            if (
+                may_copy
+                and self._is_same_prompt(reader, request)
+                and self.sharing.join(reader, shared, request)
+            ):
+                admission.copy_of = shared
         decision.load = Action.IGNORE
-        if not (admission.is_copied or params.get(SAMPLE)):
+        if not (admission.copy_of or params.get(SAMPLE)):
             if not (params.get(LISTED) or params.get(REPEATS)):
                 decision.mistake = "another request has named the same hand-off"
             if fingerprint.FIELD not in params:
@@ -244,8 +251,8 @@ class Gate:
         with self._screened(request, params) as admission:
             tokens, is_async = inner(request, num_computed_tokens)
         decision = admission.decision
-        if admission.is_copied and admission.shared:
-            offer = admission.shared.offer(request, num_computed_tokens)
+        if admission.copy_of:
+            offer = admission.copy_of.offer(request, num_computed_tokens)
             if offer[0]:
                 params[LOAD] = False  # From 0.36 the scheduler would wait for the checksums of a transfer.
             return offer
@@ -278,10 +285,13 @@ class Gate:
         if not (params := self._params(request)):
             return inner(request, blocks, num_external_tokens)
         with self._screened(request, params) as admission:
-            inner(request, blocks, 0 if admission.is_copied else num_external_tokens)
+            inner(request, blocks, 0 if admission.copy_of else num_external_tokens)
         shared, is_loaded = admission.shared, admission.decision.load is Action.LOAD
-        if admission.is_copied and shared and self.sharing:
-            self.sharing.on_alloc(shared, request, num_external_tokens > 0)
+        if admission.copy_of and self.sharing:
+            if admission.copy_of.is_over or admission.copy_of.tokens == 0:
+                _note(request, None)
+            self.sharing.on_alloc(admission.copy_of, request, num_external_tokens > 0)
+            admission.copy_of = None
         elif shared and shared.tokens is None:
             shared.tokens = admission.wanted if is_loaded and num_external_tokens else 0
         if is_loaded:

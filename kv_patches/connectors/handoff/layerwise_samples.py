@@ -6,7 +6,7 @@ that were named, and signals under its own id.
 
 1. The first sample asks the proxy by the body's id. The others get a copy of its KV, as `samples` says.
 2. Its load ends when all `n` have signalled, so that no write comes later. If the proxy has sent the body
-   with an `n` of 1, that is when the body's own id has.
+   with an `n` of 1, that is when the body's own id has. `ascend_layerwise/loads.py` waits for them.
 """
 
 from collections.abc import Callable
@@ -22,9 +22,7 @@ from kv_patches.runtime import Hook, members, own_class, state_of, wrap
 
 FIRST = "0_"
 _FIELD = "kv_patches_writers"
-"""On a step's metadata: `n` for each first sample that starts to load."""
-_STEP, _LISTENER = "MooncakeLayerwiseConnectorMetadata", "KVCacheRecvingLayerThread"
-_TAKE_DONE = ("get_and_clear_done_requests", "get_and_clear_finished_requests")
+_STEP = "MooncakeLayerwiseConnectorMetadata"
 
 
 class _ListeningWorker(Protocol):
@@ -58,38 +56,14 @@ def _add_to_step(
         vars(step).setdefault(_FIELD, {})[request_id] = count
 
 
-class _Writers:
-    """Rule 2, on one decode rank."""
+def writers(metadata: object) -> dict[str, int]:
+    """`n` for each first sample that starts to load in a step."""
+    return getattr(metadata, _FIELD, {})
 
+
+class _Writers:
     def __init__(self, listener: object) -> None:
         self.awaited: dict[str, tuple[int, set[str]]] = {}
-        """By the body's id: `n`, and the ids that have signalled."""
-        self._done: set[str] = set()
-        """These stay until the next poll, since the worker has yet to read their failed signals."""
-        wrap(listener, next(name for name in _TAKE_DONE if hasattr(listener, name)), self._take_done)
-
-    def body_of(self, name: str) -> str | None:
-        return next((each for each in (name, name.partition("_")[2]) if each in self.awaited), None)
-
-    def _take_done(self, inner: Callable[[], set[str]]) -> set[str]:
-        while self._done:
-            del self.awaited[self._done.pop()]
-        plain = set()
-        for name in inner():
-            if (body := self.body_of(name)) is None:
-                plain.add(name)
-                continue
-            count, signalled = self.awaited[body]
-            signalled.add(name)
-            if len(signalled) == count:
-                self._done.add(body)
-        return plain | {FIRST + body for body in self._done}
-
-
-def load_named(listener: object, name: str) -> str:
-    """The id of the load that a prefill server's message about `name` concerns."""
-    body = state_of(listener, _Writers).body_of(name)
-    return name if body is None else FIRST + body
 
 
 def _start(inner: Callable[[object], None], worker: _ListeningWorker, metadata: object) -> None:
@@ -112,6 +86,5 @@ HOOK = Hook(
         *members(HALF, "update_state_after_alloc(request, ...)", "executor"),
         f"{_STEP}.add_new_req(request_id, local_block_ids, kv_transfer_params, ...)",
         *members(WORKER, "start_load_kv(metadata)", "kv_recv_layer_thread"),
-        " | ".join(members(_LISTENER, *(f"{name}()" for name in _TAKE_DONE))),
     ),
 )

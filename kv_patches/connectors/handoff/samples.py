@@ -90,7 +90,6 @@ class Sharing:
         """False if the reader's blocks no longer have, or will never have, just the prompt's KV."""
         if load.is_over or not self._is_sound(reader, load):
             return False
-        load.missing = max(0, load.missing - 1)
         load.queued.append(request)
         self.expect(reader, load)
         self._hold_back(reader, load)

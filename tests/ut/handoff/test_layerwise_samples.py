@@ -41,6 +41,15 @@ def test_the_samples_are_loaded_once_every_prefill_sample_has_written(is_stock):
         assert (decode.run(), decode.computed, decode.is_idle) == (dict.fromkeys(NAMES, "right"), 3, True)
 
 
+@pytest.mark.parametrize(("prompt", "ending"), [(PROMPT, "right"), (PROMPT[::-1], "error")])
+def test_the_proxy_may_ask_the_prefill_server_for_one_sample(prompt, ending):
+    with fleet() as servers:
+        prefill, decode = servers.start("kv_producer"), servers.start("kv_consumer")
+        prefill.add("body", prompt, ask(decode))
+        prefill.run()
+        assert (decode.run(), decode.is_idle) == (dict.fromkeys(NAMES, ending), True)
+
+
 def test_samples_whose_prefill_is_for_another_prompt_all_fail():
     with fleet() as servers:
         prefill, decode = servers.start("kv_producer"), servers.start("kv_consumer")

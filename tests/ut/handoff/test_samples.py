@@ -13,7 +13,7 @@ pytest.importorskip("vllm.utils.hashing")
 
 import torch
 
-from kv_patches.connectors.handoff import block_copies, check, samples
+from kv_patches.connectors.handoff import block_copies, check, gate, samples
 from kv_patches.verify.harness.handoff.mooncake import RoutedMooncake
 from kv_patches.verify.harness.handoff.nixl import RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP
@@ -68,7 +68,9 @@ def test_samples_are_loaded_from_a_stock_prefill_server(make):
         assert chunks == [1, 1, 1]
 
 
-@pytest.mark.parametrize("changes", [{"windows": (None, 8)}, {"tp": 2}, {"draft_tokens": 2}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{"windows": (None, 8)}, {"tp": 2}, {"draft_tokens": 2}, {"v2_runner": True}], ids=str
+)
 def test_samples_get_every_cache_group_on_every_rank(changes):
     with RoutedNixl(replace(SETUP, pool=64, **changes)) as pair, pair.counting_prefill() as chunks:
         assert {pair.route({"prompt": prompt(1, each), "n": 2}).outcome for each in (14, 19)} == {"right"}
@@ -92,8 +94,9 @@ def test_samples_that_do_not_fit_at_once_get_their_kv_after_the_prefill_server_h
 @BOTH
 def test_a_pool_with_room_for_one_sample_serves_them_all(make):
     with make(replace(UNCACHED, pool=5)) as pair, pair.counting_prefill() as chunks:
-        assert pair.route({"prompt": prompt(1), "n": 3}).outcome == "right"
-        assert (chunks, pair.taken_blocks()) == ([1, 10, 10], (0, 0))
+        with mock.patch.object(gate, "UNUSABLE") as computed:
+            assert pair.route({"prompt": prompt(1), "n": 3}).outcome == "right"
+        assert (chunks, computed.record.call_count, pair.taken_blocks()) == ([1, 10, 10], 2, (0, 0))
 
 
 @BOTH
@@ -174,6 +177,19 @@ def test_another_prompt_that_names_the_hand_off_gets_no_copy():
         params = pair.hand_off({"prompt": prompt(1)})
         calls = [pair.post(pair.decode, {"prompt": prompt(each)}, params) for each in (1, 2)]
         assert ([pair.finish(each).outcome for each in calls], sorted(chunks)) == (["right"] * 2, [1, 10])
+
+
+def test_an_abort_of_all_requests_leaves_no_sample_and_no_block():
+    from vllm.v1.request import RequestStatus
+
+    with RoutedNixl(replace(UNCACHED, pool=8)) as pair:
+        for steps in range(8):
+            body = {"prompt": prompt(steps), "n": 4}
+            requests = pair.post(pair.decode, body, pair.hand_off(body)).requests
+            pair.run(lambda: False, steps)
+            pair.decode.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+            assert all(each.is_finished() for each in requests)
+            assert (pair.taken_blocks()[1], pair.decode.scheduler.requests) == (0, {}), steps
 
 
 @pytest.mark.parametrize("seed", range(4))

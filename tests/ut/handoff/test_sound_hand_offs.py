@@ -32,10 +32,12 @@ def decode(pair, tokens, hand_off):
 
 
 @EITHER_PEER
-@pytest.mark.parametrize("setup", [SETUP, UNCACHED], ids=["prefix cache", "none"])
+@pytest.mark.parametrize(
+    "setup", [SETUP, UNCACHED, replace(UNCACHED, windows=(None, 8))], ids=["prefix cache", "none", "window"]
+)
 def test_a_prompt_with_the_prefill_legs_token_appended_is_loaded(stock, setup):
     with RoutedNixl(setup, stock) as pair:
-        for length in (7, 8, 9, 10, 8):
+        for length in (7, 8, 9, 10, 8, 15, 16, 17):
             hand_off = pair.hand_off({"prompt": prompt(1, length)})
             assert decode(pair, [*prompt(1, length), 77], hand_off) == ("right", 1), length
             assert decode(pair, [*prompt(1, length), 77, 5], None)[0] == "right"
