@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from kv_patches.runtime import activity, state_of, wrap
-from kv_patches.scheduler import local_prefill, releases, runner_state, sessions, skipped_adapters
+from kv_patches.scheduler import local_prefill, proved, releases, runner_state, sessions, skipped_adapters
 from kv_patches.scheduler.attach import ENABLED
 from kv_patches.scheduler.block_ownership import POLLING, BlockOwnership
 from kv_patches.scheduler.deferred_frees import DeferredFrees, Shortage
@@ -67,7 +67,9 @@ def rules_for(scheduler: Scheduler) -> dict[str, bool]:
         "scheduler.parked-request": lambda: overlap,
         # Accepted drafts run past a stop token, as a step in flight does.
         "scheduler.streaming-input": lambda: overlap or config.speculative_config is not None,
-        "scheduler.queued-session": lambda: sessions.can_unload(connector),
+        "scheduler.queued-session": lambda: (
+            sessions.can_unload(connector) and proved.may_start_again(scheduler)
+        ),
         "scheduler.unwritten-blocks": lambda: scheduler.policy.name == "PRIORITY",
         "scheduler.runner-state": lambda: is_async_pipeline(scheduler) or has_drafts_in_one_stage(scheduler),
         "worker.block-ownership": lambda: transfers,
@@ -121,6 +123,8 @@ class Adapter:
         manager = scheduler.kv_cache_manager
         follows_steps = self.overlap and any(rules[r] for r in rules if r != "scheduler.unwritten-blocks")
         may_fail_requests = self.failed_loads or self.load_order or self.prefills
+        if scheduler.connector is not None:
+            may_fail_requests = may_fail_requests or self.sat_out or self.turn_ends
         if follows_steps or may_fail_requests or self.sessions or self.sat_out:
             wrap(scheduler, "schedule", self._schedule)
         if follows_steps or may_fail_requests or self.ownership:

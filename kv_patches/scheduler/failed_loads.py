@@ -8,18 +8,20 @@ Rules:
 1. Nothing that was computed from a failed load reaches a client or stays in the prefix cache.
 2. Under the policy `fail`, each damaged request ends with an error.
 3. Under `recompute`, it goes on from its valid prefix where that is safe, and otherwise starts
-   again. It is not loaded a second time, since a load that keeps failing would never end.
+   again. A load that keeps failing must end, so it is not loaded a second time. `waiting.py` has what
+   happens where the connector is not proved to bear a restart or a declined offer.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from weakref import WeakSet
 
-from kv_patches.runtime import VLLM, Intervention, Message, Side, logger, members
-from kv_patches.scheduler import releases
+from kv_patches.runtime import VLLM, Intervention, Message, Side, logger, members, state_of
+from kv_patches.scheduler import error_messages, proved, releases
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
+from kv_patches.scheduler.request_errors import RequestErrors
 from kv_patches.scheduler.stale_output import Cause, PromptLogprobs, StaleOutputs
 from kv_patches.scheduler.waiting import Restarts, Unloading
 
@@ -215,10 +217,25 @@ class FailedLoads:
             FAILED_LOADS.record("the KV load of request %r failed", request.request_id)
         if self._scheduler.recompute_kv_load_failures:
             self._unloading.without_load.add(request)
+            if self._unloading.has_failed_too_often(request):
+                state_of(self._scheduler, RequestErrors).fail(
+                    request, "the KV load of this request keeps failing"
+                )
 
     def _has_every_block(self, request: Request) -> bool:
         groups = self._scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
         return len(groups) == 1 and not any(block.is_null for block in groups[0])
+
+    def _goes_back(self, request: Request, valid_tokens: int) -> bool:
+        """Whether a running request goes on from its valid prefix, as on stock, and does not start again."""
+        scheduler = self._scheduler
+        if not self._has_every_block(request):
+            return False
+        has_no_sample = self._can_rewind and not self._flight.carries(request.request_id)
+        if proved.may_decline_all(scheduler) or scheduler.vllm_config.model_config.runner_type == "pooling":
+            return has_no_sample and request.num_computed_tokens <= valid_tokens
+        # A restart could fail it or load it again, so it also goes back from the middle of its prefill.
+        return has_no_sample or (releases.uses_v1_runner(scheduler) and request.is_prefill_chunk)
 
     def _recover(self, request: Request, valid_tokens: int) -> None:
         scheduler = self._scheduler
@@ -231,10 +248,11 @@ class FailedLoads:
             releases.set_computed(scheduler, request, min(request.num_computed_tokens, valid_tokens))
             scheduler.failed_recving_kv_req_ids.add(request.request_id)
         elif request.status.name == "RUNNING":
-            request.is_prefill_chunk = True
-            rewound = self._can_rewind and request.num_computed_tokens <= valid_tokens
-            if self._flight.carries(request.request_id) or not (rewound and self._has_every_block(request)):
+            if self._goes_back(request, valid_tokens):
+                releases.set_computed(scheduler, request, min(request.num_computed_tokens, valid_tokens))
+            else:
                 self._restarts.pending.add(request)
+            request.is_prefill_chunk = True
         elif request.num_computed_tokens:
             self._unloading.take_blocks(request)
 
@@ -247,7 +265,12 @@ PATCH = rule(
     needs=("scheduler.negative-counter", "scheduler.runner-state", "scheduler.ascend-copies"),
     brings=("scheduler.prompt-logprobs",),
     seams=FailedLoads.SEAMS,
-    hooks=(*releases.COUNTER_HOOKS, *releases.WAITING_HOOKS, *releases.FAILED_LOAD_HOOKS),
+    hooks=(
+        *releases.COUNTER_HOOKS,
+        *releases.WAITING_HOOKS,
+        *releases.FAILED_LOAD_HOOKS,
+        *error_messages.HOOKS,
+    ),
     messages=(
         Message("ValueError: too many values to unpack (expected 1", within="invalid_blocks"),
         "A KV connector reported block-level load failures (invalid_block_ids) which is not supported",

@@ -47,6 +47,7 @@ _SENDERS: dict[str, Callable[[Any], bool]] = {
     f"{CONNECTORS}.p2p.p2p_nccl_connector:P2pNcclConnector": lambda connector: True,
     _MORIIO: lambda connector: connector.mode.name == "WRITE",
     _LMCACHE: _lmcache_sends,
+    "lmcache.integration.vllm.lmcache_connector_v1:LMCacheConnectorV1Dynamic": _lmcache_sends,
     # From 0.22 it has threads, which write a request's file after the request has finished.
     _HIDDEN_STATES: lambda connector: "_executor" not in vars(connector),
     f"{_PAIRS}.mooncake_layerwise_connector:MooncakeLayerwiseConnector": lambda connector: True,

@@ -8,7 +8,8 @@ Rules:
 1. Loaded requests are served before those that hold no blocks.
 2. A request that a failed load has left without blocks waits like any other, with no reservation.
 3. A load starts only if it and the loads before it all have room to finish their prompts.
-4. If loaded requests still block each other, the last gives up its blocks and starts again.
+4. If loaded requests still block each other, the last gives up its blocks and starts again. It fails if
+   the connector is not proved to bear that.
 """
 
 from collections import deque

@@ -16,16 +16,29 @@ DECLINED = {
     f"{CONNECTORS}.offloading_connector:",
     f"{CONNECTORS}.simple_cpu_offload_connector:",
     f"{CONNECTORS}.lmcache_mp_connector:",
+    f"{CONNECTORS}.moriio.",
+    f"{CONNECTORS}.decode_bench_connector:",
+    f"{CONNECTORS}.prefill_bench_connector:",
+    f"{CONNECTORS}.example_connector:",
     f"{ASCEND_CONNECTORS}.kv_p2p.mooncake",
+    f"{ASCEND_CONNECTORS}.kv_p2p.sfa_pd_rd2h.",
+    "vllm_ascend.models.minimax_m3.fp8_wire_connector:",  # MooncakeConnectorV2
     f"{ASCEND_CONNECTORS}.kv_pool.ascend_store.",
     f"{ASCEND_CONNECTORS}.kv_pool.simple_cpu_offload.",
     f"{ASCEND_CONNECTORS}.kv_pool.kv_offload.native.",
+    f"{ASCEND_CONNECTORS}.kv_pool.kv_offload.simple.",
 }
 """They record no offer until the scheduler gives them its tokens to load, so one can be declined."""
 
 RESTARTED = {
     f"{CONNECTORS}.lmcache_connector:",
-    "lmcache.integration.vllm.lmcache_mp_connector:",
+    f"{CONNECTORS}.hf3fs.",
+    f"{CONNECTORS}.umbp.",
+    f"{ASCEND_CONNECTORS}.kv_pool.recompute_cpu_offload.",
+    f"{ASCEND_CONNECTORS}.kv_pool.kv_offload.preempt_offload.",
+    f"{ASCEND_CONNECTORS}.kv_pool.ucm_connector",
+    "lmcache.integration.vllm.",
+    "lmcache.inprocess.integration.vllm.",
 }
 """Their requests can start again, as those of the connectors above can. Whatever they then offer is taken."""
 
@@ -33,6 +46,10 @@ RESTARTED = {
 def is_among(connector: object, proved: set[str]) -> bool:
     kind = type(connector)
     return f"{kind.__module__}:{kind.__name__}".startswith(tuple(proved))
+
+
+def may_decline_all(scheduler: Scheduler) -> bool:
+    return all(is_among(leaf, DECLINED) for leaf in releases.leaf_connectors(scheduler.connector))
 
 
 def may_start_again(scheduler: Scheduler) -> bool:

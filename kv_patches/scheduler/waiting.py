@@ -20,18 +20,26 @@ from kv_patches.runtime import (
     members,
     mentions,
     own_class,
+    state_of,
     wrap,
 )
 from kv_patches.scheduler import proved, releases
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import OutputsByClient, Request, Scheduler, SchedulerOutput
+from kv_patches.scheduler.request_errors import RequestErrors
 
 STALLS = Intervention(
     "overlap_pauses", "Times that steps stopped overlapping so that a request could progress"
 )
 
 _QUEUE_SEAMS = (f"{releases.QUEUE}.prepend_request(request)", f"{releases.QUEUE}.remove_request(request)")
+
+_FAILING_SEAMS = (*RequestErrors.SEAMS, *releases.CHILDREN_SEAMS, "vllm.config.model:ModelConfig.runner_type")
+_CANNOT_START_AGAIN = (
+    "the KV of this request has to be computed again, and a restart is not proved safe with this server's "
+    "KV connector. Send the request again"
+)
 
 Offer = tuple[int | None, bool]
 """The tokens that a connector can load, and whether it loads them asynchronously."""
@@ -46,6 +54,7 @@ class Unloading:
     Its next offer is declined, where the connector is proved to bear that: some offer a load again and
     never start it, and one that failed could fail for ever. Any other connector's offer is taken, as on
     stock, so the request can be loaded again. `has_failed_too_often` puts an end to that.
+    With a connector that is not proved to bear the loss of a request's blocks, the request fails.
     """
 
     SEAMS = (
@@ -54,8 +63,7 @@ class Unloading:
         f"{releases.CONNECTOR}.get_num_new_matched_tokens(request, ...)",
         f"{releases.CONNECTOR}.update_state_after_alloc(request, blocks, num_external_tokens)",
         f"{releases.STATUS}.RUNNING",
-        *releases.CHILDREN_SEAMS,
-        "vllm.config.model:ModelConfig.runner_type",
+        *_FAILING_SEAMS,
     )
 
     def __init__(self, scheduler: Scheduler) -> None:
@@ -73,6 +81,9 @@ class Unloading:
         """No transfer of the request may be under way."""
         scheduler = self._scheduler
         if request.num_computed_tokens and scheduler.connector is not None:
+            if not proved.may_start_again(scheduler):
+                state_of(scheduler, RequestErrors).fail(request, _CANNOT_START_AGAIN)
+                return
             self.without_load.add(request)
         releases.free_blocks_and_reservation(scheduler, request)
         releases.set_computed(scheduler, request, 0)
@@ -126,10 +137,12 @@ def skipping(requests: Iterable[Request]) -> Iterator[None]:
 class Restarts:
     """Preempts the running requests that cannot go on, and keeps them out of the next pass.
 
-    Connectors expect to hear of a preemption in a step before the one that resumes the request.
+    Connectors expect to hear of a preemption in a step before the one that resumes the request. With
+    one that is not proved to bear a restart, the requests fail.
     """
 
     SEAMS = (
+        *_FAILING_SEAMS,
         *_QUEUE_SEAMS,
         "Scheduler._preempt_request(request, timestamp)",
         "Scheduler.waiting",
@@ -145,6 +158,11 @@ class Restarts:
     @contextmanager
     def around_pass(self) -> Iterator[None]:
         scheduler = self._scheduler
+        errors = state_of(scheduler, RequestErrors)
+        if not proved.may_start_again(scheduler):
+            for request in self.pending.intersection(scheduler.running):
+                errors.fail(request, _CANNOT_START_AGAIN)
+        errors.end_pending()
         self._restarted = [request for request in scheduler.running if request in self.pending]
         self.pending.clear()
         for request in self._restarted:
