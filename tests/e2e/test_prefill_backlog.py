@@ -21,7 +21,7 @@ GIVES_UP_S = TIMEOUT_S + 60
 """When the decode worker stops waiting for an answer."""
 IN_TURNS = "-worker.mooncake-pulls"
 BACKLOG = tiny_model.prompts(100, 30, 31, seed=30)
-# They stay in the prefix cache, in the blocks of the backlog if those have been freed.
+# They stay in the prefix cache, in the blocks that the backlog had.
 UNRELATED = tiny_model.prompts(14, 330, 331, seed=31)
 
 
@@ -54,8 +54,9 @@ def test_late_writes_leave_the_decode_servers_other_requests_alone(pair, expecte
             await asyncio.sleep(0.1)
         failures = await asyncio.gather(*decodes)
         assert all(answer.failed for answer in failures)
-        # Some pulls have not had their turn, so the prefill worker may still write to their blocks.
-        assert pair.decode.metric("vllm:kv_cache_usage_perc") > 0
+        # Some pulls have not had their turn, so the prefill worker will still try to write to their blocks.
+        pair.decode.wait_until_empty()
+        assert pair.decode.metric("kv_patches_closed_transfer_engines_total")
         checks.assert_right(await gather(alone, UNRELATED, 1), right)
 
         tell(pair.prefill, "/resume")

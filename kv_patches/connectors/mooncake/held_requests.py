@@ -17,6 +17,7 @@ from typing import Protocol
 
 REMEMBERED = 1 << 15
 _OUT_OF_REACH = 1 << 30
+_NOTHING_TO_SEND = float("-inf")
 
 
 class SendMeta(Protocol):
@@ -44,22 +45,28 @@ class HeldRequests:
     def __init__(self, worker: HoldingWorker) -> None:
         self._worker = worker
         self._writes: Counter[int] = Counter()
-        self._unsent: OrderedDict[str, float] = OrderedDict()
-        """When each was first held, on the loop's clock."""
+        self._used: OrderedDict[str, float] = OrderedDict()
+        """The ids that have had a request, and since when its KV has waited to be sent."""
 
     def get(self, transfer_id: str) -> SendMeta | None:
         entry = self._worker.reqs_need_send.get(transfer_id)
         return entry if entry and entry.ready.is_set() else None
 
-    def has_expired(self, transfer_id: str, timeout: float) -> bool:
-        """As upstream does, it forgets an id one timeout after its expiry."""
-        since = self._unsent.get(transfer_id)
-        if since is None or transfer_id in self._worker.reqs_need_send:
-            return False
-        return asyncio.get_running_loop().time() < since + 2 * timeout
+    def was_used(self, transfer_id: str) -> bool:
+        return transfer_id in self._used
 
-    def forget_expiry(self, transfer_id: str) -> None:
-        self._unsent.pop(transfer_id, None)
+    def has_expired(self, transfer_id: str, timeout: float) -> bool:
+        """As upstream does, it forgets that one timeout after the expiry."""
+        forgets_at = self._used.get(transfer_id, _NOTHING_TO_SEND) + 2 * timeout
+        return (
+            transfer_id not in self._worker.reqs_need_send and asyncio.get_running_loop().time() < forgets_at
+        )
+
+    def note_use(self, transfer_id: str, held_since: float = _NOTHING_TO_SEND) -> None:
+        self._used[transfer_id] = held_since
+        self._used.move_to_end(transfer_id)
+        if len(self._used) > REMEMBERED:
+            self._used.popitem(last=False)
 
     async def record(self, stock: Callable[[SendNews], Awaitable[None]], news: SendNews) -> None:
         """`stock` is the worker's `record_send_reqs`, which never yields to the loop."""
@@ -74,9 +81,7 @@ class HeldRequests:
                 one.reqs_to_send = {request_id: (transfer_id, each)}
                 await stock(one)
             if blocks:
-                self._unsent[transfer_id] = asyncio.get_running_loop().time()
-                if len(self._unsent) > REMEMBERED:
-                    self._unsent.popitem(last=False)
+                self.note_use(transfer_id, asyncio.get_running_loop().time())
         for transfer_id in news.reqs_not_processed:
             if not self.get(transfer_id):
                 table.pop(transfer_id, None)
@@ -106,5 +111,5 @@ class HeldRequests:
             if not 0 < entry.need_send <= entry.sent:
                 return
             del self._worker.reqs_need_send[entry.transfer_id]
-            self.forget_expiry(entry.transfer_id)
+            self.note_use(entry.transfer_id)
         self._worker.finished_sending_reqs.add(entry.p_req_id)

@@ -152,8 +152,8 @@ def _plan_heads(
     remote_tp_size: int,
 ) -> tuple[bool, int, int, int]:
     """Whether to write, the offsets in the two blocks, and the length."""
-    heads = state_of(worker, _ModelCache).heads
-    if not heads or worker.tp_size == remote_tp_size or max(worker.tp_size, remote_tp_size) < heads:
+    heads = None if worker.tp_size == remote_tp_size else state_of(worker, _ModelCache).heads
+    if not heads or max(worker.tp_size, remote_tp_size) < heads:
         return inner(local_kv_block_len, remote_kv_block_len, remote_tp_rank, remote_tp_size)
     prefill = Layout(worker.tp_size)
     source, destination, count = head_copy(

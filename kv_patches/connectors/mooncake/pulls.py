@@ -100,10 +100,14 @@ class _WaitingPull:
         self._module, self._worker, self._asker, self._sock, self._pull = module, worker, asker, sock, pull
         self._all = state_of(worker, _WaitingPulls)
         self._waiting, self._unanswered = dict(pull.req_blocks), set(pull.req_blocks)
-        self.ended: dict[str, float] = {}
-        """When it learned that the prefill request of a transfer id had ended."""
+        self._ended: dict[str, float] = {}
+        """For each request whose prefill request has ended, when the pull learned of it."""
         self.withdrawn: set[str] = set()
         self.has_news = asyncio.Event()
+
+    def note_end(self, transfer_id: str) -> None:
+        names = (name for name, (wanted, _) in self._waiting.items() if wanted == transfer_id)
+        self._ended.update(dict.fromkeys(names, self._worker.sender_loop.time()))
 
     async def serve(self, send: Send) -> None:
         transfer_ids = {transfer_id for transfer_id, _ in self._waiting.values()}
@@ -125,8 +129,9 @@ class _WaitingPull:
 
     async def _serve(self, send: Send) -> None:
         now, timeout = self._worker.sender_loop.time, self._module.envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT
-        ids = (transfer_id for transfer_id, _ in self._waiting.values())
-        self.ended.update({each: now() for each in ids if self._all.held.has_expired(each, timeout)})
+        for transfer_id, _ in self._waiting.values():
+            if self._all.held.has_expired(transfer_id, timeout):
+                self.note_end(transfer_id)
         # The connector checks the layout even if nothing is ready.
         await self._send_ready(send)
         deadline = now() + timeout
@@ -145,11 +150,12 @@ class _WaitingPull:
 
     async def _wait(self, now: float, deadline: float) -> None:
         limits, ended = {}, set()
-        for name, (transfer_id, _) in self._waiting.items():
+        for name, (transfer_id, blocks) in self._waiting.items():
             if transfer_id in self._all.scheduled:
                 limits[name] = deadline + BACKLOG_S
-            elif transfer_id in self.ended:
-                limits[name] = min(deadline, self.ended[transfer_id] + RETRY_S)
+            # A pull of no blocks that stayed would free the KV of the id's next use.
+            elif name in self._ended or (not any(blocks) and self._all.held.was_used(transfer_id)):
+                limits[name] = min(deadline, self._ended.setdefault(name, now) + RETRY_S)
                 ended.add(name)
             else:
                 limits[name] = deadline
@@ -272,12 +278,12 @@ async def _note_legs(worker: SendingWorker, news: dict[str, bool], aborted: Coll
     pulls = state_of(worker, _WaitingPulls)
     for transfer_id, has_request in news.items():
         (pulls.scheduled.add if has_request else pulls.scheduled.discard)(transfer_id)
-        if has_request:
-            pulls.held.forget_expiry(transfer_id)
-        elif transfer_id in aborted:
+        if has_request or not pulls.held.was_used(transfer_id):
+            pulls.held.note_use(transfer_id)
+        if not has_request and transfer_id in aborted:
             # Stock never serves a pull that was waiting then, since it drops the entry that the pull awaits.
             for pull in pulls.by_transfer.get(transfer_id, ()):
-                pull.ended[transfer_id] = worker.sender_loop.time()
+                pull.note_end(transfer_id)
     pulls.wake(news)
 
 

@@ -72,6 +72,8 @@ def outcome(seed):
     draw, legs, events, bystanders = random.Random(seed), {}, [], []
     sizes = [draw.choice((1, 1, 2, 4)) for _ in range(3)] if ranks.TAKES_UNEQUAL_TP else [1 + seed % 2] * 3
     stages = [draw.choice((1, 1, 1, 2)) if ranks.TAKES_PP else 1 for _ in range(3)]
+    if draw.random() < 0.6:  # Stock serves little between unlike layouts, and so would show little.
+        sizes, stages = sizes[:1] * 3, stages[:1] * 3
     policy, mishap = draw.choice(("fail", "recompute")), MISHAPS[seed % len(MISHAPS)]
     with MooncakeFleet(
         policy=policy, is_child=seed % 3 == 0, protocol=("rdma", "tcp")[seed % 3 > 0]

@@ -120,6 +120,17 @@ def test_a_pull_under_a_used_id_whose_prefill_leg_never_comes_fails_at_the_timeo
     fleet.check_drained()
 
 
+@pytest.mark.parametrize("end", [sent, aborted_in_the_queue])
+def test_a_client_that_has_left_does_not_free_the_kv_of_the_next_use_of_its_id(fleet, pair, end):
+    prefill, decode = pair
+    end(fleet, *pair)
+    decode.decode("a", prompt(1), prefill).abort()
+    fleet.wait(SOON_S)
+    prefill.prefill("a", prompt(2))
+    fleet.wait(1)
+    assert fleet.result(decode.decode("a", prompt(2), prefill)) is RIGHT
+
+
 @pytest.mark.parametrize(("backlog_s", "result"), [(TIMEOUT_S + 40, RIGHT), (TIMEOUT_S + 70, ERROR)])
 def test_a_pull_whose_prefill_leg_is_queued_waits_past_the_timeout(fleet, backlog_s, result):
     prefill, decode = fleet.start("kv_producer", max_running=1), fleet.start("kv_consumer")
