@@ -179,7 +179,7 @@ class _WithShare(ranks.Rank):
         self._start(cache_config)
 
 
-class _FirstRank(_WithShare, ranks.RunnerRank):
+class _RunnerWithShare(_WithShare, ranks.RunnerRank):
     pass
 
 
@@ -187,12 +187,12 @@ def make_ranks(shares: Sequence[MooncakeRank], config: Any, setup: engine.Setup)
     """`shares` are in the order of the ranks: by PP stage, and then by TP rank."""
     with (
         mock.patch.object(model, "Attention", _StageAttention),
-        mock.patch.multiple(ranks, Rank=_WithShare, RunnerRank=_FirstRank),
+        mock.patch.multiple(ranks, Rank=_WithShare, RunnerRank=_RunnerWithShare),
     ):
         made: list[Any] = ranks.make_ranks(config, setup)
     for index, (rank, share) in enumerate(zip(made, shares, strict=True)):
         rank.share = share
-        if isinstance(rank, _FirstRank):
+        if isinstance(rank, _RunnerWithShare):
             layer: Any = rank.model.stack[0]
             layer.shares = shares[index : index + setup.tp]
     return made
