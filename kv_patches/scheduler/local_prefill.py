@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, finalize
 
-from kv_patches.runtime import Intervention, defines, members, state_of
+from kv_patches.runtime import VLLM, Intervention, defines, members, release, state_of
 from kv_patches.scheduler import error_messages, releases
 from kv_patches.scheduler.attach import enables
 from kv_patches.scheduler.protocols import KVCacheBlocks, Request, Scheduler
@@ -65,6 +65,9 @@ class LocalPrefill:
         """For each request that has any, the position after the last."""
         self._scheduler = scheduler
         self._key = id(scheduler.vllm_config.kv_transfer_config)
+        # From 0.31, a request that is left alone is no longer held to the threshold.
+        is_firm = not hasattr(scheduler, "adaptive_long_prefill_threshold")
+        self._longest_chunk = is_firm * scheduler.vllm_config.scheduler_config.long_prefill_token_threshold
 
     def has_work(self) -> bool:
         scheduler = self._scheduler
@@ -80,9 +83,10 @@ class LocalPrefill:
                 "server may have only a stand-in for its media. Send it through a prefill server again"
             )
         limit, missing = LIMITS.get(self._key), request.num_tokens - start
-        chunk = self._scheduler.vllm_config.scheduler_config.long_prefill_token_threshold or missing
         # Some of vllm-ascend's schedulers add drafts to a prompt's chunk, and MLA counts those.
-        longest = max(min(missing, chunk), 0 if limit is None or limit.is_sparse else planned)
+        longest = max(
+            min(missing, self._longest_chunk or missing), 0 if limit is None or limit.is_sparse else planned
+        )
         if limit and (longest > limit.tokens or (limit.is_sparse and not start)):
             return (
                 f"the KV of this request is missing from token {start} on, and this decode server cannot "
@@ -129,5 +133,6 @@ HOOKS = (
     releases.expects(
         f"{releases.REQUEST}.replay_start", where=defines(f"{releases.SCHEDULER}._mark_prefix_replay")
     ),
+    releases.expects(f"{releases.SCHEDULER}.adaptive_long_prefill_threshold", where=release(VLLM, ">=0.31")),
     *error_messages.HOOKS,
 )

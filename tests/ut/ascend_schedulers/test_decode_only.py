@@ -23,6 +23,7 @@ from kv_patches.verify.harness.simulation import Simulation, prepare
 from tests.ut.simulation import schedules
 
 pytestmark = pytest.mark.patch("worker.ascend-decode-only")
+RELEASE = Version(version("vllm-ascend")).release[:2]
 DECODE = Setup(transfer=peer.transfer("kv_consumer"))
 
 
@@ -69,7 +70,8 @@ def test_what_stock_serves_is_served():
     for drafts in (0, 2):
         jobs = job("runs as a decode", 1 + drafts, 3), job("longer", 2 + drafts, 3)
         assert failed(changed(DECODE, draft_tokens=drafts), *jobs) == {"longer"}
-    assert not failed(changed(DECODE, long_prefill_threshold=1), job("each chunk runs as a decode", 9, 3))
+    if RELEASE < (0, 31):  # Later ones do not cut the prompt of a request that is alone.
+        assert not failed(changed(DECODE, long_prefill_threshold=1), job("each chunk runs as a decode", 9, 3))
     assert not failed(changed(DECODE, token_budget=2048), job("the weights are kept", 9, 3))
 
 
@@ -106,6 +108,5 @@ def test_the_engine_core_learns_the_limit_from_its_workers():
         return local_prefill.LIMITS.get(id(in_core.kv_transfer_config))
 
     assert learnt(sparse=False) == (3, False)
-    release = Version(version("vllm-ascend")).release[:2]
-    if release < (0, 35):  # There SFA has no MLAPO. Before 0.25 and from 0.28, its MLAPO can prefill.
-        assert learnt(sparse=True) == ((1, True) if (0, 25) <= release < (0, 28) else None)
+    if RELEASE < (0, 35):  # There SFA has no MLAPO. Before 0.25 and from 0.28, its MLAPO can prefill.
+        assert learnt(sparse=True) == ((1, True) if (0, 25) <= RELEASE < (0, 28) else None)
