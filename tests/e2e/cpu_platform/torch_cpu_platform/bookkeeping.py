@@ -39,6 +39,20 @@ def prepare_pos_seq_lens_cpu(mapping, query_start_loc, computed, positions, seq_
         positions[start:end] = torch.arange(done, done + end - start)
 
 
+def prepare_mrope_positions_cpu(
+    positions, of_prompts, deltas, mapping, query_start_loc, prefill_len, computed
+):
+    axes = len(positions)
+    for _, request, start, end in _rows(mapping, query_start_loc):
+        done = int(computed[request])
+        if done < prefill_len[request]:
+            positions[:, start:end] = of_prompts[
+                request * axes : (request + 1) * axes, done : done + end - start
+            ]
+        else:
+            positions[:, start:end] = torch.arange(done, done + end - start) + deltas[request]
+
+
 def combine_sampled_and_draft_tokens_cpu(
     input_ids, mapping, last, query_start_loc, seq_lens, prefill_len, *_
 ):

@@ -30,7 +30,7 @@ def _install_kernels():
     torch.ops._C.init_cpu_memory_env = _nothing
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(dim=-1).view(-1)
     # Looked up when the layer is built, and never called while custom ops are off.
-    torch.ops._C.silu_and_mul = None
+    torch.ops._C.silu_and_mul = torch.ops._C.gelu_quick = None
     # The Mooncake connector asks for it.
     torch.accelerator.current_device_index = lambda: 0
 
