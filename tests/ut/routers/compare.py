@@ -21,7 +21,7 @@ from kv_patches.verify.harness import host
 STOCK, PATCHED = "0", "1"
 LUCK = {
     "repeated": "a decode leg comes again, and reads blocks that its first attempt has released",
-    "crowded": "the decode pool cannot hold every sample, so some read after the first has released",
+    "crowded": "the decode pool has no room for every sample, and one that waits reads released blocks",
     "mixed": "the prompts of a list differ, and each reads the KV of the first",
     "outgrown": "the decode prompt is two or more tokens longer than the one that was prefilled",
 }

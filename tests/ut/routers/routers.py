@@ -208,8 +208,10 @@ def tokens_so_far(call):
 
 
 def is_to_be_recomputed(call):
-    """vllm-ascend's recompute scheduler ends a request so in place of preempting it. A proxy sees only
-    the first choice of each chunk, and here stands for the client too, which would ask again for any."""
+    """vllm-ascend's recompute scheduler ends a request with this reason, where vLLM's would preempt it.
+
+    The proxies look only at the first choice of each chunk. Here any sample counts, so that all are finished.
+    """
     endings = [each for stream in call.streams for each in stream.endings.values()]
     return any(each.stop_reason == "recomputed" for each in endings)
 

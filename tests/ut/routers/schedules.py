@@ -1,6 +1,7 @@
 """A seed's servers, router and clients, and what became of each client."""
 
 import importlib.util
+import itertools
 import logging
 import random
 import traceback
@@ -112,12 +113,13 @@ class _Exchange:
             if next(task, self) is self:
                 self.router.background.remove(task)
 
-    def result(self, spared, decode):
+    def result(self, spared, decode, has_preempted):
         legs, luck = self.router.legs[DECODE], set(self.router.luck)
         for leg in legs:
             if any(each.prompt != leg.streams[0].prompt for each in leg.streams):
                 luck.add("mixed")
-            if sum(-(-each.num_prompt_tokens // decode.block_size) for each in leg.requests) > decode.pool:
+            blocks = sum(-(-each.num_prompt_tokens // decode.block_size) for each in leg.requests)
+            if len(leg.requests) > 1 and (blocks > decode.pool or has_preempted):
                 luck.add("crowded")
         requests = self.answer.requests if self.answer else ()
         return {
@@ -176,8 +178,10 @@ def run(plan):
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             result["death"] = f"{error!r} in {Path(place.filename).name}, at `{place.line}`"
+        legs = [leg for each in exchanges for leg in each.router.legs[DECODE]]
+        has_preempted = any(request.num_preemptions for leg in legs for request in leg.requests)
         result |= {
-            "clients": [each.result(spared, plan.engines[DECODE][0]) for each in exchanges],
+            "clients": [each.result(spared, plan.engines[DECODE][0], has_preempted) for each in exchanges],
             "refusals": refusals.messages,
         }
     logger.removeHandler(refusals)
@@ -185,7 +189,7 @@ def run(plan):
 
 
 def _play(deployment, exchanges, result):
-    clock = iter(range(1 << 30))
+    clock = itertools.count()
 
     def taken():
         return sum(map(deployment.taken_blocks, (PREFILL, DECODE)))
