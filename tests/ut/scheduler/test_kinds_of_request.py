@@ -108,3 +108,9 @@ def test_an_image_in_shared_memory_is_sent_to_the_workers_once():
 def test_an_image_that_a_failed_load_covered_is_encoded(mrope):
     loaded = job("a", 8, 3, Transfers(Load(7, sync=True, fails_on=(0,)))).with_images(Image(1, 4, content=0))
     assert simulate(Setup(encoder_cache=4, mrope=mrope), loaded).peer.failed
+
+
+@v1_runner
+def test_no_other_adapter_takes_the_place_of_a_request_that_waits_for_its_token():
+    jobs = job("a", 4, 8, adapter=1), job("b", 4, 8, adapter=2, arrives=3)
+    assert simulate(Setup(pp=2, max_loras=1), *jobs, resets=(2,)).preemptions

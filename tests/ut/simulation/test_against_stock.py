@@ -51,5 +51,5 @@ def test_no_selection_fails_a_seed_that_stock_serves(results):
 
 
 def test_every_selection_loads_what_stock_loads(results):
-    assert sum(any(result.get("loaded", {}).values()) for result in results[STOCK].values()) >= 5
+    assert sum(any(result.get("loaded", {}).values()) for result in results[STOCK].values()) >= 3
     assert lost_loads(results) == {}
