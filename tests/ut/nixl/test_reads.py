@@ -9,7 +9,7 @@ pytest.importorskip("vllm.utils.hashing")
 
 from kv_patches.runtime import wrap
 from kv_patches.verify.harness.jobs import job
-from kv_patches.verify.harness.nixl.fleet import LEASE_S, SETUP
+from kv_patches.verify.harness.nixl.fleet import LEASE_S, SETUP, Fleet
 from kv_patches.verify.harness.nixl.network import SideChannelSocket
 from tests.ut.nixl.steps import any_policy, as_from_stock, assert_load_failed, between_layers, prefilled
 
@@ -91,8 +91,9 @@ def test_a_layer_polls_one_read_in_flight_and_each_has_its_turn(fleet):
     with fleet.network.congested():
         reads = fleet.posted_reads(5)
     wrap(reads[0].reader, "check_xfer_state", lambda inner, handle: polled.append(handle) or inner(handle))
-    for _ in reads:
+    for layers in range(1, 6):
         between_layers(decode)
+        assert len(polled) == layers
     assert sorted(polled, key=reads.index) == reads
 
 
@@ -114,6 +115,21 @@ def test_a_read_that_lands_after_its_error_harms_nobody(fleet, policy, failures_
     fleet.run(lambda: other.done)
     assert other.is_right
     fleet.check_drained(within_s=40)
+
+
+def test_nixls_own_library_takes_the_one_descriptor_that_is_read_again():
+    with Fleet() as fleet:
+        failures = iter([True, True])
+        fleet.network.fails_when_posted = lambda read: next(failures, False)
+        _, _, client, [first, second, last] = reading(fleet)
+        assert len(first.remote_indices) > 1
+        assert (second.remote_indices, last.remote_indices) == (
+            first.remote_indices,
+            first.remote_indices[:1],
+        )
+        fleet.check_drained(within_s=40)
+        assert last.state == "DONE"
+        assert_load_failed(client)
 
 
 def test_blocks_come_back_when_the_connection_fails_every_read(fleet):
