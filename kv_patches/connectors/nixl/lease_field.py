@@ -3,16 +3,23 @@
 It is text, since some routers turn numbers into floats: a random id, then a digest of each rank's NIXL agent.
 """
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
+from typing import Protocol
 
 from kv_patches.connectors.nixl import releases
 from kv_patches.connectors.nixl.protocols import NixlLoad, NixlStep, NixlWorker
 from kv_patches.runtime import Hook, own_class, wrap
 
 FIELD = "kv_patches_lease"
+_FINISHED = "kv_patches_finished"
 _MAX_LENGTH = 16384
+
+
+class _Batch(Protocol):
+    finished_req_ids: set[str]
 
 
 def digest(agent_metadata: bytes) -> str:
@@ -30,6 +37,8 @@ class LeasedId(str):
     lease_id: str
     agents: frozenset[str]
     has_reconnected = False
+    is_unwanted = False
+    """Its request has ended, so the scheduler will free the load's blocks without caching them."""
 
 
 def lease_of(load: NixlLoad) -> LeasedId | None:
@@ -48,7 +57,19 @@ def _add_to_step(
         vars(step).setdefault(FIELD, {})[request_id] = text[:_MAX_LENGTH]
 
 
-def _take_from_step(inner: Callable[[NixlStep], None], metadata: NixlStep) -> None:
+def _add_finished(inner: Callable[[_Batch], NixlStep], scheduler_output: _Batch) -> NixlStep:
+    step = inner(scheduler_output)
+    if scheduler_output.finished_req_ids:
+        vars(step)[_FINISHED] = scheduler_output.finished_req_ids
+    return step
+
+
+def _take_from_step(worker: NixlWorker, inner: Callable[[NixlStep], None], metadata: NixlStep) -> None:
+    # Before the worker has the step's own loads, since a new request may have a finished one's id.
+    for request_id in vars(metadata).get(_FINISHED, ()):
+        load = worker._recving_metadata.get(request_id)
+        if load is not None and (lease := lease_of(load)) is not None:
+            lease.is_unwanted = True
     for request_id, text in vars(metadata).get(FIELD, {}).items():
         remote = metadata.reqs_to_recv[request_id].remote
         remote.request_id = lease = LeasedId(remote.request_id)
@@ -58,7 +79,11 @@ def _take_from_step(inner: Callable[[NixlStep], None], metadata: NixlStep) -> No
 
 
 def _in_worker(worker: NixlWorker) -> None:
-    wrap(worker, "start_load_kv", _take_from_step)
+    wrap(worker, "start_load_kv", functools.partial(_take_from_step, worker))
+
+
+def _in_scheduler(half: object) -> None:
+    wrap(half, "build_connector_meta", _add_finished)
 
 
 def _in_step(module: ModuleType) -> None:
@@ -74,5 +99,6 @@ _STEP_SEAMS = (
 )
 HOOKS = (
     *(Hook(home.step.partition(":")[0], _in_step, _STEP_SEAMS, home.when) for home in releases.HOMES),
-    *releases.on_each("worker", _in_worker, "start_load_kv(metadata)"),
+    *releases.on_each("worker", _in_worker, "start_load_kv(metadata)", "_recving_metadata"),
+    *releases.on_each("scheduler", _in_scheduler, "build_connector_meta(scheduler_output)"),
 )

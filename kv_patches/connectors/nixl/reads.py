@@ -2,6 +2,7 @@
 
 1. A read with a lease is in progress until it has landed and the prefill server has then said that the lease
    is held. The read's notification, which frees the prefill server's blocks, is sent after that answer.
+   If the request has ended, nothing uses the KV, and the read ends when it lands, as on stock.
 2. The question must be asked while the lease lasts, and a paused engine polls nothing. So a timer polls the
    reads whenever the worker does not.
 3. Each attention layer polls one read in flight, so that an answer can be in by the end of the step.
@@ -40,7 +41,7 @@ class _ReadingConnector(Protocol):
 
 
 @dataclass
-class _Read:
+class _TrackedRead:
     number: int
     request_id: str
     load: NixlLoad
@@ -66,10 +67,10 @@ class Reads:
         self._posting: tuple[str, NixlLoad] | None = None
         self._sources: dict[object, AgentName] = {}
         """By NIXL's handle for a list of descriptors."""
-        self._reads: dict[object, _Read] = {}
+        self._reads: dict[object, _TrackedRead] = {}
         self._in_flight: OrderedDict[object, None] = OrderedDict()
         """The handles of the posted reads with a lease that have not landed, in the order of their turns."""
-        self._unanswered: dict[int, _Read] = {}
+        self._unanswered: dict[int, _TrackedRead] = {}
         self._has_timer = self._was_polled = False
         self.delivering: set[str] = set()
         """The engines from which a read without a lease has landed since `time_limit` emptied this set."""
@@ -126,7 +127,7 @@ class Reads:
         if lease is not None and not self._has_timer:
             self._start_timer()
         handle = inner(*descriptors, notif_msg=notif_msg if lease is None else b"")
-        self._reads[handle] = _Read(
+        self._reads[handle] = _TrackedRead(
             next(self._numbers), request_id, load, source, rank, descriptors, lease, notif_msg
         )
         return handle
@@ -158,12 +159,12 @@ class Reads:
             if read.fence is not None and self._may_still_land(read, read.fence):
                 return IN_PROGRESS
             if read.lease is not None and read.number in self._unanswered:
-                self._confirm(read, read.lease.lease_id)
+                self._confirm(read, read.lease)
             if isinstance(read.outcome, Exception):
                 raise read.outcome
             return read.outcome
 
-    def _end_flight(self, handle: object, read: _Read, state: str | Exception) -> None:
+    def _end_flight(self, handle: object, read: _TrackedRead, state: str | Exception) -> None:
         read.is_in_flight = False
         self._in_flight.pop(handle, None)
         if state != DONE:
@@ -174,7 +175,7 @@ class Reads:
         else:
             self._unanswered[read.number] = read
 
-    def _may_still_land(self, read: _Read, fence: Fence) -> bool:
+    def _may_still_land(self, read: _TrackedRead, fence: Fence) -> bool:
         with self._locks.turn() as is_alone:
             if is_alone and fence.has_ended(self._sources):
                 read.fence = None
@@ -189,13 +190,15 @@ class Reads:
             load_failures.report(self._worker, read.request_id, read.load.local_block_ids)
         return True
 
-    def _confirm(self, read: _Read, lease_id: str) -> None:
+    def _confirm(self, read: _TrackedRead, lease: lease_field.LeasedId) -> None:
         """The limit counts questions, so time for which this process was stopped does not count."""
         address, now = address_of(read.load), time.monotonic()
-        if read.questions:
+        if lease.is_unwanted:
+            self._settle(self._unanswered.pop(read.number), is_sound=True)
+        elif read.questions:
             for number, is_held in self._questions.answers(address):
-                if answered := self._unanswered.pop(number, None):
-                    self._settle(answered, is_held)
+                if (answered := self._unanswered.pop(number, None)) and answered.lease is not None:
+                    self._settle(answered, is_held or answered.lease.is_unwanted)
         if read.outcome != IN_PROGRESS or now < read.next_question:
             return
         if read.questions * ASK_AGAIN_SECONDS > self._limit:
@@ -203,11 +206,11 @@ class Reads:
             read.outcome = UNANSWERED
         else:
             read.questions, read.next_question = read.questions + 1, now + ASK_AGAIN_SECONDS
-            self._questions.ask(address, read.rank, read.number, lease_id)
+            self._questions.ask(address, read.rank, read.number, lease.lease_id)
 
-    def _settle(self, read: _Read, is_held: bool) -> None:
-        read.outcome, address = DONE if is_held else NOT_HELD, address_of(read.load)
-        if not is_held:
+    def _settle(self, read: _TrackedRead, is_sound: bool) -> None:
+        read.outcome, address = DONE if is_sound else NOT_HELD, address_of(read.load)
+        if not is_sound:
             LAPSED.record("a read from %r", address)
         elif read.notification:
             try:

@@ -63,7 +63,7 @@ def address_of(load: NixlLoad) -> Address:
 
 
 @dataclass
-class _Server:
+class _Connections:
     sockets: list["zmq.Socket[bytes]"] = field(default_factory=list)
     """The newest last."""
     last_asked: float = 0
@@ -80,7 +80,7 @@ class Questions:
     """
 
     def __init__(self) -> None:
-        self._servers: dict[Address, _Server] = {}
+        self._servers: dict[Address, _Connections] = {}
 
     def ask(self, address: Address, rank: RankKey, number: int, lease_id: str) -> None:
         """`rank` is any that the server has."""
@@ -88,7 +88,7 @@ class Questions:
         import zmq
 
         handshake = msgspec.msgpack.encode((b"get_meta_msg", *((rank,) if isinstance(rank, int) else rank)))
-        server = self._servers.setdefault(address, _Server())
+        server = self._servers.setdefault(address, _Connections())
         server.last_asked = now = time.monotonic()
         # The address comes from a client, and may be none.
         with contextlib.suppress(zmq.ZMQError, ValueError):

@@ -12,6 +12,7 @@ pytest.importorskip("vllm.utils.hashing")
 
 from kv_patches.connectors.handoff import gate
 from kv_patches.connectors.nixl.blocks import PATCH as BLOCKS
+from kv_patches.runtime import Intervention
 from kv_patches.runtime.build import Build
 from kv_patches.verify.harness.handoff.nixl import TO_PREFILL, RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP, unchecked
@@ -129,3 +130,17 @@ def test_the_clean_up_of_one_try_does_not_release_what_the_next_has_yet_to_read(
         pair.run(lambda: False, steps=4)
         assert (len(pair.prefill.scheduler.requests), call.done) == (1, False)
         assert (pair.finish(call).outcome, pair.finish(crowd).outcome, chunks[-1]) == ("right", "right", 1)
+
+
+@pytest.mark.parametrize("steps", range(3))
+def test_a_client_that_leaves_during_its_load_is_counted_as_no_fault(steps):
+    with RoutedNixl(UNCACHED) as pair:
+        pair.route({"prompt": prompt(2)})
+        hand_off = pair.hand_off({"prompt": prompt(1)})
+        call = pair.post(pair.decode, {"prompt": prompt(1)}, hand_off)
+        pair.run(lambda: False, steps)
+        with mock.patch.object(Intervention, "record", autospec=True) as counted:
+            call.abort()
+            clean_up(pair, hand_off)
+            assert pair.taken_blocks() == (0, 0)
+        assert [each.args[0].name for each in counted.call_args_list] == []

@@ -59,6 +59,29 @@ def test_a_read_fails_if_its_server_dies_before_it_has_answered(fleet):
     assert_load_failed(client)
 
 
+def test_a_landed_read_of_a_client_that_left_needs_no_answer_and_is_not_cached(fleet):
+    prefill, decode, client, [read] = reading(fleet)
+    with fleet.network.congested():
+        fleet.wait(1)
+        decode.abort(client)
+        fleet.wait(LEASE_S + 2)
+        fleet.overwrite(prefill)
+    read.reader.land(read)
+    with prefill.frozen():
+        assert fleet.run(lambda: not decode.taken_blocks, steps=5)
+    assert fleet.ask(decode, replace(client.job, name="again")).is_right
+
+
+def test_a_load_under_the_id_of_a_request_that_has_just_ended_is_still_confirmed(fleet):
+    prefill, decode = fleet.start("kv_producer"), fleet.start("kv_consumer")
+    work, hand_off = prefilled(fleet, prefill, "a")
+    fleet.wait(LEASE_S + 2)
+    fleet.overwrite(prefill)
+    assert fleet.through(prefill, decode, job("b", 10, 4)).is_right
+    decode.abort(decode.send(job("a", 3, 4)))
+    assert_load_failed(fleet.ask(decode, work, hand_off))
+
+
 @pytest.mark.parametrize("decode_tp", [1, 2])
 def test_a_read_that_lands_in_time_counts_though_the_pause_outlasts_the_lease(fleet, decode_tp):
     prefill, decode, client, _ = reading(fleet, decode_tp)

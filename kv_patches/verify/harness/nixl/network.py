@@ -148,7 +148,7 @@ class Network:
                 link.lose(peer)
 
 
-class _Descriptors(NamedTuple):
+class _ListHandle(NamedTuple):
     peer: bytes | str
     serial: int
 
@@ -159,7 +159,7 @@ class Link:
     def __init__(self, network: Network, host: Host, name: str, config: object = None) -> None:
         self.host, self.name, self.agent = host, name.encode(), network.make_agent(name)
         self.peers: dict[bytes, Link] = {}
-        self.descriptors: dict[_Descriptors, object] = {}
+        self.descriptors: dict[_ListHandle, object] = {}
         self._network, self._serial = network, 0
         self._lost: set[bytes] = set()
         self._inbox: dict[str, list[bytes]] = {}
@@ -181,21 +181,21 @@ class Link:
     def check_remote_metadata(self, agent: bytes) -> bool:
         return agent in self.peers and agent not in self._lost
 
-    def prep_xfer_dlist(self, agent_name: bytes | str, *args: object, **kwargs: object) -> _Descriptors:
+    def prep_xfer_dlist(self, agent_name: bytes | str, *args: object, **kwargs: object) -> _ListHandle:
         self._serial += 1
-        handle = _Descriptors(agent_name, self._serial)
+        handle = _ListHandle(agent_name, self._serial)
         self.descriptors[handle] = self.agent.prep_xfer_dlist(agent_name, *args, **kwargs)
         return handle
 
-    def release_dlist_handle(self, handle: _Descriptors) -> None:
+    def release_dlist_handle(self, handle: _ListHandle) -> None:
         self.agent.release_dlist_handle(self.descriptors.pop(handle))
 
     def make_prepped_xfer(
         self,
         operation: str,
-        local_xfer_side: _Descriptors,
+        local_xfer_side: _ListHandle,
         local_indices: Any,
-        remote_xfer_side: _Descriptors,
+        remote_xfer_side: _ListHandle,
         remote_indices: Any,
         notif_msg: bytes = b"",
     ) -> PostedRead:

@@ -93,11 +93,11 @@ class _OnHost(ranks.Rank):
             return self.worker.get_kv_connector_handshake_metadata()
 
 
-class _FirstRank(_OnHost, ranks.RunnerRank):
+class _FirstOnHost(_OnHost, ranks.RunnerRank):
     pass
 
 
-class _OtherRank(_OnHost):
+class _OtherOnHost(_OnHost):
     layers: list[Any]
 
     def _start(self, cache_config: Any) -> None:
@@ -118,10 +118,10 @@ def make_ranks(network: Network, host: Host, config: Any, setup: engine.Setup) -
     placed: dict[str, Any] = {"network": network, "host": host}
     with (
         mock.patch.object(model, "Attention", layer),
-        mock.patch.multiple(_FirstRank, create=True, tp=stage, **placed),
+        mock.patch.multiple(_FirstOnHost, create=True, tp=stage, **placed),
     ):
-        first = _FirstRank(config, stage, setup)
-    made = [first, *(_OtherRank(first.config, stage, first.worker) for _ in range(1, setup.tp))]
+        first = _FirstOnHost(config, stage, setup)
+    made = [first, *(_OtherOnHost(first.config, stage, first.worker) for _ in range(1, setup.tp))]
     for index, rank in enumerate(made):
         vars(rank).update(placed, tp=ranks.ProcessGroup(index, setup.tp, []), layers=first.model.stack)
     return list(made)
