@@ -21,7 +21,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_conne
 from vllm.v1 import kv_cache_interface as caches
 
 from kv_patches.verify.harness import engine
-from kv_patches.verify.harness.mooncake.transport import DataPath, MemoryEngine
+from kv_patches.verify.harness.mooncake.transport import DataPath, MemoryEngine, engine_class
 from kv_patches.verify.harness.server import model, ranks
 from kv_patches.verify.harness.server.device import do_nothing
 
@@ -100,7 +100,7 @@ class MooncakeRank:
         config.cache_config.kv_cache_layout = "HND"
         config.scheduler_config.disable_hybrid_kv_cache_manager = True
         scripted = {
-            "TransferEngine": lambda: MemoryEngine(transport),
+            **engine_class(lambda: MemoryEngine(transport)),
             "current_platform": mock.NonCallableMock(),
             "get_tensor_model_parallel_rank": lambda: tp,
             "get_tensor_model_parallel_world_size": lambda: setup.tp,

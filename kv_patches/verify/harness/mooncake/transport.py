@@ -3,6 +3,9 @@
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector as module
 
 from kv_patches.verify.harness.mooncake.network import MooncakeNetwork
 
@@ -11,6 +14,13 @@ TRANSFER_TIMEOUT_S = 30
 
 _open_engines: "weakref.WeakValueDictionary[int, MemoryEngine]" = weakref.WeakValueDictionary()
 """By port. As in Mooncake, an engine listens until nothing refers to it."""
+
+
+def engine_class(make: Callable[[], object]) -> dict[str, Any]:
+    """What to put in the connector's module. From 0.36 it imports the class only when it needs it."""
+    if hasattr(module, "_load_transfer_engine"):
+        return {"_load_transfer_engine": lambda: make}
+    return {"TransferEngine": make}
 
 
 class DataPath:

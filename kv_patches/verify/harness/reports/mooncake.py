@@ -21,6 +21,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_conne
 
 from kv_patches.connectors.mooncake.pull_fields import WITHDRAWN
 from kv_patches.verify.harness import engine
+from kv_patches.verify.harness.mooncake.transport import engine_class
 from kv_patches.verify.harness.reports import stages
 from kv_patches.verify.harness.reports.decoder import BLOCK_SIZE, ONE_GROUP, Decoder, Ending, only_rank, poll
 
@@ -119,7 +120,7 @@ def make_rank(setup: engine.Setup) -> Any:
     config = engine.make_config(setup)
     config.scheduler_config.disable_hybrid_kv_cache_manager = len(setup.windows) == 1
     with only_rank(
-        module, config, TransferEngine=_IdleEngine, should_launch_bootstrap_server=lambda _: False
+        module, config, should_launch_bootstrap_server=lambda _: False, **engine_class(_IdleEngine)
     ):
         return KVConnectorFactory.create_connector(
             config, KVConnectorRole.WORKER, engine.make_cache_config(setup)
