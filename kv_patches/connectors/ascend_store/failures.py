@@ -9,6 +9,7 @@ Rules:
 2. A lookup that is late is a miss, and a store that has gone is left alone: `stores.lookups` and `outages`.
 3. What is computed from a synchronous load is stored only once the load is known to have succeeded on
    every rank, as `late_puts` says.
+4. A load brings all that its request reads. Before 0.35, `steps` has that rule.
 """
 
 import copy
@@ -17,7 +18,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from kv_patches.connectors import load_failures
-from kv_patches.connectors.ascend_store import late_puts, releases
+from kv_patches.connectors.ascend_store import late_puts, releases, steps
 from kv_patches.connectors.stores import gets, late_gets, lookups, outages
 from kv_patches.connectors.stores.engine import JOB_SEAMS, StoreJob, StoreMetadata
 from kv_patches.runtime import (
@@ -143,6 +144,7 @@ PATCH = Patch(
             ),
         ),
         *late_puts.HOOKS,
+        steps.WHOLE_HITS,
         lookups.hook(releases.SCHEDULER_MODULE, when=~releases.BOUNDS_LOOKUPS),
         *load_failures.hooks(releases.CONNECTOR_MODULE, releases.NAME, when=~releases.HEARS_OF_FAILED_GETS),
     ),

@@ -11,18 +11,37 @@ from collections.abc import Callable
 from types import ModuleType
 
 from kv_patches.connectors.ascend_store import releases, saves
+from kv_patches.connectors.saves import scheduler_hook
 from kv_patches.connectors.stores import steps
 from kv_patches.connectors.stores.sending import THREAD
-from kv_patches.runtime import ASCEND, Hook, Patch, own_class, wrap
+from kv_patches.runtime import ASCEND, Hook, Patch, members, own_class, wrap
 from kv_patches.scheduler.protocols import Scheduler
+from kv_patches.scheduler.releases import REQUEST, WINDOW_SEAMS
 
 
 def _start(scheduler: Scheduler, connector: steps.StoreConnector) -> None:
     store = connector.connector_scheduler
-    by_layer = bool(vars(store)["use_layerwise"])
-    steps.StoreSteps(scheduler, store, by_layer)
-    if not by_layer:
-        steps.end_hits_on_a_block(scheduler, store, cuts_a_block=False)
+    steps.StoreSteps(scheduler, store, by_layer=bool(vars(store)["use_layerwise"]))
+    _mend_whole_hits(scheduler, connector)
+
+
+def _mend_whole_hits(scheduler: Scheduler, connector: steps.StoreConnector) -> None:
+    if not vars(connector.connector_scheduler)["use_layerwise"]:
+        steps.end_hits_on_a_block(scheduler, connector.connector_scheduler, cuts_a_block=False)
+
+
+WHOLE_HITS = scheduler_hook(
+    releases.CONNECTOR,
+    _mend_whole_hits,
+    (
+        *WINDOW_SEAMS,
+        f"{releases.CONNECTOR}.connector_scheduler",
+        *members(releases.SCHEDULER, "use_layerwise", "get_num_new_matched_tokens(request, ...)"),
+        *members(REQUEST, "num_tokens", "prompt_token_ids"),
+    ),
+    releases.KNOWS_READMISSION,
+)
+"""The one rule that the releases which follow the scheduler still need."""
 
 
 def _in_every_group(skips: Callable[..., bool], _: object, *args: object, **kwargs: object) -> bool:

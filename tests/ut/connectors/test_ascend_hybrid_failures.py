@@ -9,6 +9,7 @@ from kv_patches.connectors.ascend_mooncake import hold_answers
 from kv_patches.verify.harness.handoff.ascend import AscendScheduling
 from kv_patches.verify.harness.reports import ascend_hybrid
 from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Decoder, Ending
+from tests.ut.simulation.stock_limits import before
 
 
 @pytest.mark.parametrize("windows", [ONE_GROUP, TWO_GROUPS])
@@ -72,3 +73,16 @@ def test_a_request_that_ends_before_allocation_releases_its_prefill_server_once(
     ascend_hybrid.start_load(connector, metadata)
     assert released.get(timeout=30) == params["remote_request_id"]
     assert (connector.get_finished(set())[1], connector.get_block_ids_with_load_errors()) == (set(), set())
+
+
+@pytest.mark.patch("worker.ascend-leases")
+@pytest.mark.skipif(before("0.28"), reason="this release has no pull connector")
+def test_the_pull_connector_releases_the_prefill_server_of_such_a_request_too():
+    prefill, decode = (
+        AscendScheduling("MooncakePullConnector", role) for role in ("kv_producer", "kv_consumer")
+    )
+    params = prefill.hand_off(list(range(10)))
+    decode.add_request("rejected", range(10), sampling={"extra_args": {"kv_transfer_params": dict(params)}})
+    decode.abort("rejected")
+    address = (params[f"remote_{name}"] for name in ("host", "port", "request_id"))
+    decode.half._recving_thread.add_request.assert_called_once_with(*address)
