@@ -7,7 +7,6 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
-from kv_patches.verify.harness import schedulers
 from kv_patches.verify.harness.server.answers import Image
 from kv_patches.verify.harness.stand_ins import FILLER, PIXELS, TOKEN_IDS, StandInSimulation, with_stand_ins
 from tests.ut.simulation import schedules
@@ -27,7 +26,7 @@ def as_decode_leg(random, job):
 @pytest.mark.parametrize("seed", range(1, 80, 2))
 def test_no_request_is_answered_from_a_stand_in(seed):
     """Odd seeds have the loads that fail, end early and go through `MultiConnector`, in a small pool."""
-    scenario = schedules.scenario(seed, next(iter(schedulers.variants().values())))
+    scenario = schedules.scenario(seed, lambda setup: setup)
     random, setup = Random(f"stand-ins {seed}"), scenario.setup
     jobs = [as_decode_leg(random, job) for job in scenario.jobs]
     StandInSimulation(replace(setup, encoder_cache=0 if setup.pooling else 16), *jobs, seed=seed).run()
