@@ -108,3 +108,14 @@ def test_a_connector_that_answers_with_no_hand_off_still_ends_every_sample(kind)
         call = pair.finish(pair.post(pair.prefill, {**BODY, "max_tokens": 1}, sending, output_kind=kind))
         assert call.outcome == pair.finish(pair.post(pair.decode, BODY, pulling)).outcome == "right"
         assert pair.taken_blocks() == (0, 0)
+
+
+@pytest.mark.parametrize("make", [RoutedNixl, RoutedMooncake])
+def test_no_sample_waits_for_the_blocks_that_another_has_handed_off(make):
+    with make(replace(SETUP, pool=7, prefix_caching=False)) as pair:
+        sending, pulling = pair.legs() if make is RoutedMooncake else (TO_PREFILL, None)
+        call = pair.finish(pair.post(pair.prefill, {**BODY, "max_tokens": 1}, sending))
+        assert call.outcome == "right"
+        with pair.counting_prefill() as chunks:
+            answer = pair.finish(pair.post(pair.decode, {"prompt": BODY["prompt"]}, pulling or call.hand_off))
+        assert (answer.outcome, chunks, pair.taken_blocks()) == ("right", [1], (0, 0))
