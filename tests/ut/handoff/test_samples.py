@@ -17,7 +17,10 @@ from kv_patches.connectors.handoff import block_copies, check, gate, samples
 from kv_patches.verify.harness.handoff.mooncake import RoutedMooncake
 from kv_patches.verify.harness.handoff.nixl import RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP
+from kv_patches.verify.harness.mooncake.fleet import LegResult, MooncakeFleet
+from kv_patches.verify.harness.mooncake.ranks import TAKES_PP, TAKES_STATE, CacheShape
 from kv_patches.verify.harness.server import answers
+from kv_patches.verify.harness.server.model import Recurrent
 
 pytestmark = pytest.mark.patch("worker.nixl-parameters", "worker.mooncake-parameters")
 BOTH = pytest.mark.parametrize("make", [RoutedNixl, RoutedMooncake])
@@ -76,6 +79,42 @@ def test_samples_get_every_cache_group_on_every_rank(changes):
         assert {pair.route({"prompt": prompt(1, each), "n": 2}).outcome for each in (14, 19)} == {"right"}
         assert (len(chunks), pair.taken_blocks()) == (4, (0, 0))
         assert max(chunks) <= 1 + changes.get("draft_tokens", 0)
+
+
+@pytest.mark.parametrize("prefix_caching", [False, True])
+def test_each_sample_of_a_hybrid_model_starts_from_the_loaded_state(prefix_caching):
+    if not TAKES_STATE:
+        pytest.skip("this release's connector sends no recurrent state")
+    # The connector takes a Mamba layer to have two states.
+    two_states = {
+        "get_state_shape": lambda layer: ((layer.block_size,),) * 2,
+        "get_state_dtype": lambda layer: (torch.float32,) * 2,
+    }
+    setup = replace(SETUP, pool=64, recurrent=True, prefix_caching=prefix_caching)
+    with mock.patch.multiple(Recurrent, **two_states), RoutedMooncake(setup) as pair:
+        with pair.counting_prefill() as chunks:
+            assert {pair.route({"prompt": prompt(1, each), "n": 3}).outcome for each in (14, 19)} == {"right"}
+        assert (chunks, pair.taken_blocks()) == ([1] * 6, (0, 0))
+
+
+@pytest.mark.parametrize(
+    ("shape", "changes"),
+    [
+        (CacheShape(kernel_blocks=2), {}),
+        (CacheShape(heads=1, is_mla=True), {}),
+        (CacheShape(), {"pp": 2, "tp": 2}),
+    ],
+    ids=["kernel blocks", "MLA", "PP and TP"],
+)
+def test_a_copy_reaches_every_layer_of_every_rank(shape, changes):
+    if (changes or shape.kernel_blocks > 1) and not TAKES_PP:
+        pytest.skip("this release's connector takes neither PP nor split blocks")
+    with MooncakeFleet(shape) as fleet:
+        prefill, decode = (fleet.start(role, **changes) for role in ("kv_producer", "kv_consumer"))
+        prefill.prefill("twice", prompt(20))
+        legs = [decode.decode("twice", prompt(20), prefill) for _ in range(2)]
+        assert [(fleet.result(each), each.loaded_tokens) for each in legs] == [(LegResult.RIGHT, 9)] * 2
+        fleet.check_drained()
 
 
 def test_samples_that_do_not_fit_at_once_get_their_kv_after_the_prefill_server_has_reused_its_blocks():

@@ -16,6 +16,7 @@ from kv_patches.runtime import Intervention
 from kv_patches.runtime.build import Build
 from kv_patches.verify.harness.handoff.nixl import TO_PREFILL, RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP, unchecked
+from kv_patches.verify.harness.nixl.ranks import KEYS_APART
 
 pytestmark = pytest.mark.patch("worker.nixl-parameters")
 UNCACHED = replace(SETUP, prefix_caching=False)
@@ -40,6 +41,8 @@ def test_a_prompt_with_the_prefill_legs_token_appended_is_loaded(stock, setup):
     with RoutedNixl(setup, stock) as pair:
         for length in (7, 8, 9, 10, 8, 15, 16, 17):
             hand_off = pair.hand_off({"prompt": prompt(1, length)})
+            if stock and len(setup.windows) > 1 and "remote_num_tokens" not in hand_off:
+                pytest.skip("nothing says how many tokens such a hand-off has")
             assert decode(pair, [*prompt(1, length), 77], hand_off) == ("right", 1), length
             assert decode(pair, [*prompt(1, length), 77, 5], None)[0] == "right"
         assert pair.taken_blocks() == (0, 0)
@@ -64,18 +67,31 @@ def test_a_field_that_the_connector_can_do_without_may_have_any_type():
         assert decode(pair, prompt(1), hand_off) == ("right", 1)
 
 
-def test_a_hand_off_with_no_size_is_judged_by_its_servers_block_size():
-    def bare(tokens):
-        return {k: v for k, v in pair.hand_off({"prompt": tokens}).items() if k != "remote_num_tokens"}
+def without_size(pair, tokens):
+    return {
+        name: each for name, each in pair.hand_off({"prompt": tokens}).items() if name != "remote_num_tokens"
+    }
 
-    with RoutedNixl(UNCACHED, stock="kv_producer") as pair:
-        assert decode(pair, prompt(50, 12), bare(prompt(1, 21))) == ("right", 12)
-        if any(sign.holds(Build.installed()) for sign in BLOCKS.not_needed.values()):
-            return  # These releases decline such a read themselves.
+
+@pytest.mark.parametrize("block_size", [4, 2])
+def test_a_hand_off_that_gives_no_size_is_not_loaded_with_too_many_of_its_servers_blocks(block_size):
+    with RoutedNixl(UNCACHED) as pair:
+        with unchecked(True):
+            pair.prefill = pair.fleet.start("kv_producer", replace(UNCACHED, block_size=block_size)).server
+        assert decode(pair, prompt(50, 12), without_size(pair, prompt(1, 21))) == ("right", 12)
+
+
+def test_a_hand_off_that_gives_no_size_is_loaded_from_a_server_with_smaller_blocks():
+    if any(sign.holds(Build.installed()) for sign in BLOCKS.not_needed.values()):
+        pytest.skip("this release declines such a read itself")
+    with RoutedNixl(UNCACHED) as pair:
         with unchecked(True):
             pair.prefill = pair.fleet.start("kv_producer", replace(UNCACHED, block_size=2)).server
-        assert decode(pair, prompt(1, 12), bare(prompt(1, 12))) == ("right", 1)
-        assert decode(pair, prompt(50, 12), bare(prompt(1, 21))) == ("right", 12)
+        call = pair.post(pair.decode, {"prompt": prompt(1, 12)}, without_size(pair, prompt(1, 12)))
+        pair.run(lambda: call.requests[0].num_computed_tokens)
+        assert call.requests[0].status.name == "WAITING_FOR_REMOTE_KVS"
+        if not KEYS_APART:  # Or the worker cannot rearrange the CPU's cache.
+            assert pair.finish(call).outcome == "right"
 
 
 def fail_next_read(pair):
