@@ -7,7 +7,8 @@ load is finished. Under `recompute` it would wait for that too, and then compute
    scheduler is told that it has finished with nothing valid, so the request starts again in others.
 2. The ranks know nothing of this. When they report the load as finished, the scheduler does not see
    that report, and the references are dropped.
-3. Until then no load starts under the same request id, and an idle engine steps for the report.
+3. Until then no load starts under the same request id, and an idle engine steps for the report. Another
+   connector's offer is declined where that is proved safe, and otherwise the request waits.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from typing import NamedTuple
 from kv_patches.connectors.load_failures import BY_REQUEST
 from kv_patches.runtime import Hook, Intervention, Sign, members, own_class, state_of, wrap
 from kv_patches.runtime.signs import ALWAYS
+from kv_patches.scheduler import proved, releases
 from kv_patches.scheduler.held_transfers import blocks_left_behind
 from kv_patches.scheduler.protocols import Block, Request, Scheduler
 from kv_patches.worker.rank_count import Aggregator, loads_without_request
@@ -98,7 +100,9 @@ class AbandonedLoads:
         if abandoned.request is not request:
             return None, False
         tokens, is_async = inner(request)
-        return (0, False) if is_async else (tokens, is_async)
+        if not is_async:
+            return tokens, False
+        return (0 if proved.may_decline_all(self._scheduler) else None), False
 
     def _has_finished_requests(self, inner: Callable[[], bool]) -> bool:
         """A pause waits until the engine has no work, and must not wait for a prefill worker."""
@@ -166,7 +170,7 @@ def hooks(module: str, name: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
             "update_connector_output(connector_output)",
             "get_num_new_matched_tokens(request, ...)",
         ),
-        f"{_CONNECTORS}.v1.multi_connector:MultiConnector._connectors",
+        *releases.CHILDREN_SEAMS,
         *members("vllm.v1.core.kv_cache_manager:KVCacheManager", "get_blocks(request_id)", "block_pool"),
         *members("vllm.v1.core.block_pool:BlockPool", "touch(blocks)", "free_blocks(ordered_blocks)"),
         *members("vllm.v1.core.kv_cache_utils:KVCacheBlock", "is_null", "block_hash"),

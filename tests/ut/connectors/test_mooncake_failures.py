@@ -187,6 +187,22 @@ def test_a_recomputed_request_outlives_the_load_that_one_of_its_ranks_still_awai
     assert pair.scheduler.requests["a"].status == RequestStatus.RUNNING
 
 
+def test_an_unknown_connectors_offer_is_not_declined_but_waits_for_the_abandoned_load(servers):
+    pair = servers(policy="recompute", connector=MULTI, ranks=2)
+    pair.ask("a")
+    unknown = pair.scheduler.connector._connectors[1]
+    offer, admit = mock.Mock(return_value=(4, True)), mock.Mock()
+    unknown.__class__ = type("Unknown", (type(unknown),), {"__module__": __name__})
+    unknown.get_num_new_matched_tokens, unknown.update_state_after_alloc = offer, admit
+    pair.worker.answer(err_reqs=["a"])
+    pair.pull_at(pair.worker)
+    assert pair.run(until=lambda: offer.called)
+    assert not pair.run(until=lambda: admit.called, limit_s=0.1)
+    pair.worker.answer(ok_reqs=["a"])
+    assert pair.run(until=lambda: admit.called)
+    assert admit.call_args.args[2] == 4
+
+
 def test_a_new_request_under_the_id_of_an_abandoned_load_waits_for_its_end(servers):
     pair = servers(policy="recompute", ranks=2)
     blocks = pair.ask("a")
