@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+from kv_patches.runtime import Hook, activity, members, own_class, state_of, wrap
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.protocols import NewRequestData, Result, SchedulerOutput
 
@@ -96,6 +96,7 @@ def _build(init: Callable[[], None], runner: _SamplingRunner) -> None:
     config = runner.vllm_config
     overlaps = config.scheduler_config.async_scheduling or config.parallel_config.pipeline_parallel_size > 1
     if overlaps or config.kv_transfer_config is not None:
+        activity.mark("scheduler.runner-state")
         # On the instance, since vllm-omni's runner overrides the method without calling vLLM's.
         wrap(runner, "_update_states", _DroppedSamples(runner).update_states)
 

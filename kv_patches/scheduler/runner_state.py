@@ -1,5 +1,6 @@
 """Symptom: a server with PP hangs after a preemption. With draft tokens, a request that sat out a
-step gets wrong tokens or "grammar rejected tokens", or a token id of -1 kills the engine.
+step gets wrong tokens or "grammar rejected tokens", or a token id of -1 kills the engine. On the V1 runner, a
+request whose output was dropped loses its seed's tokens, and one whose load failed can lack an image.
 
 Cause: the model runners keep state of their own for each request, and count on its being in every
 step. The V1 runner's early PP stages never forget the tokens of a dropped output, so they take the

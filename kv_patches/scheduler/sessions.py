@@ -4,7 +4,7 @@ from collections.abc import Callable
 from weakref import WeakSet
 
 from kv_patches.runtime import VLLM, Intervention, logger, members, mentions
-from kv_patches.scheduler import proved, recurrent_index, releases, stale_output, waiting
+from kv_patches.scheduler import recurrent_index, releases, stale_output, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import Request, Scheduler
@@ -55,7 +55,7 @@ class TurnEnds:
         scheduler, config = self._scheduler, self._scheduler.vllm_config
         ran_ahead = request.num_computed_tokens >= request.num_tokens
         if config.model_config.is_hybrid:
-            return ran_ahead or config.speculative_config is not None
+            return ran_ahead or (config.speculative_config is not None and request.num_output_tokens > 1)
         return ran_ahead and releases.windows_run_ahead(scheduler, request)
 
     def start_turn(self, session: Request) -> None:
@@ -80,7 +80,7 @@ class QueuedSessions:
         self._has_sessions = False
 
     def start_turn(self) -> None:
-        self._has_sessions = _can_compute_again(self._scheduler) and proved.may_start_again(self._scheduler)
+        self._has_sessions = _can_compute_again(self._scheduler)
 
     def unload_queued(self) -> None:
         if not self._has_sessions or self._may_move_by_itself():

@@ -1,6 +1,6 @@
 """Keeps the schedules clear of what the stock runners get wrong, and no patch mends.
 
-None of it needs a KV transfer, and most of it shows with one request alone. docs/scheduler.md lists
+Hardly any of it needs a KV transfer, and most of it shows with one request alone. docs/scheduler.md lists
 it for operators. Nothing here asks whether a patch is needed.
 """
 
@@ -24,8 +24,8 @@ def sends_back(setup):
 
 
 def spare_blocks(setup):
-    """vllm-ascend 0.23 asks for one more state than a hybrid model uses."""
-    return setup.npu and setup.recurrent and before("0.26")
+    """vllm-ascend 0.23, and its balance scheduler later, ask for one more state than a hybrid model uses."""
+    return setup.npu and setup.recurrent and (before("0.26") or "balance" in str(setup.additional_config))
 
 
 def _loses_covered_images(setup):
@@ -61,6 +61,8 @@ def within(setup):
         setup = replace(setup, prefix_caching=False)
     if setup.max_loras and setup.pp > 1 and (v2 or not is_async):  # It forgets an adapter that is in flight.
         setup = replace(setup, max_loras=2)
+    if setup.recurrent and before("0.26"):  # A step zeroes the blocks into which it starts a load.
+        setup = replace(setup, late_writes=False)
     if v2 and before("0.25"):  # A cache reset does not free a request's place in the runner.
         setup = replace(setup, max_running=64)
     if setup.pp > 1 and is_async and not v2 and (setup.npu or before("0.23")):
@@ -89,8 +91,8 @@ def job_within(job, setup):
         job = replace(job, prompt_logprobs=False)
     if job.images and _loses_covered_images(setup):
         job = replace(job, later_chunks=())
-    drafts_miss_the_grammar = setup.draft_tokens and before("0.35")
-    if setup.pp > 2 and is_async and (not v2 or before("0.23") or drafts_miss_the_grammar):
+    drafts_miss_the_grammar = setup.pp > 1 and setup.draft_tokens and before("0.35")
+    if drafts_miss_the_grammar or (setup.pp > 2 and is_async and (not v2 or before("0.23"))):
         job = replace(job, grammar=False, reasons=False)
     if setup.recurrent and setup.prefix_caching and not setup.npu and (load := job.transfers.load):
         # The runner copies a state before the step's loads. None of vLLM's connectors is left to load so.
