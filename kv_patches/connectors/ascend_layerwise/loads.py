@@ -133,25 +133,20 @@ class _AwaitedLoads:
         for request_id, given in metadata.requests.items():
             # The scheduler waits for no load of no blocks.
             if given.local_block_ids and not given.do_virtual:
-                self._await(request_id, given)
+                self._await(request_id, given, layerwise_samples.writers(metadata).get(request_id, 0))
         for request_id, is_open in heartbeats.proxy_calls(metadata):
             if (load := self._loads.get(request_id)) and is_open:
                 self._deadlines.pop(load, None)
             elif load:
                 self._renew(load)
 
-    def _await(self, request_id: str, given: _PushedLoad) -> None:
+    def _await(self, request_id: str, given: _PushedLoad, samples: int) -> None:
         """In place of the worker, which has room for one load under each shared id."""
         shared_id = signals.shared_id(request_id)
         self._worker.request_map.pop(shared_id, None)
         getattr(self._worker, "_recving_metadata", {}).pop(request_id, None)
-        body, writers = shared_id.removeprefix(layerwise_samples.FIRST), {shared_id}
-        if samples := state_of(self._worker.kv_recv_layer_thread, layerwise_samples._Writers).awaited.pop(
-            body, None
-        ):
-            writers = {f"{index}_{body}" for index in range(samples[0])}
-        else:
-            body = shared_id
+        body = shared_id.removeprefix(layerwise_samples.FIRST) if samples else shared_id
+        writers = {f"{index}_{body}" for index in range(samples)} or {shared_id}
         load = _AwaitedLoad(
             request_id, given.local_block_ids, attempts.name_of(given) or "", body, writers, time.monotonic()
         )

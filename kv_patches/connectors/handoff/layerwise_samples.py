@@ -11,22 +11,18 @@ that were named, and signals under its own id.
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 from kv_patches.connectors.ascend_layerwise import signals
-from kv_patches.connectors.ascend_layerwise.signals import HALF, WORKER
+from kv_patches.connectors.ascend_layerwise.signals import HALF
 from kv_patches.connectors.handoff import check
 from kv_patches.connectors.handoff.fields import Params
 from kv_patches.connectors.handoff.prompts import HandedRequest
-from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+from kv_patches.runtime import Hook, members, own_class, wrap
 
 FIRST = "0_"
 _FIELD = "kv_patches_writers"
 _STEP = "MooncakeLayerwiseConnectorMetadata"
-
-
-class _ListeningWorker(Protocol):
-    kv_recv_layer_thread: object
 
 
 def _writers(request_id: str, params: Params | None) -> int:
@@ -61,22 +57,9 @@ def writers(metadata: object) -> dict[str, int]:
     return getattr(metadata, _FIELD, {})
 
 
-class _Writers:
-    def __init__(self, listener: object) -> None:
-        self.awaited: dict[str, tuple[int, set[str]]] = {}
-
-
-def _start(inner: Callable[[object], None], worker: _ListeningWorker, metadata: object) -> None:
-    for request_id, count in getattr(metadata, _FIELD, {}).items():
-        body = signals.shared_id(request_id).removeprefix(FIRST)
-        state_of(worker.kv_recv_layer_thread, _Writers).awaited[body] = count, set()
-    inner(metadata)
-
-
 def _apply(module: ModuleType) -> None:
     wrap(own_class(module, HALF), "update_state_after_alloc", _ask_by_body)
     wrap(own_class(module, _STEP), "add_new_req", _add_to_step)
-    wrap(own_class(module, WORKER), "start_load_kv", _start)
 
 
 HOOK = Hook(
@@ -85,6 +68,5 @@ HOOK = Hook(
     (
         *members(HALF, "update_state_after_alloc(request, ...)", "executor"),
         f"{_STEP}.add_new_req(request_id, local_block_ids, kv_transfer_params, ...)",
-        *members(WORKER, "start_load_kv(metadata)", "kv_recv_layer_thread"),
     ),
 )
