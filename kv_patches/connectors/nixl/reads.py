@@ -5,7 +5,7 @@
    If the request has ended, nothing uses the KV, and the read ends when it lands, as on stock.
 2. The question must be asked while the lease lasts, and a paused engine polls nothing. So a timer polls the
    reads whenever the worker does not.
-3. Each attention layer polls one read in flight, so that an answer can be in by the end of the step.
+3. Each attention layer polls one recent read, so that an answer can be in by the end of the step.
 4. A read that NIXL has failed fails its load at once. It stays in progress, which keeps its blocks, until its
    `Fence` has ended.
 """
@@ -23,7 +23,15 @@ from kv_patches.connectors import abandoned_loads, load_failures
 from kv_patches.connectors.nixl import lease_field, releases
 from kv_patches.connectors.nixl.agent_locks import AgentLocks
 from kv_patches.connectors.nixl.fence import Descriptors, Fence
-from kv_patches.connectors.nixl.protocols import DONE, IN_PROGRESS, AgentName, NixlLoad, NixlWorker, RankKey
+from kv_patches.connectors.nixl.protocols import (
+    DONE,
+    IN_PROGRESS,
+    AgentName,
+    Handles,
+    NixlLoad,
+    NixlWorker,
+    RankKey,
+)
 from kv_patches.connectors.nixl.side_channel import ASK_AGAIN_SECONDS, Questions, address_of
 from kv_patches.runtime import Intervention, logger, state_of, wrap
 
@@ -32,6 +40,8 @@ FENCED = Intervention(
     "fenced_reads", "Failed NIXL reads whose blocks stayed taken because they could still land"
 )
 TIMER_SECONDS = 0.25
+RECENT_SECONDS = 1
+"""For a read that takes longer, one more step matters little."""
 # The worker logs any state that is not NIXL's own as a failure.
 NOT_HELD, UNANSWERED = "KV_NO_LONGER_HELD", "LEASE_NOT_CONFIRMED"
 
@@ -68,13 +78,16 @@ class Reads:
         self._sources: dict[object, AgentName] = {}
         """By NIXL's handle for a list of descriptors."""
         self._reads: dict[object, _TrackedRead] = {}
-        self._in_flight: OrderedDict[object, None] = OrderedDict()
-        """The handles of the posted reads with a lease that have not landed, in the order of their turns."""
+        self._in_flight: set[object] = set()
+        """The handles of the posted reads with a lease that have not landed."""
+        self._recent: OrderedDict[object, float] = OrderedDict()
+        """Until when the layers poll each of those, in the order of their turns."""
         self._unanswered: dict[int, _TrackedRead] = {}
         self._has_timer = self._was_polled = False
         self.delivering: set[str] = set()
         """The engines from which a read without a lease has landed since `time_limit` emptied this set."""
         wrap(worker, "_read_blocks_for_req", self._post)
+        wrap(worker, "_pop_done_transfers", self._pop_done)
         wrap(worker, "shutdown", self._shut_down)
         # A worker that is built for a checkpoint has no agent until it is restored.
         if hasattr(worker, "nixl_wrapper"):
@@ -83,6 +96,7 @@ class Reads:
     def wrap_agent(self) -> None:
         agent = self._worker.nixl_wrapper
         self._locks.guard(agent)
+        self._state_in_nixl = agent.check_xfer_state
         wrap(agent, "prep_xfer_dlist", self._note_source)
         wrap(agent, "release_dlist_handle", self._forget_source)
         wrap(agent, "make_prepped_xfer", self._make)
@@ -136,27 +150,48 @@ class Reads:
         if (read := self._reads.get(handle)) is None:
             return inner(handle)
         if read.lease is not None:
-            self._in_flight[handle] = None
+            self._in_flight.add(handle)
+            self._recent[handle] = time.monotonic() + RECENT_SECONDS
         try:
             return inner(handle)
         except Exception as error:
             self._end_flight(handle, read, error)
             return IN_PROGRESS
 
-    def _check(self, inner: Callable[[object], str], handle: object) -> str:
+    def _pop_done(self, inner: Callable[[Handles], object], transfers: Handles) -> object:
+        """Keeps loads that are still in flight from the worker, whose every poll passes through a wrapper."""
+        if not self._reads:
+            return inner(transfers)
         with self._locks.calling:
             self._was_polled = True
+            in_flight = {
+                name: each for name, each in transfers.items() if each and all(map(self._flies, each))
+            }
+            for name in in_flight:
+                del transfers[name]
+            try:
+                return inner(transfers)
+            finally:
+                transfers.update(in_flight)
+
+    def _flies(self, handle: object) -> bool:
+        """Asks NIXL whether a read is still in flight, and records its end."""
+        if (read := self._reads.get(handle)) is None or not read.is_in_flight:
+            return False
+        try:
+            if (state := self._state_in_nixl(handle)) == IN_PROGRESS:
+                return True
+        except Exception as error:
+            self._end_flight(handle, read, error)
+        else:
+            self._end_flight(handle, read, state)
+        return False
+
+    def _check(self, inner: Callable[[object], str], handle: object) -> str:
+        with self._locks.calling:
             if (read := self._reads.get(handle)) is None:
                 return inner(handle)
-            if read.is_in_flight:
-                try:
-                    if (state := inner(handle)) == IN_PROGRESS:
-                        return state
-                except Exception as error:
-                    self._end_flight(handle, read, error)
-                else:
-                    self._end_flight(handle, read, state)
-            if read.fence is not None and self._may_still_land(read, read.fence):
+            if self._flies(handle) or (read.fence is not None and self._may_still_land(read, read.fence)):
                 return IN_PROGRESS
             if read.lease is not None and read.number in self._unanswered:
                 self._confirm(read, read.lease)
@@ -166,7 +201,8 @@ class Reads:
 
     def _end_flight(self, handle: object, read: _TrackedRead, state: str | Exception) -> None:
         read.is_in_flight = False
-        self._in_flight.pop(handle, None)
+        self._in_flight.discard(handle)
+        self._recent.pop(handle, None)
         if state != DONE:
             read.outcome, read.fence = state, Fence(self._worker.nixl_wrapper, read.source, read.descriptors)
         elif read.lease is None:
@@ -222,7 +258,8 @@ class Reads:
         with self._locks.calling:
             inner(handle)
             if read := self._reads.pop(handle, None):
-                self._in_flight.pop(handle, None)
+                self._in_flight.discard(handle)
+                self._recent.pop(handle, None)
                 self._unanswered.pop(read.number, None)
 
     def _poll(self, handle: object) -> None:
@@ -231,16 +268,18 @@ class Reads:
             self._worker.nixl_wrapper.check_xfer_state(handle)
 
     def between_layers(self, inner: Callable[..., None], *args: object, **kwargs: object) -> None:
-        """Polls reads in turn until one is still in flight. A read leaves the queue when it lands."""
+        """Polls reads in turn until one is still in flight. Any other leaves the queue."""
         inner(*args, **kwargs)
-        if not self._in_flight:
+        if not self._recent:
             return
         with self._locks.turn() as is_alone:
-            while is_alone and self._in_flight:
-                self._poll(handle := next(iter(self._in_flight)))
-                if handle in self._in_flight:
-                    self._in_flight.move_to_end(handle)
-                    break
+            while is_alone and self._recent:
+                handle, until = self._recent.popitem(last=False)
+                if time.monotonic() < until:
+                    self._poll(handle)
+                    if handle in self._in_flight:
+                        self._recent[handle] = until
+                        break
 
     def _start_timer(self) -> None:
         timer = Timer(TIMER_SECONDS, self._on_timer)
@@ -311,6 +350,7 @@ HOOKS = (
         reads_of,
         "_read_blocks_for_req(req_id, meta)",
         "add_remote_agent(...)",
+        "_pop_done_transfers(transfers)",
         "shutdown()",
         "nixl_wrapper",
         "_remote_agents",

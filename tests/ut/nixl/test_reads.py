@@ -106,7 +106,7 @@ def test_a_read_that_lands_in_a_pause_and_after_the_lease_fails(fleet):
     assert_load_failed(client)
 
 
-def test_a_layer_polls_one_read_in_flight_and_each_has_its_turn(fleet):
+def test_a_layer_polls_one_recent_read_and_each_has_its_turn(fleet):
     prefill, decode = fleet.start("kv_producer"), fleet.start("kv_consumer")
     requests, polled = [prefilled(fleet, prefill, name, 3) for name in "abcde"], []
     for request in requests:
@@ -118,6 +118,9 @@ def test_a_layer_polls_one_read_in_flight_and_each_has_its_turn(fleet):
         between_layers(decode)
         assert len(polled) == layers
     assert sorted(polled, key=reads.index) == reads
+    fleet.network.now += 2
+    between_layers(decode)
+    assert len(polled) == len(reads)
 
 
 @any_policy
