@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -51,14 +52,20 @@ def test_a_healthy_request_is_served_whatever_the_others_do(outcomes):
     assert len(legs(outcomes, "RIGHT")) > 3 * len(outcomes)
 
 
+def served(outcomes):
+    """By transfer id, since a prefill server's KV goes to either of two decode legs that ask for it."""
+    totals = Counter()
+    for seed, name in legs(outcomes, "RIGHT"):
+        # Stock 0.18 serves KV past its timeout only by luck: while it is idle, it frees nothing.
+        if "after the timeout" not in name:
+            transfer_id = name.removesuffix(" again")
+            totals["answers", seed, transfer_id] += 1
+            totals["loaded tokens", seed, transfer_id] += outcomes[seed]["loaded"][name]
+    return totals
+
+
 def test_what_stock_loads_rightly_is_loaded(both):
     stock, patched = both
-    # Stock 0.18 serves KV past its timeout only by luck: while it is idle, it frees nothing.
-    served = {(seed, name) for seed, name in legs(stock, "RIGHT") if "after the timeout" not in name}
-    assert served - legs(patched, "RIGHT") == set()
-    loaded = {(seed, name): stock[seed]["loaded"][name] for seed, name in served}
-    assert {
-        (seed, name) for seed, name in served if patched[seed]["loaded"][name] < loaded[seed, name]
-    } == set()
-    assert sum(loaded.values()) > 10 * len(stock)
-    assert any(each["fault"] or "WRONG" in each["bystanders"] for each in stock)
+    assert served(stock) - served(patched) == {}
+    assert served(stock).total() > 10 * len(stock)
+    assert any(each["fault"] for each in stock)
