@@ -55,14 +55,18 @@ def within(setup):
         setup = replace(setup, recurrent=False)
     if setup.recurrent and setup.transfer and before("0.23"):  # The scheduler asserts that nothing is loaded.
         setup = replace(setup, prefix_caching=False)
-    if setup.draft_tokens and setup.encoder_cache:  # The drafter looks ahead into the next image.
+    # The drafter looks ahead into the next image, and a hybrid model's chunk must reach the end of a block.
+    if setup.encoder_cache and (setup.draft_tokens or (setup.recurrent and setup.prefix_caching)):
         setup = replace(setup, encoder_cache=max(setup.encoder_cache, 16))
     if setup.encoder_cache and _loses_covered_images(setup):
         setup = replace(setup, prefix_caching=False)
-    if setup.max_loras and setup.pp > 1 and (v2 or not is_async):  # It forgets an adapter that is in flight.
+    # The scheduler forgets the adapter of a request that waits for its output, or for the encoder.
+    if setup.max_loras and (setup.encoder_cache or (setup.pp > 1 and (v2 or not is_async))):
         setup = replace(setup, max_loras=2)
     if setup.recurrent and before("0.26"):  # A step zeroes the blocks into which it starts a load.
         setup = replace(setup, late_writes=False)
+    if v2 and setup.pooling and setup.pp > 1 and before("0.35"):
+        setup = replace(setup, **WHOLE_PROMPTS)
     if v2 and before("0.25"):  # A cache reset does not free a request's place in the runner.
         setup = replace(setup, max_running=64)
     if setup.pp > 1 and is_async and not v2 and (setup.npu or before("0.23")):
@@ -76,9 +80,13 @@ def within(setup):
 
 
 def pause_within(pause, setup, jobs):
-    """After a pause's abort, the output processor takes an embedding for text, and lets a session go on."""
-    cannot_abort = setup.pooling or any(job.later_chunks for job in jobs)
-    return pause._replace(mode="wait") if cannot_abort and pause.mode == "abort" else pause
+    cannot = {
+        # The output processor takes an embedding for text, and lets a session go on.
+        "abort": setup.pooling or any(job.later_chunks for job in jobs),
+        # An early stage takes its token a fixed number of steps later, and a pause leaves out a step.
+        "keep": setup.uses_v2_runner and setup.pp > 1 and not setup.async_scheduling,
+    }
+    return pause._replace(mode="wait") if cannot.get(pause.mode) else pause
 
 
 def job_within(job, setup):
