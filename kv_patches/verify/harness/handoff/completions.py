@@ -87,8 +87,8 @@ class CompletionCall:
             self.requests.append(self._server.submit(sample, stream.collector, parent, index))
 
     def abort(self) -> None:
-        for request in self.requests:
-            self._server.abort(request.request_id)
+        for stream in self.streams:
+            self._server.abort(stream.collector.request_id)
 
     def clean_up(self) -> None:
         """From 0.21, the API server does this after an unstreamed decode leg fails or loses its client."""
