@@ -5,19 +5,27 @@
 3. With context parallelism a rank can be done before the last chunk. So there a request that resumes
    leaves out the blocks that it has sent.
 4. A thread writes the layers after their step, and the scheduler frees blocks without asking it. So a step
-   waits for any queued write that reads a block which the step was given, as `saves` says.
+   waits for any queued write that reads a block which the step was given, as `saves` says. After
+   `LONGEST_WAIT_S` that write's request fails instead.
 """
 
+import functools
+import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
 from kv_patches.connectors import saves
+from kv_patches.connectors.ascend_layerwise import writes
 from kv_patches.connectors.ascend_layerwise.signals import CONNECTOR, HALF, MODULE, WORKER, WRITER
-from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+from kv_patches.runtime import Hook, logger, members, own_class, state_of, wrap
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
 from kv_patches.worker.save_holds import SaveHolds
+
+LONGEST_WAIT_S = 120.0
+"""The engine gives a step up for dead after 300 s, by default."""
+_POLL_S = 0.001
 
 
 class _Chunk(Protocol):
@@ -33,6 +41,7 @@ class _Chunks(Protocol):
 
 class _QueueWriter(Protocol):
     send_queue: object
+    engine: Any
 
 
 class _WritingWorker(Protocol):
@@ -85,10 +94,10 @@ class _QueuedWrites:
     """One rank's. Its thread takes them in order."""
 
     def __init__(self, writer: _QueueWriter) -> None:
-        self._holds = SaveHolds()
+        self._writer, self._holds, self._deadline = writer, SaveHolds(), 0.0
         self._queued, self._ended = 0, -1
-        self.step_blocks: set[int] = set()
-        """Those that the current step sends."""
+        self.step_blocks: dict[str, set[int]] = {}
+        """Those that the current step sends, by request."""
         wrap(writer.send_queue, "put", self._put)
         wrap(writer.send_queue, "get", self._get)
 
@@ -102,11 +111,27 @@ class _QueuedWrites:
 
     def holds(self) -> SaveHolds:
         """Between two steps, when the earlier one has queued all of its layers."""
-        if self.step_blocks:
-            queued = self._queued
-            self._holds.watch("", self.step_blocks, is_over=lambda: self._ended >= queued)
-            self.step_blocks = set()
+        self._deadline = time.monotonic() + LONGEST_WAIT_S
+        is_over = functools.partial(self._has_ended, self._queued)
+        while self.step_blocks:
+            request_id, blocks = self.step_blocks.popitem()
+            self._holds.watch(
+                request_id, blocks, is_over, functools.partial(self._finish, request_id, is_over)
+            )
         return self._holds
+
+    def _has_ended(self, count: int) -> bool:
+        return self._ended >= count
+
+    def _finish(self, request_id: str, is_over: Callable[[], bool]) -> None:
+        while not is_over():
+            if time.monotonic() >= self._deadline:
+                logger.warning(
+                    "kv-patches: request %r fails, since a step needs its unsent blocks", request_id
+                )
+                writes.fail(self._writer, request_id)
+                return
+            time.sleep(_POLL_S)
 
 
 def _holds_of(connector: Any) -> SaveHolds | None:
@@ -124,8 +149,8 @@ def _start_step(start: Callable[[_Chunks], None], worker: _WritingWorker, metada
         queued = state_of(worker.kv_send_layer_thread, _QueuedWrites)
         # Not every runner of vllm-ascend calls `handle_preemptions`.
         saves.before_writes(queued.holds(), metadata)
-        for chunk in metadata.requests.values():
-            queued.step_blocks.update(*chunk.local_block_ids)
+        for request_id, chunk in metadata.requests.items():
+            queued.step_blocks[request_id] = set().union(*chunk.local_block_ids)
     start(metadata)
 
 

@@ -80,6 +80,11 @@ class _CheckedWrites(Forwarder):
         return result
 
 
+def fail(writer: _LayerWriter, request_id: str) -> None:
+    """The request ends with a failed signal, whatever becomes of its writes."""
+    state_of(writer, _CheckedWrites).note([request_id])
+
+
 def _outdated(worker: object) -> set[tuple[str, int]]:
     """The engine id and port of each decode rank that may have restarted."""
     return set()
@@ -104,7 +109,7 @@ def _on_signal(
     group_idx: int,
     trans_flag: bool = True,
 ) -> None:
-    if trans_flag:
+    if trans_flag and req_id not in state_of(worker.kv_send_layer_thread, _CheckedWrites).failed:
         with _naming(worker, req_meta):
             return inner(req_id, req_meta, group_idx, trans_flag=trans_flag)
     return _signal_failure(worker, req_id, req_meta, group_idx)

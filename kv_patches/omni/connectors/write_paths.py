@@ -16,7 +16,10 @@ from kv_patches.runtime import logger
 
 
 class ReceivingEngine(ReplaceableEngine):
-    def register_memory(self, address: int, length: int) -> int:
+    def register_memory(self, address: int, length: int, *more: object, **named: object) -> int:
+        if more or named:  # A second engine would not get a vendor's arguments.
+            self.can_be_replaced = False
+            return int(self._call("register_memory", address, length, *more, **named))
         return self.batch_register_memory([address], [length])
 
     def unregister_memory(self, address: int) -> int:

@@ -10,7 +10,7 @@ import pytest
 
 pytest.importorskip("vllm_ascend")
 
-from kv_patches.connectors.ascend_layerwise import heartbeats, loads, signals
+from kv_patches.connectors.ascend_layerwise import heartbeats, loads, preemptions, signals
 from kv_patches.connectors.ascend_layerwise.signals import DONE, FAILED
 from kv_patches.connectors.handoff.check import SAMPLE, SAMPLES
 from kv_patches.runtime import state_of, wrap
@@ -274,7 +274,11 @@ def test_with_context_parallelism_a_rank_that_may_have_signalled_sends_no_block_
 
 
 @failures
-def test_a_step_does_not_overwrite_blocks_whose_write_is_still_queued(servers):
+@pytest.mark.parametrize(("is_stuck", "first"), [(False, "right"), (True, "error")])
+def test_a_step_waits_for_a_queued_write_of_its_blocks_or_else_fails_that_write(
+    servers, is_stuck, first, monkeypatch
+):
+    monkeypatch.setattr(preemptions, "LONGEST_WAIT_S", 0 if is_stuck else 30)
     prefill = servers.start_with("kv_producer", Setup(async_scheduling=False, pool=3))
     decode, path_is_free = servers.start("kv_consumer"), threading.Event()
     servers.wire.is_broken = lambda server: not path_is_free.wait(30)
@@ -283,7 +287,7 @@ def test_a_step_does_not_overwrite_blocks_whose_write_is_still_queued(servers):
         prefill.add(name, prompt, decode.ask(name, prompt))
 
     def wait(inner, holds, blocks, seconds):
-        if seconds:
+        if seconds and not is_stuck:
             path_is_free.set()
         return inner(blocks, seconds)
 
@@ -291,7 +295,7 @@ def test_a_step_does_not_overwrite_blocks_whose_write_is_still_queued(servers):
         prefill.run()
     path_is_free.set()
     prefill.drain()
-    assert decode.run() == {"first": "right", "second": "right"}
+    assert decode.run() == {"first": first, "second": "right"}
 
 
 @failures
