@@ -13,7 +13,7 @@ from packaging.version import Version
 from kv_patches.catalogue import CATALOGUE
 from kv_patches.runtime.connectors import CONNECTORS
 from kv_patches.runtime.engines import ASCEND, ENGINES, OMNI, VLLM, Engine
-from tools.environments import ROOT
+from tools.environments import ROOT, uv
 
 RECORD = ROOT / "tools/registered.json"
 _REGISTRATION = re.compile(
@@ -37,13 +37,56 @@ SCRIPTED = {
     (VLLM, "SimpleCPUOffloadConnector"): f"{_HARNESS}/cache/simple_offload.py",
     (ASCEND, "MooncakeConnectorV1"): f"{_HARNESS}/dcp",
     (ASCEND, "MooncakeHybridConnector"): f"{_HARNESS}/reports/ascend_hybrid.py",
+    (ASCEND, "MultiConnector"): "kv_patches/verify/worker/ascend_store_layerwise.py",
     (ASCEND, "AscendStoreConnector"): f"{_HARNESS}/stores/ascend.py",
     (ASCEND, "MooncakeConnectorStoreV1"): f"{_HARNESS}/stores/ascend.py",
     (ASCEND, "MooncakeLayerwiseConnector"): f"{_HARNESS}/handoff/layerwise.py",
-    (ASCEND, "MultiConnector"): "kv_patches/verify/worker/ascend_store_layerwise.py",
     (OMNI, "MooncakeStoreConnector"): "tests/ut/omni/connectors/test_store.py",
 }
 """What runs the connector's real code, with a device or a transport scripted."""
+ROWS = "tests/ut/every_connector/table.py"
+SCHEDULER_HALF = {
+    VLLM: (
+        *(
+            "DecodeBenchConnector",
+            "PrefillBenchConnector",
+            "ExampleConnector",
+            "ExampleHiddenStatesConnector",
+        ),
+        *("HF3FSKVConnector", "HiSparseConnector", "LMCacheConnectorV1", "LMCacheMPConnector"),
+        *("MoRIIOConnector", "MooncakePullConnector", "NixlPushConnector", "P2pNcclConnector"),
+        "UMBPStoreConnector",
+    ),
+    ASCEND: (
+        *("HiSparseConnector", "LayerwisePoolConnector", "MultiConnector", "SfaRemoteD2HConnector"),
+        *("MooncakeConnectorV1", "MooncakeConnectorV2", "MooncakeD2RHConnectorV1", "MooncakeHybridConnector"),
+        *("MooncakeLayerwiseConnector", "MooncakePullConnector", "MooncakePushConnector", "UCMConnector"),
+        *("OffloadingConnector", "PreemptOffloadConnector", "RecomputeCPUOffloadConnector"),
+        "SimpleCPUOffloadConnector",
+    ),
+}
+"""Those that have a row in `ROWS`."""
+NOT_INSTALLABLE = {
+    (VLLM, "FlexKVConnectorV1"): (
+        "its scheduler half is in FlexKV, which is not on PyPI, and whose source needs `nvcc` for an "
+        "extension that this half imports"
+    ),
+    (ASCEND, "LMCacheAscendConnector"): (
+        "it imports LMCache-Ascend, which is not on PyPI, and whose source builds only with Huawei's CANN. "
+        "Its class is vLLM's `LMCacheConnectorV1`, which has run without that package's changes"
+    ),
+}
+_ONLY = {(VLLM, "NixlPushConnector"): {"worker.nixl-failures", "worker.window-hand-off"}}
+"""The other patches of its family wrap classes that it does not use."""
+UCM = "uc-manager-cuda-cu130==0.8.1"
+
+
+def set_up_ucm(folder: Path) -> Path:
+    """For PYTHONPATH. Its wheel is for Python 3.12, but the tests script every compiled part."""
+    target = folder / "ucm"
+    options = ("--python-version", "3.12", "--no-deps", "--no-build")
+    uv("pip", "install", "--python", folder, *options, "--target", target, UCM)
+    return target
 
 
 def registered_in(package: Path) -> set[str]:
@@ -74,18 +117,29 @@ def patches_of(engine: Engine, name: str) -> list[str]:
         patch.name
         for patch in CATALOGUE.patches
         if not names.isdisjoint(patch.connectors) and (patch.engine is OMNI) == (engine is OMNI)
+        if patch.name in _ONLY.get((engine, name), {patch.name})
     ]
+
+
+def has_run(engine: Engine, name: str) -> str:
+    runs = {"for real": REAL.get((engine, name)), "scripted": SCRIPTED.get((engine, name))}
+    runs["scheduler half"] = ROWS if name in SCHEDULER_HALF.get(engine, ()) else None
+    if links := [f"[{word}](../{path})" for word, path in runs.items() if path]:
+        return ", ".join(links)
+    return "not at all" if engine is OMNI else f"not at all: {NOT_INSTALLABLE[engine, name]}"
 
 
 def table(link: Callable[[str], str]) -> Iterator[str]:
     yield "The patches that name no connector, such as the scheduler's, concern all but vllm-omni's.\n"
     yield "- *For real*: in the engine's own processes, with the real transport over TCP or shared memory."
     yield "- *Scripted*: its real code ran, with a device or a transport scripted."
+    yield (
+        "- *Scheduler half*: that half is real, on the real engine core, in [seeded schedules]"
+        "(every-connector.md) that starve, abort and fail, stock beside patched. Its worker half is scripted."
+    )
     yield "- Nothing has run on a GPU or an NPU.\n"
     yield "| Connector | Registered by | Its own patches | Has run |\n| --- | --- | --- | --- |"
     for (engine, name), (first, last) in read().items():
-        runs = (("for real", REAL), ("scripted", SCRIPTED))
-        links = (f"[{word}](../{where[engine, name]})" for word, where in runs if (engine, name) in where)
         span = first if first == last else f"{first} to {last}"
         patches = ", ".join(map(link, patches_of(engine, name))) or "none"
-        yield f"| `{name}` | {engine.distribution} {span} | {patches} | {next(links, 'not at all')} |"
+        yield f"| `{name}` | {engine.distribution} {span} | {patches} | {has_run(engine, name)} |"

@@ -110,7 +110,7 @@ class StaleOutputs:
         return (bool(self._flight.stale) and status.name == "PREEMPTED") or is_blocked(status)
 
     def may_resume(self, promote: Callable[[Request], bool], request: Request) -> bool:
-        if request.status.name == "PREEMPTED":
+        if self._flight.stale and request.status.name == "PREEMPTED":
             return not self._flight.awaits(request.request_id)
         return promote(request)
 
