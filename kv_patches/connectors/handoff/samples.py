@@ -14,7 +14,7 @@ workers copy its blocks to the others (`block_copies`). To the scheduler each of
 
 import copy
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -25,7 +25,7 @@ from kv_patches.scheduler import releases
 
 COPIED = Intervention("shared_loads", "Requests that got a copy of the KV that another request had loaded")
 PATIENCE_SECONDS = 5
-"""How long a reader whose load has landed waits for a sample to arrive, or for other loads to make room."""
+"""How long a landed load waits for a sample to arrive, or for an idle scheduler to admit one."""
 _LOADING = "WAITING_FOR_REMOTE_KVS"
 
 
@@ -223,16 +223,30 @@ class Sharing:
         if self._idle_steps <= 2 * self._depth:
             return
         held = {reader: load for reader, load in self._loads.items() if load.landed_at is not None}
-        reader = next((each for each, load in held.items() if load.queued), None)
-        if reader is not None and (_is_overdue(held[reader]) or not self._has_loads_beside(held)):
-            self._idle_steps = 0
-            self._let_go(reader)
+        for reader, load in held.items():
+            # Any other status is a wait for something else, such as a grammar.
+            is_queued = any(each.status.name == "WAITING" for each in load.queued)
+            if is_queued and (_is_overdue(load) or self._lacks_room(held)):
+                self._idle_steps = 0
+                self._let_go(reader)
+                break
 
-    def _has_loads_beside(self, held: Iterable[Sample]) -> bool:
-        """Their requests will run, and then free their blocks."""
-        landed = {each.request_id for each in held} | self._scheduler.finished_recving_kv_req_ids
-        requests = self._scheduler.requests.values()
-        return any(each.status.name == _LOADING and each.request_id not in landed for each in requests)
+    def _lacks_room(self, held: Collection[Sample]) -> bool:
+        """An idle scheduler may also await a connector's lookup, or loads that will free blocks."""
+        scheduler = self._scheduler
+        landed = {each.request_id for each in held} | scheduler.finished_recving_kv_req_ids
+        needs = [0]
+        for each in scheduler.requests.values():
+            if each.status.name == _LOADING and each.request_id not in landed:
+                return False
+            if each.status.name in ("WAITING", "PREEMPTED"):
+                needs.append(
+                    releases.blocks_needed(scheduler, each, each.num_computed_tokens, each.num_tokens)
+                )
+        # Schedulers keep margins of their own. Where this misses one, the reader waits until it is overdue.
+        return bool(
+            2 * (max(needs) + len(held)) > scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        )
 
     def _finish(self, inner: Callable[[Any, Any], object], request_ids: Any, finished_status: Any) -> object:
         """None stands for all requests."""
@@ -276,8 +290,9 @@ SEAMS = (
     ),
     f"{releases.CONNECTOR}.build_connector_meta(scheduler_output)",
     f"{releases.MANAGER}.get_blocks(request_id)",
+    *releases.BLOCK_COUNT_SEAMS,
     f"{releases.OUTPUT}:SchedulerOutput.total_num_scheduled_tokens",
-    *members(releases.STATUS, _LOADING, "FINISHED_ABORTED", "is_finished"),
+    *members(releases.STATUS, _LOADING, "WAITING", "PREEMPTED", "FINISHED_ABORTED", "is_finished"),
     *members("vllm.v1.core.kv_cache_utils:KVCacheBlock", "block_id", "block_hash", "is_null"),
     *members("vllm.v1.outputs:KVConnectorOutput", "finished_recving", "invalid_block_ids"),
     *members("vllm.config.parallel:ParallelConfig", "pipeline_parallel_size", "use_ray", "nnodes_within_dp"),

@@ -14,6 +14,7 @@ pytest.importorskip("vllm.utils.hashing")
 import torch
 
 from kv_patches.connectors.handoff import block_copies, check, gate, samples
+from kv_patches.runtime import wrap
 from kv_patches.verify.harness.handoff.mooncake import RoutedMooncake
 from kv_patches.verify.harness.handoff.nixl import RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP
@@ -182,6 +183,20 @@ def test_an_engine_on_several_nodes_uses_only_the_copies_that_its_workers_report
             del pair.decode.executor.ranks[1].connector.bind_connector_metadata
         outcome = pair.route({"prompt": prompt(1), "n": 2}).outcome
         assert (outcome, chunks) == (("right", [1, 1]) if has_package else ("hangs", [1]))
+
+
+def test_the_reader_waits_for_a_sample_that_an_idle_scheduler_puts_off():
+    with RoutedNixl(UNCACHED) as pair, pair.counting_prefill() as chunks:
+        body = {"prompt": prompt(1), "n": 2}
+        call = pair.post(pair.decode, body, pair.hand_off(body))
+
+        def look_up(inner, request):
+            """As a store beside NIXL does, under `MultiConnector`."""
+            return (None, False) if request is call.requests[1] else inner(request)
+
+        with wrap(pair.decode.scheduler.connector, "get_num_new_matched_tokens", look_up):
+            pair.run(lambda: False, steps=30)
+        assert (pair.finish(call).outcome, chunks) == ("right", [1, 1])
 
 
 def test_the_reader_waits_for_a_late_sample_but_not_for_ever():
