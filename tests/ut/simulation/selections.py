@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import kv_patches
@@ -68,8 +69,8 @@ def _simulate(selection, scenarios):
 
 
 def _in_a_fork(selection, scenarios):
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.apply(_simulate, (selection, scenarios))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_simulate, selection, scenarios).result()
 
 
 def _main(seeds, every_selection):

@@ -67,6 +67,8 @@ def within(setup):
         setup = replace(setup, late_writes=False)
     if v2 and setup.pooling and setup.pp > 1 and before("0.35"):
         setup = replace(setup, **WHOLE_PROMPTS)
+    if setup.encoder_cache and setup.draft_tokens and before("0.24"):  # The drafter reads past the chunk.
+        setup = replace(setup, draft_tokens=0)
     if v2 and before("0.25"):  # A cache reset does not free a request's place in the runner.
         setup = replace(setup, max_running=64)
     if setup.pp > 1 and is_async and not v2 and (setup.npu or before("0.23")):
