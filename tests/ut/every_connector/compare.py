@@ -43,15 +43,16 @@ def _give_up(number, frame):
 def _outcome(title, seed):
     signal.signal(signal.SIGALRM, _give_up)
     signal.alarm(120)
+    run, outcome = None, {}
     try:
-        run = simulation(title, seed).run()
-    except Fault as fault:
-        return {"fault": str(fault)}
-    except Exception:
-        return {"fault": traceback.format_exc(-3)}
-    finally:
-        signal.alarm(0)
-    return {
+        run = simulation(title, seed)
+        run.run()
+    except Exception as error:
+        outcome["fault"] = str(error) if isinstance(error, Fault) else traceback.format_exc(-3)
+    signal.alarm(0)
+    if run is None:
+        return outcome
+    return outcome | {
         "errors": sorted(run.errors),
         "loaded": getattr(run, "loaded_tokens", 0),
         "preempted": run.preemptions,

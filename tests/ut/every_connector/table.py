@@ -126,7 +126,9 @@ def _pushed(role, name, tokens, blocks):
 def _for_moriio(role, name, tokens, blocks):
     ports = {"remote_handshake_port": 1, "remote_notify_port": 1}
     flags = {"do_remote_decode": role == "kv_producer", "do_remote_prefill": role == "kv_consumer"}
-    return _pulled("kv_consumer", name, tokens, blocks, groups=False) | ports | flags
+    kind = importlib.import_module(f"{_VLLM}.moriio.moriio_connector").MoRIIOConnector
+    has_groups = hasattr(kind, "request_finished_all_groups")  # From 0.30.
+    return _pulled("kv_consumer", name, tokens, blocks, has_groups) | ports | flags
 
 
 # Transports, services and devices.
@@ -185,12 +187,15 @@ def _lmcache(run, create, config):
     adapter = importlib.import_module("lmcache.inprocess.integration.vllm.vllm_v1_adapter")
     sys.modules.setdefault("lmcache.integration.vllm.vllm_v1_adapter", adapter)  # Where older vLLMs look.
     services = mock.MagicMock()
+    del services.lookup_client.supports_producer_reuse
     services.lookup_client.lookup_cache = lambda lookup_id: run.stored_tokens
     with (
         mock.patch.multiple(
             adapter, LMCacheManager=mock.Mock(return_value=services), VllmServiceFactory=mock.Mock()
         ),
         mock.patch.object(adapter.LMCacheConnectorV1Impl, "_setup_metrics"),
+        # The package keeps one config for the whole process.
+        mock.patch.object(adapter, "lmcache_get_or_create_config", adapter.LMCacheEngineConfig.from_env),
     ):
         return create()
 
@@ -396,6 +401,8 @@ ROWS = (
         "write",
         extra=_moriio_settings(False),
         sends=lambda metadata: metadata.reqs_to_save,
+        # It offers an async load of no tokens. From 0.27 the engine itself runs its request again.
+        own_fault="assert num_external_computed_tokens > 0|sent a second time",
         **_MORIIO,
     ),
     Row(VLLM, "HiSparseConnector", **_HISPARSE),
@@ -423,6 +430,17 @@ ROWS = (
         package="lmcache",
         build=_lmcache,
         loads=_lmcache_loads,
+    ),
+    Row(
+        VLLM,
+        "LMCacheConnectorV1",
+        "prefill",
+        package="lmcache",
+        roles=("kv_producer",),
+        extra=lambda role: {"lmcache.enable_pd": True},
+        build=_lmcache,
+        sends=lambda metadata: [each.req_id for each in metadata.requests if each.is_last_prefill],
+        never_loads=True,
     ),
     Row(
         VLLM,
