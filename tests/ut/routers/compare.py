@@ -26,6 +26,7 @@ LUCK = {
     "outgrown": "the decode prompt is two or more tokens longer than the one that was prefilled",
 }
 """Where a right answer from stock is no promise, so patched may compute the prompt instead."""
+_FAILED = "error: the decode leg failed"
 _MARK = "results: "
 
 
@@ -52,7 +53,7 @@ def complaints(stock, patched):
     may_wait = any(each["abandoned"] or "repeated" in each["luck"] for each in clients)
     for number, (theirs, ours) in enumerate(zip(stock["clients"], clients, strict=True)):
         may_fail = not is_owed(theirs, ours) and (may_wait or "outgrown" in ours["luck"])
-        if ours["outcome"] not in ("right", "left") and not (may_fail and "error" in ours["outcome"]):
+        if ours["outcome"] not in ("right", "left") and not (may_fail and ours["outcome"] == _FAILED):
             yield f"client {number}: {ours['outcome']}, and on stock: {theirs['outcome']}"
         elif is_owed(theirs, ours) and ours["outcome"] == "right" and ours["computed"] > theirs["computed"]:
             yield (

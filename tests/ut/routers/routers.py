@@ -183,7 +183,6 @@ class Dynamo(Router):
 
     def hand_off_of(self, call):
         if not call.hand_offs[0]:
-            self.has_abandoned_a_hand_off = True
             raise RouterError("the prefill worker's first output has no hand-off")
         return call.hand_offs[0]
 

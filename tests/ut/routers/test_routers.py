@@ -47,7 +47,7 @@ def run_with(**client):
     [
         (run_with(), run_with(), False),
         (run_with(), run_with(loaded=17, computed=3), True),
-        (run_with(), run_with(outcome="error"), True),
+        (run_with(), run_with(outcome="error: the decode leg failed"), True),
         (run_with(outcome="wrong"), run_with(loaded=0, computed=20), False),
         (run_with(outcome="wrong"), run_with(outcome="wrong"), True),
         (run_with(luck=["repeated"]), run_with(luck=["repeated"], loaded=0, computed=20), False),
