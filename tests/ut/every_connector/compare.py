@@ -53,6 +53,7 @@ def _outcome(title, seed):
     if run is None:
         return outcome
     return outcome | {
+        "sessions": any(job.later_chunks for job in run.scenario.jobs),
         "errors": sorted(run.errors),
         "loaded": getattr(run, "loaded_tokens", 0),
         "preempted": run.preemptions,

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+from kv_patches.scheduler import proved
 from kv_patches.verify.harness import peer, schedulers
 from kv_patches.verify.harness.simulation import Simulation
 from tests.ut.every_connector.call_order import CallOrder
@@ -31,11 +32,13 @@ class StrictConnector(peer.PeerConnector):
 
 
 class MayFail(Simulation):
-    """A request whose load fails may end with an error under `recompute`, and so may one that shares it."""
+    """A request may end with an error under `recompute`, where its connector is not proved to bear more."""
 
     def _breach_of_policy(self, client):
-        starts = {request.prompt_token_ids[0] for request in self.peer.failed}
-        return None if client.failed and client.job.prompt[0] in starts else super()._breach_of_policy(client)
+        loads_again = not proved.may_decline_all(self.scheduler) and client.request in self.peer.failed
+        if client.failed and (loads_again or not proved.may_start_again(self.scheduler)):
+            return None
+        return super()._breach_of_policy(client)
 
 
 class StrictSimulation(MayFail):

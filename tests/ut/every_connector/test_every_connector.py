@@ -29,10 +29,17 @@ def faults(outcomes):
     return {seed: outcome["fault"] for seed, outcome in enumerate(outcomes) if "fault" in outcome}
 
 
+def is_left_as_on_stock(title, outcome):
+    if title == STRICT:  # scheduler.queued-session stands aside for an unknown connector.
+        return outcome.get("sessions") and "never finished" in outcome["fault"]
+    return ROWS[title].own_fault and re.search(ROWS[title].own_fault, outcome["fault"])
+
+
 @every
 def test_with_the_patches_every_answer_is_right_and_nothing_dies_hangs_or_leaks(results, title):
-    found, own = faults(results[PATCHED][title]), title in ROWS and ROWS[title].own_fault
-    assert {seed: fault for seed, fault in found.items() if not (own and re.search(own, fault))} == {}
+    outcomes = results[PATCHED][title]
+    found = faults(outcomes)
+    assert {seed: found[seed] for seed in found if not is_left_as_on_stock(title, outcomes[seed])} == {}
 
 
 @every

@@ -50,6 +50,13 @@ def test_a_failed_async_load_is_tried_again_but_not_for_ever(heals, loads, error
     assert (len(done.peer.failed), done.errors) == (loads, errors)
 
 
+@pytest.mark.patch("worker.load-deadlock")
+def test_of_two_loads_that_block_each_other_the_last_fails_and_is_not_asked_for_again():
+    done = run(Setup(pool=4, draft_tokens=2), *(job(name, 8, 1, Transfers(Load(8))) for name in "ab"))
+    # The newest releases keep room for the draft tokens, and so start one load at a time.
+    assert len(done.errors) == (not hasattr(done.scheduler, "_spec_decode_step_blocks"))
+
+
 def test_the_blocks_of_an_aborted_load_return_with_its_one_report():
     aborted = job("a", 56, 4, Transfers(Load(52, ticks=(4,))), aborts=2)
     assert not run(Setup(pool=16), aborted, job("b", 30, 4, arrives=3)).errors
