@@ -1,7 +1,7 @@
 """What NIXL reads that have not landed cost the other requests of a decode server.
 
 A stock and a patched decode server run on CPU with a tiny Llama of 48 layers, eagerly. Each has posted 400
-reads to a prefill server that is frozen. In a round, each generates 40 tokens for one more request while the
+reads to a prefill server that is frozen. In a round, each generates 20 tokens for one more request while the
 other is frozen, and they take turns at going first. The cost is the CPU time of the engine's process, with
 all its threads. The result is the median of the rounds' ratios.
 """
@@ -23,8 +23,8 @@ from tests.e2e.server import FORK, running
 
 LAYERS = 48
 READS = 400
-ROUNDS = 15
-TOKENS = 40
+ROUNDS = 31
+TOKENS = 20
 PATIENCE_S = 1800
 
 

@@ -84,6 +84,9 @@ class Reads:
         """Until when the layers poll each of those, in the order of their turns."""
         self._unanswered: dict[int, _TrackedRead] = {}
         self._has_timer = self._was_polled = False
+        self.connector: object = None
+        self._on_layers: contextlib.ExitStack | None = None
+        """The wrapper on the connector's layers, which is on only while there are recent reads."""
         self.delivering: set[str] = set()
         """The engines from which a read without a lease has landed since `time_limit` emptied this set."""
         wrap(worker, "_read_blocks_for_req", self._post)
@@ -152,6 +155,9 @@ class Reads:
         if read.lease is not None:
             self._in_flight.add(handle)
             self._recent[handle] = time.monotonic() + RECENT_SECONDS
+            if self._on_layers is None and self.connector is not None:
+                self._on_layers = contextlib.ExitStack()
+                self._on_layers.enter_context(wrap(self.connector, "save_kv_layer", self._between_layers))
         try:
             return inner(handle)
         except Exception as error:
@@ -267,11 +273,9 @@ class Reads:
         with contextlib.suppress(Exception):
             self._worker.nixl_wrapper.check_xfer_state(handle)
 
-    def between_layers(self, inner: Callable[..., None], *args: object, **kwargs: object) -> None:
+    def _between_layers(self, inner: Callable[..., None], *args: object, **kwargs: object) -> None:
         """Polls reads in turn until one is still in flight. Any other leaves the queue."""
         inner(*args, **kwargs)
-        if not self._recent:
-            return
         with self._locks.turn() as is_alone:
             while is_alone and self._recent:
                 handle, until = self._recent.popitem(last=False)
@@ -280,6 +284,9 @@ class Reads:
                     if handle in self._in_flight:
                         self._recent[handle] = until
                         break
+        if not self._recent and self._on_layers is not None:
+            self._on_layers.close()
+            self._on_layers = None
 
     def _start_timer(self) -> None:
         timer = Timer(TIMER_SECONDS, self._on_timer)
@@ -322,7 +329,7 @@ def reads_of(worker: NixlWorker) -> Reads:
 
 def _poll_between_layers(connector: _ReadingConnector) -> None:
     if connector.connector_worker is not None:
-        wrap(connector, "save_kv_layer", reads_of(connector.connector_worker).between_layers)
+        reads_of(connector.connector_worker).connector = connector
 
 
 def _wrap_restored_agents(worker: NixlWorker) -> None:

@@ -121,6 +121,7 @@ def test_a_layer_polls_one_recent_read_and_each_has_its_turn(fleet):
     fleet.network.now += 2
     between_layers(decode)
     assert len(polled) == len(reads)
+    assert "save_kv_layer" not in vars(decode.server.executor.ranks[0].connector)
 
 
 @any_policy
