@@ -8,6 +8,12 @@ pytest.importorskip("vllm.utils.hashing")
 
 from tests.ut.simulation import selections
 from tests.ut.simulation.selections import ALL, STOCK
+from tests.ut.simulation.stock_limits import before
+
+# Up to 0.23, stock frees blocks that a step in flight writes to, and escapes harm only if no load takes them
+# in time. Each of these patches, with no other, changes when a load starts. worker.deferred-free is the cure.
+RACE = "a step in flight wrote to blocks that the load"
+EXCEPTIONS = dict.fromkeys(["scheduler.kv-delivery", "worker.load-deadlock"], RACE) if before("0.24") else {}
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +51,7 @@ def test_no_selection_fails_a_seed_that_stock_serves(results):
         (selection, seed): fault
         for selection in results.keys() - {STOCK}
         for seed, fault in faults(results, selection).items()
-        if seed not in on_stock
+        if seed not in on_stock and not (selection in EXCEPTIONS and fault.startswith(EXCEPTIONS[selection]))
     }
     assert harm == {}
 
