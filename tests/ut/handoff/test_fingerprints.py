@@ -115,6 +115,23 @@ def test_a_server_that_numbers_its_images_says_so():
     )
 
 
+@pytest.mark.parametrize(
+    ("change", "is_compared"),
+    [
+        ({}, False),
+        ({"enable_mm_embeds": False}, True),
+        ({"mm_processor_cache_type": "lru"}, True),
+        ({"mm_processor_cache_gb": 0}, True),
+    ],
+    ids=str,
+)
+def test_media_go_uncompared_only_where_shared_memory_may_hide_embeddings(change, is_compared):
+    config = engine.make_config(engine.Setup(prefix_caching=True))
+    settings = MultiModalConfig(**{"enable_mm_embeds": True, "mm_processor_cache_type": "shm", **change})
+    config.model_config = engine.changed(config.model_config, multimodal_config=settings)
+    assert bool(prompts.media_hashing(config)) == is_compared
+
+
 def test_the_same_tokens_with_other_embeddings_do_not_fit():
     ones, again, twos = (read(prompt_embeds=torch.full((10, 8), x, dtype=torch.bfloat16)) for x in (1, 1, 2))
     assert (fits(ones, again), fits(ones, twos)) == (True, False)
