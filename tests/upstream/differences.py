@@ -12,11 +12,11 @@ class Difference(NamedTuple):
 
 DIFFERENCES = (
     Difference(
-        r"test_(bidirectional_kv_transfer|remote_prefill_lifecycle)::"
-        r"|test_nixl_connector::test_(basic_interface|prompt_less_than_block_size|abort_immediately)"
-        r"|test_nixl_wins_load_over_cpu_offload",
+        r"test_remote_prefill_lifecycle::test_(full_block_prompt|cannot_schedule_after_recv"
+        r"|pending_kv_transfers_(until_load_finishes|while_aborted_load_in_flight))$"
+        r"|test_bidirectional_kv_transfer::test_remote_blocks_exceed_prompt_tokens$",
         ("worker.nixl-parameters",),
-        "their made-up hand-offs are malformed or do not fit the prompt, which is then computed locally",
+        "their hand-offs name more blocks than the prompt has, and NIXL's worker would read the wrong ones",
     ),
     Difference(
         r"offloading_connector\.test_scheduler.*::test_.*(sliding_window|swa_|sw_store)",
@@ -26,22 +26,12 @@ DIFFERENCES = (
     Difference(
         r"test_bootstrap_server$",
         ("worker.mooncake-startup",),
-        "a worker may repeat its registration",
-    ),
-    Difference(
-        r"test_build_transfer_params_separates_prefill_pp_layers$",
-        ("worker.mooncake-layouts",),
-        "its worker was never initialised",
+        "a worker that retries its registration, with the same ranks and address, is accepted",
     ),
     Difference(
         r"test_sync_recompute_blocks_not_freed_for_running_requests$",
         ("worker.failed-loads",),
         "under async scheduling the request is preempted, and resumes a step later",
-    ),
-    Difference(
-        r"TestKVCacheTaskTracker::test_(retrieve_expired_requests|update_done_task_count)$",
-        ("worker.ascend-leases",),
-        "a rank times a hand-off by its own clock",
     ),
     Difference(
         r"::test_(register_kv_caches_consumer|start_load_kv_puts_replicated_indexer_on_existing_transfer_port)$",
