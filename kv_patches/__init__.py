@@ -22,7 +22,9 @@ def register() -> None:
     value = setting()
     if value is None:
         return
-    from kv_patches.catalogue import CATALOGUE
+    from kv_patches import listing
     from kv_patches.runtime.activation import activate
+    from kv_patches.runtime.build import Build
+    from kv_patches.runtime.selection import Catalogue
 
-    activate(CATALOGUE, value)
+    activate(Catalogue(listing.load(Build.installed().versions)), value)

@@ -1,18 +1,8 @@
-"""Every patch, in the order in which patches on one module are applied."""
+"""Every patch of every engine, for the commands and the tools. A server does not import this."""
 
-from kv_patches import connectors, scheduler, worker
+from kv_patches import listing
 from kv_patches.connectors.unfixed import UNFIXED
-from kv_patches.omni import connectors as omni_connectors
-from kv_patches.omni import standalone
+from kv_patches.runtime.engines import ENGINES
 from kv_patches.runtime.selection import Catalogue
 
-CATALOGUE = Catalogue(
-    patches=(
-        *scheduler.PATCHES,
-        *worker.PATCHES,
-        *connectors.PATCHES,
-        *omni_connectors.PATCHES,
-        *standalone.PATCHES,
-    ),
-    unfixed=UNFIXED,
-)
+CATALOGUE = Catalogue(listing.load(ENGINES), UNFIXED)

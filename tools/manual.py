@@ -1,12 +1,11 @@
 """The pages of the manual that come from the patches' declarations. `make docs` writes them."""
 
-import inspect
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kv_patches.catalogue import CATALOGUE
 from kv_patches.cli.logs.search import KnownLine
+from kv_patches.listing import HOMES
 from kv_patches.runtime import VLLM, Cure, Patch, Unfixed
 from kv_patches.runtime.counters import INTERVENTIONS
 from tools import connectors, support
@@ -89,9 +88,8 @@ def _catalogue() -> Iterator[str]:
 
 
 def _source_file(patch: Patch) -> Path:
-    modules = (module for name, module in sorted(sys.modules.items()) if name.startswith("kv_patches."))
-    home = next(module for module in modules if any(value is patch for value in vars(module).values()))
-    return Path(inspect.getfile(home)).relative_to(ROOT)
+    module = HOMES[patch.name][1].partition(":")[0]
+    return Path("kv_patches", *module.split(".")).with_suffix(".py")
 
 
 def _connectors() -> Iterator[str]:

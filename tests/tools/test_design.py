@@ -10,12 +10,13 @@ from collections import defaultdict
 import pytest
 
 from kv_patches.catalogue import CATALOGUE
+from kv_patches.listing import HOMES
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.engines import ENGINES
 from kv_patches.runtime.source import Source
 from tools.environments import ROOT
 
-LAYERS = ["cli", "verify", "catalogue", "connectors omni", "scheduler worker dcp", "runtime"]
+LAYERS = ["cli", "verify", "catalogue", "listing", "connectors omni", "scheduler worker dcp", "runtime"]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
 TREES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_bytes())
@@ -228,6 +229,19 @@ def test_one_driver_ends_a_schedulers_steps_by_hand():
     harnesses = {module: tree for module, tree in TREES.items() if part_of(module) == "verify"}
     tests = {str(file): ast.parse(file.read_bytes()) for file in ROOT.glob("tests/ut/**/*.py")}
     assert list(findings(ends_of_steps, harnesses | tests)) == ["kv_patches.verify.harness.driver"]
+
+
+def test_the_listing_has_each_declared_patch_under_its_own_name_and_engine():
+    assert [(patch.name, patch.engine) for patch in CATALOGUE.patches] == [
+        (name, engine) for name, (engine, _) in HOMES.items()
+    ]
+    declared = {
+        f"{module.partition('.')[2]}:{node.targets[0].id}".removesuffix(":PATCH")
+        for module, tree in TREES.items()
+        for node in tree.body
+        if isinstance(node, ast.Assign) and re.match(r"(Patch|rule)\(", ast.unparse(node.value))
+    }
+    assert declared <= {home for _, home in HOMES.values()}
 
 
 def test_no_two_classes_share_a_name():

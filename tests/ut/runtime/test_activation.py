@@ -1,11 +1,14 @@
 """The plugin in fresh processes: on a toy engine, and on the installed one."""
 
+import importlib.util
 import json
+import re
 import textwrap
 
 import pytest
 
-from kv_patches.runtime import VLLM
+from kv_patches.listing import HOMES
+from kv_patches.runtime.engines import ENGINES, VLLM
 from tests.ut.builds import edited_vllm, python, set_version, toy_build
 
 TOY_PLUGIN = """
@@ -107,9 +110,22 @@ def test_off_it_imports_only_its_entry_module():
 
 def test_on_it_imports_no_engine_and_no_heavy_library():
     imported = json.loads(python("-c", IMPORTED_BY_REGISTER, KV_PATCHES="1").stdout)
-    assert "kv_patches.catalogue" in imported
+    assert "kv_patches.listing" in imported
     heavy = {"vllm", "vllm_ascend", "vllm_omni", "torch", "numpy", "pydantic", "rich", "prometheus_client"}
     assert not heavy & {name.partition(".")[0] for name in imported}
+
+
+def test_it_imports_no_patch_of_an_absent_engine_and_still_knows_their_names(tmp_path):
+    if any(map(importlib.util.find_spec, ("vllm_ascend", "vllm_omni"))):
+        pytest.skip("a plugin's engine is installed")
+    toy_build(tmp_path)
+    value = "-scheduler,-worker,-dcp,-omni.shm-read,dcp.tp-mapping"
+    imported = json.loads(python("-c", IMPORTED_BY_REGISTER, path=[tmp_path], KV_PATCHES=value).stdout)
+    homes = {engine: set() for engine in ENGINES}
+    for engine, home in HOMES.values():
+        homes[engine].add(f"kv_patches.{home.partition(':')[0]}")
+    assert set().union(*homes.values()).intersection(imported) == homes[VLLM]
+    assert [name for name in imported if re.search(r"\.(omni|ascend_\w+)\.", name)] == []
 
 
 def test_a_misspelt_name_stops_start_up():

@@ -1,0 +1,110 @@
+"""Where each patch is declared, so that a server imports only those of the engines that it has."""
+
+import importlib
+from collections.abc import Collection
+
+from kv_patches.runtime.engines import ASCEND, OMNI, VLLM, Engine
+from kv_patches.runtime.patch import Patch
+
+HOMES = {
+    "scheduler.stale-output": (VLLM, "scheduler.stale_output"),
+    "scheduler.kv-delivery": (VLLM, "scheduler.stale_output:KV_DELIVERY_PATCH"),
+    "scheduler.kv-both-livelock": (VLLM, "scheduler.waiting:LIVELOCK_PATCH"),
+    "scheduler.parked-request": (VLLM, "scheduler.waiting:PARKED_REQUEST_PATCH"),
+    "scheduler.prompt-logprobs": (VLLM, "scheduler.stale_output:PROMPT_LOGPROBS_PATCH"),
+    "scheduler.streaming-input": (VLLM, "scheduler.sessions:STREAMING_INPUT_PATCH"),
+    "scheduler.queued-session": (VLLM, "scheduler.sessions:QUEUED_SESSION_PATCH"),
+    "scheduler.session-hashes": (VLLM, "scheduler.session_hashes"),
+    "scheduler.reused-id": (VLLM, "scheduler.stale_output:REUSED_ID_PATCH"),
+    "scheduler.unwritten-blocks": (VLLM, "scheduler.unwritten_blocks"),
+    "scheduler.hybrid-hits": (VLLM, "scheduler.hybrid_hits"),
+    "scheduler.negative-counter": (VLLM, "scheduler.negative_counter"),
+    "scheduler.runner-state": (VLLM, "scheduler.runner_state"),
+    "scheduler.ascend-stale-output": (ASCEND, "scheduler.stale_output:ASCEND_PATCH"),
+    "scheduler.ascend-copies": (ASCEND, "scheduler.ascend_copies"),
+    "scheduler.ascend-producer-preemption": (ASCEND, "scheduler.producer_preemption"),
+    "scheduler.ascend-job-queue": (ASCEND, "scheduler.waiting:ASCEND_JOB_QUEUE_PATCH"),
+    "scheduler.omni-deferred-frees": (OMNI, "scheduler.deferred_frees:OMNI_PATCH"),
+    "worker.block-ownership": (VLLM, "scheduler.block_ownership"),
+    "worker.deferred-free": (VLLM, "scheduler.deferred_frees"),
+    "worker.window-deferred-free": (VLLM, "scheduler.deferred_frees:WINDOW_PATCH"),
+    "worker.ascend-deferred-free": (ASCEND, "scheduler.deferred_frees:ASCEND_PATCH"),
+    "worker.preemption-storm": (VLLM, "scheduler.deferred_frees:STORM_PATCH"),
+    "worker.failed-loads": (VLLM, "scheduler.failed_loads"),
+    "worker.load-deadlock": (VLLM, "scheduler.load_deadlock"),
+    "worker.ascend-decode-only": (ASCEND, "scheduler.decode_only"),
+    "worker.cpu-reports": (VLLM, "worker.cpu_reports"),
+    "worker.pipeline-reports": (VLLM, "worker.pipeline_reports"),
+    "worker.ascend-reports": (ASCEND, "worker.ascend_reports"),
+    "worker.rank-count": (VLLM, "worker.rank_count"),
+    # After rank-count, so that it wraps the aggregator from outside and the stages it adds count as ranks.
+    "worker.ray-reports": (VLLM, "worker.ray_reports"),
+    "worker.multi-connector-count": (VLLM, "connectors.multi.count"),
+    "worker.multi-connector-transfers": (VLLM, "connectors.multi.transfers"),
+    "worker.nixl-parameters": (VLLM, "connectors.handoff.nixl"),
+    "worker.ascend-parameters": (ASCEND, "connectors.handoff.ascend"),
+    "worker.pause-during-load": (VLLM, "connectors.handoff.pause"),
+    "worker.window-hand-off": (VLLM, "connectors.handoff.window"),
+    "worker.stand-in-media": (VLLM, "connectors.handoff.stand_ins"),
+    "worker.mooncake-failures": (VLLM, "connectors.mooncake.failures"),
+    "worker.mooncake-parameters": (VLLM, "connectors.mooncake.parameters"),
+    "worker.mooncake-pulls": (VLLM, "connectors.mooncake.pulls"),
+    "worker.mooncake-layouts": (VLLM, "connectors.mooncake.layouts"),
+    "worker.mooncake-mamba-prompts": (VLLM, "connectors.mooncake.mamba_prompts"),
+    "worker.mooncake-startup": (VLLM, "connectors.mooncake.startup"),
+    "dcp.mooncake-pairing": (VLLM, "connectors.mooncake.pairing"),
+    "worker.store-steps": (VLLM, "connectors.mooncake_store.steps"),
+    "worker.store-saves": (VLLM, "connectors.mooncake_store.saves"),
+    "worker.store-failures": (VLLM, "connectors.mooncake_store.failures"),
+    "worker.offloading-saves": (VLLM, "connectors.offloading.saves"),
+    "worker.offloading-loads": (VLLM, "connectors.offloading.loads"),
+    "worker.offloading-failures": (VLLM, "connectors.offloading.failures"),
+    "worker.simple-offload": (VLLM, "connectors.simple_offload.copies"),
+    "worker.lmcache-mp": (VLLM, "connectors.lmcache.multiprocess"),
+    "worker.nixl-failures": (VLLM, "connectors.nixl.failures"),
+    "worker.nixl-leases": (VLLM, "connectors.nixl.leases"),
+    "worker.nixl-peers": (VLLM, "connectors.nixl.peers"),
+    "worker.nixl-blocks": (VLLM, "connectors.nixl.blocks"),
+    "worker.ascend-hybrid-failures": (ASCEND, "connectors.ascend_hybrid.failures"),
+    "worker.ascend-layerwise-failures": (ASCEND, "connectors.ascend_layerwise.failures"),
+    "dcp.block-mapping": (ASCEND, "connectors.ascend_mooncake.block_mapping"),
+    "dcp.tp-mapping": (ASCEND, "connectors.ascend_mooncake.tp_mapping"),
+    "dcp.short-recompute": (ASCEND, "connectors.ascend_mooncake.short_recompute"),
+    "worker.ascend-leases": (ASCEND, "connectors.ascend_mooncake.leases"),
+    "worker.ascend-mamba-prompts": (ASCEND, "connectors.ascend_mooncake.mamba_prompts"),
+    "worker.ascend-store-steps": (ASCEND, "connectors.ascend_store.steps"),
+    "worker.ascend-store-saves": (ASCEND, "connectors.ascend_store.saves"),
+    "worker.ascend-store-loads": (ASCEND, "connectors.ascend_store.loads"),
+    "worker.ascend-store-failures": (ASCEND, "connectors.ascend_store.failures"),
+    "worker.ascend-store-layerwise": (ASCEND, "connectors.ascend_store.layerwise"),
+    "omni.many-senders": (OMNI, "omni.connectors.many_senders"),
+    "omni.buffer-overrun": (OMNI, "omni.connectors.buffer_overrun"),
+    "omni.blocked-receiver": (OMNI, "omni.connectors.blocked_receiver"),
+    "omni.late-write": (OMNI, "omni.connectors.late_write"),
+    "omni.spinning-sender": (OMNI, "omni.connectors.spinning_sender"),
+    "omni.pool-cleanup": (OMNI, "omni.connectors.pool_cleanup"),
+    "omni.shm-read": (OMNI, "omni.connectors.shm_read"),
+    "omni.shm-cleanup": (OMNI, "omni.connectors.shm_cleanup"),
+    "omni.abort-leak": (OMNI, "omni.connectors.abort_leak"),
+    "omni.store-soft-pin": (OMNI, "omni.connectors.store_soft_pin"),
+    "omni.store-return-code": (OMNI, "omni.connectors.store_return_code"),
+    "omni.standalone": (OMNI, "omni.standalone.patch"),
+}
+"""Each patch's engine and module, with the declaration's name if that is not `PATCH`.
+
+Patches on one engine module are applied in this order, so a later one wraps an earlier one.
+"""
+
+
+def load(engines: Collection[Engine]) -> tuple[Patch, ...]:
+    """A patch of any other engine has only its name, which KV_PATCHES and other patches may mention."""
+    return tuple(
+        _declared(home) if engine in engines else Patch(name, "", (), engine, "", (), {}, ())
+        for name, (engine, home) in HOMES.items()
+    )
+
+
+def _declared(home: str) -> Patch:
+    module, _, name = home.partition(":")
+    patch: Patch = vars(importlib.import_module(f"kv_patches.{module}"))[name or "PATCH"]
+    return patch
