@@ -13,13 +13,14 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from kv_patches.catalogue import CATALOGUE
 from tools import bench_report, manual, support
-from tools.environments import TESTED_ALWAYS, environment_name, set_up, set_up_lmcache
+from tools.connectors import set_up_ucm
+from tools.environments import TESTED_ALWAYS, environment_name, set_up, set_up_dynamo, set_up_lmcache
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "test"]
 
 LOOPBACK = "tools/loopback"
-VLLM, ASCEND, OMNI, NEWEST = TESTED_ALWAYS
+VLLM, ASCEND, OMNI, NEWEST, STABLE_ASCEND = TESTED_ALWAYS
 STANDALONE = "tests/e2e/omni_standalone"
 OMNI_SERVERS = ["tests/e2e/omni_connectors", STANDALONE]
 ASCEND_SERVERS = ["tests/e2e/dcp"]
@@ -31,7 +32,10 @@ STORE_BESIDE_NIXL = "tests/e2e/test_store_beside_nixl.py"
 ODD_REQUESTS = "tests/e2e/test_odd_requests.py"
 LMCACHE_SERVERS = "tests/e2e/test_lmcache.py"
 RAY = "tests/e2e/test_ray.py"
-ONLY_IN_MATRIX = [BACKLOG, LMCACHE_SERVERS, ODD_REQUESTS, RAY, STORE_BESIDE_NIXL, *NIXL_SERVERS[1:]]
+DYNAMO = "tests/e2e/test_dynamo.py"
+STAND_INS, STALLED_WRITE = "tests/e2e/test_stand_in_images.py", "tests/e2e/test_stalled_write.py"
+EVERY_CONNECTOR, ROUTERS = "tests/ut/every_connector", "tests/ut/routers"
+ONLY_IN_MATRIX = [BACKLOG, DYNAMO, LMCACHE_SERVERS, ODD_REQUESTS, RAY, STORE_BESIDE_NIXL, *NIXL_SERVERS[1:]]
 SCHEDULER = ["tests/ut/scheduler", "tests/ut/simulation"]
 ASCEND_CONNECTORS = [
     str(path)
@@ -47,10 +51,12 @@ UNIT = {
             "tests/ut/connectors",
             "tests/ut/nixl",
             "tests/ut/dcp/test_mooncake_pairing.py",
+            EVERY_CONNECTOR,
         ]
     ],
     "ascend": [
-        [*SCHEDULER, "tests/ut/worker", *ASCEND_CONNECTORS, "tests/ut/dcp"],
+        [*SCHEDULER, "tests/ut/worker", *ASCEND_CONNECTORS, "tests/ut/dcp", ROUTERS],
+        [EVERY_CONNECTOR, "tests/ut/handoff/test_layerwise_samples.py"],
         # These need vllm-ascend's platform patches, which must land before vLLM builds an engine core.
         ["tests/ut/connectors/test_stores.py"],
     ],
@@ -60,6 +66,9 @@ UNIT_SUITES = [
     ("lint", ["tests/install", "tests/tools"]),
     (VLLM, ["tests/ut"]),
     *((ASCEND, paths) for paths in UNIT["ascend"]),
+    (ASCEND, ["tests/ut/ascend_schedulers/test_decode_only.py"]),
+    # Its Mooncake connector has another receiving thread, with rules of its own.
+    (STABLE_ASCEND, ["-m", "not slow", "tests/ut/dcp"]),
     *((NEWEST, [*paths, "--ignore=tests/ut/nixl/test_schedules.py"]) for paths in UNIT["vllm"]),
     *((OMNI, paths) for paths in UNIT["omni"]),
 ]
@@ -77,11 +86,27 @@ MATRIX_SERVERS |= {name: [*MATRIX_SERVERS[name], *NIXL_SERVERS, ODD_REQUESTS] fo
 MATRIX_SERVERS |= {name: [STANDALONE] for name in ("omni-0.28.0", "omni-0.30.0", "omni-0.32.0rc1")}
 MATRIX_SERVERS[VLLM] += [STORE_BESIDE_NIXL, RAY]
 for each in ("vllm-0.18.0", "vllm-0.23.0", NEWEST):
-    MATRIX_SERVERS[each].append("tests/ut/handoff")
+    MATRIX_SERVERS[each] += ["tests/ut/handoff", ROUTERS]
+MATRIX_SERVERS[NEWEST] += [STAND_INS, STALLED_WRITE]
 MATRIX_SERVERS |= {
     name: [*ASCEND_SERVERS, "tests/ut/ascend_schedulers"] for name in ("ascend-0.18.0", "ascend-0.23.0.post1")
 }
 MATRIX_SERVERS["ascend-0.27.1rc1"] = ["tests/ut/ascend_schedulers/test_pipeline.py"]
+# The tests that need a package which stays out of the engine's environment, and what installs it.
+WITH_PACKAGE = {
+    VLLM: [
+        (set_up_lmcache, [LMCACHE_SERVERS]),
+        (set_up_lmcache, [EVERY_CONNECTOR]),
+        (set_up_dynamo, [DYNAMO]),
+    ],
+    ASCEND: [(set_up_ucm, [EVERY_CONNECTOR])],
+}
+# Only vLLM 0.36.0, which is not in the matrix, has shared loads, checkpoints and some connectors.
+AHEAD_OF_MATRIX = [
+    "tests/ut/connectors/test_multi_connector_transfers.py",
+    "tests/ut/nixl/test_checkpoints.py",
+    f"{EVERY_CONNECTOR}/test_every_connector.py",
+]
 BENCHMARKS = [
     (VLLM, "scheduler_step"),
     (VLLM, "caches"),
@@ -91,6 +116,7 @@ BENCHMARKS = [
     (VLLM, "hand_off_check"),
     (VLLM, "starved_pair"),
     (VLLM, "healthy_pair"),
+    (VLLM, "slow_loads"),
     (ASCEND, "dcp_planning"),
     (OMNI, "omni_transfer"),
     (OMNI, "omni_stages"),
@@ -167,14 +193,13 @@ def matrix(session: nox.Session) -> None:
             found += pytest(folder, ["-m", "not slow", "--all-selections", *paths])
         if name in MATRIX_SERVERS:
             found += pytest(folder, MATRIX_SERVERS[name])
-        if name == VLLM:
-            found += pytest(folder, [LMCACHE_SERVERS], PYTHONPATH=str(set_up_lmcache(folder)))
+        for install, paths in WITH_PACKAGE.get(name, ()):
+            found += pytest(folder, paths, PYTHONPATH=str(install(folder)))
         if not found:
             support.record(name, report)
         failures += found
     if not wanted:
-        # Only from this release can two children of a MultiConnector share a load.
-        failures += pytest(set_up("vllm-0.36.0"), ["tests/ut/connectors/test_multi_connector_transfers.py"])
+        failures += pytest(set_up("vllm-0.36.0"), AHEAD_OF_MATRIX)
     if failures:
         session.error("\n".join(failures))
     if not wanted:

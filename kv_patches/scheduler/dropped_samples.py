@@ -20,13 +20,13 @@ from kv_patches.scheduler.protocols import NewRequestData, Result, SchedulerOutp
 _BATCH_MODULE = "vllm.v1.worker.gpu_input_batch"
 
 
-class _Generator(Protocol):
+class _SeededDraws(Protocol):
     def get_state(self) -> object: ...
     def set_state(self, state: object) -> None: ...
 
 
 class _RequestState(Protocol):
-    generator: _Generator | None
+    generator: _SeededDraws | None
     num_tokens: int
     num_prompt_tokens: int
     num_computed_tokens: int
@@ -35,7 +35,7 @@ class _RequestState(Protocol):
 
 class _SeededBatch(Protocol):
     req_ids: Sequence[str]
-    generators: Mapping[int, _Generator]
+    generators: Mapping[int, _SeededDraws]
 
 
 class _SamplingRunner(Protocol):
@@ -73,7 +73,7 @@ class _DroppedSamples:
                 self._rewind_or_note(generator, request)
         return result
 
-    def _start_turn(self, generator: _Generator, session: _RequestState, new: NewRequestData) -> None:
+    def _start_turn(self, generator: _SeededDraws, session: _RequestState, new: NewRequestData) -> None:
         """A step may have sampled past the last turn. That turn ended at the first token not computed."""
         if len(new.prompt_token_ids or ()) > session.num_prompt_tokens:
             states = state_of(session, _states_by_position)
@@ -81,7 +81,7 @@ class _DroppedSamples:
                 generator.set_state(state)
             states.clear()
 
-    def _rewind_or_note(self, generator: _Generator, request: _RequestState) -> None:
+    def _rewind_or_note(self, generator: _SeededDraws, request: _RequestState) -> None:
         states, position = state_of(request, _states_by_position), request.num_tokens
         if position in states:
             generator.set_state(states[position])

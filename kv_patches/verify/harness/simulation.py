@@ -22,7 +22,7 @@ from kv_patches.verify.harness.engine import Setup, free_blocks
 from kv_patches.verify.harness.jobs import Client, Job, job
 from kv_patches.verify.harness.schedulers import Variant
 from kv_patches.verify.harness.server.core import Server, message, unless_the_reset_is_refused
-from kv_patches.verify.harness.server.late_writes import LateWrites
+from kv_patches.verify.harness.server.late_writes import LateDeviceWrites
 from kv_patches.verify.harness.server.loop import LoopServer, Pause
 
 PATIENCE = 80
@@ -60,7 +60,7 @@ class Simulation:
         self._random = random.Random(scenario.seed)
         self._sent = 0
         self.peer = self._connect_peer()
-        self._late_writes = LateWrites(self.peer) if self.setup.late_writes else None
+        self._late_writes = LateDeviceWrites(self.peer) if self.setup.late_writes else None
         self.server.executor.around_step = self._run_step
 
     def _clients_for(self, jobs: Iterable[Job]) -> list[Client]:

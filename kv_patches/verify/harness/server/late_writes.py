@@ -15,7 +15,7 @@ _NEVER_WRITTEN = -2
 """It is not 0, so that the zeroing of a fresh block is a write too."""
 
 
-class LateWrites:
+class LateDeviceWrites:
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
         self._layers = [layer for stage in peer.layers for _, layer in stage]
