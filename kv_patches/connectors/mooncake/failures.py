@@ -239,8 +239,11 @@ def _take_over_failure(
     emptied = {name: copy.copy(pull) for name, pull in pull_metas.items() if name in req_ids}
     for pull in emptied.values():
         pull.local_block_ids = []
-    inner(emptied, req_ids, reason)
+    inner(dict(emptied), req_ids, reason)
     (_asked.get(None) or Unsettled(worker, pull_metas)).settle_as_failed(req_ids, reason)
+    # At the worker's last answer, the connector would fail and count again what is left here.
+    for name in emptied:
+        del pull_metas[name]
 
 
 def _take_over_failures(module: ModuleType) -> None:

@@ -31,14 +31,19 @@ def test_a_worker_has_sockets_for_as_many_pulls_as_on_stock():
 
 
 @pytest.mark.skipif(before("0.30"), reason="the connector has no method for a failed pull")
-def test_a_failed_pull_is_counted_once_in_the_connectors_own_metrics():
+@pytest.mark.parametrize(
+    "answer",
+    [{"err_reqs": ["a"], "err_msg": "no"}, {"status": "ERROR", "err_msg": "no"}],
+    ids=["names the request", "refuses the batch"],
+)
+def test_a_failed_pull_is_counted_once_in_the_connectors_own_metrics(answer):
     decode, prefill = mooncake.DecodeServer(), mooncake.Prefill()
     [worker], [rank] = prefill.workers, decode.ranks
     try:
         decode.add("a", prefill)
         assert decode.run(until=worker.has_message)
         worker.await_pull()
-        worker.answer("ERROR", err_msg="no")
+        worker.answer(**answer)
         assert decode.run(until=lambda: decode.is_idle)
     finally:
         prefill.die()
