@@ -134,6 +134,8 @@ PATCH = rule(
         "this build has only the V2 runner, and fetches its drafts for every grammar": ~releases.HAS_V1_RUNNER
         & defines(f"{releases.OUTPUT}:SchedulerOutput.has_structured_output_spec_decode")
     },
+    # A request that starts again looks up the prefix cache, where stock would have gone on.
+    needs=("scheduler.hybrid-hits",),
     seams=_SEAMS,
     hooks=(
         recurrent_index.HOOK,
