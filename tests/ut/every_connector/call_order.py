@@ -64,7 +64,9 @@ class CallOrder:
         if self._state(request) is State.WITHOUT_BLOCKS:
             _expect(request in self._offers, request, "was admitted with no offer")
             offered, is_async = self._offers.pop(request)
-            engine_declines = offered < self._least_offer or vars(request).get("skip_reading_external_kv")
+            engine_declines = offered < self._least_offer or getattr(
+                request, "skip_reading_external_kv", False
+            )
             is_declined = not num_external_tokens and (self._may_decline or engine_declines)
             given = f"was given {num_external_tokens} of the {offered} tokens on offer"
             _expect(num_external_tokens == offered or is_declined, request, given)

@@ -9,7 +9,7 @@ pytest.importorskip("vllm.utils.hashing")
 if importlib.util.find_spec("vllm_omni"):
     pytest.skip("vllm-omni's connectors are not KV connectors", allow_module_level=True)
 
-from kv_patches.runtime import VLLM, release
+from kv_patches.runtime import ASCEND, VLLM, release
 from kv_patches.runtime.build import Build
 from tests.ut.every_connector.compare import PATCHED, STOCK, STRICT, compare
 from tests.ut.every_connector.table import QUIET, installed_rows
@@ -55,7 +55,11 @@ def test_what_stock_serves_is_served(results, title):
 
 @every
 def test_stock_makes_no_call_that_is_forbidden_to_the_patches(results, title):
-    assert [fault for fault in faults(results[STOCK][title]).values() if "no stock release" in fault] == []
+    calls = [fault for fault in faults(results[STOCK][title]).values() if "no stock release" in fault]
+    if release(ASCEND, "<0.22").holds(Build.installed()):
+        # Its balance scheduler forgets a load that has ended. scheduler.ascend-copies mends that fault.
+        calls = [call for call in calls if "asked for an offer while it had its KV" not in call]
+    assert calls == []
 
 
 @pytest.mark.parametrize("title", ROWS)
