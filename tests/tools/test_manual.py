@@ -39,6 +39,12 @@ def test_a_patch_has_a_reproduction_and_links_only_upstream(patch):
     assert all(re.search(r"/pull/\d+$", link) for link in cures.of(patch))
 
 
+def test_every_patch_says_where_it_departs_from_stock():
+    page = (ROOT / "docs/departures.md").read_text(encoding="utf-8")
+    named = set(re.findall(r"`((?:scheduler|worker|dcp|omni)\.[a-z-]+)`", page))
+    assert named == {patch.name for patch in CATALOGUE.patches}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_within_the_project_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
