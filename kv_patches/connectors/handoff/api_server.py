@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors.handoff.check import HAND_OFF, LISTED, LOAD, REPEAT, REPEATS, SAMPLE, SAMPLES
+from kv_patches.connectors.handoff import check
+from kv_patches.connectors.handoff.check import HAND_OFF, LISTED, REPEAT, REPEATS, SAMPLE, SAMPLES
 from kv_patches.connectors.handoff.fields import Params
 from kv_patches.runtime import Hook, members, own_class, state_of, wrap
 
@@ -47,12 +48,8 @@ class _OutputStates(Protocol):
     request_states: dict[str, object]
 
 
-def _params(sampling: _ExtraArguments | None) -> Any:
+def params_of(sampling: _ExtraArguments | None) -> Any:
     return sampling.extra_args.get(_KEY) if sampling and sampling.extra_args else None
-
-
-def _is_hand_off(params: object) -> bool:
-    return isinstance(params, dict) and bool(params.get(LOAD) or params.get(HAND_OFF))
 
 
 def _with(sampling: _ExtraArguments, params: Params | None) -> _ExtraArguments:
@@ -76,7 +73,7 @@ def _indices(body: _CompletionBody) -> Iterator[int]:
 
 def _note_list(inner: Callable[[], _ExtraArguments], body: _CompletionBody) -> _ExtraArguments:
     sampling = inner()
-    if not _is_hand_off(params := _params(sampling)):
+    if not check.is_hand_off(params := params_of(sampling)):
         return sampling
     prompts = _listed(body.prompt) + _listed(body.prompt_embeds)
     if len(prompts) < 2:
@@ -96,7 +93,7 @@ class _AnswerOfSamples:
     """
 
     def __init__(self, parent: _ParentOfSamples) -> None:
-        self._is_asked = bool(_params(parent.sampling_params).get(HAND_OFF))
+        self._is_asked = bool(params_of(parent.sampling_params).get(HAND_OFF))
         self._params: Params | None = None
         self._early: _Output | None = None
 
@@ -133,8 +130,8 @@ def _note_sample(
 ) -> None:
     """The request goes to the engine core next."""
     sampling = request.sampling_params
-    params = _params(sampling)
-    parent = parent_req if _is_hand_off(params) else None
+    params = params_of(sampling)
+    parent = parent_req if check.is_hand_off(params) else None
     if sampling and parent:
         request.sampling_params = _with(sampling, {**params, SAMPLE: request_index, SAMPLES: parent.n})
     elif sampling and not isinstance(params, dict | None):

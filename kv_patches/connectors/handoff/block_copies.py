@@ -6,16 +6,14 @@ split each of the scheduler's blocks into several. The connectors read and write
 The copy runs on the stream of the forward passes, and has ended when the step's output leaves the rank.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from kv_patches.connectors.load_failures import BY_REQUEST
 from kv_patches.runtime import VLLM, logger, members, release, wrap
 from kv_patches.scheduler.releases import expects
 
 FIELD = "kv_patches_copies"
-"""In a step's metadata: the `Pairs` for each request, and the requests that the workers report."""
+"""In a step's metadata, the `Pairs` for each request. On a worker, True if it makes those copies."""
 CHUNK_BYTES = 1 << 25
 """Blocks pass through memory that the engine has not set aside, so only this much at a time."""
 
@@ -72,6 +70,9 @@ def copy_blocks(caches: Sequence[Any], count: int, pairs: Sequence[tuple[int, in
 
 class BlockCopier:
     def __init__(self, connector: object, layout: _PoolLayout) -> None:
+        from vllm.v1.worker.worker_base import WorkerBase
+
+        setattr(WorkerBase, FIELD, True)
         self._connector, self._layout = connector, layout
         self._caches: list[list[object]] = []
         """By cache group."""
@@ -95,41 +96,33 @@ class BlockCopier:
 
     def _start_step(self, inner: Callable[[object], None], connector_metadata: object) -> None:
         inner(connector_metadata)
-        if work := getattr(connector_metadata, FIELD, None):
-            copies, reported = work
+        if copies := getattr(connector_metadata, FIELD, None):
             try:
                 self._copy(list(copies.values()))
             except Exception:
                 logger.exception("kv-patches: could not copy the loaded KV to requests %r", list(copies))
-                failed = {block for pairs in copies.values() for group in pairs for _, block in group}
-                self._amend("get_block_ids_with_load_errors", lambda blocks: blocks | failed)
-            if reported:
-                self._report(set(reported))
+                self._fail({block for pairs in copies.values() for group in pairs for _, block in group})
 
     def _copy(self, copies: Sequence[Pairs]) -> None:
         for caches, *of_group in zip(self._caches, *copies, strict=True):
             if pairs := [pair for each in of_group for pair in each]:
                 copy_blocks(caches, self._layout.num_blocks, pairs)
 
-    def _report(self, loaded: set[str]) -> None:
-        def with_loaded(results: Any) -> Any:
-            results.finished_recving.update(loaded)
-            return results
-
-        if hasattr(self._connector, "get_transfer_results"):
-            self._amend("get_transfer_results", with_loaded)
-        else:
-            self._amend("get_finished", lambda reports: (reports[0], loaded.union(reports[1] or ())))
-
-    def _amend(self, method: str, change: Callable[[Any], object]) -> None:
-        """Changes what the connector's method returns the next time."""
-
-        def once(inner: Callable[[], object]) -> object:
+    def _fail(self, blocks: set[int]) -> None:
+        def once(inner: Callable[[], set[int]]) -> set[int]:
             with wrapper:
-                return change(inner())
+                return inner() | blocks
 
-        wrapper = contextlib.ExitStack()
-        wrapper.enter_context(wrap(self._connector, method, once))
+        wrapper = wrap(self._connector, "get_block_ids_with_load_errors", once)
+
+
+def can_all_copy(core: Any) -> bool:
+    """Asks an engine core's workers. Another node may lack the package, and would ignore a copy."""
+    parallel = core.vllm_config.parallel_config
+    if not (parallel.use_ray or parallel.nnodes_within_dp > 1):
+        return True
+    # Such a worker can run a builtin too.
+    return all(core.model_executor.collective_rpc(getattr, args=(FIELD, False)))
 
 
 _BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1"
@@ -139,11 +132,10 @@ SEAMS = (
         "register_kv_caches(kv_caches)",
         "bind_connector_metadata(connector_metadata)",
         "get_block_ids_with_load_errors()",
-        "get_finished(finished_req_ids)",
     ),
     *members("vllm.v1.kv_cache_interface:KVCacheConfig", "num_blocks", "kv_cache_groups"),
+    *members("vllm.config.parallel:ParallelConfig", "use_ray", "nnodes_within_dp"),
+    "vllm.v1.executor.abstract:Executor.collective_rpc",
+    "vllm.v1.worker.worker_base:WorkerBase",
 )
-HOOKS = (
-    expects(f"{_BASE}.register_cross_layers_kv_cache", where=release(VLLM, "<0.29")),
-    expects(f"{_BASE}.get_transfer_results", where=BY_REQUEST),
-)
+HOOKS = (expects(f"{_BASE}.register_cross_layers_kv_cache", where=release(VLLM, "<0.29")),)

@@ -30,6 +30,8 @@ REPEAT, REPEATS = "kv_patches_repeat", "kv_patches_repeats"
 """Its notes on each request of a body with several equal prompts: the prompt's index, and their number."""
 LISTED = "kv_patches_listed"
 """Its note on each request of a body with unequal prompts."""
+SERIAL = "serial"
+"""In a fingerprint. It tells a new hand-off from an old one with the same request id and the same blocks."""
 REMEMBERED = 1 << 14
 """How many hand-offs that have ended stay taken."""
 
@@ -124,6 +126,10 @@ class Needs(NamedTuple):
     local_prefill: bool = False
 
 
+def is_hand_off(params: object) -> bool:
+    return isinstance(params, dict) and bool(params.get(LOAD) or params.get(HAND_OFF))
+
+
 def _count(params: Params, note: str) -> int:
     """A client can write a note too."""
     count = params.get(note)
@@ -196,15 +202,18 @@ def misfit(terms: Terms, params: Params, wanted: int, prompt: Callable[[], Promp
     """Rule 3, for a request whose first `wanted` tokens the connector would load."""
     extent, offer = terms.extent(params, wanted), params.get(fingerprint.FIELD)
     offer = offer if terms.pairing is Pairing.BY_ANSWER else None
-    if extent.blocks and (extent.tokens or 0) > wanted and (offer or not params.get(LOAD)):
-        # A prefill leg has gone on past its prompt, or so has the last turn. Blocks are paired from the end.
-        sizes = extent.fitting_sizes(extent.tokens or 0)[-1:]
-        extent = extent._replace(tokens=None, block_sizes=sizes, lookahead=0)
+    covered, theirs = wanted, extent.tokens or 0
+    if extent.blocks and theirs > wanted:
+        # This server computes more of the prompt's end than the other has left out. Or a prefill leg has
+        # gone on past its prompt, or so has the last turn. Blocks are paired from the end.
+        covered = min(theirs, len(prompt().tokens))
+        if covered == theirs or offer or not params.get(LOAD):
+            extent = extent._replace(tokens=None, block_sizes=extent.fitting_sizes(theirs)[-1:], lookahead=0)
     if (reason := extent.misfit(wanted)) or offer is None:
         return reason
     if not fingerprint.of_blocks(fields.block_tables(params[BLOCKS])).items() <= offer.items():
         return f"{BLOCKS} is not what the prefill server gave"
-    return fingerprint.mismatch(offer, fingerprint.needed(prompt(), wanted))
+    return fingerprint.mismatch(offer, fingerprint.needed(prompt(), covered))
 
 
 def name_of(terms: Terms, params: Params) -> Hashable:
@@ -213,7 +222,8 @@ def name_of(terms: Terms, params: Params) -> Hashable:
         return hash(params["transfer_id"])
     tables = map(tuple, fields.block_tables(params[BLOCKS]))
     lease = str(params.get("remote_blocks_expiry_time"))
-    return hash((params["remote_engine_id"], params["remote_request_id"], lease, *tables))
+    serial = (params.get(fingerprint.FIELD) or {}).get(SERIAL)
+    return hash((params["remote_engine_id"], params["remote_request_id"], lease, serial, *tables))
 
 
 class Claims(Generic[Owner]):

@@ -7,6 +7,7 @@ a sibling's.
 
 import contextlib
 import functools
+import uuid
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -135,6 +136,7 @@ class Gate:
             # A decode server that keeps its KV for the next turn has computed its answer too.
             length = request.num_prompt_tokens if hands_off else request.num_computed_tokens
             named = fingerprint.of_blocks(fields.block_tables(answer[check.BLOCKS]))
+            named[check.SERIAL] = uuid.uuid4().hex
             answer[fingerprint.FIELD] = fingerprint.offered(self.prompt(request, length), length) | named
         return holds, answer
 
@@ -186,7 +188,8 @@ class Gate:
         else:
             return
         name = admission.name
-        if not params.get(SAMPLE) and self._claims.take(name, request):
+        # The last turn of a conversation is named only by the sample that hands off.
+        if not (params.get(SAMPLE) and params.get(LOAD)) and self._claims.take(name, request):
             if self.sharing and decision.load is Action.LOAD and params.get(LOAD):
                 admission.shared = SharedLoad(check.readers(params))
                 if admission.shared.missing:
@@ -346,10 +349,14 @@ def _guard_requests() -> None:
     wrap(own_class(request, "Request"), "__init__", _drop_other_types)
 
 
+def _gates_of(scheduler: Any) -> dict[Gate, object]:
+    leaves = releases.leaf_connectors(scheduler.connector)
+    return {gate: connector for connector in leaves for gate in state_of(connector, _gates)}
+
+
 def _on_scheduler(inner: Callable[[], None], scheduler: Any) -> None:
     inner()
-    leaves = releases.leaf_connectors(scheduler.connector)
-    gates = {gate: connector for connector in leaves for gate in state_of(connector, _gates)}
+    gates = _gates_of(scheduler)
 
     def add_request(inner: Callable[[HandedRequest], None], request: HandedRequest) -> None:
         """Before 0.22 a connector hears of a request only when its turn comes."""
@@ -362,6 +369,19 @@ def _on_scheduler(inner: Callable[[], None], scheduler: Any) -> None:
         for gate, connector in gates.items():
             gate.sharing = Sharing(scheduler, connector)
         wrap(scheduler, "add_request", add_request)
+
+
+def _on_core(inner: Callable[[], None], core: Any) -> None:
+    inner()
+    if (gates := _gates_of(core.scheduler)) and not block_copies.can_all_copy(core):
+        logger.warning("kv-patches: a worker is not patched, so only the first of n samples will be loaded")
+        for gate in gates:
+            gate.sharing = None
+
+
+@functools.cache
+def _patch_core(module: ModuleType) -> None:
+    wrap(own_class(module, "EngineCore"), "__init__", _on_core)
 
 
 @functools.cache
@@ -382,6 +402,11 @@ SHARED_HOOKS = (
             *releases.CHILDREN_SEAMS,
             *samples.SEAMS,
         ),
+    ),
+    Hook(
+        "vllm.v1.engine.core",
+        _patch_core,
+        members("EngineCore", "__init__(...)", "model_executor", "scheduler", "vllm_config"),
     ),
     expects(f"{_BASE}:KVConnectorBase_V1.on_new_request", where=release(VLLM, ">=0.22")),
     expects(f"{releases.REQUEST}.abort_immediately", where=release(VLLM, ">=0.21")),

@@ -95,7 +95,7 @@ class _NixlGate(gate.Gate):
         """A hand-off does not give its block size, which may be a fraction of this server's."""
         half: _NixlSchedulerHalf = self._half
         tokens, [table, *others] = params.get("remote_num_tokens") or None, params[BLOCKS]
-        if half._is_hma_required or others:
+        if half._is_hma_required or others or half.vllm_config.model_config.is_attention_free:
             return Extent(tokens)
         parallel, drafts = half.vllm_config.parallel_config, half.vllm_config.speculative_config
         size = (

@@ -1,11 +1,15 @@
-"""Sends the requests that share a hand-off to one data-parallel engine, since only one of them reads it."""
+"""Sends the requests that share a hand-off to one data-parallel engine.
+
+On a decode server only one of them reads it, and the others get a copy. On a prefill server only the last
+hands off, and its lease would run out while another waits in a busier engine.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors.handoff import check
+from kv_patches.connectors.handoff import api_server, check
 from kv_patches.runtime import Hook, members, own_class, state_of, wrap
 
 REMEMBERED = 1 << 10
@@ -47,12 +51,8 @@ def _placed(client: _BalancingClient) -> dict[str, tuple[bytes, int]]:
 def _place(
     inner: Callable[[_PlacedRequest], bytes], client: _BalancingClient, request: _PlacedRequest
 ) -> bytes:
-    extra, transfer = (
-        request.sampling_params and request.sampling_params.extra_args,
-        client.vllm_config.kv_transfer_config,
-    )
-    params = extra and extra.get("kv_transfer_params")
-    if not (isinstance(params, dict) and params.get(check.LOAD) and check.readers(params) > 1):
+    params, transfer = api_server.params_of(request.sampling_params), client.vllm_config.kv_transfer_config
+    if not (check.is_hand_off(params) and check.readers(params) > 1):
         return inner(request)
     if transfer is None or not _is_checked(transfer.kv_connector, transfer.kv_connector_extra_config):
         return inner(request)

@@ -77,10 +77,7 @@ class Sharing:
         """These two go to the scheduler with the next step's output."""
         self._idle_steps = 0
         self._wrappers: ExitStack | None = None
-        parallel = scheduler.vllm_config.parallel_config
-        self._depth = parallel.pipeline_parallel_size + 1
-        # Another node may lack the package, and its workers would ignore a copy.
-        self._needs_reports = bool(parallel.use_ray or parallel.nnodes_within_dp > 1)
+        self._depth = scheduler.vllm_config.parallel_config.pipeline_parallel_size + 1
 
     def expect(self, reader: Sample, load: SharedLoad) -> None:
         self._loads[reader] = load
@@ -169,7 +166,7 @@ class Sharing:
         metadata = inner()
         if self._unsent:
             copies = {request.request_id: pairs for request, pairs in self._unsent.items()}
-            setattr(metadata, block_copies.FIELD, (copies, list(copies) if self._needs_reports else []))
+            setattr(metadata, block_copies.FIELD, copies)
             self._sent, self._unsent = list(self._unsent), {}
         return metadata
 
@@ -186,7 +183,7 @@ class Sharing:
         copied: list[Sample] = []
         if self._in_flight and self._in_flight[0][0] is scheduler_output:
             _, copied = self._in_flight.pop(0)
-            self._ended += [] if self._needs_reports else copied
+            self._ended += copied
         results = inner(scheduler_output, self._with_our_reports(model_runner_output))
         for request in copied:
             COPIED.record("request %r", request.request_id)
@@ -295,6 +292,6 @@ SEAMS = (
     *members(releases.STATUS, _LOADING, "WAITING", "PREEMPTED", "FINISHED_ABORTED", "is_finished"),
     *members("vllm.v1.core.kv_cache_utils:KVCacheBlock", "block_id", "block_hash", "is_null"),
     *members("vllm.v1.outputs:KVConnectorOutput", "finished_recving", "invalid_block_ids"),
-    *members("vllm.config.parallel:ParallelConfig", "pipeline_parallel_size", "use_ray", "nnodes_within_dp"),
+    "vllm.config.parallel:ParallelConfig.pipeline_parallel_size",
     "vllm.v1.core.sched.interface:PauseState.PAUSED_ALL",
 )

@@ -195,7 +195,8 @@ def test_a_request_that_waits_for_blocks_has_its_prompt_read_once(make):
         assert read.call_count == 1
 
 
-def test_nixl_still_loads_the_last_turn_of_a_conversation():
+@pytest.mark.parametrize("n", [1, 2])
+def test_nixl_still_loads_the_last_turn_of_a_conversation(n):
     extra = {"bidirectional_kv_xfer": True, "kv_recompute_threshold": 0}
     with RoutedNixl(replace(SETUP, prefix_caching=False), extra=extra) as pair:
         kept = pair.route({"prompt": prompt(1)}).hand_off
@@ -203,8 +204,8 @@ def test_nixl_still_loads_the_last_turn_of_a_conversation():
             pytest.skip("this release keeps no KV on the decode server")
         second_turn = {"prompt": [*prompt(1), *answers.answer(prompt(1), 4), 5, 6], "max_tokens": 1}
         with pair.counting_prefill(pair.prefill) as chunks:
-            assert pair.finish(pair.post(pair.prefill, second_turn, kept)).outcome == "right"
-        assert chunks == [3]
+            assert pair.finish(pair.post(pair.prefill, {**second_turn, "n": n}, kept)).outcome == "right"
+        assert (min(chunks), pair.taken_blocks()[1]) == (3, 0)
 
 
 @ALONE

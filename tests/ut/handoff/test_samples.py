@@ -1,6 +1,7 @@
 """Several requests with one hand-off: the samples of a body, equal prompts, and a leg that is sent again."""
 
 import inspect
+import pickle
 import random
 from collections import Counter
 from dataclasses import replace
@@ -21,6 +22,7 @@ from kv_patches.verify.harness.handoff.pairs import SETUP
 from kv_patches.verify.harness.mooncake.fleet import LegResult, MooncakeFleet
 from kv_patches.verify.harness.mooncake.ranks import TAKES_PP, TAKES_STATE, CacheShape
 from kv_patches.verify.harness.server import answers
+from kv_patches.verify.harness.server.executor import Executor
 from kv_patches.verify.harness.server.model import Recurrent
 
 pytestmark = pytest.mark.patch("worker.nixl-parameters", "worker.mooncake-parameters")
@@ -173,16 +175,25 @@ def test_a_copy_that_fails_is_a_failed_load():
 
 
 @pytest.mark.parametrize("has_package", [True, False])
-def test_an_engine_on_several_nodes_uses_only_the_copies_that_its_workers_report(has_package):
+def test_an_engine_on_several_nodes_copies_only_if_every_worker_can(has_package):
     from vllm.config import ParallelConfig
+    from vllm.v1.serial_utils import run_method
 
-    with mock.patch.object(ParallelConfig, "use_ray", True):
+    def ask(inner, executor, method, *args, **kwargs):
+        if isinstance(method, str):
+            return inner(method, *args, **kwargs)
+        sent = pickle.dumps(method)
+        assert b"kv_patches" not in sent
+        workers = [executor.ranks[0].worker, executor.ranks[1].worker if has_package else object()]
+        return [run_method(worker, sent, kwargs["args"], {}) for worker in workers]
+
+    with mock.patch.object(ParallelConfig, "use_ray", True), wrap(Executor, "collective_rpc", ask):
         pair = RoutedNixl(replace(UNCACHED, tp=2))
     with pair, pair.counting_prefill() as chunks:
         if not has_package:
             del pair.decode.executor.ranks[1].connector.bind_connector_metadata
-        outcome = pair.route({"prompt": prompt(1), "n": 2}).outcome
-        assert (outcome, chunks) == (("right", [1, 1]) if has_package else ("hangs", [1]))
+        assert pair.route({"prompt": prompt(1), "n": 2}).outcome == "right"
+        assert (sorted(chunks), pair.taken_blocks()) == ([1, 1 if has_package else 10], (0, 0))
 
 
 def test_the_reader_waits_for_a_sample_that_an_idle_scheduler_puts_off():
@@ -288,7 +299,8 @@ def test_a_cache_of_an_unknown_layout_is_not_copied():
 
 
 @pytest.mark.parametrize(("connector", "engines"), [("NixlConnector", 1), ("MoRIIOConnector", 2)])
-def test_the_samples_of_a_hand_off_go_to_one_dp_engine(connector, engines):
+@pytest.mark.parametrize("half", [check.LOAD, check.HAND_OFF])
+def test_the_samples_of_a_hand_off_go_to_one_dp_engine(connector, engines, half):
     from vllm import SamplingParams
     from vllm.v1.engine import EngineCoreRequest
     from vllm.v1.engine.core_client import DPLBAsyncMPClient
@@ -308,10 +320,12 @@ def test_the_samples_of_a_hand_off_go_to_one_dp_engine(connector, engines):
     )
 
     def place(body, index):
-        params = {check.LOAD: True, "remote_request_id": body, check.SAMPLE: index, check.SAMPLES: 3}
+        params = {half: True, check.SAMPLE: index, check.SAMPLES: 3}
+        params["remote_request_id"] = body if half == check.LOAD else None
         unused = ("mm_features", "pooling_params", "lora_request", "cache_salt", "data_parallel_rank")
         request = EngineCoreRequest(
             request_id=f"{index}_{body}",
+            external_req_id=body,
             prompt_token_ids=[1],
             sampling_params=SamplingParams(extra_args={"kv_transfer_params": params}),
             arrival_time=0,

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -9,6 +10,7 @@ pytest.importorskip("vllm.utils.hashing")
 
 from vllm.sampling_params import RequestOutputKind
 
+from kv_patches.connectors.handoff import placement
 from kv_patches.verify.harness.handoff.completions import CompletionCall
 from kv_patches.verify.harness.handoff.mooncake import RoutedMooncake
 from kv_patches.verify.harness.handoff.nixl import TO_PREFILL, RoutedNixl
@@ -23,8 +25,10 @@ BODY = {"prompt": list(range(1, 18)), "n": 3}
 class SpreadPrefill(RoutedNixl):
     """Each sample has a prefill engine to itself, so a test chooses which of them ends next."""
 
-    def __init__(self):
+    def __init__(self, keeps_samples_together=False):
         super().__init__()
+        if not keeps_samples_together:
+            self.enter_context(mock.patch.object(placement, "_CHECKED", ()))
         self.engines = [self.prefill, *(self.fleet.start("kv_producer", SETUP).server for _ in range(2))]
         self.front = api_server(self.engines)
 
@@ -60,6 +64,20 @@ def test_the_first_output_and_the_last_carry_the_hand_off_whichever_sample_ends_
             assert call.outcome == "right"
             assert call.hand_offs[0] and call.hand_offs[0] == call.hand_offs[-1], order
             pair.assert_decoded_from(call.hand_offs[0])
+
+
+def test_the_lease_does_not_run_out_while_a_sample_waits_in_a_busy_engine():
+    with SpreadPrefill(keeps_samples_together=True) as pair:
+        call = pair.ask(RequestOutputKind.FINAL_ONLY)
+        with pair.fleet.nodes[0].frozen():
+            for _ in range(12):
+                pair.fleet.step(60)
+        hand_off = pair.finish(call).hand_off
+        for node in pair.fleet.nodes:
+            pair.fleet.overwrite(node)
+        with pair.counting_prefill() as chunks:
+            decoded = pair.finish(pair.post(pair.decode, {"prompt": BODY["prompt"]}, hand_off))
+        assert (decoded.outcome, chunks) == ("right", [1])
 
 
 @pytest.mark.parametrize("prefix_caching", [True, False])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -14,6 +15,7 @@ from kv_patches.connectors.handoff import gate
 from kv_patches.connectors.nixl.blocks import PATCH as BLOCKS
 from kv_patches.runtime import Intervention
 from kv_patches.runtime.build import Build
+from kv_patches.verify.harness.handoff import completions
 from kv_patches.verify.harness.handoff.nixl import TO_PREFILL, RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP, unchecked
 from kv_patches.verify.harness.nixl.ranks import KEYS_APART
@@ -160,3 +162,30 @@ def test_a_client_that_leaves_during_its_load_is_counted_as_no_fault(steps):
             clean_up(pair, hand_off)
             assert pair.taken_blocks() == (0, 0)
         assert [each.args[0].name for each in counted.call_args_list] == []
+
+
+def test_a_request_id_that_is_used_again_is_loaded_though_it_gets_the_same_blocks():
+    """A client has one X-Request-Id, and the servers have VLLM_DISABLE_REQUEST_ID_RANDOMIZATION."""
+    with (
+        RoutedNixl(replace(UNCACHED, pool=4)) as pair,
+        mock.patch.object(completions, "_numbers", itertools.repeat(7)),
+    ):
+        for _ in range(6):
+            assert decode(pair, prompt(1), pair.hand_off({"prompt": prompt(1)})) == ("right", 1)
+            assert pair.taken_blocks() == (0, 0)
+
+
+@EITHER_PEER
+def test_a_decode_server_that_computes_more_of_the_prompts_end_loads_the_rest(stock):
+    """As with multi-module MTP, if it drafts more tokens than the prefill server."""
+    with RoutedNixl(UNCACHED, stock) as pair:
+        half = pair.decode.scheduler.connector.connector_scheduler
+        if not hasattr(half, "_prefill_backoff"):
+            pytest.skip("in this release, only a recurrent state makes a load stop short")
+        half._prefill_backoff = lambda: 2
+        # Blocks are paired from the end, so the load must reach into the last one.
+        for length, computed in ((11, 2), (12, 2), (13, 13), (14, 14)):
+            hand_off = pair.hand_off({"prompt": prompt(1, length)})
+            assert decode(pair, prompt(1, length), hand_off) == ("right", computed)
+        if not stock:
+            assert decode(pair, prompt(2, 12), pair.hand_off({"prompt": prompt(1, 12)})) == ("right", 12)
