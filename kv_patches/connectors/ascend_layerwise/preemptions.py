@@ -26,6 +26,7 @@ from kv_patches.worker.save_holds import SaveHolds
 LONGEST_WAIT_S = 120.0
 """The engine gives a step up for dead after 300 s, by default."""
 _POLL_S = 0.001
+_PREPARE = "prepare_layerwise_step"
 
 
 class _Chunk(Protocol):
@@ -156,7 +157,9 @@ def _start_step(start: Callable[[_Chunks], None], worker: _WritingWorker, metada
 
 def _apply(module: ModuleType) -> None:
     wrap(own_class(module, WRITER), "__init__", _follow_queue)
-    wrap(own_class(module, WORKER), "start_load_kv", _start_step)
+    # The method that turns the step's block ids into the kernel's. From 0.35, `start_load_kv` comes later.
+    worker = own_class(module, WORKER)
+    wrap(worker, _PREPARE if hasattr(worker, _PREPARE) else "start_load_kv", _start_step)
 
 
 _SCHEDULER_SEAMS = (
@@ -174,7 +177,8 @@ _SCHEDULER_SEAMS = (
 )
 _WORKER_SEAMS = (
     *members(WRITER, "__init__(...)", "send_queue"),
-    *members(WORKER, "start_load_kv(metadata)", "kv_send_layer_thread"),
+    f"{WORKER}.{_PREPARE}(metadata) | {WORKER}.start_load_kv(metadata)",
+    f"{WORKER}.kv_send_layer_thread",
     f"{CONNECTOR}.connector_worker",
     "ReqMeta.local_block_ids",
 )

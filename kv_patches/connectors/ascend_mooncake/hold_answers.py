@@ -28,6 +28,8 @@ REMEMBERED = 4096
 
 class _RequestTracker(Protocol):
     reqs_to_process: set[str]
+    finished_requests: set[str]
+    done_task_lock: threading.Lock
 
 
 class _AnsweringThread(Protocol):
@@ -58,11 +60,11 @@ class _Promises:
     def __init__(self, tracker: _RequestTracker) -> None:
         self._tracker, self._lock = tracker, threading.Lock()
         self._until: dict[tuple[str, str], float] = {}
-        self._withheld: set[str] = set()
 
     def keep(self, request_id: str, token: str) -> bool:
         with self._lock:
-            if is_held := request_id in self._tracker.reqs_to_process or request_id in self._withheld:
+            is_kept = any(kept == request_id for kept, _ in self._until)
+            if is_held := is_kept or request_id in self._tracker.reqs_to_process:
                 self._until[request_id, token] = time.monotonic() + KEEP_S
         return is_held
 
@@ -74,11 +76,13 @@ class _Promises:
     def report(self, take_finished: Callable[[], set[str]]) -> set[str]:
         with self._lock:
             finished = take_finished()
-            if self._until or self._withheld:
-                now, finished = time.monotonic(), finished | self._withheld
+            if self._until:
+                now = time.monotonic()
                 self._until = {key: until for key, until in self._until.items() if until > now}
-                self._withheld = finished & {request_id for request_id, _ in self._until}
-                finished -= self._withheld
+                withheld = finished & {request_id for request_id, _ in self._until}
+                finished -= withheld
+                with self._tracker.done_task_lock:
+                    self._tracker.finished_requests |= withheld
         return finished
 
 
@@ -175,6 +179,8 @@ SEAMS = (
     *members(
         "KVCacheTaskTracker",
         "reqs_to_process",
+        "finished_requests",
+        "done_task_lock",
         "add_not_transfer_request(request_id)",
     ),
     *members("MooncakeAgentMetadata", "te_rpc_port", "kv_caches_base_addr"),

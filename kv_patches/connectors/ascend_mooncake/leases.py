@@ -47,7 +47,6 @@ from kv_patches.runtime import (
     members,
     own_class,
     release,
-    state_of,
     wrap,
 )
 from kv_patches.runtime.signs import ALWAYS
@@ -62,6 +61,7 @@ NOT_HELD = Intervention("reads_of_freed_kv", "Reads that failed because the pref
 _FOLDER = "vllm_ascend.distributed.kv_transfer.kv_p2p"
 _V1, _HYBRID = f"{_FOLDER}.mooncake_connector", f"{_FOLDER}.mooncake_hybrid_connector"
 _HAS_HYBRID = defines(_HYBRID) | release(ASCEND, ">=0.20")
+_FIRST_READ = threading.Lock()
 
 
 class _ReadingThread(Protocol):
@@ -109,7 +109,8 @@ class HoldChecks(Forwarder):
         return self._ranks.setdefault((task["remote_host"], task["remote_handshake_port"]), _PrefillRank())
 
     def run(self, handle: Callable[[_ReadTask], None], req_meta: _ReadTask) -> None:
-        running, token, asked_at = self._running, uuid.uuid4().hex, time.monotonic()
+        running, rank = self._running, self._rank_of(req_meta)
+        token, asked_at = uuid.uuid4().hex, time.monotonic()
         promise = self._ask_to_keep(req_meta, token) if any(req_meta["local_block_ids"]) else None
         running.task, running.promise = req_meta, promise
         running.kept_until = asked_at + (promise.kept_s if promise else 0)
@@ -117,7 +118,8 @@ class HoldChecks(Forwarder):
             handle(req_meta)
         finally:
             # The load has been reported by now, so this adds nothing to the time to the first token.
-            if promise and promise.kept_s:
+            # A rank that has answered only after the read may have made its promise late.
+            if rank.promises and rank.heard_at >= asked_at:
                 with contextlib.suppress(ConnectionError):
                     self.ask(req_meta, PROMPT_S, LET_GO, token)
 
@@ -209,27 +211,23 @@ class HoldChecks(Forwarder):
         raise ConnectionError(f"kv-patches: {path} has not said in {seconds:.0f} s whether it holds the KV")
 
 
-def _check_reads(stock_class: type, inner: Callable[[], None], thread: _ReadingThread) -> None:
-    inner()
+def _handle(
+    stock_class: type, inner: Callable[[_ReadTask], None], thread: _ReadingThread, req_meta: _ReadTask
+) -> None:
     # The connectors that vllm-ascend derives from these read from other memory.
-    if not any(cls.__module__.startswith("vllm_ascend.") for cls in _below(stock_class, type(thread))):
-        thread.engine = state_of(thread, HoldChecks)
-
-
-def _below(base: type, cls: type) -> tuple[type, ...]:
-    return cls.__mro__[: cls.__mro__.index(base)]
-
-
-def _handle(inner: Callable[[_ReadTask], None], thread: _ReadingThread, req_meta: _ReadTask) -> None:
-    if isinstance(thread.engine, HoldChecks):
-        return thread.engine.run(inner, req_meta)
-    return inner(req_meta)
+    subclasses = type(thread).__mro__[: type(thread).__mro__.index(stock_class)]
+    if any(cls.__module__.startswith("vllm_ascend.") for cls in subclasses):
+        return inner(req_meta)
+    # After a device fault, vllm-ascend 0.35 gives the thread a new engine, and the old one must close.
+    with _FIRST_READ:
+        if not isinstance(checks := thread.engine, HoldChecks):
+            checks = thread.engine = HoldChecks(thread)
+    return checks.run(inner, req_meta)
 
 
 def _apply(module: ModuleType) -> None:
     reading = own_class(module, "KVCacheRecvingThread")
-    wrap(reading, "__init__", functools.partial(_check_reads, reading))
-    wrap(reading, "_handle_request", _handle)
+    wrap(reading, "_handle_request", functools.partial(_handle, reading))
     hold_answers.apply(module)
 
 
@@ -237,7 +235,6 @@ def _hook(module: str, when: Sign = ALWAYS) -> Hook:
     seams = (
         *members(
             "KVCacheRecvingThread",
-            "__init__(...)",
             "_handle_request(req_meta)",
             "engine",
             "local_engine_id",

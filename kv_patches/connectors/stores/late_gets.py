@@ -29,6 +29,8 @@ GIVES_UP_S = 60.0
 TRANSFER_FAILED = -800
 """Mooncake's code."""
 _REPEAT_S = 5.0
+_FINISH_AS_FAILED = "_finish_failed_receives"
+"""vllm-ascend 0.35 ends a hybrid model's failed load with it."""
 
 _Columns = Sequence[Sequence[object]]
 """A get's keys, addresses and sizes."""
@@ -56,17 +58,19 @@ class _LateFinishes:
     def __init__(self, thread: threading.Thread) -> None:
         self.waits: list[Callable[[], None]] = []
         wrap(thread, "set_finished_request", self._finish)
+        if hasattr(thread, _FINISH_AS_FAILED):
+            wrap(thread, _FINISH_AS_FAILED, self._finish)
 
-    def _finish(self, finish: Callable[[str], None], req_id: str) -> None:
+    def _finish(self, finish: Callable[[], None]) -> None:
         waits, self.waits = self.waits, []
 
         def finish_late() -> None:
             for wait in waits:
                 wait()
-            finish(req_id)
+            finish()
 
         if not waits:
-            return finish(req_id)
+            return finish()
         return threading.Thread(target=finish_late, name="kv-patches-late-get", daemon=True).start()
 
 

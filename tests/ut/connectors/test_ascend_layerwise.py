@@ -299,6 +299,17 @@ def test_a_step_waits_for_a_queued_write_of_its_blocks_or_else_fails_that_write(
 
 
 @failures
+def test_a_queued_write_holds_its_blocks_by_the_schedulers_ids_and_not_the_kernels(servers):
+    prefill, decode = servers.start("kv_producer"), servers.start("kv_consumer")
+    prefill.worker.kernel_block_size_scale, servers.wire.is_broken = [2], lambda server: True
+    prefill.add("load", PROMPT, decode.ask("load", PROMPT), max_tokens=2)
+    prefill.run(1)
+    [table] = prefill.scheduler.kv_cache_manager.get_block_ids("load" + prefill.suffix)
+    queued = state_of(prefill.worker.kv_send_layer_thread, preemptions._QueuedWrites)
+    assert list(queued.step_blocks.values()) == [set(table)]
+
+
+@failures
 def test_a_write_on_a_stalled_path_never_lands_in_the_next_requests_blocks(servers):
     stalled, sound = servers.start("kv_producer"), servers.start("kv_producer")
     decode = servers.start_with("kv_consumer", Setup(async_scheduling=False, pool=3))

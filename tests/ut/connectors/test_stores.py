@@ -89,6 +89,26 @@ def stall_gets(simulation, monkeypatch, sleep):
     monkeypatch.setattr(late_gets, "time", SimpleNamespace(monotonic=lambda: store.stalled_s, sleep=sleep))
 
 
+@needs_groups
+def test_a_hybrid_models_get_that_times_out_holds_up_its_own_load_and_no_other(monkeypatch):
+    jobs = FIRST, Job("b", TEXT[:11], 1, arrives=8), Job("c", TEXT[:10], 1, arrives=14)
+    with prepare(Store, HYBRID, *jobs, policy="fail", extra=ASYNC_LOADS, ticks=(0,)) as simulation:
+        is_back = threading.Event()
+        stall_gets(simulation, monkeypatch, lambda seconds: is_back.wait(30))
+        while simulation.tick < 13:
+            simulation.step()
+        is_held = "b" in simulation.server.core.scheduler.requests
+        simulation.store.stalled_reads = None
+        while simulation.tick < 24:
+            simulation.step()
+        is_served = simulation.clients[2].done
+        is_back.set()
+        for thread in threading.enumerate():
+            if thread.name == "kv-patches-late-get":
+                thread.join(30)
+        assert (simulation.run().errors, is_served, is_held) == ({"b"}, True, True)
+
+
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
 def test_a_get_that_lands_after_its_timeout_spoils_no_request_and_its_blocks_return(policy, monkeypatch):
     """The last request would run in the load's blocks. The path is still stalled at the first repeat."""

@@ -1,7 +1,9 @@
 """Time and repeated legs, with real bytes through vllm-ascend's MooncakeConnectorV1."""
 
 import random
+import threading
 import time
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,7 +13,7 @@ import zmq
 pytest.importorskip("vllm_ascend")
 
 from kv_patches.connectors.ascend_mooncake import hold_answers, leases
-from kv_patches.runtime import state_of, wrap
+from kv_patches.runtime import Forwarder, state_of, wrap
 from kv_patches.verify.harness.dcp import servers
 from kv_patches.verify.harness.dcp.copy_engine import StalledPath
 from kv_patches.verify.harness.dcp.deployment import deploy
@@ -103,6 +105,47 @@ def test_kv_that_is_kept_for_a_reader_which_has_died_is_freed_when_the_promise_e
         later = time.monotonic() + hold_answers.KEEP_S
         monkeypatch.setattr(hold_answers, "time", SimpleNamespace(monotonic=lambda: later))
         assert rank.report()[0] == {"prefill-1"}
+
+
+def test_a_promise_that_comes_too_late_keeps_no_kv_after_the_read(monkeypatch):
+    """The prefill rank's thread is held up until the read has been made."""
+    has_read = threading.Event()
+    with deploy(MLA, side(1), side(1)) as deployment:
+        assert deployment.transfer(40).faults == []
+        monkeypatch.setattr(leases, "PROMPT_S", 0.2)
+        promises = state_of(
+            deployment.prefill.ranks[0].worker.kv_send_thread.task_tracker, hold_answers._Promises
+        )
+        wrap(promises, "keep", lambda keep: has_read.wait(30) and keep())
+        after_each_copy(deployment, lambda: monkeypatch.setattr(leases, "PROMPT_S", 30) or has_read.set())
+        assert deployment.transfer(40).faults == []
+
+
+def test_a_second_reader_is_served_between_the_firsts_done_signal_and_its_letting_go():
+    """Stock has two ranks of a hybrid model's request read one prefill rank, and the first releases it."""
+    with deploy(MLA, side(1), side(1)) as deployment:
+        thread, answers = deployment.decode.ranks[0].worker.kv_recv_thread, []
+
+        def read_again(signal):
+            signal()
+            for kind in hold_answers.KEEP, hold_answers.LET_GO:
+                answers.append(thread.engine.ask(thread.engine._running.task, 30, kind, "second"))
+
+        wrap(thread, "_send_done_recv_signal", read_again)
+        assert deployment.transfer(40).faults == []
+        assert answers[0].is_held
+
+
+def test_an_engine_that_is_replaced_after_a_device_fault_closes_and_the_new_ones_reads_are_checked():
+    """vllm-ascend 0.35's recovery sets the thread's engine. An engine closes with its last reference."""
+    with deploy(MLA, side(1), side(1)) as deployment:
+        worker, first = deployment.decode.ranks[0].worker, {}
+        worker.kv_recv_thread.engine = Forwarder(deployment.transport)
+        old = weakref.ref(worker.kv_recv_thread.engine)
+        assert deployment.transfer(40, edit_params=first.update).faults == []
+        worker.kv_recv_thread.engine = deployment.transport
+        assert old() is None
+        assert is_load_error(load(deployment, first))
 
 
 @pytest.mark.parametrize("skew", [-3600, 3600])

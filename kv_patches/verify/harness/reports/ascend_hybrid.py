@@ -11,7 +11,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm_ascend.distributed.kv_transfer.kv_p2p import mooncake_hybrid_connector as module
 
 from kv_patches.connectors.ascend_mooncake.leases import HoldChecks
-from kv_patches.runtime import state_of
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.reports.decoder import Decoder, only_rank, remote_parameters
 
@@ -69,7 +68,8 @@ def _meet_prefill(thread: Any, prefill_tp: int) -> None:
     for name in learnt.keys() & vars(thread).keys():
         getattr(thread, name)["prefill"] = dict.fromkeys(range(PORT, PORT + prefill_tp), learnt[name])
     thread._send_done_recv_signal = lambda *_: None
-    vars(state_of(thread, HoldChecks))["ask"] = lambda *_: None  # As a stock prefill rank answers.
+    thread.engine = HoldChecks(thread)
+    vars(thread.engine)["ask"] = lambda *_: None  # As a stock prefill rank answers.
 
 
 def metadata_of(request_id: str, groups: list[list[int]]) -> Any:
