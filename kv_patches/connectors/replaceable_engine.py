@@ -21,6 +21,11 @@ _LENDING_METHODS = ("get_engine", "get_engine_ptr")
 """A store that has borrowed the engine keeps it open."""
 
 
+def can_close(protocol: str) -> bool:
+    """Whether closing an engine stops the writes that go through it."""
+    return protocol in _CLOSABLE_PROTOCOLS and not os.environ.keys() & _NVLINK_VARIABLES
+
+
 class _OpenEngine:
     def __init__(self, engine: Any) -> None:
         self.engine = engine
@@ -75,7 +80,7 @@ class ReplaceableEngine:
 
     def initialize(self, hostname: str, metadata_server: str, protocol: str, *others: object) -> Any:
         self._arguments, self.protocol = (hostname, metadata_server, protocol, *others), protocol
-        self.can_be_replaced = protocol in _CLOSABLE_PROTOCOLS and not os.environ.keys() & _NVLINK_VARIABLES
+        self.can_be_replaced = can_close(protocol)
         return self._current.engine.initialize(*self._arguments)
 
     def batch_register_memory(self, addresses: Sequence[int], lengths: Sequence[int]) -> int:

@@ -40,11 +40,14 @@ class PoolEntry(NamedTuple):
 
 class TransferEngineConnector(Protocol):
     engine: object
+    host: str
     rpc_port: int
+    device_name: str
     protocol: str
     can_put: bool
     pool: object
     base_ptr: int
+    pool_size: int
     allocator: object
     zmq_ctx: Any
     _closed: bool

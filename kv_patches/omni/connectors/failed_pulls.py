@@ -8,7 +8,8 @@ holds the buffer, and a thread waits for the sender, for as long as it stays con
   failed write. The buffer is freed.
 - It reports another error, or the connection or the connector closes: Mooncake does not cancel a
   write that it has given up on, so the buffer is freed once `write_paths` has closed the write's path.
-  Where that cannot be done, it is freed after LINGER_S, by when the transport's own timeouts have passed.
+  That is tried every LINGER_S. On a transport whose paths cannot be closed the buffer is freed after
+  LINGER_S, by when the transport's own timeouts have passed. Otherwise one outage would take the whole pool.
 
 A sender with a held buffer must answer a query before it is offered another, so one that has
 stalled cannot drain the pool.
@@ -103,8 +104,9 @@ class FailedPulls:
             """The argument keeps the memory mapped, even after the connector closes."""
             with contextlib.closing(connection):
                 over = self._write_is_over(connection, message, reply)
-            if not (over or self._paths.close(pull.remote_port)):
+            while not (over or self._paths.close(pull.remote_port)):
                 _linger()
+                over = not self._paths.can_be_closed
             with self._lock:
                 self._held_by_sender -= Counter([connection.address])
             self._blocks.end(offset)

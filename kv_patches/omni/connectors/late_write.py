@@ -59,6 +59,7 @@ PATCH = Patch(
                 *blocks_in_use.SEAMS,
                 f"{TE}._get_req_socket(zmq_addr, timeout_ms)",
                 *members(TE, "__init__(config)", "pool", "engine", "rpc_port", "_closed"),
+                *members(TE, "host", "protocol", "device_name", "pool_size"),
                 "TransferEngine",
                 "MooncakeAgentMetadata.remote_port",
                 "MooncakeAgentMetadata.request_id",

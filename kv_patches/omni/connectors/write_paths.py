@@ -2,6 +2,8 @@
 
 A pull names the port of the engine that its sender writes through. Later pulls name a new engine. Once the
 earlier ones have ended the old engine is closed, and nothing lands through it any more.
+
+A connector that also sends keeps its engine for its own writes, and opens another for its pulls.
 """
 
 import contextlib
@@ -10,7 +12,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 
-from kv_patches.connectors.replaceable_engine import ReplaceableEngine
+from kv_patches.connectors.replaceable_engine import ReplaceableEngine, can_close
 from kv_patches.omni.connectors.engine_names import TransferEngineConnector
 from kv_patches.runtime import logger
 
@@ -26,13 +28,34 @@ class ReceivingEngine(ReplaceableEngine):
         return self.batch_unregister_memory([address])
 
 
+def _engine_for_pulls(connector: TransferEngineConnector) -> ReceivingEngine | None:
+    """None if the pulls go through an engine that cannot be replaced."""
+    if isinstance(connector.engine, ReceivingEngine):
+        return connector.engine
+    if not can_close(connector.protocol):
+        return None
+    # `type` would give that of a proxy.
+    engine = ReceivingEngine(connector.engine.__class__)
+    if engine.initialize(
+        connector.host, "P2PHANDSHAKE", connector.protocol, connector.device_name
+    ) or engine.register_memory(connector.base_ptr, connector.pool_size):
+        logger.warning("kv-patches: a second transfer engine does not start, so pulls use the sender's own")
+        return None
+    return engine
+
+
 class WritePaths:
     def __init__(self, connector: TransferEngineConnector) -> None:
         self._connector = weakref.ref(connector)
         self._changed, self._replacing = threading.Condition(), threading.Lock()
         self._pulls: Counter[int] = Counter()
         self._closed: set[int] = set()
-        self._port = connector.rpc_port
+        self._engine = _engine_for_pulls(connector)
+        self._port: int = self._engine.get_rpc_port() if self._engine else connector.rpc_port
+
+    @property
+    def can_be_closed(self) -> bool:
+        return self._engine is not None and self._engine.can_be_replaced
 
     @contextlib.contextmanager
     def open(self) -> Iterator[int]:
@@ -58,12 +81,14 @@ class WritePaths:
             return port in self._closed
 
     def _replace(self, connector: TransferEngineConnector) -> None:
-        engine, old = connector.engine, self._port
-        if not (isinstance(engine, ReceivingEngine) and engine.can_be_replaced):
+        engine, old = self._engine, self._port
+        if not (engine and engine.can_be_replaced):
             return
-        connector.rpc_port = engine.replace()
+        new = engine.replace()
+        if engine is connector.engine:
+            connector.rpc_port = new
         with self._changed:
-            self._port = connector.rpc_port
+            self._port = new
             self._changed.wait_for(lambda: not self._pulls[old])
         engine.close_old()
         self._closed.add(old)

@@ -60,9 +60,12 @@ class Pipeline:
 
     def abort(self, *request_ids: str) -> None:
         """As when the client disconnects."""
+        asyncio.run(self.start_abort(*request_ids))
+
+    async def start_abort(self, *request_ids: str) -> None:
         message: Any = {"request_ids": list(request_ids)}
         if HAS_POOLS:
             from vllm_omni.engine.messages import AbortRequestMessage
 
             message = AbortRequestMessage(**message)
-        asyncio.run(self.orchestrator._handle_abort(message))
+        await self.orchestrator._handle_abort(message)

@@ -63,8 +63,9 @@ def test_dead_and_frozen_senders_cost_only_their_own_pulls(patched):
     receiver.call("close")
 
 
-def test_a_sender_that_dies_in_mid_pull_ends_the_wait_and_gives_the_buffer_back(patched):
-    sender, receiver = engine_peer(patched, "sender"), engine_peer(patched, "receiver")
+@pytest.mark.parametrize("role", ["receiver", "sender"])
+def test_a_sender_that_dies_in_mid_pull_ends_the_wait_and_gives_the_buffer_back(patched, role):
+    sender, receiver = engine_peer(patched, "sender"), engine_peer(patched, role)
     connect(sender, receiver)
     _, _, metadata = sender.put("key", b"payload")
     sender.freeze()
@@ -75,6 +76,8 @@ def test_a_sender_that_dies_in_mid_pull_ends_the_wait_and_gives_the_buffer_back(
     assert receiver.finish() is None
     assert settles(receiver.pool_in_use, 0) == 0
     connect(engine_peer(patched, "sender"), receiver)
+    if role == "sender":
+        connect(receiver, engine_peer(patched, "receiver"))
 
 
 def has_unread_request(sender):

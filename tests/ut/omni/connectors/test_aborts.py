@@ -1,3 +1,4 @@
+import asyncio
 import subprocess
 import sys
 import threading
@@ -14,7 +15,7 @@ from vllm_omni.core.sched import omni_ar_scheduler
 from vllm_omni.distributed.omni_connectors.transfer_adapter import chunk_transfer_adapter
 from vllm_omni.request import OmniRequest
 
-from kv_patches.omni.connectors import aborts
+from kv_patches.omni.connectors import abort_notices, aborts
 from kv_patches.runtime.build import Build
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.omni_connector_stage import Pipeline, StageClient
@@ -177,6 +178,33 @@ def test_a_diffusion_stage_that_sends_is_told_too(rig, sender):
     pipeline.abort(rig.tag)
     assert sender.unread() == 0
     assert not last.collective_rpc_async.called
+
+
+@pytest.mark.parametrize("then", ["read", "left", "id reused"])
+def test_a_diffusion_stage_that_has_the_request_still_finds_its_payload(
+    rig, sender, stage, then, monkeypatch
+):
+    """Its worker cannot be interrupted, and would wait 30 s for the payload while other requests queue."""
+    pipeline = Pipeline(stage, mock.AsyncMock(stage_type="diffusion", final_output=False))
+    pipeline.admit(rig.tag)
+    pipeline.orchestrator.request_states[rig.tag].stage_submit_ts.update({0: 1.0, 1: 2.0})
+    monkeypatch.setattr(abort_notices, "RECEIVE_S", 0.01)
+    key = f"omni_0_to_1_kv_cache_{rig.tag}"
+
+    async def story():
+        await pipeline.start_abort(rig.tag)
+        sender.put(*EDGE, key, {"a": 1})
+        if then == "read":
+            receiver = rig.receiver() if hasattr(sender, "pool") else rig.shared_memory()
+            address = {"source_host": "127.0.0.1", "source_port": vars(sender).get("zmq_port")}
+            assert received(receiver.get(*EDGE, key, address)) == {"a": 1}
+        elif then == "id reused":
+            pipeline.admit(rig.tag)
+        while abort_notices._calls:
+            await asyncio.sleep(0.001)
+
+    asyncio.run(story())
+    assert eventually(lambda: sender.unread() == (then == "id reused"), 2)
 
 
 def test_only_the_latest_aborts_are_remembered():

@@ -12,6 +12,7 @@ pytest.importorskip("vllm_omni")
 from kv_patches.omni.connectors import connections, failed_pulls
 from kv_patches.verify.harness.omni_connectors import (
     EDGE,
+    ScriptedEngine,
     address_of,
     engine_module,
     eventually,
@@ -48,17 +49,21 @@ def test_a_timed_out_buffer_is_held_until_the_sender_is_done(rig):
     assert eventually(lambda: pool_in_use(receiver) == 0)
 
 
-def test_a_write_that_lands_after_its_error_finds_its_path_closed_and_other_pulls_go_on(rig, monkeypatch):
+@pytest.mark.parametrize("role", ["receiver", "sender"])
+def test_a_write_that_lands_after_its_error_finds_its_path_closed_and_other_pulls_go_on(
+    rig, monkeypatch, role
+):
+    """A middle stage that streams chunks gets and puts through one connector, whose role is `sender`."""
     monkeypatch.setattr(failed_pulls, "LINGER_S", 0)
-    stalled, slow, receiver = rig.sender(), rig.sender(), rig.receiver()
+    stalled, slow, receiver = rig.sender(), rig.sender(), getattr(rig, role)()
     time_out_in_mid_write(stalled, receiver)
     slow.engine.may_write.clear()
-    metadata, results, old_port = offer(slow, "slow", b"s" * BLOCK), [], receiver.rpc_port
+    metadata, results, opened = offer(slow, "slow", b"s" * BLOCK), [], max(ScriptedEngine._open)
     pulling = in_thread(lambda: results.append(pull(receiver, "slow", metadata)))
     assert slow.engine.writing.wait(10)
     stalled.engine.result = -1
     stalled.engine.may_write.set()
-    assert eventually(lambda: receiver.rpc_port != old_port or pool_in_use(receiver) == BLOCK)
+    assert eventually(lambda: max(ScriptedEngine._open) > opened or pool_in_use(receiver) == BLOCK)
     slow.engine.may_write.set()
     pulling.join(10)
     assert results == [b"s" * BLOCK]
@@ -66,6 +71,25 @@ def test_a_write_that_lands_after_its_error_finds_its_path_closed_and_other_pull
     buffer, _ = receiver.get(*EDGE, "next", offer(slow, "next", b"n" * BLOCK))
     stalled.engine.late.pop()()
     assert buffer.to_bytes() == b"n" * BLOCK
+    if role == "sender":
+        assert pull(rig.receiver(), "onward", offer(receiver, "onward", b"payload")) == b"payload"
+
+
+def test_a_buffer_is_held_until_a_second_engine_starts(rig, monkeypatch):
+    sender, receiver, held = rig.sender(), rig.receiver(), []
+    time_out_in_mid_write(sender, receiver)
+    monkeypatch.setattr(ScriptedEngine, "initialize", lambda *_: -1 if len(held) < 2 else 0)
+    monkeypatch.setattr(failed_pulls, "_linger", lambda: held.append(pool_in_use(receiver)))
+    sender.engine.result = -1
+    sender.engine.may_write.set()
+    assert eventually(lambda: pool_in_use(receiver) == 0)
+    assert (held, sender.engine.late.pop()()) == ([BLOCK, BLOCK], -1)
+
+
+def test_a_sender_whose_engine_for_pulls_does_not_start_pulls_through_its_own(rig, monkeypatch):
+    sender, middle = rig.sender(), rig.sender()
+    monkeypatch.setattr(ScriptedEngine, "initialize", lambda *_: -1)
+    assert pull(middle, "key", offer(sender, "key", b"payload")) == b"payload"
 
 
 def test_a_busy_sender_with_a_held_buffer_has_the_pulls_whole_time_to_answer(rig):
