@@ -14,6 +14,9 @@ Rules:
 3. A request that fails takes no other with it.
 4. The pull of a request that has ended is withdrawn, which a patched prefill worker answers at once.
 5. A pull that has not been sent follows its worker to a new address (`peers`).
+
+From 0.36 the worker of `MooncakePullConnector` inherits some of these methods. It reports its own failures,
+and its connector would not pass ours on, so it is left as it is.
 """
 
 import asyncio
@@ -45,6 +48,10 @@ from kv_patches.runtime import (
 
 MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 WORKER = "MooncakeConnectorWorker"
+_READING_WORKER = (
+    MODULE.replace("mooncake_connector", "mooncake_pull_connector"),
+    "MooncakePullConnectorWorker",
+)
 LIFE_CHECK_S = 5
 """How often a worker whose write has failed is checked for having died."""
 
@@ -77,6 +84,11 @@ def block_groups(pull: PullMeta) -> list[list[int]]:
     """0.18 has one flat list."""
     blocks = pull.local_block_ids
     return cast(list[list[int]], [blocks] if blocks and isinstance(blocks[0], int) else blocks)
+
+
+def reads_by_itself(worker: object) -> bool:
+    """Whether it is a worker of `MooncakePullConnector`, with which no prefill worker writes."""
+    return bool(abandoned_loads.instances_in(worker, *_READING_WORKER))
 
 
 class Unsettled:
@@ -191,8 +203,11 @@ def _read_answer(
     unsettled = _asked.get(None) or Unsettled(worker, pull_metas)
     unsettled.settle_as_failed(response.err_reqs or (), repr(response.err_msg))
     # A 0.18 worker names a request among those that it has sent, even after it has refused it.
-    response.ok_reqs = [name for name in response.ok_reqs or () if unsettled.pulls.pop(name, None)]
+    response.ok_reqs = [name for name in response.ok_reqs or () if name in unsettled.pulls]
+    # The connector may yet fail one of them, as 0.36 does if a layerwise answer leaves out a layer.
     inner(response, pull_metas)
+    for name in response.ok_reqs:
+        unsettled.pulls.pop(name, None)
 
 
 def _start_pulls(
@@ -204,14 +219,22 @@ def _start_pulls(
     try:
         inner(remote_engine_id, pull_metas)
     except Exception as error:
+        if reads_by_itself(worker):
+            raise
         # Such as TP sizes that do not pair. Nobody reads the result of the task that this runs in.
         _fail_unasked(worker, pull_metas, repr(error))
 
 
 async def _find_engine(
-    inner: object, worker: DecodeWorker, remote_engine_id: str, pull_metas: PullMetas
+    inner: Callable[[str, PullMetas], Awaitable[None]],
+    worker: DecodeWorker,
+    remote_engine_id: str,
+    pull_metas: PullMetas,
 ) -> None:
     """Replaces the connector's method, which asks only at the first request's address."""
+    if reads_by_itself(worker):
+        await inner(remote_engine_id, pull_metas)
+        return
     addresses = list(dict.fromkeys(pull.remote_bootstrap_addr for pull in pull_metas.values()))
     if await state_of(worker, PrefillServers).find(remote_engine_id, addresses):
         worker.receive_kv(remote_engine_id, pull_metas)
@@ -236,14 +259,16 @@ def _take_over_failure(
     reason: str,
 ) -> None:
     """The connector still logs and counts it. It reports and finishes no pull that has no blocks."""
-    emptied = {name: copy.copy(pull) for name, pull in pull_metas.items() if name in req_ids}
+    if reads_by_itself(worker):
+        inner(pull_metas, req_ids, reason)
+        return
+    unsettled = _asked.get(None) or Unsettled(worker, pull_metas)
+    # They leave `pull_metas`, or the connector could settle them a second time.
+    emptied = {name: copy.copy(pull_metas.pop(name)) for name in pull_metas.keys() & req_ids}
     for pull in emptied.values():
         pull.local_block_ids = []
-    inner(dict(emptied), req_ids, reason)
-    (_asked.get(None) or Unsettled(worker, pull_metas)).settle_as_failed(req_ids, reason)
-    # At the worker's last answer, the connector would fail and count again what is left here.
-    for name in emptied:
-        del pull_metas[name]
+    inner(emptied, req_ids, reason)
+    unsettled.settle_as_failed(req_ids, reason)
 
 
 def _take_over_failures(module: ModuleType) -> None:

@@ -28,6 +28,8 @@ SOCKETS_PER_PULL = 4
 """Its own, both ends of its monitor, and the connector's monitor."""
 LOOK_UP_S = 5
 """How often the bootstrap server is asked for a worker whose address neither answers nor refuses."""
+REFUSED_S = 3
+"""How long a pull that has not been sent outlasts refusals, as from a sidecar that is restarting."""
 
 _OPTIONS = {
     # A frozen worker accepts the connection, and completes the handshake when it wakes.
@@ -145,6 +147,8 @@ class PullSocket:
 
     async def _watch(self, pull: bytes) -> str:
         """Sends the pull. Returns, with the reason, if it cannot be sent or the worker has died."""
+        now = asyncio.get_running_loop().time
+        patient_until = now() + REFUSED_S
         while True:
             message = parse_monitor_message(await self._events.recv_multipart())
             event = message["event"]
@@ -157,7 +161,8 @@ class PullSocket:
                     self._errands.append(asyncio.create_task(self._withdraw(pull)))
                 continue
             if not self._sent:
-                if (not self._retries or await is_refused(self._address)) and not await self._follow():
+                is_lost = (not self._retries or await is_refused(self._address)) and not await self._follow()
+                if is_lost and not (self._retries and now() < patient_until):
                     return f"{self._address} cannot be reached"
             elif event == zmq.EVENT_DISCONNECTED:
                 # An answer that came just before is read first.

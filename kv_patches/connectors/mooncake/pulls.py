@@ -23,7 +23,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from kv_patches.connectors.mooncake import prefill_legs
-from kv_patches.connectors.mooncake.failures import PullResponse
+from kv_patches.connectors.mooncake.failures import PullResponse, reads_by_itself
 from kv_patches.connectors.mooncake.held_requests import HeldRequests, HoldingWorker, SendNews
 from kv_patches.connectors.mooncake.pull_fields import MODULE, WITHDRAWN, WORKER, Encoder, add_field
 from kv_patches.runtime import (
@@ -49,7 +49,6 @@ RETRY_S = 3.0
 """How long a pull waits for another prefill request, in place of one that was aborted or has expired."""
 BACKLOG_S = 55.0
 """A stock worker starts a pull's timeout only at its turn, and a decode rank waits 60 s past the timeout."""
-_READ_MODULE = MODULE.replace("mooncake_connector", "mooncake_pull_connector")
 
 Blocks = list[int] | list[list[int]]
 
@@ -249,7 +248,7 @@ async def _take(
 
 def _has_another_protocol(worker: SendingWorker) -> bool:
     """From 0.36 a worker may push layer by layer, or let the decode rank read."""
-    return getattr(worker, "_layerwise", False) or type(worker).__module__ == _READ_MODULE
+    return getattr(worker, "_layerwise", False) or reads_by_itself(worker)
 
 
 async def _listen(module: ModuleType, inner: Callable[[], Awaitable[None]], worker: SendingWorker) -> None:

@@ -18,6 +18,9 @@ from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, End
 
 pytestmark = pytest.mark.patch("worker.mooncake-failures")
 not_flat = pytest.mark.skipif(mooncake.FLAT_BLOCKS, reason="0.18 has one group, and one worker for each rank")
+from_0_36 = pytest.mark.skipif(
+    not hasattr(mooncake.module, "MooncakeBaseConnector"), reason="this release has one Mooncake protocol"
+)
 any_policy = pytest.mark.parametrize(
     ("policy", "ending"), [("fail", Ending.ERROR), ("recompute", Ending.RECOMPUTED)]
 )
@@ -62,11 +65,14 @@ class Link:
     """The network before a prefill worker. While it is not open, the kernel alone accepts connections."""
 
     def __init__(self, worker):
-        self._listener = socket.create_server(("127.0.0.1", 0))
         self._target = ("127.0.0.1", int(worker.address.rpartition(":")[2]))
-        worker.address = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
-        self._ends = []
-        self.open = threading.Event()
+        self._port, self._ends, self.open = 0, [], threading.Event()
+        self.listen()
+        worker.address = f"tcp://127.0.0.1:{self._port}"
+
+    def listen(self):
+        self._listener = socket.create_server(("127.0.0.1", self._port))
+        self._port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
@@ -249,6 +255,19 @@ def test_a_worker_that_is_frozen_for_longer_than_a_handshake_may_take_is_waited_
     assert pair.drained() == {"a": Ending.RESUMED}
 
 
+@pytest.mark.skipif(hasattr(mooncake.module, "_lost_peer_monitor"), reason="stock gives up at a refusal")
+def test_a_pull_outlasts_a_sidecar_that_refuses_connections_while_it_restarts(servers):
+    pair = servers(linked=True)
+    pair.link.close()
+    pair.add("a", pair.prefill)
+    assert not pair.run(until=lambda: pair.endings["a"] is not Ending.WAITS, limit_s=1)
+    pair.link.listen()
+    pair.link.open.set()
+    pair.pull_at(pair.worker)
+    pair.worker.answer(ok_reqs=["a"])
+    assert pair.drained() == {"a": Ending.RESUMED}
+
+
 def test_a_pull_that_times_out_before_it_is_sent_is_never_sent(servers):
     pair = servers(linked=True)
     with mooncake.shortest_timeout():
@@ -298,6 +317,31 @@ def test_a_prefill_server_that_was_dead_before_its_first_pull_fails_the_request(
     pair.prefill.die()
     pair.add("a", pair.prefill)
     assert pair.drained() == {"a": Ending.ERROR}
+
+
+@from_0_36
+@any_policy
+@any_model
+def test_the_pull_connector_still_fails_a_load_whose_server_is_not_found(servers, policy, ending, windows):
+    pair = servers(windows, policy, mooncake.CONSUMER | {"kv_connector": "MooncakePullConnector"})
+    pair.add("a", pair.prefill, remote_engine_id="another")
+    assert pair.drained() == {"a": ending}
+
+
+@from_0_36
+@any_policy
+def test_a_layerwise_answer_that_leaves_out_a_layer_fails_its_load(request, servers, policy, ending):
+    layerwise = mooncake.CONSUMER | {"kv_connector_extra_config": {"transfer_mode": "layerwise"}}
+    pair = servers(policy=policy, connector=layerwise)
+    worker = pair.ranks[0].connector_worker
+    request.addfinalizer(worker.shutdown)  # At the interpreter's exit it would wait for ever.
+    layers = list(worker.kv_cache_config.transfer_group_index_by_layer)
+    worker._layer_index_by_name = dict.fromkeys(layers, 0)  # As when the cache is registered.
+    for request_id, covered in (("a", layers[1:]), ("b", layers)):
+        pair.ask(request_id)
+        pair.worker.answer(ok_reqs=[request_id], covered_layers=covered)
+        pair.drained()
+    assert pair.endings == {"a": ending, "b": Ending.RESUMED}
 
 
 def test_a_prefill_server_that_comes_back_on_other_ports_is_found(servers):

@@ -7,7 +7,7 @@ import pytest
 pytest.importorskip("vllm.distributed.kv_transfer.kv_connector.v1.mooncake")
 
 from kv_patches.connectors.mooncake.peers import REGISTERING_S
-from kv_patches.connectors.mooncake.pull_socket import LOOK_UP_S
+from kv_patches.connectors.mooncake.pull_socket import LOOK_UP_S, REFUSED_S
 from kv_patches.connectors.mooncake.pulls import RETRY_S
 from kv_patches.verify.harness.mooncake.fleet import TIMEOUT_S, LegResult, MooncakeFleet, prompt
 from kv_patches.verify.harness.mooncake.ranks import TAKES_UNEQUAL_TP
@@ -214,7 +214,7 @@ def test_a_restarted_server_is_not_pulled_from_before_all_its_workers_have_regis
     old, decode = fleet.start("kv_producer", tp=2), fleet.start("kv_consumer")
     assert fleet.through(old, decode, 1) is RIGHT
     old.kill()
-    assert fleet.result(decode.decode("while down", prompt(2), old)) is ERROR
+    assert fleet.result(decode.decode("while down", prompt(2), old), 2 * REFUSED_S) is ERROR
     new = fleet.restart(old, keeps_id=True)
     workers = fleet.network.bootstrap_servers[new.port].workers[0].worker_addr
     late = workers.pop(1)
