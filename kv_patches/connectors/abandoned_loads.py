@@ -122,10 +122,8 @@ def _pass_failures_at_once(
 
 def instances_in(connector: object, module: str, name: str) -> list[object]:
     """Of the connector class `name`, alone or under any `MultiConnector`."""
-    if any((cls.__module__, cls.__name__) == (module, name) for cls in type(connector).__mro__):
-        return [connector]
-    children = getattr(connector, "_connectors", ())
-    return [found for child in children for found in instances_in(child, module, name)]
+    leaves = releases.leaf_connectors(connector)
+    return [leaf for leaf in leaves if releases.is_instance(leaf, f"{module}:{name}")]
 
 
 def early_failures(module: str, when: Sign = ALWAYS) -> Hook:

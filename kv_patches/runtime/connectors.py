@@ -150,6 +150,12 @@ def owning(module: str) -> KnownConnector | None:
     return max(owners, key=lambda owner: owner[0])[1] if owners else None
 
 
+def children_of(connector: object) -> list[object]:
+    """Those of a `MultiConnector`. A connector from another package may keep anything under that name."""
+    kept = getattr(connector, "_connectors", None)
+    return [each for each in kept if hasattr(each, "build_connector_meta")] if isinstance(kept, list) else []
+
+
 def called(word: str) -> list[KnownConnector]:
     """By a word or a name, in any case and with any punctuation."""
     return [each for each in CONNECTORS if _letters(word) in map(_letters, (*each.words, *each.names))]

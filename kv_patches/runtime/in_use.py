@@ -64,5 +64,5 @@ def _kinds(connector: Any) -> Iterator[KnownConnector | None]:
     yield from (connectors.owning(cls.__module__) for cls in type(connector).__mro__)
     with contextlib.suppress(AttributeError):
         yield connectors.declared(connector._kv_transfer_config.kv_connector, VLLM)
-    for child in getattr(connector, "_connectors", ()):
+    for child in connectors.children_of(connector):
         yield from _kinds(child)

@@ -127,7 +127,7 @@ class Adapter:
             may_fail_requests = may_fail_requests or self.sat_out or self.turn_ends
         if follows_steps or may_fail_requests or self.sessions or self.sat_out:
             wrap(scheduler, "schedule", self._schedule)
-        if follows_steps or may_fail_requests or self.ownership:
+        if follows_steps or may_fail_requests or self.ownership or self.turn_ends:
             wrap(scheduler, "update_from_output", self._update_from_output)
         if self.progress or self.parking or rules["scheduler.unwritten-blocks"]:
             wrap(scheduler, "_preempt_request", self._preempt_request)
@@ -165,6 +165,8 @@ class Adapter:
     def _schedule(
         self, schedule: Callable[..., SchedulerOutput], *args: Any, **kwargs: Any
     ) -> SchedulerOutput:
+        if self.errors.pending:  # A session can fail as its next input arrives, and must then be in no step.
+            self.errors.end_pending()
         progress, restarts = self.progress, self.restarts
         loads = self.load_order if self.load_order and self.load_order.has_work() else None
         shortage = self.shortage if self.shortage and self.shortage.is_possible() else None
@@ -267,6 +269,8 @@ class Adapter:
         fates = self.stale.just_landed = self.flight.land(batch)
         if self.failed_loads:
             self.failed_loads.landing = batch
+        if self.turn_ends:
+            self.turn_ends.landing = output
         if self.ownership and self.ownership.holds.by_request:
             self.ownership.end_extractions(output)
         if self.logprobs and self.logprobs.undelivered:
@@ -281,6 +285,8 @@ class Adapter:
         if self.failed_loads:
             # Freed a step later, a batch would no longer be in the CPU's cache.
             del self.failed_loads.landing
+        if self.turn_ends:
+            del self.turn_ends.landing
         if self.errors.pending or self.errors.undelivered:
             self.errors.end_pending()
             results = self.errors.deliver(results)

@@ -74,12 +74,17 @@ class _DroppedSamples:
         return result
 
     def _start_turn(self, generator: _SeededDraws, session: _RequestState, new: NewRequestData) -> None:
-        """A step may have sampled past the last turn. That turn ended at the first token not computed."""
-        if len(new.prompt_token_ids or ()) > session.num_prompt_tokens:
-            states = state_of(session, _states_by_position)
-            if (state := states.get(new.num_computed_tokens + 1)) is not None:
-                generator.set_state(state)
-            states.clear()
+        """A step may have sampled past the last turn. That turn ended at the first token not computed.
+
+        vllm-omni can replace a session's prompt, and then samples other tokens at the same positions.
+        """
+        if self._stages > 1 and len(new.prompt_token_ids or ()) == session.num_prompt_tokens:
+            return  # It is no turn, but a request that resumes as a new one.
+        states = state_of(session, _states_by_position)
+        goes_on = new.num_computed_tokens >= session.num_prompt_tokens
+        if goes_on and (state := states.get(new.num_computed_tokens + 1)) is not None:
+            generator.set_state(state)
+        states.clear()
 
     def _rewind_or_note(self, generator: _SeededDraws, request: _RequestState) -> None:
         states, position = state_of(request, _states_by_position), request.num_tokens

@@ -232,7 +232,7 @@ class FailedLoads:
         if not self._has_every_block(request):
             return False
         has_no_sample = self._can_rewind and not self._flight.carries(request.request_id)
-        if proved.may_decline_all(scheduler) or scheduler.vllm_config.model_config.runner_type == "pooling":
+        if proved.may_decline_all(scheduler):
             return has_no_sample and request.num_computed_tokens <= valid_tokens
         # A restart could fail it or load it again, so it also goes back from the middle of its prefill.
         return has_no_sample or (releases.uses_v1_runner(scheduler) and request.is_prefill_chunk)

@@ -53,6 +53,7 @@ class _LoadedFirst:
 class LoadOrder:
     SEAMS = (
         *waiting.Unloading.SEAMS,
+        *waiting.HOLDING_SEAMS,
         *releases.BLOCK_COUNT_SEAMS,
         f"Scheduler.{releases.SELECT_QUEUE}() | Scheduler.kv_holding_waiting",
         "Scheduler._update_waiting_for_remote_kv(request)",
@@ -72,6 +73,7 @@ class LoadOrder:
         """Loaded requests that the scheduler has taken note of, but found no room for."""
         self._loaded_before_pass: set[Request] = set()
         self._refused: Request | None = None
+        self._free_at_refusal = 0
 
     def has_work(self) -> bool:
         scheduler = self._scheduler
@@ -132,7 +134,7 @@ class LoadOrder:
             self._reserved_for.add(request)
             blocks = allocate(request, *args, **kwargs)
         if blocks is None:
-            self._refused = request
+            self._refused, self._free_at_refusal = request, self._free_blocks()
         return blocks
 
     def _has_room(self, request: Request, computed: int, hit: KVCacheBlocks) -> bool:
@@ -145,15 +147,20 @@ class LoadOrder:
             releases.blocks_needed(scheduler, r, r.num_computed_tokens, r.num_tokens) for r in loads
         )
         needed = releases.blocks_needed(scheduler, request, computed, request.num_tokens, hit=hit)
-        return needed + reserved <= scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        return needed + reserved <= self._free_blocks()
+
+    def _free_blocks(self) -> int:
+        return self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
 
     def _make_room(self, refused: Request) -> None:
         scheduler, loaded = self._scheduler, self._loaded()
-        requests = scheduler.requests.values()
-        if any(r.is_finished() or (r.status.name == _LOADING and r not in loaded) for r in requests):
-            return  # The end of a transfer may yet free some blocks.
         others = [request for request in releases.load_queue(scheduler) if request in loaded - {refused}]
-        if not others:
+        # A connector can also return blocks at the end of the pass, as it builds its metadata.
+        if (
+            not others
+            or self._free_blocks() > self._free_at_refusal
+            or waiting.transfer_holds_blocks(scheduler)
+        ):
             return
         # One whose load failed has nothing to lose, and one that cannot be computed here would fail.
         objection = state_of(scheduler, LocalPrefill).objection

@@ -43,6 +43,7 @@ class Block(Protocol):
     block_id: int
     block_hash: bytes | None
     is_null: bool
+    ref_cnt: int
 
     def reset_hash(self) -> None: ...
 

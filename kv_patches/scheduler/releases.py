@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Collection, Iterable, Sequence
 
-from kv_patches.runtime import VLLM, Hook, Sign, defines, mentions, release
+from kv_patches.runtime import VLLM, Hook, Sign, connectors, defines, mentions, release
 from kv_patches.scheduler.protocols import (
     Block,
     CachedRequestData,
@@ -181,11 +181,6 @@ def window_groups(scheduler: Scheduler) -> dict[int, CacheGroupManager]:
     return {at: group for at, group in groups if group.get_num_skipped_tokens(scheduler.max_model_len)}
 
 
-def windows_run_ahead(scheduler: Scheduler, request: Request) -> bool:
-    """Up to 0.25 a window moves on with the tokens in flight."""
-    return "num_in_flight_tokens" not in vars(request) and bool(window_groups(scheduler))
-
-
 def deferred_by_engine(scheduler: Scheduler) -> list[Sequence[Block]]:
     """From 0.24. `worker.preemption-storm` declares the seam."""
     return [blocks for _, blocks in vars(scheduler).get("deferred_frees", ())]
@@ -302,7 +297,7 @@ def leaf_connectors(connector: object | None) -> list[object]:
     """The connector, or the children of a `MultiConnector`."""
     if connector is None:
         return []
-    children = vars(connector).get("_connectors")
+    children = connectors.children_of(connector)
     return [leaf for child in children for leaf in leaf_connectors(child)] if children else [connector]
 
 

@@ -7,7 +7,7 @@ from kv_patches.runtime import VLLM, Intervention, logger, members, mentions
 from kv_patches.scheduler import recurrent_index, releases, stale_output, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
-from kv_patches.scheduler.protocols import Request, Scheduler
+from kv_patches.scheduler.protocols import ModelRunnerOutput, Request, Scheduler
 from kv_patches.scheduler.releases import REQUEST, SCHEDULER
 
 UNLOADED = Intervention(
@@ -39,6 +39,8 @@ class TurnEnds:
         self, scheduler: Scheduler, stale: stale_output.StaleOutputs, unloading: waiting.Unloading
     ) -> None:
         self._scheduler, self._stale, self._unloading = scheduler, stale, unloading
+        self.landing: ModelRunnerOutput
+        """The output that the scheduler is taking in."""
         self._past_their_turn: WeakSet[Request] = WeakSet()
 
     def handle_stop(self, handle: Callable[[Request], bool], request: Request) -> bool:
@@ -51,12 +53,23 @@ class TurnEnds:
         return handle(request)
 
     def _cache_is_past_the_turn(self, request: Request) -> bool:
-        """A recurrent state cannot be rewound, and after drafts it is not where a prefill looks for it."""
-        scheduler, config = self._scheduler, self._scheduler.vllm_config
-        ran_ahead = request.num_computed_tokens >= request.num_tokens
-        if config.model_config.is_hybrid:
-            return ran_ahead or (config.speculative_config is not None and request.num_output_tokens > 1)
-        return ran_ahead and releases.windows_run_ahead(scheduler, request)
+        """A recurrent state cannot be rewound, and an accepted draft leaves it where no prefill looks.
+
+        Up to 0.25 a window moves on with the tokens in flight, and can drop a block that the turn needs.
+        """
+        scheduler = self._scheduler
+        if scheduler.vllm_config.model_config.is_hybrid:
+            sampled = dict(zip(self.landing.req_ids, self.landing.sampled_token_ids or (), strict=False))
+            accepted_a_draft = len(sampled.get(request.request_id, ())) > 1
+            return accepted_a_draft or request.num_computed_tokens >= request.num_tokens
+        tables = scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
+        return any(
+            block.is_null
+            for at, group in releases.window_groups(scheduler).items()
+            for block in tables[at][
+                group.get_num_skipped_tokens(request.num_tokens - 1) // group.block_size :
+            ]
+        )
 
     def start_turn(self, session: Request) -> None:
         if session in self._past_their_turn and _can_compute_again(self._scheduler):
@@ -83,24 +96,15 @@ class QueuedSessions:
         self._has_sessions = _can_compute_again(self._scheduler)
 
     def unload_queued(self) -> None:
-        if not self._has_sessions or self._may_move_by_itself():
-            return
-        for session in reversed(self._scheduler.requests.values()):
-            if session.resumable and session.status.name == "WAITING" and session.num_computed_tokens:
-                UNLOADED.record("session %r gave up its blocks", session.request_id)
-                self._unloading.take_blocks(session)
-                return
-
-    def _may_move_by_itself(self) -> bool:
         scheduler = self._scheduler
-        if self._flight.steps or scheduler.pause_state.name != "UNPAUSED":
-            return True
-        loaded = scheduler.finished_recving_kv_req_ids
-        # A finished request is still known while a transfer holds its blocks.
-        return any(
-            request.is_finished() or (request.status.name == "WAITING_FOR_REMOTE_KVS" and name not in loaded)
-            for name, request in scheduler.requests.items()
-        )
+        if not self._has_sessions or self._flight.steps or scheduler.pause_state.name != "UNPAUSED":
+            return
+        for session in reversed(scheduler.requests.values()):
+            if session.resumable and session.status.name == "WAITING" and session.num_computed_tokens:
+                if not waiting.transfer_holds_blocks(scheduler):
+                    UNLOADED.record("session %r gave up its blocks", session.request_id)
+                    self._unloading.take_blocks(session)
+                return
 
 
 def _remembers_blocks(connector: object | None) -> bool:
@@ -143,6 +147,9 @@ STREAMING_INPUT_PATCH = rule(
         *stale_output.DROPPING_SEAMS,
         *_SEAMS,
         *releases.WINDOW_SEAMS,
+        *members(releases.RUNNER_OUTPUT, "req_ids", "sampled_token_ids"),
+        f"{releases.MANAGER}.get_blocks(request_id)",
+        "vllm.v1.core.kv_cache_utils:KVCacheBlock.is_null",
         "Scheduler._handle_stopped_request(request)",
         "vllm.config.model:ModelConfig.is_hybrid",
     ),
@@ -154,10 +161,6 @@ QUEUED_SESSION_PATCH = rule(
     symptom="A server with streaming-input sessions stops for good, with nothing running",
     upstream=("https://github.com/vllm-project/vllm/pull/28973",),
     tested=VLLM.tested(">=0.18"),
-    seams=(
-        *_SEAMS,
-        *members("Scheduler", "pause_state", "finished_recving_kv_req_ids"),
-        *members(releases.STATUS, "WAITING", "WAITING_FOR_REMOTE_KVS"),
-    ),
+    seams=(*_SEAMS, *waiting.HOLDING_SEAMS, "Scheduler.pause_state", f"{releases.STATUS}.WAITING"),
     hooks=(*releases.WAITING_HOOKS, *releases.CHUNK_HOOKS, recurrent_index.HOOK),
 )

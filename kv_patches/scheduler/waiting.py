@@ -26,6 +26,7 @@ from kv_patches.runtime import (
 from kv_patches.scheduler import proved, releases
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
+from kv_patches.scheduler.held_transfers import blocks_left_behind
 from kv_patches.scheduler.protocols import OutputsByClient, Request, Scheduler, SchedulerOutput
 from kv_patches.scheduler.request_errors import RequestErrors
 
@@ -118,6 +119,34 @@ class Unloading:
         if num_external_tokens and request in self.without_load:
             self._later_loads[request] = self._later_loads.get(request, 0) + 1
         return admit(request, blocks, num_external_tokens)
+
+
+HOLDING_SEAMS = (
+    "Scheduler.finished_recving_kv_req_ids",
+    f"{releases.STATUS}.WAITING_FOR_REMOTE_KVS",
+    f"{releases.MANAGER}.get_blocks(request_id)",
+    f"{releases.POOL}.blocks",
+    *members("vllm.v1.core.kv_cache_utils:KVCacheBlock", "ref_cnt", "is_null"),
+)
+
+
+def transfer_holds_blocks(scheduler: Scheduler) -> bool:
+    """Whether the end of a transfer may yet free some blocks, so that a server at rest is in no deadlock."""
+    requests, manager = scheduler.requests, scheduler.kv_cache_manager
+    loading = requests.keys() - scheduler.finished_recving_kv_req_ids
+    # A finished request is still known while a transfer holds its blocks.
+    if any(each.is_finished() for each in requests.values()) or any(
+        requests[name].status.name == "WAITING_FOR_REMOTE_KVS" for name in loading
+    ):
+        return True
+    # Stores and offloading connectors take their own references on the blocks that they save.
+    lists = (
+        *(group for name in requests for group in manager.get_blocks(name).blocks),
+        *releases.deferred_by_engine(scheduler),
+        *state_of(scheduler, blocks_left_behind).values(),  # Their writer may never end.
+    )
+    known = {id(block) for blocks in lists for block in blocks}
+    return any(b.ref_cnt and not b.is_null and id(b) not in known for b in manager.block_pool.blocks)
 
 
 SKIPPING_SEAMS = (f"{releases.REQUEST}.max_tokens", f"{releases.REQUEST}.num_output_placeholders")

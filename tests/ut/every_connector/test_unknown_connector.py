@@ -6,12 +6,14 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
+from kv_patches.runtime import wrap
 from kv_patches.scheduler import proved
 from kv_patches.scheduler.waiting import MOST_LOADS
 from kv_patches.verify import Fault
-from kv_patches.verify.harness.engine import HAS_V1_RUNNER, Setup
+from kv_patches.verify.harness.engine import HAS_V1_RUNNER, Setup, make_scheduler
 from kv_patches.verify.harness.jobs import job
-from kv_patches.verify.harness.peer import Load, Transfers
+from kv_patches.verify.harness.peer import Load, Transfers, transfer
+from kv_patches.verify.harness.server.answers import VOCABULARY
 from kv_patches.verify.harness.simulation import Scenario
 from tests.ut.every_connector.strict import StrictConnector, StrictSimulation
 
@@ -73,3 +75,50 @@ def test_the_strict_connector_fails_on_what_only_a_proved_one_may_get(monkeypatc
     monkeypatch.setattr(proved, table, {StrictConnector.__module__})
     with pytest.raises(Fault, match=complaint):
         run(Setup(v2_runner=True), job("a", 12, 4, Transfers(load)))
+
+
+@with_v1
+def test_an_embedding_goes_back_in_its_prefill_and_is_not_loaded_for_ever():
+    done = run(Setup(pooling=True, token_budget=8), job("a", 40, None, Transfers(ALWAYS_FAILS)))
+    assert (done.preemptions, len(done.peer.failed)) == (0, 1)
+
+
+@pytest.mark.parametrize("kept", [None, 2, ["a host"], {"a host": 1}], ids=str)
+def test_it_may_keep_anything_under_the_name_of_multi_connectors_children(kept):
+    own = {"kv_connector": "StrictConnector", "kv_connector_module_path": StrictConnector.__module__}
+    with wrap(
+        StrictConnector, "__init__", lambda init, self: (init(), vars(self).update(_connectors=kept))[0]
+    ):
+        assert make_scheduler(Setup(transfer=transfer() | own)).connector._connectors is kept
+
+
+STOPS_AT_ONCE = job("a", 5, 4, later_chunks=((1, 2, 3, 4, 5, 6, 7),), stops=tuple(range(VOCABULARY)))
+
+
+@pytest.mark.patch("scheduler.streaming-input")
+def test_a_session_goes_on_while_its_window_has_every_block_of_the_turn():
+    assert not run(Setup(windows=(32,)), STOPS_AT_ONCE).errors
+
+
+@with_v1
+@pytest.mark.patch("scheduler.streaming-input")
+def test_a_hybrid_session_goes_on_if_its_last_step_accepted_no_draft():
+    setup = Setup(recurrent=True, draft_tokens=1, async_scheduling=False)
+    assert not run(setup, job("a3", 5, 4, later_chunks=((1, 2, 3), (4, 5)))).errors
+
+
+@with_v1
+@pytest.mark.patch("scheduler.streaming-input")
+def test_a_session_that_fails_as_its_next_input_arrives_is_in_no_step():
+    """That step would put blocks in the prefix cache that were computed from a wrong state."""
+    served = StrictSimulation(Scenario(Setup(recurrent=True, prefix_caching=True), (STOPS_AT_ONCE,)))
+
+    def schedule(inner):
+        batch = inner()
+        assert batch.num_scheduled_tokens.keys() <= served.scheduler.requests.keys()
+        return batch
+
+    wrap(served.scheduler, "schedule", schedule)
+    for _ in range(20):
+        served.step()
+    assert served.errors == {"a"}

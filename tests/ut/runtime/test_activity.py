@@ -41,7 +41,7 @@ from {CONNECTORS}.factory import KVConnectorFactory
 
 def of(module):
     engines = type("Connector", (), dict(__module__="{CONNECTORS}.v1." + module))
-    return type("Vendors", (engines,), {{}})()
+    return type("Vendors", (engines,), dict(build_connector_meta=None))()
 
 stages, first, *children = sys.argv[1:]
 connector = of(first)

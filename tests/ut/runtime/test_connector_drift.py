@@ -38,7 +38,7 @@ from {CONNECTORS}.factory import KVConnectorFactory
 
 def build(module, *children):
     connector = importlib.import_module("{CONNECTORS}.v1." + module).Connector()
-    connector._connectors = list(map(build, children))
+    connector._connectors, connector.build_connector_meta = list(map(build, children)), None
     if module == "moved":
         connector._kv_transfer_config = SimpleNamespace(kv_connector="MooncakeConnector")
     return connector

@@ -7,7 +7,7 @@ import pytest
 pytest.importorskip("vllm.utils.hashing")
 
 from kv_patches.runtime import wrap
-from kv_patches.verify.harness import peer
+from kv_patches.verify.harness import peer, schedulers
 from kv_patches.verify.harness.engine import HAS_V1_RUNNER, Setup
 from kv_patches.verify.harness.jobs import Sampling, job
 from kv_patches.verify.harness.peer import Load, Transfers
@@ -114,3 +114,21 @@ def test_an_image_that_a_failed_load_covered_is_encoded(mrope):
 def test_no_other_adapter_takes_the_place_of_a_request_that_waits_for_its_token():
     jobs = job("a", 4, 8, adapter=1), job("b", 4, 8, adapter=2, arrives=3)
     assert simulate(Setup(pp=2, max_loras=1), *jobs, resets=(2,)).preemptions
+
+
+def test_a_seeded_session_whose_prompt_vllm_omni_replaces_draws_anew_in_each_turn():
+    if not (omni := schedulers.variants().get("vllm-omni autoregressive")):
+        pytest.skip("needs vllm-omni")
+
+    def stream(is_async):
+        session = job("a", 0, 1, prompt=(1, 2, 3), later_chunks=((1, 2, 3),) * 6, sampling=SEEDED)
+        run = prepare(omni(Setup(async_scheduling=is_async)), session)
+        if not (replace_prompt := getattr(run.scheduler, "_replace_streaming_session", None)):
+            pytest.skip("this vllm-omni only extends a prompt")
+        wrap(run.scheduler, "_update_request_as_session", lambda extend, *args: replace_prompt(*args))
+        for _ in range(60):
+            run.step()
+        return run.clients[0].stream
+
+    assert len(set(drawn := stream(is_async=True))) > 1
+    assert drawn == stream(is_async=False)

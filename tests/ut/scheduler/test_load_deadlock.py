@@ -2,11 +2,12 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
+from kv_patches.runtime import wrap
 from kv_patches.scheduler.load_deadlock import GIVEN_UP
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.peer import Load, Transfers
-from kv_patches.verify.harness.simulation import simulate
+from kv_patches.verify.harness.simulation import prepare, simulate
 
 pytestmark = pytest.mark.patch("worker.load-deadlock")
 
@@ -37,3 +38,24 @@ def test_loads_that_leave_no_room_for_lookahead_slots_all_end():
     run = simulate(Setup(pool=4, draft_tokens=2), *(job(name, 8, 1, Transfers(Load(8))) for name in "ab"))
     # The newest releases keep room for the slots, and so start one load at a time.
     assert GIVEN_UP.count == before + (not hasattr(run.scheduler, "_spec_decode_step_blocks"))
+
+
+def test_loads_wait_for_blocks_that_a_store_has_taken_its_own_references_on():
+    loads = (job(name, 12, 1, Transfers(Load(8, ticks=(14,)))) for name in "ab")
+    run = prepare(Setup(pool=8, async_scheduling=False), job("saved", 4, 12), *loads)
+    pool, being_saved = run.scheduler.kv_cache_manager.block_pool, []
+
+    def start_save(finish, request, block_ids):
+        if request.request_id == "saved":
+            being_saved.extend(pool.blocks[block] for block in block_ids[0])
+            pool.touch(being_saved)
+        return finish(request, block_ids)
+
+    def end_save(build):
+        if run.tick == 24:
+            pool.free_blocks(being_saved)
+        return build()
+
+    wrap(run.scheduler.connector, "request_finished_all_groups", start_save)
+    wrap(run.scheduler.connector, "build_connector_meta", end_save)
+    assert run.run().loaded == {"a": 8, "b": 8}
