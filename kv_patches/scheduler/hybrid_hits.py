@@ -7,7 +7,7 @@ attention layers' hit with a state that is empty.
 Rule: a hit goes beyond what every group has only for a request that loads its prompt from a prefill
 server, and only if the full-attention groups have all of it.
 
-`hybrid_loads.py` has two more rules, for earlier releases and also for models with a sliding window.
+`hybrid_loads.py` has three more rules for earlier releases. One is also for models with a sliding window.
 """
 
 from collections.abc import Callable, Sequence
@@ -146,7 +146,7 @@ PATCH = Patch(
     symptom="With prefix caching and any connector, a hybrid model gives wrong tokens",
     upstream=(
         *releases.links("issues", 46453, 50454, 43884),
-        *map(Cure, releases.links("pull", 48425, 44409)),
+        *map(Cure, releases.links("pull", 48425, 44409, 48481)),
     ),
     engine=VLLM,
     offered=">=0.18",
@@ -155,6 +155,7 @@ PATCH = Patch(
         "this build takes a hit that every cache group has, unless a load brings the rest": _TAKES_COMMON_HITS
         & ~hybrid_loads.LOADS_GROUP_BY_GROUP
         & ~hybrid_loads.RUNS_PAST_BLOCK_ENDS
+        & ~releases.ZEROES_LOADED_BLOCKS
     },
     hooks=(
         Hook(releases.MODULE, _apply, _SEAMS, when=~_TAKES_COMMON_HITS),

@@ -4,6 +4,9 @@
    free block of the next group's hit. So every group's hit leaves the free queue first.
 2. Up to 0.25, with `--mamba-cache-mode align`, a chunk that starts within a block can run past its end. That
    block keeps the state from the chunk's start, and is cached as that of its end. So the chunk stops there.
+3. Up to 0.25, the step that starts an async load also zeroes its blocks, and on a device the zeroing can
+   come second. So the blocks that such a load fills are not zeroed. If it fails they are freed, and zeroed
+   when they are next given out.
 """
 
 from collections.abc import Callable, Sequence
@@ -66,6 +69,52 @@ def _stop_at_block_ends(scheduler: Scheduler) -> None:
         wrap(scheduler, "_mamba_block_aligned_split", split)
 
 
+def _fills_last_block(scheduler: Scheduler, request: Request) -> bool:
+    """vllm-ascend's connectors can leave its end unwritten, where an old recurrent state reads as NaN."""
+    params, size = request.kv_transfer_params, scheduler.vllm_config.cache_config.block_size
+    if isinstance(params, dict) and params.get("remote_block_size") not in (None, size):
+        return False
+    loader = releases.loader_of(scheduler.connector, request.request_id)
+    return not releases.is_kind(loader, "MooncakeLayerwiseConnector")
+
+
+def _zero_no_loaded_block(scheduler: Scheduler) -> None:
+    manager = scheduler.kv_cache_manager
+    loads: dict[str, range] = {}
+    """The tokens that each request of this pass loads."""
+
+    def note(
+        inner: Callable[[str, Sequence[Sequence[Block]], int, int], None],
+        request_id: str,
+        new_computed_blocks: Sequence[Sequence[Block]],
+        num_local_computed_tokens: int,
+        num_external_computed_tokens: int,
+    ) -> None:
+        inner(request_id, new_computed_blocks, num_local_computed_tokens, num_external_computed_tokens)
+        if num_external_computed_tokens:
+            end = num_local_computed_tokens + num_external_computed_tokens
+            loads[request_id] = range(num_local_computed_tokens, end)
+
+    def take(inner: Callable[[], list[int]]) -> list[int]:
+        new, filled = inner(), set[int]()
+        while loads:
+            request_id, tokens = loads.popitem()
+            request = scheduler.requests.get(request_id)
+            if request is None or request.status.name != "WAITING_FOR_REMOTE_KVS":
+                continue
+            is_whole = _fills_last_block(scheduler, request)
+            for table, size in zip(manager.get_block_ids(request_id), sizes, strict=True):
+                end = -(-tokens.stop // size) if is_whole else tokens.stop // size
+                filled.update(table[tokens.start // size : end])
+        return [block for block in new if block not in filled] if filled else new
+
+    if scheduler.connector is not None and vars(scheduler)["needs_kv_cache_zeroing"]:
+        activity.mark(NAME)
+        sizes = releases.block_sizes(scheduler)
+        wrap(manager.coordinator, "allocate_new_computed_blocks", note)
+        wrap(manager, "take_new_block_ids", take)
+
+
 def _for_each_scheduler(start: Callable[[Scheduler], None]) -> Callable[[ModuleType], None]:
     def build(init: Callable[[], None], scheduler: Scheduler) -> None:
         init()
@@ -104,5 +153,20 @@ HOOKS = (
             "num_external_computed_tokens, ...)",
         ),
         when=RUNS_PAST_BLOCK_ENDS,
+    ),
+    Hook(
+        releases.MODULE,
+        _for_each_scheduler(_zero_no_loaded_block),
+        (
+            *releases.BLOCK_SIZE_SEAMS,
+            *releases.CHILDREN_SEAMS,
+            *members("Scheduler", "__init__(...)", "connector", "requests", "needs_kv_cache_zeroing"),
+            *members(releases.MANAGER, "take_new_block_ids()", "get_block_ids(request_id)"),
+            f"{releases.REQUEST}.kv_transfer_params",
+            f"{releases.STATUS}.WAITING_FOR_REMOTE_KVS",
+            f"{_ALLOCATE}(request_id, new_computed_blocks, num_local_computed_tokens, "
+            "num_external_computed_tokens)",
+        ),
+        when=releases.ZEROES_LOADED_BLOCKS,
     ),
 )

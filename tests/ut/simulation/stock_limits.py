@@ -63,8 +63,6 @@ def within(setup):
     # The scheduler forgets the adapter of a request that waits for its output, or for the encoder.
     if setup.max_loras and (setup.encoder_cache or (setup.pp > 1 and (v2 or not is_async))):
         setup = replace(setup, max_loras=2)
-    if setup.recurrent and before("0.26"):  # A step zeroes the blocks into which it starts a load.
-        setup = replace(setup, late_writes=False)
     if v2 and setup.pooling and setup.pp > 1 and before("0.35"):
         setup = replace(setup, **WHOLE_PROMPTS)
     if setup.encoder_cache and setup.draft_tokens and before("0.24"):  # The drafter reads past the chunk.
