@@ -27,6 +27,7 @@ HOMES = {
     "scheduler.omni-deferred-frees": (OMNI, "scheduler.deferred_frees:OMNI_PATCH"),
     "worker.block-ownership": (VLLM, "scheduler.block_ownership"),
     "worker.deferred-free": (VLLM, "scheduler.deferred_frees"),
+    "worker.producer-deferred-free": (VLLM, "scheduler.deferred_frees:PRODUCER_PATCH"),
     "worker.window-deferred-free": (VLLM, "scheduler.deferred_frees:WINDOW_PATCH"),
     "worker.ascend-deferred-free": (ASCEND, "scheduler.deferred_frees:ASCEND_PATCH"),
     "worker.preemption-storm": (VLLM, "scheduler.deferred_frees:STORM_PATCH"),

@@ -16,7 +16,7 @@ from kv_patches.runtime import activity, state_of, wrap
 from kv_patches.scheduler import local_prefill, proved, releases, runner_state, sessions, skipped_adapters
 from kv_patches.scheduler.attach import ENABLED
 from kv_patches.scheduler.block_ownership import POLLING, BlockOwnership
-from kv_patches.scheduler.deferred_frees import DeferredFrees, Shortage
+from kv_patches.scheduler.deferred_frees import PRODUCER_RULE, DeferredFrees, Shortage, producer_loads
 from kv_patches.scheduler.failed_loads import FailedLoads
 from kv_patches.scheduler.flight import Fate, Flight
 from kv_patches.scheduler.held_transfers import HeldTransfers
@@ -56,7 +56,9 @@ def rules_for(scheduler: Scheduler) -> dict[str, bool]:
     """For each rule, whether it is enabled and this server can have its fault."""
     config, overlap, connector = scheduler.vllm_config, steps_overlap(scheduler), scheduler.connector
     transfers = connector is not None
-    loads_race_steps = overlap and transfers and config.kv_transfer_config.is_kv_consumer
+    on_consumer = overlap and transfers and config.kv_transfer_config.is_kv_consumer
+    on_producer = overlap and transfers and not on_consumer and producer_loads(scheduler)
+    loads_race_steps = on_consumer or on_producer
     can_have_fault: dict[str, Callable[[], bool]] = {
         "scheduler.stale-output": lambda: overlap,
         "scheduler.kv-delivery": lambda: overlap and (transfers or releases.is_omni_stage(scheduler)),
@@ -74,9 +76,10 @@ def rules_for(scheduler: Scheduler) -> dict[str, bool]:
         "scheduler.runner-state": lambda: is_async_pipeline(scheduler) or has_drafts_in_one_stage(scheduler),
         "worker.block-ownership": lambda: transfers,
         POLLING: lambda: transfers,
-        "worker.deferred-free": lambda: loads_race_steps,
+        "worker.deferred-free": lambda: on_consumer,
+        PRODUCER_RULE: lambda: on_producer and not releases.defers_frees(scheduler),
         "worker.window-deferred-free": lambda: loads_race_steps and bool(releases.window_groups(scheduler)),
-        "worker.preemption-storm": lambda: loads_race_steps,
+        "worker.preemption-storm": lambda: on_consumer,
         "worker.failed-loads": lambda: transfers,
         "worker.load-deadlock": lambda: transfers,
         RESERVING: lambda: transfers,
@@ -111,9 +114,12 @@ class Adapter:
         self.failed_loads = on("worker.failed-loads", FailedLoads, flight, stale, unloading, restarts)
         self.load_order = on("worker.load-deadlock", LoadOrder, flight, unloading, rules[RESERVING])
         self.prefills = on(local_prefill.RULE, state_of, local_prefill.LocalPrefill)
-        # The other two rules that defer frees bring this one.
-        self.frees = on("worker.preemption-storm", DeferredFrees, flight)
-        self.shortage = on("worker.preemption-storm", Shortage, self.frees)
+        # On a consumer, the other two rules that defer frees bring the first.
+        defers = any(
+            map(rules.get, ("worker.preemption-storm", "worker.window-deferred-free", PRODUCER_RULE))
+        )
+        self.frees = DeferredFrees(scheduler, flight) if defers else None
+        self.shortage = Shortage(scheduler, self.frees) if self.frees else None
         self.resumes_as_new = rules["scheduler.runner-state"] and is_async_pipeline(scheduler)
         self.sat_out = on("scheduler.runner-state", runner_state.SatOut, restarts)
         self._wrap_methods()
@@ -157,7 +163,7 @@ class Adapter:
             wrap(scheduler, "_handle_failed_recving", self.failed_loads.on_failed_requests)
         if self.frees:
             wrap(manager, "reset_prefix_cache", self.frees.reset_prefix_cache)
-            if rules["worker.deferred-free"]:
+            if rules["worker.deferred-free"] or rules[PRODUCER_RULE]:
                 wrap(manager, "free", self.frees.free_request)
             if rules["worker.window-deferred-free"]:
                 wrap(manager.block_pool, "free_blocks", self.frees.free_blocks)
@@ -212,7 +218,7 @@ class Adapter:
                 self.sat_out.after_resuming(batch)
                 runner_state.resume_as_new(self.scheduler, batch)
             self.sat_out.after_pass(batch)
-        if self.frees and any(batch.num_common_prefix_blocks):
+        if self.frees and releases.has_common_prefix(batch):
             self.frees.hide_common_prefix(batch)
         if self.overlap:
             self.flight.launch(batch)

@@ -5,18 +5,19 @@ step in flight still writes to its blocks, and blocks leave a sliding window as 
 is planned. They are freed at once, and a load, which is not ordered with that step, lands in them.
 
 Rule: on a consumer, a block returns to the pool only when the steps that were in flight at its free
-have come back. `Shortage` opens with the fault that this causes in turn.
+have come back. `Shortage` opens with the fault that this causes in turn. The rule also holds on a
+producer that can load, as one with a store does.
 
-From 0.24 vLLM has that rule for a request's blocks, and counts steps for it. vllm-ascend's
+From 0.24 vLLM has that rule for a consumer's requests, and counts steps for it. vllm-ascend's
 profiling-chunk scheduler counts no step that it plans, so every free is immediate. vllm-omni's counts
 no step that comes back, so no deferred block ever returns. Each gets the count that it lacks.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Protocol
+from typing import Any, Protocol
 
 from kv_patches.runtime import (
     ASCEND,
@@ -35,7 +36,7 @@ from kv_patches.runtime import (
     release,
     wrap,
 )
-from kv_patches.scheduler import releases, skipped_adapters, waiting
+from kv_patches.scheduler import proved, releases, skipped_adapters, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.protocols import Block, KVCacheBlocks, Request, Result, Scheduler, SchedulerOutput
@@ -48,6 +49,24 @@ REUSED = Intervention(
 )
 
 PROFILING_CHUNK_MODULE = "vllm_ascend.core.scheduler_profiling_chunk"
+PRODUCER_RULE = "worker.producer-deferred-free"
+
+
+def producer_loads(scheduler: Scheduler) -> bool:
+    """The role does not say so. A cache loads in any role, and a `MultiConnector`'s child has its own."""
+
+    def loads(connector: object, settings: Mapping[str, Any]) -> bool:
+        extra = settings.get("kv_connector_extra_config") or {}
+        if children := vars(connector).get("_connectors"):
+            listed = extra.get("connectors", ())
+            return len(listed) != len(children) or any(map(loads, children, listed))
+        return (
+            settings.get("kv_role", "kv_producer") != "kv_producer"
+            or bool(extra.get("bidirectional_kv_xfer"))
+            or not proved.is_among(connector, proved.ONLY_HAND_OFF)
+        )
+
+    return loads(scheduler.connector, vars(scheduler.vllm_config.kv_transfer_config))
 
 
 class DeferredFrees:
@@ -59,7 +78,8 @@ class DeferredFrees:
         *releases.BLOCK_SIZE_SEAMS,
         *members("Scheduler", "max_num_scheduled_tokens", "num_lookahead_tokens"),
         "vllm.config.kv_transfer:KVTransferConfig.is_kv_consumer",
-        f"{releases.OUTPUT}:SchedulerOutput.num_common_prefix_blocks",
+        *members("vllm.config.kv_transfer:KVTransferConfig", "kv_role", "kv_connector_extra_config"),
+        f"{releases.MULTI_CONNECTOR}._connectors",
         *members(MANAGER, "allocate_slots(request, ...)", "reset_prefix_cache()"),
         *members(POOL, "get_num_free_blocks()", "touch(blocks)", "free_blocks(ordered_blocks)"),
     )
@@ -216,7 +236,21 @@ PATCH = rule(
     needs=("worker.store-saves",),
     brings=("worker.preemption-storm",),
     seams=(*DeferredFrees.SEAMS, f"{MANAGER}.free(request)", f"{MANAGER}.get_blocks(request_id)"),
+    hooks=(releases.CASCADE_HOOK,),
     side=Side.DECODE,
+)
+
+PRODUCER_PATCH = rule(
+    name=PRODUCER_RULE,
+    symptom="On a prefill server with a cache or a store, a load lands in blocks that a step still writes to",
+    upstream=(releases.DEFERRED_FREE_FIX,),
+    tested=VLLM.tested(">=0.18"),
+    seams=(*DeferredFrees.SEAMS, f"{MANAGER}.free(request)", f"{MANAGER}.get_blocks(request_id)"),
+    hooks=(
+        releases.expects(f"{SCHEDULER}.defer_block_free", where=releases.DEFERS_FREES),
+        releases.CASCADE_HOOK,
+    ),
+    side=Side.PREFILL,
 )
 
 WINDOW_PATCH = rule(
@@ -230,6 +264,7 @@ WINDOW_PATCH = rule(
     needs=("worker.store-saves",),
     brings=("worker.preemption-storm",),
     seams=(*DeferredFrees.SEAMS, *releases.WINDOW_SEAMS),
+    hooks=(releases.CASCADE_HOOK,),
     side=Side.DECODE,
 )
 
@@ -249,7 +284,7 @@ STORM_PATCH = rule(
     needs=("worker.store-saves",),
     seams=(*DeferredFrees.SEAMS, "Scheduler.defer_block_free", "Scheduler.deferred_frees"),
     # A step can now write to the blocks of a request that it preempts, which a connector may be saving.
-    hooks=(preemption_order.HOOK,),
+    hooks=(preemption_order.HOOK, releases.CASCADE_HOOK),
     side=Side.DECODE,
 )
 

@@ -18,6 +18,7 @@ from kv_patches.scheduler.protocols import (
     Request,
     RequestQueue,
     Scheduler,
+    SchedulerOutput,
 )
 
 MODULE = "vllm.v1.core.sched.scheduler"
@@ -179,6 +180,19 @@ def window_groups(scheduler: Scheduler) -> dict[int, CacheGroupManager]:
     """By index, the cache groups that drop blocks as they go: windows and recurrent states."""
     groups = enumerate(scheduler.kv_cache_manager.coordinator.single_type_managers)
     return {at: group for at, group in groups if group.get_num_skipped_tokens(scheduler.max_model_len)}
+
+
+CASCADE_HOOK = expects(f"{OUTPUT}:SchedulerOutput.num_common_prefix_blocks", where=release(VLLM, "<0.34"))
+
+
+def has_common_prefix(batch: SchedulerOutput) -> bool:
+    """For cascade attention, up to 0.33."""
+    return any(getattr(batch, "num_common_prefix_blocks", ()))
+
+
+def defers_frees(scheduler: Scheduler) -> bool:
+    """From 0.24 on a consumer, and from 0.36 also where a connector says that it loads."""
+    return bool(vars(scheduler).get("defer_block_free"))
 
 
 def deferred_by_engine(scheduler: Scheduler) -> list[Sequence[Block]]:

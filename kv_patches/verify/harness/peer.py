@@ -23,6 +23,7 @@ _NOT_LOADED = -1
 
 producer_preemption.PROVED.add(__name__)
 proved.DECLINED.add(f"{__name__}:")
+proved.ONLY_HAND_OFF.add(f"{__name__}:")
 
 
 def transfer(role: str = "kv_both", children: int = 1, policy: str = "recompute") -> dict[str, Any]:
