@@ -61,6 +61,8 @@ HOMES = {
     "worker.offloading-loads": (VLLM, "connectors.offloading.loads"),
     "worker.offloading-failures": (VLLM, "connectors.offloading.failures"),
     "worker.simple-offload": (VLLM, "connectors.simple_offload.copies"),
+    # Before lmcache-mp, whose wrappers then see the scheduler's own requests.
+    "worker.cache-keys": (VLLM, "connectors.cache_keys"),
     "worker.lmcache-mp": (VLLM, "connectors.lmcache.multiprocess"),
     "worker.nixl-failures": (VLLM, "connectors.nixl.failures"),
     "worker.nixl-leases": (VLLM, "connectors.nixl.leases"),

@@ -6,16 +6,17 @@ lookup, whoever loads the request. The server reads a save's blocks whenever it 
 Rules:
 1. Each admission starts from a new lookup and from the request's real blocks.
 2. The connector loads only what the scheduler gives it to load. A lookup that ends in no load, also that of
-   a request which leaves the queue, frees its locks.
+   a request which leaves the queue, frees its locks, under the salt that it took them with.
 3. A save names only computed tokens, in blocks that the request still holds. It waits for a later step
    while they rest on another connector's synchronous load, which may have failed.
 4. A save holds its blocks, as `connectors/saves.py` says.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Protocol
+from typing import Any, Protocol
 
 from kv_patches.connectors import cache_hits, saves
 from kv_patches.connectors.stores import sync_loads
@@ -63,6 +64,7 @@ class _WorkerAdapter(Protocol):
 class _MultiprocessConnector(Protocol):
     vllm_block_size: int
     request_trackers: dict[str, _Tracker]
+    scheduler_adapter: Any
     worker_adapter: _WorkerAdapter
 
     def _get_or_create_request_tracker(self, request: Request) -> _Tracker: ...
@@ -92,6 +94,15 @@ class LMCacheRequests:
         wrap(connector, "request_finished", self._finish)
         wrap(connector, "build_connector_meta", self._build)
         saves.allocations(scheduler, connector)
+        # Older versions of the package have no salt, or do not free locks.
+        free = getattr(connector.scheduler_adapter, "free_lookup_locks", None)
+        if free and "cache_salt" in inspect.signature(free).parameters:
+            wrap(connector.scheduler_adapter, "free_lookup_locks", self._free_under_salt)
+
+    def _free_under_salt(self, free: Callable[..., None], *args: object, **kwargs: Any) -> None:
+        """From 0.20 a lookup has the request's salt, and this call does not."""
+        tracker = self._connector.request_trackers.get(kwargs.get("request_id", ""))
+        free(*args, **{"cache_salt": vars(tracker).get("cache_salt", "") if tracker else "", **kwargs})
 
     def _offer(
         self, match: Callable[[Request, int], Offer], request: Request, num_computed_tokens: int
@@ -232,6 +243,7 @@ def _hooks(name: str, when: Sign) -> tuple[Hook, ...]:
             "request_finished(request, ...)",
             "_get_or_create_request_tracker(request)",
             "request_trackers",
+            "scheduler_adapter",
             "vllm_block_size",
         ),
         *members(f"{_MODULE}:LMCacheMPRequestTracker", "state", "allocated_block_ids", "num_stored_blocks"),

@@ -57,13 +57,14 @@ class LookupAdapter(_ScriptedAdapter):
     def __init__(self, *args: object, **kwargs: object) -> None:
         self.lookups: dict[str, tuple[int, int]] = {}
         """The tokens that were found, and the tick from which that is known."""
+        self._salts: dict[str, str] = {}
 
     def maybe_submit_lookup_request(
         self, request_id: str, token_ids: list[int], cache_salt: str = ""
     ) -> None:
         server = self.simulation
         if request_id not in self.lookups:
-            found = 0
+            found, self._salts[request_id] = 0, cache_salt
             for key in server.keys(token_ids, 0, len(token_ids)):
                 if not all(key in worker.worker_adapter.values for worker, _ in server.workers):
                     break
@@ -78,7 +79,11 @@ class LookupAdapter(_ScriptedAdapter):
     def cleanup_lookup_result(self, request_id: str) -> None:
         self.lookups.pop(request_id, None)
 
-    def free_lookup_locks(self, token_ids: list[int], start: int, end: int, request_id: str) -> None:
+    def free_lookup_locks(
+        self, token_ids: list[int], start: int, end: int, request_id: str, cache_salt: str = ""
+    ) -> None:
+        if cache_salt != self._salts.get(request_id, cache_salt):
+            return  # They are other chunks.
         for key in self.simulation.keys(token_ids, start, end):
             self.simulation.locks[key] -= len(self.simulation.workers)
 
