@@ -13,9 +13,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from kv_patches.connectors.handoff import fields, fingerprint, gate
+from kv_patches.connectors.handoff import fields, fingerprint, gate, nixl_dcp
 from kv_patches.connectors.handoff.block_sizes import BlockSizeQuestion
-from kv_patches.connectors.handoff.check import BLOCKS, Decision, Extent, Pairing, Terms
+from kv_patches.connectors.handoff.check import BLOCKS, Action, Decision, Extent, Pairing, Terms
 from kv_patches.connectors.handoff.fields import COUNT, NUMBER, TEXT, Params, omissible, optional
 from kv_patches.connectors.handoff.prompts import HandedRequest
 from kv_patches.connectors.nixl import lease_field
@@ -45,6 +45,7 @@ _HINTS = {
     "remote_block_size": optional(COUNT),
     "remote_blocks_expiry_time": optional(NUMBER),
     "remote_lease_extension": optional(NUMBER),
+    nixl_dcp.FIELD: optional(TEXT),
 }
 
 
@@ -66,6 +67,7 @@ class _NixlGate(gate.Gate):
         half = self._half = connector.connector_scheduler
         read = (sys.modules.get(_METADATA) or sys.modules[_SINGLE]).ReqMeta.__annotations__
         self._first_rank = (0, 0) if "pp_size" in read else (0,)
+        self._dcp = nixl_dcp.TokenShares(half.vllm_config.parallel_config, is_mapped="dcp_size" in read)
         self._questions: dict[int, BlockSizeQuestion] = {}
         """By the identity of a request's `kv_transfer_params`, until the request ends."""
         # With a buffer on the host, the connector saves for a hand-off in place of starting the load.
@@ -89,7 +91,10 @@ class _NixlGate(gate.Gate):
     def decide(self, request: HandedRequest, params: Params) -> Decision:
         if params.get(BLOCKS) and fields.BLOCK_IDS.accepts(params[BLOCKS]):
             params[BLOCKS] = fields.block_tables(params[BLOCKS])  # The worker dies of a flat list.
-        return super().decide(request, params)
+        decision = super().decide(request, params)
+        if decision.load is Action.LOAD and (reason := self._dcp.mismatch(params)):
+            decision.load, decision.mistake = Action.RELEASE, reason
+        return decision
 
     def _extent(self, params: Params, wanted: int) -> Extent:
         """A hand-off does not give its block size, which may be a fraction of this server's."""
@@ -105,15 +110,16 @@ class _NixlGate(gate.Gate):
         if tokens and "dcp_size" in params and len(table) * size < wanted:
             return Extent(tokens)
         sizes, question = _divisors(size), self._questions.get(id(params))
-        if not (tokens or params.get(fingerprint.FIELD)):
-            # With nothing else to go by, twice as many blocks may be another prompt's.
-            sizes = [question.size if question and question.size in sizes else size]
+        if self._dcp.is_in_doubt(params) or not (tokens or params.get(fingerprint.FIELD)):
+            # With nothing else to go by, twice as many blocks may be another prompt's, or another DCP's.
+            theirs = self._dcp.tokens_per_block(question.size) if question and question.size else size
+            sizes = [theirs if theirs in sizes else size]
         return Extent(tokens, len(table), sizes, drafts.num_speculative_tokens + 1 if drafts else 0)
 
     def awaits_peer(self, params: Params, wanted: int) -> bool:
         if id(params) not in self._questions:
-            extent = self._extent(params, wanted)
-            if len(extent.block_sizes) != 1 or extent.tokens or not extent.misfit(wanted):
+            extent = self._extent(params, wanted)._replace(tokens=None)
+            if len(extent.block_sizes) != 1 or not extent.misfit(wanted):
                 return False
             smaller = extent._replace(block_sizes=_divisors(extent.block_sizes[0])[:-1])
             if smaller.misfit(wanted) and smaller.misfit(wanted - 1):
@@ -135,13 +141,16 @@ class _NixlGate(gate.Gate):
     ) -> gate.Finish:
         if question := self._questions.pop(id(request.kv_transfer_params), None):
             question.close()
-        return super().finish(inner, request, blocks, hands_off)
+        holds, answer = super().finish(inner, request, blocks, hands_off)
+        if answer and fingerprint.FIELD in answer:
+            answer |= self._dcp.statement()
+        return holds, answer
 
 
 def _hook(module: str, connector: str, half: str, when: Sign) -> Hook:
     seams = members(half, "vllm_config", "block_size", "use_host_buffer", "_is_hma_required", "blocks_per_sw")
     read = f"{_METADATA}:ReqMeta | {_SINGLE}:ReqMeta"
-    return gate.hook(module, connector, _NixlGate, (*seams, read), when)
+    return gate.hook(module, connector, _NixlGate, (*seams, read, *nixl_dcp.SEAMS), when)
 
 
 _SPLIT = defines(f"{_PACKAGE}.nixl.pull_scheduler")

@@ -33,7 +33,7 @@ NIXL_FIELDS = [
         "remote_block_size",
     ),
     *("remote_blocks_expiry_time", "remote_lease_extension", "remote_registration_generation"),
-    *("kv_patches_prompt", "kv_patches_lease", "kv_patches_sample", "kv_patches_listed"),
+    *("kv_patches_prompt", "kv_patches_lease", "kv_patches_sample", "kv_patches_listed", "kv_patches_dcp"),
 ]
 MOONCAKE_FIELDS = ["do_remote_prefill", "do_remote_decode", "transfer_id", "kv_patches_sample"]
 _starts = itertools.count()
