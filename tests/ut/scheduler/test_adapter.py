@@ -217,7 +217,9 @@ def test_an_unknown_connector_that_has_sent_both_reports_has_both_awaited(log):
 
 
 def test_an_unknown_connectors_load_is_not_ended_by_the_save_of_its_sibling():
-    engine = Engine(pool=4, transfer=peer.transfer(children=2))
+    # In place of --disable-hybrid-kv-cache-manager, which 0.18's MultiConnector asks for.
+    with mock.patch("vllm.distributed.kv_transfer.kv_connector.factory.supports_hma", return_value=True):
+        engine = Engine(pool=4, transfer=peer.transfer(children=2))
     loader, saver = engine.scheduler.connector._connectors
     loader.__class__ = type("ThirdPartyConnector", (type(loader),), {})
     loader.peer.scripts["a"] = saver.peer.scripts["a"] = peer.Transfers(peer.Load(7), (peer.Save(child=1),))
