@@ -22,7 +22,7 @@ _TRIES, _DISCONNECT_S = 2, 1.0
 
 
 def longest_transfer_s() -> float:
-    """By when the transport has closed the path of a transfer that it has begun. The defaults are its own."""
+    """The longest that the Ascend transport takes to end a transfer or disconnect, by its own settings."""
     settings = (os.environ.get(f"ASCEND_{name}_TIMEOUT", "") for name in ("CONNECT", "TRANSFER"))
     return _TRIES * (sum(int(ms) / 1000 if ms.isdecimal() else 10.0 for ms in settings) + _DISCONNECT_S)
 

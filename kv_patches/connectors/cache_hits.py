@@ -41,7 +41,7 @@ def _start(scheduler: Scheduler, connector: object) -> None:
 
 
 def recurrent_states_hook(connector: str, when: Sign = ALWAYS) -> Hook:
-    """The second rule, for the connector class "module:Name"."""
+    """Before 0.23, declines the loads of a model with recurrent states. `connector` is "module:Name"."""
     seams = (
         "Scheduler.need_mamba_block_aligned_split",
         f"{connector}.get_num_new_matched_tokens(request, ...)",

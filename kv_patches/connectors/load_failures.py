@@ -75,7 +75,7 @@ def _add_failed_requests(
 
 
 def hooks(module: str, connector: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
-    """They hand the failures to the runner, through the class `connector`. Several patches may have them."""
+    """Hooks that hand the failures to the runner through the class `connector`. Patches may share them."""
 
     def by_blocks(imported: ModuleType) -> None:
         wrap(own_class(imported, connector), "get_block_ids_with_load_errors", _add_failed_blocks)

@@ -33,7 +33,7 @@ def cuts_on_arrival(module: str, cut: str, name: str = _USUAL) -> Sign:
 
 
 def hook(module: str, flag: str, cut: str, when: Sign = ALWAYS, name: str = _USUAL) -> Hook:
-    """For a module's connector class `name`, whose scheduler half calls its method `cut` if `flag` is set."""
+    """A hook that cuts a prompt on arrival, by the scheduler half's method `cut`, if its `flag` is set."""
 
     def on_new_request(
         inner: Callable[[_ArrivingRequest], None], connector: _CuttingConnector, request: _ArrivingRequest

@@ -59,14 +59,14 @@ class Allocations:
 
 
 def allocations(scheduler: Scheduler, connector: _Saver) -> Allocations:
-    """From now on, each step's metadata for `connector` names them."""
+    """Makes each step's metadata for `connector` name the blocks that the pool has given out."""
     given_out = Allocations(scheduler.kv_cache_manager.block_pool)
     wrap(connector, "build_connector_meta", given_out.send)
     return given_out
 
 
 def before_writes(holds: SaveHolds, metadata: object) -> None:
-    """It may run several times in a step, until the step's own saves are queued.
+    """Waits for the saves that read this step's blocks. It may run again until the step's saves are queued.
 
     A scheduler without the package names no blocks. Then the step waits for the saves that are cancelled.
     """
@@ -115,7 +115,7 @@ def scheduler_hook(
 
 
 def sessions_hook(connector: str, when: Sign = ALWAYS) -> Hook:
-    """For a patch with which the connector never saves from blocks that a waiting request has given up."""
+    """Lets `scheduler.queued-session` act, as `connector` will not save from blocks that were given up."""
     return Hook(releases.MODULE, lambda module: sessions.FORGETTING_CONNECTORS.add(connector), (), when)
 
 
@@ -125,7 +125,7 @@ def worker_hooks(
     when: Sign = ALWAYS,
     seams: tuple[str, ...] = (),
 ) -> tuple[Hook, ...]:
-    """They call `before_writes` for a worker's connector of the class "module:Name", ahead of each step."""
+    """Hooks that call `before_writes` ahead of each step, for a connector of the class "module:Name"."""
     home, _, name = connector.partition(":")
 
     def hold(call: Callable[[object], None], leaf: Leaf, *args: object, **kwargs: object) -> None:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 MAX_STAGE_RANKS = 256
 MAX_PERIOD = 1 << 16
-"""Of the two sides' block patterns together, in kernel blocks. Real layouts stay below a thousand."""
+"""The limit of `Pair.period`, in kernel blocks. Real layouts stay below a thousand."""
 
 
 class Unservable(ValueError):

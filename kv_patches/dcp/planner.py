@@ -38,7 +38,7 @@ class Read(NamedTuple):
 
 class Plan(NamedTuple):
     reads: list[list[Read]]
-    """Of each decode rank."""
+    """The reads of each decode rank."""
     signals: list[list[int]]
     """The ports to which each decode rank sends a done signal, after any reads of that port."""
     awaited: dict[int, int]
@@ -77,7 +77,7 @@ def lanes(pair: Pair, rank: int, part: Part) -> list[blocks.BlockSeries]:
 
 
 def rows(transfer: Transfer, table: int, lanes: list[blocks.BlockSeries]) -> tuple[list[int], list[int]]:
-    """The source and destination rows of a part, given its group's table and its `lanes`. State has none."""
+    """The source and destination rows of a part. Mamba state has no `lanes`, and is copied whole."""
     start, end, prefill_tables, decode_tables = transfer
     if start >= end:
         return [], []
@@ -93,7 +93,7 @@ class Need(NamedTuple):
     side: Layout
     table: int
     tokens_per_entry: int
-    """0 for state, which needs one entry."""
+    """How many tokens one entry of the table covers. 0 for Mamba state, which needs one entry."""
 
 
 def needs(pair: Pair) -> list[Need]:

@@ -74,10 +74,10 @@ def visits(pair: Pair, rank: int, holders: Holders | None = None, spread: int = 
 
 
 def head_copy(heads: int, prefill: Layout, source: int, decode: Layout, reader: int) -> tuple[int, int, int]:
-    """For a connector whose decode ranks ask the prefill ranks that have their attention heads.
+    """Which KV heads prefill rank `source` copies to decode rank `reader`, with vLLM's Mooncake.
 
-    Returns where the KV heads that `source` is to copy start on the two ranks, and their number. Of the
-    replicas that a reader asks, only the first copies any.
+    Returns where those heads start on the two ranks, and their number. Of the replicas that a reader asks,
+    only the first copies any.
     """
     sent, wanted = prefill.heads(source, heads), decode.heads(reader, heads)
     is_first_asked = source % max(1, prefill.tp // decode.tp) == 0
@@ -89,7 +89,7 @@ def head_copy(heads: int, prefill: Layout, source: int, decode: Layout, reader: 
 
 class _Demand(NamedTuple):
     contents: list[int]
-    """For each rank of a prefill stage, a number that it shares with its replicas."""
+    """For each rank of a prefill stage, an id of its heads and shard. Replicas have the same id."""
     wants: list[tuple[int, int, int, Part]]
     """A decode rank, the contents that it wants, how many ranks before it want them too, and the part."""
 

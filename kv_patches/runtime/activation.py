@@ -62,7 +62,7 @@ def _check(catalogue: Catalogue, selection: Selection) -> list[Assessment]:
         if message := refusal(assessments, selection, used=()):
             raise StartupRefused(message)
         reuse.save(assessments, catalogue, build, selection)
-        del build  # With its syntax trees, before the collector can walk them.
+        del build  # Frees its syntax trees before the collector can walk them.
     return assessments
 
 
@@ -105,7 +105,7 @@ def _log(assessments: list[Assessment], build: Build) -> None:
 
 @contextlib.contextmanager
 def _without_gc() -> Iterator[None]:
-    """Parsing makes so many objects that the collector would walk the engine's heap again and again."""
+    """Turns the cycle collector off. Parsing makes so many objects that it would run again and again."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -116,7 +116,7 @@ def _without_gc() -> Iterator[None]:
 
 
 def _forward_through_ray(*variables: str) -> None:
-    """vLLM gives its Ray actors only the variables on a list."""
+    """Adds these variables to the list of those that vLLM copies to its Ray actors."""
     listed = [name.strip() for name in os.environ.get(_RAY_FORWARD_LIST, "").split(",") if name.strip()]
     os.environ[_RAY_FORWARD_LIST] = ",".join(dict.fromkeys([*listed, *variables]))
 
@@ -137,7 +137,7 @@ def _land(assessment: Assessment, hook: Hook, selection: Selection, module: Modu
     try:
         hook.apply(module)
     except Exception as error:
-        # Above all not an ImportError, which importers take for a missing optional feature.
+        # No error may escape: the importer would take an ImportError for a missing optional feature.
         return give_up(f"patching {hook.module} raised {error!r}")
     if _assessments[name].state is State.PENDING:
         _assessments[name] = assessment
@@ -149,7 +149,7 @@ def _land(assessment: Assessment, hook: Hook, selection: Selection, module: Modu
 
 
 def _is_live(text: str, module: ModuleType) -> bool:
-    """Only the module's own functions can be asked: attributes of instances do not exist yet."""
+    """Whether the imported module still has a seam. Only its own functions can be checked this early."""
     for seam in Seam.alternatives(text, module.__name__):
         if seam.module != module.__name__ or seam.parameters is None:
             return True

@@ -35,7 +35,7 @@ def is_consumer(config: ServerConfig) -> bool:
 
 
 def key(name: str) -> str:
-    """The patch's name on the board, where it is above zero if the patch is active."""
+    """The name of the number on the board that is above zero while the patch is active."""
     return f"{name} is active"
 
 

@@ -41,12 +41,12 @@ class Assessment:
 
     @property
     def is_in_effect(self) -> bool:
-        """For every server that can start."""
+        """Whether its hooks run in a server that is allowed to start."""
         return self.state is State.APPLIED or (self.state is State.INCOMPATIBLE and bool(self.hooks))
 
 
 def assess(patch: Patch, build: Build, selected: bool = True) -> Assessment:
-    """The patch by itself. `assess_all` adds what patches need of each other."""
+    """The state of one patch alone. `assess_all` adds what patches need of each other."""
     if patch.engine not in build.versions:
         return Assessment(patch, State.NOT_INSTALLED, f"{patch.engine.distribution} is not installed")
     if not selected:
@@ -75,9 +75,10 @@ def assess(patch: Patch, build: Build, selected: bool = True) -> Assessment:
 
 
 def incompatible(applied: Assessment, broken: Collection[Hook], reason: str, build: Build) -> Assessment:
-    """A hook concerns the connector whose module it patches, and otherwise the connectors of its patch.
+    """Marks a patch with `broken` hooks as incompatible, and works out which servers that stops.
 
-    The patch keeps its other hooks if a server that can still start needs them.
+    A hook concerns the connector whose module it patches, and otherwise the connectors of its patch. The
+    patch keeps its other hooks if a server that can still start needs them.
     """
     patch = applied.patch
     concerned = [
@@ -102,7 +103,7 @@ def _drifts(hook: Hook, build: Build) -> list[Drift]:
 
 
 def assess_all(catalogue: Catalogue, build: Build, selection: Selection) -> list[Assessment]:
-    """A patch runs with the rules that it needs, or not at all. A left-out one stays `disabled`."""
+    """The state of each patch. One that is left out stays `disabled`, but runs if another needs it."""
     if_selected = functools.cache(lambda name: assess(catalogue[name], build))
     found = {
         patch.name: if_selected(patch.name) if selection.includes(patch) else assess(patch, build, False)

@@ -136,7 +136,7 @@ def _is_child() -> bool:
 
 
 def _is_board(name: str, path: str) -> bool:
-    """On another node, or once a process has gone, the path may lead to any file."""
+    """Whether `path` still leads to the board. On another node, or after an exit, it may be any file."""
     try:
         return os.readlink(path).endswith(f"/{name} (deleted)")
     except OSError:

@@ -14,13 +14,13 @@ _OMNI = "vllm_omni.distributed.omni_connectors.connectors"
 class KnownConnector:
     engine: Engine
     names: tuple[str, ...]
-    """In the engine's config. A patch declares the first."""
+    """Its names in the engine's config. A patch declares the first."""
     words: tuple[str, ...]
-    """What the command line takes besides. Connectors may share a word."""
+    """Short words for it in KV_PATCHES and on the command line. Connectors may share a word."""
     modules: tuple[str, ...]
     """How the names of its modules begin."""
     files: str = ""
-    """A pattern for its files' names, since that is all that a log line has. Other code has none of them."""
+    """A pattern for its file names, by which a log line shows it. No other code may match."""
 
     @property
     def name(self) -> str:
@@ -157,7 +157,7 @@ def children_of(connector: object) -> list[object]:
 
 
 def called(word: str) -> list[KnownConnector]:
-    """By a word or a name, in any case and with any punctuation."""
+    """The connectors that have this word or name, in any case and with any punctuation."""
     return [each for each in CONNECTORS if _letters(word) in map(_letters, (*each.words, *each.names))]
 
 

@@ -22,7 +22,7 @@ class Held:
         self.blocks += blocks
 
     def oldest_seconds(self) -> float:
-        """Taken at the scrape, so it grows even while the engine is stuck."""
+        """The age of the oldest hold. It is computed at the scrape, so it grows while the engine is stuck."""
         return max(0, time.monotonic() - self.since) if self.requests else 0
 
 

@@ -18,7 +18,7 @@ from kv_patches.runtime.engines import OMNI, VLLM
 from kv_patches.runtime.wrapping import wrap
 
 Listener = Callable[[set[KnownConnector | None], Sequence[Any]], None]
-"""It gets the connectors, and the `VllmConfig` that they were built with, if there is one."""
+"""Is called with the connectors in use, and the `VllmConfig` that they were built with, if any."""
 
 _FACTORY = "vllm.distributed.kv_transfer.kv_connector.factory"
 _OMNI_CONFIG = "vllm_omni.distributed.omni_connectors.utils.config"
@@ -60,7 +60,7 @@ def follow(listener: Listener) -> None:
 
 
 def _kinds(connector: Any) -> Iterator[KnownConnector | None]:
-    """Those of its classes and of its children. The config's name finds one whose module has moved."""
+    """The known connectors that this one is or contains. Its config names one whose module has moved."""
     yield from (connectors.owning(cls.__module__) for cls in type(connector).__mro__)
     with contextlib.suppress(AttributeError):
         yield connectors.declared(connector._kv_transfer_config.kv_connector, VLLM)

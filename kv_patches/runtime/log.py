@@ -13,7 +13,7 @@ _held: list[str] = []
 
 
 def announce(line: str) -> None:
-    """For start-up. The newest vLLM loads plugins before it sets its log up, and the line waits for that."""
+    """Logs a start-up line. The newest vLLM loads plugins before its log is set up, so the line may wait."""
     engine_log = sys.modules.get("vllm.logger")
     too_early = getattr(engine_log, "_last_configured_logging_config", True) is None
     if logger.isEnabledFor(logging.INFO) or not (too_early and hasattr(engine_log, _CONFIGURE)):

@@ -28,7 +28,7 @@ class Collector:
         self._registries: WeakSet[Registry] = WeakSet()
 
     def install(self) -> None:
-        """vLLM serves the global registry, or with several API servers a multi-process one."""
+        """Joins the registry that vLLM serves: the global one, or a multi-process one."""
         wrapt.register_post_import_hook(lambda module: self._join(module.REGISTRY), "prometheus_client")
         wrapt.register_post_import_hook(self._follow_multiprocess, "prometheus_client.multiprocess")
 

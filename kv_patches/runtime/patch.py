@@ -44,7 +44,7 @@ class Hook:
     seams: tuple[str, ...]
     """What it wraps, calls or reads, in the notation of `kv_patches.runtime.seams`."""
     when: Sign = ALWAYS
-    """For a hook that only some builds need."""
+    """The builds on which it runs."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Patch:
     """Links to upstream's issues and pull requests. `make backport` recommends each that is a `Cure`."""
     engine: Engine
     offered: str
-    """The releases that may have it, such as ">=0.18". A build of unknown release is offered it."""
+    """The releases that may get the patch, such as ">=0.18". A build of unknown release gets it too."""
     tested: tuple[str, ...]
     """The releases on which the matrix sees it fix its fault."""
     not_needed: Mapping[str, Sign]
@@ -78,11 +78,11 @@ class Patch:
     Their hooks land even if they are left out, unless the build does not need them or cannot have them.
     """
     brings: tuple[str, ...] = ()
-    """Those of `needs` whose rule its own hooks turn on, for a build that does not need them otherwise."""
+    """Patches among `needs` that stock does not need, and whose rule this patch's own hooks turn on."""
     connector: str | None = None
     """The connector that it concerns, by its name in the engine's config. None for any, or for none."""
     other_connectors: tuple[str, ...] = ()
-    """For a patch that concerns several, but not all."""
+    """Further connectors, for a patch that concerns several but not all."""
     cause: str = ""
     """Why its messages come, in one sentence. `kv-patches explain` prints it."""
     side: Side = Side.SAME

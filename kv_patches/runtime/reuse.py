@@ -25,7 +25,7 @@ VARIABLE = "KV_PATCHES_CHECKED"
 
 
 def save(assessments: list[Assessment], catalogue: Catalogue, build: Build, selection: Selection) -> None:
-    """`build` is the one that was assessed, and so knows which of its files were read."""
+    """Puts the result in the environment. `build` must be the assessed one, which knows the files read."""
     rows = [
         (
             (each.state, each.reason, each.untested, each.needed_by),
@@ -42,7 +42,7 @@ def save(assessments: list[Assessment], catalogue: Catalogue, build: Build, sele
 
 
 def load(catalogue: Catalogue, build: Build, selection: Selection) -> list[Assessment] | None:
-    """None unless an earlier process has checked this very build."""
+    """The result that an earlier process has saved for this very build, or None."""
     digest, _, packed = os.environ.get(VARIABLE, "").partition(".")
     try:
         result = zlib.decompress(base64.urlsafe_b64decode(packed))
@@ -80,7 +80,7 @@ def _digest(result: bytes, catalogue: Catalogue, build: Build, selection: Select
 
 
 def _package_files() -> list[str]:
-    """Those that a server can import."""
+    """The digests of the package's files that a server can import."""
     root = Path(kv_patches.__file__).parent
     folders = [each for each in root.glob("*/") if each.name not in ("cli", "verify")]
     files = sorted([*root.glob("*.py"), *(file for each in folders for file in each.rglob("*.py"))], key=str)

@@ -66,7 +66,7 @@ def members(owner: str, *names: str) -> tuple[str, ...]:
 
 
 def drift(text: str, home: str, source: Source) -> Drift | None:
-    """None if any alternative fits. Otherwise the nearest miss."""
+    """How the source differs from the seam `text`. None if any of its alternatives fits."""
     misses = []
     for seam in Seam.alternatives(text, home):
         miss = seam.drift(source)
@@ -77,7 +77,7 @@ def drift(text: str, home: str, source: Source) -> Drift | None:
 
 
 def _parameters(function: Function) -> list[str]:
-    """As in ["request", "timestamp=...", "*args"], without `self`."""
+    """The function's parameters without `self`, as in ["request", "timestamp=...", "*args"]."""
     spec = function.args
     positional = [*spec.posonlyargs, *spec.args]
     required = len(positional) - len(spec.defaults)

@@ -11,7 +11,7 @@ from kv_patches.runtime.source import identifiers
 @dataclass(frozen=True)
 class Sign:
     holds: Callable[[Build], bool]
-    """It asks nothing but the build, since a server's other processes reuse the answer."""
+    """It must depend on the build alone, since a server's other processes reuse the answer."""
     about: tuple[str, ...] = ()
     """The engine's addresses and names that it looks for."""
 

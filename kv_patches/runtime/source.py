@@ -28,13 +28,13 @@ class Source:
         return self.digest(module) is not None
 
     def digest(self, module: str) -> str | None:
-        """Of the module's file as it was first read. None if there is none."""
+        """A digest of the module's file as it was first read. None if there is no such file."""
         if module not in self._digests:
             self._read(module)
         return self._digests[module]
 
     def modules_read(self) -> list[str]:
-        """Those on which the answers so far depend, whether they exist or not."""
+        """The modules that have been looked up so far, whether they exist or not."""
         return list(self._digests)
 
     def find(self, address: str) -> ast.AST | None:

@@ -26,7 +26,7 @@ _FIRST_STATE = threading.RLock()
 
 
 class Wrapped:
-    """As a context manager, it takes the wrapper off again at the end of the block.
+    """A wrapper that is in place. As a context manager, it takes the wrapper off when the `with` ends.
 
     One that has been wrapped in turn stays where it is and only passes calls on, until it is outermost.
     """
@@ -59,7 +59,7 @@ _ended: dict[int, Wrapped] = {}
 
 
 def _own(target: object, name: str) -> object:
-    """The function that `target` itself has. None for its class's, which each lookup binds anew."""
+    """The function that is set on `target` itself. None if `target` only gets it from its class."""
     if isinstance(target, type):
         return vars(target).get(name)
     found = getattr(target, name, None)
@@ -98,7 +98,7 @@ class Forwarder:
 
 class _States(dict[object, Any]):
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """The process that reads a pickle may not have the package."""
+        """Pickles as an empty dict, since the process that reads it may not have the package."""
         return dict, ()
 
 
@@ -153,7 +153,7 @@ def _on_instance(instance: object, name: str, wrapper: AnyCallable, wrapped: Wra
     most, passing_on = _passing_on(wrapper, 0)
     current = getattr(instance, name)
     is_method = _own(instance, name) is None and inspect.ismethod(current) and current.__self__ is instance
-    # For those who ask for its name or its signature.
+    # Code that inspects the method still finds the original's name and signature.
     outer.__name__ = name
     vars(outer)["__wrapped__"] = current
     return outer
@@ -186,7 +186,7 @@ def _taken_by(wrapper: AnyCallable, leading: int) -> tuple[int, frozenset[str] |
     if not inspect.isroutine(function):
         function = function.__call__
     leading += inspect.ismethod(function)
-    # The code, since `inspect.signature` is too slow for a wrapper that is put on at every step.
+    # Read from the code object: `inspect.signature` is too slow for a wrapper that is put on at every step.
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
         return _ANY_NUMBER, None

@@ -110,7 +110,7 @@ class RankCounts:
 
 
 def ranks_heard(request_id: str, is_load: bool) -> set[int] | None:
-    """Those that have reported an unfinished transfer, or None if this patch is left out."""
+    """The ranks that have reported an unfinished transfer, or None if this patch is left out."""
     _, counts = RankCounts.latest
     if counts:
         return (counts._loads if is_load else counts._sends).heard(request_id)

@@ -93,10 +93,10 @@ STAGE_REPORT_SEAMS = (
     f"{V2_RUNNER}:ExecuteModelState.kv_connector_output"
     " | vllm.v1.worker.gpu.kv_connector:KVConnector.post_forward(finished_req_ids)",
 )
-"""Those of `take_stage_report` in the V2 runner, which every release has."""
+"""The seams of `take_stage_report` in the V2 runner, which every release has."""
 
 
 def v1_runner_check(module: str) -> Hook:
-    """It changes nothing, and has the seams of `take_stage_report` in the V1 runner, where there is one."""
+    """A hook that only checks the seams of `take_stage_report` in the V1 runner, if the build has one."""
     seams = members(f"{V1_RUNNER}:GPUModelRunner", "kv_connector_output", "is_pooling_model")
     return Hook(module, lambda _: None, seams, when=defines(V1_RUNNER))

@@ -40,12 +40,12 @@ def with_name(sender: str, load: object) -> str:
 
 
 def name_in(sender: str) -> str:
-    """Empty if it has none."""
+    """The load's name in a signal's sender address. Empty if it has none."""
     return sender.rpartition(_MARK)[0]
 
 
 class _NamedLoads:
-    """On the decode scheduler."""
+    """Gives each load of a decode scheduler a name, and tells the proxy and the workers."""
 
     def __init__(self, half: Any) -> None:
         self._half = half
@@ -75,7 +75,7 @@ class _NamedLoads:
 
 
 class _NamedSends:
-    """On the prefill scheduler."""
+    """Passes a load's name on to the prefill workers, and drops a leg that has been sent already."""
 
     def __init__(self, scheduler: Scheduler, half: Any) -> None:
         self._requests: dict[str, Any] = scheduler.requests

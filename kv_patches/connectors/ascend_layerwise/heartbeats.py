@@ -53,7 +53,7 @@ def proxy_calls(metadata: object) -> Sequence[tuple[str, bool]]:
 
 
 class _ProxyCalls:
-    """On the decode scheduler."""
+    """Tells the decode workers which loads have a call to the proxy that is still open."""
 
     def __init__(self, half: Any) -> None:
         self._half = half
@@ -100,7 +100,7 @@ def _send_heartbeats(requests: Sequence[_PushedRequest], due: dict[str, float]) 
 
 
 def _beat(scheduler: Callable[[], Any]) -> None:
-    """On a thread of the prefill scheduler's process, so that a long step or a pause does not stop it."""
+    """Sends the prefill scheduler's heartbeats from a thread, which no long step or pause can stop."""
     due: dict[str, float] = {}
     while (alive := scheduler()) is not None:
         due = _send_heartbeats(list(alive.requests.values()), due)

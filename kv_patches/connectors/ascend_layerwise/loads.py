@@ -141,7 +141,7 @@ class _AwaitedLoads:
                 self._renew(load)
 
     def _await(self, request_id: str, given: _PushedLoad, samples: int) -> None:
-        """In place of the worker, which has room for one load under each shared id."""
+        """Takes over waiting for a load, since the worker has room for only one under each shared id."""
         shared_id = signals.shared_id(request_id)
         self._worker.request_map.pop(shared_id, None)
         getattr(self._worker, "_recving_metadata", {}).pop(request_id, None)

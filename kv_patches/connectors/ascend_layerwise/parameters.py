@@ -76,7 +76,7 @@ class _LayerwiseGate(gate.Gate):
         return getattr(self._half, "need_truncate", False)
 
     def _length(self, request: HandedRequest) -> int:
-        """Of the KV that is sent. A hybrid model's lacks the last token."""
+        """How many tokens of KV are sent. A hybrid model's KV lacks the prompt's last token."""
         is_cut = self._is_hybrid and request.num_prompt_tokens > 1
         return request.num_prompt_tokens - is_cut
 

@@ -98,7 +98,7 @@ class _QueuedWrites:
         self._writer, self._holds, self._deadline = writer, SaveHolds(), 0.0
         self._queued, self._ended = 0, -1
         self.step_blocks: dict[str, set[int]] = {}
-        """Those that the current step sends, by request."""
+        """The blocks that the current step sends, by request."""
         wrap(writer.send_queue, "put", self._put)
         wrap(writer.send_queue, "get", self._get)
 

@@ -69,7 +69,7 @@ def _notice_context() -> Any:
 
 
 def send_notice(host: str, port: int, kind: str, request_ids: list[str]) -> None:
-    """It does not wait. Each has a new connection, since an idle one may have been forgotten on the way."""
+    """Sends a notice without waiting. Each has a new connection, since a NAT may forget an idle one."""
     import msgspec
     import zmq
     from vllm.utils.network_utils import make_zmq_path, make_zmq_socket

@@ -45,7 +45,7 @@ class _PushingWorker(Protocol):
 
 
 class _CheckedWrites(Forwarder):
-    """Of one prefill rank. It stands for the transfer engine, to see which writes fail."""
+    """Takes the place of one prefill rank's transfer engine, to see which writes fail."""
 
     def __init__(self, writer: _LayerWriter) -> None:
         super().__init__(writer.engine)
@@ -141,7 +141,7 @@ def _signal_failure(worker: _PushingWorker, req_id: str, req_meta: _Destination,
 def _shake_hands_again(
     inner: Callable[[str, _Destination], object], worker: _PushingWorker, req_id: str, req_meta: _Destination
 ) -> object:
-    """On the thread that reads the handshakes, and not on the one that sends the signals."""
+    """Forgets the outdated handshakes. That is left to this thread, which is the one that reads them."""
     outdated = state_of(worker, _outdated)
     while outdated:
         engine_id, port = outdated.pop()

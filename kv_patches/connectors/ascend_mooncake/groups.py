@@ -22,7 +22,7 @@ class UnknownCache(Exception):
 
 
 def describe(worker: ConnectorWorker) -> tuple[Group, ...]:
-    """In the order of the connector's transfer groups, which it numbers from 0."""
+    """The planner's description of each of the connector's transfer groups, in their order."""
     return tuple(_group(worker, *entry) for entry in worker.kv_group2layeridx.values())
 
 

@@ -38,13 +38,13 @@ def router(worker: ConnectorWorker, tasks: TaskMaker, pair: Pair) -> Router:
 
 
 def _first_rank(worker: ConnectorWorker, pair: Pair, request_id: str) -> int:
-    """Of the PCP replica that keeps the request."""
+    """The first rank of the PCP replica that keeps the request."""
     prefill = pair.prefill
     return worker._get_selected_pcp_rank(request_id, prefill.pcp) * prefill.tp if prefill.pcp > 1 else 0
 
 
 def _chooser(worker: ConnectorWorker, pair: Pair, heads: int) -> Callable[[str], list[int]]:
-    """From a request's id to the ranks of a stage that keep its KV of this many heads, in their order."""
+    """A function from a request's id to the ranks of a stage that keep its KV of this many heads."""
     tp = pair.prefill.tp
     arguments = releases.rank_choice_arguments(worker, heads, tp)
 

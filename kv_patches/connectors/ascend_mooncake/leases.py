@@ -98,7 +98,7 @@ class _PrefillRank:
 
 
 class HoldChecks(Forwarder):
-    """Of one decode rank. It stands for the transfer engine, so that a check fails as a read does."""
+    """Takes the place of one decode rank's transfer engine, so that a failed check is a failed read."""
 
     def __init__(self, thread: _ReadingThread) -> None:
         super().__init__(thread.engine)
@@ -138,7 +138,7 @@ class HoldChecks(Forwarder):
         return None
 
     def _ask_after_read(self, task: _ReadTask) -> HoldAnswer | None:
-        """Only a rank that has answered before fails a read by its silence."""
+        """Asks whether the request is still held. Silence is an error only if the rank has ever answered."""
         rank = self._rank_of(task)
         try:
             return None if rank.answers is False else self.ask(task, ANSWER_S, IS_HELD)
@@ -171,7 +171,7 @@ class HoldChecks(Forwarder):
         return False
 
     def ask(self, task: _ReadTask, seconds: float, kind: str, *token: str) -> HoldAnswer | None:
-        """None from a rank that does not know the question."""
+        """Asks the task's prefill rank a question. Returns None if that rank does not know the question."""
         import msgspec
 
         reader = (

@@ -72,7 +72,7 @@ class ZmqPoller(Protocol):
 
 
 class ReceivingThread(Protocol):
-    """With the attributes of both forms."""
+    """The connector's receiving thread, with the attributes of both its flat and its grouped form."""
 
     tp_rank: int
     block_size: int

@@ -21,7 +21,7 @@ class _RejectedRequest(Protocol):
 
 
 def _unread_hand_off(half: Any, request: _RejectedRequest) -> fields.Params | None:
-    """It is given only once."""
+    """The request's well-formed hand-off, if nothing has read or released it. This marks it as used."""
     params, role = request.kv_transfer_params, half.vllm_config.kv_transfer_config.kv_role
     if role != "kv_consumer" or not isinstance(params, dict) or not params.get("do_remote_prefill"):
         return None

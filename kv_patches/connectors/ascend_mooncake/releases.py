@@ -91,7 +91,7 @@ def has_slot_for_each_group(module: ModuleType, worker: ConnectorWorker) -> bool
 
 
 def indexer_is_in_attention_layers(module: ModuleType) -> bool:
-    """Up to 0.25 the thread reads it as more tensors of those layers, and not as a transfer group."""
+    """Whether the thread reads the indexer as more tensors of the attention layers, as up to 0.25."""
     return _OWN_SLOTS not in vars(module)
 
 
@@ -101,14 +101,14 @@ def joins_heads_last(thread: ReceivingThread) -> bool:
 
 
 def can_split_state(worker: ConnectorWorker) -> bool:
-    """Up to 0.25 the thread knows how to split the convolution state of GDN layers alone."""
+    """Whether the thread can split Mamba state between ranks. Up to 0.25 it can only for GDN layers."""
     if not indexer_is_in_attention_layers(sys.modules[MODULE]):
         return True
     return "linear_key_head_dim" in dir(worker.vllm_config.model_config.hf_text_config)
 
 
 def rank_choice_arguments(worker: ConnectorWorker, heads: int, tp: int) -> tuple[int | None, ...]:
-    """For `_get_remote_ranks_for_req`, after the id. It chooses by cache group only on a hybrid model.
+    """The arguments of `_get_remote_ranks_for_req` after the id. Only a hybrid model chooses by group.
 
     Any number of pulls names the same ranks in the same order, and `tp` pulls do so in the fewest lists.
     """
@@ -118,17 +118,17 @@ def rank_choice_arguments(worker: ConnectorWorker, heads: int, tp: int) -> tuple
 
 
 def dcp_spans_pcp(worker: ConnectorWorker) -> bool:
-    """From 0.28 PCP ranks are replicas, which DCP spans. Before, the connector shards over them."""
+    """Whether PCP ranks are replicas that DCP spans, as from 0.28. Before, KV is sharded over them."""
     return hasattr(worker, "_get_selected_pcp_rank")
 
 
 def unawaited_task_options(worker: ConnectorWorker) -> dict[str, bool]:
-    """From 0.35 the thread knows tasks that no request waits for."""
+    """The options that, from 0.35, mark a task that no request waits for."""
     return {"awaiting_kvs": False} if hasattr(worker, "get_transfer_results") else {}
 
 
 def is_virtual(meta: ReqMeta) -> bool:
-    """From 0.27, a virtual request has no prefill server."""
+    """Whether the request is virtual (from 0.27), and so has no prefill server."""
     return getattr(meta, "do_virtual", False)
 
 
@@ -146,12 +146,12 @@ def unusual_field(spec: CacheSpec, is_state: bool) -> str | None:
 
 
 def unusual_manager(cache_group: object) -> str | None:
-    """From vLLM 0.35, it is the group's manager that makes attention a sliding window."""
+    """The name of a group's manager unless it is full attention. From vLLM 0.35 only that shows a window."""
     manager = getattr(cache_group, "manager_cls", None)
     return None if manager is None or manager.__name__ == "FullAttentionManager" else manager.__name__
 
 
 def packs_rotary_part(spec: CacheSpec) -> bool:
-    """Of a sparse model's layer, up to 0.23. Its second dimension is that of the rotary part's tensor."""
+    """Whether a sparse layer's rotary part has no tensor of its own, which is possible up to 0.23."""
     dimensions = getattr(spec, "sparse_head_dim", None)
     return bool(dimensions and not dimensions[1])

@@ -78,7 +78,7 @@ class TaskMaker(ABC):
         """Takes the arguments of the newest releases' `add_request`."""
 
     def read_request(self, meta: ReqMeta) -> ReqMeta:
-        """With the fields of the newest releases."""
+        """The request's metadata, with the fields that the newest releases have."""
         return meta
 
     def check_request(self, meta: ReqMeta) -> None:  # noqa: B027

@@ -48,7 +48,7 @@ class _PoolWorker(Protocol):
 
 
 def _block_sizes(worker: _PoolWorker) -> list[int]:
-    """In tokens, so a compressed group's are larger than its tensors'."""
+    """The tokens in a block of each cache group. A compressed group's tensors have fewer rows."""
     sizes: list[int] = vars(worker).get("grouped_block_size", [worker.block_size])
     effective = getattr(worker, "_get_effective_group_block_size", sizes.__getitem__)
     return [effective(group) for group in range(len(sizes))]

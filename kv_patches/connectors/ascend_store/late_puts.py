@@ -52,7 +52,7 @@ class _Verdicts:
         wrap(scheduler.kv_cache_manager.block_pool, "reset_prefix_cache", self._reset)
 
     def _reset(self, reset: Callable[[], bool]) -> bool:
-        """It comes before a sleep or new weights, after which no block holds the KV of these saves."""
+        """Cancels the waiting saves, since a sleep or new weights follow a reset and spoil their blocks."""
         for save in self._doubtful.values():
             save.cause = replace(save.cause, is_sound=False)
         return reset()
@@ -76,7 +76,7 @@ class _Verdicts:
 
 
 class _LatePuts:
-    """Those of one save on one worker. Its thread may get to a put before the verdict or after it."""
+    """One save's puts on one worker, kept until the scheduler says whether their KV is right."""
 
     def __init__(self, job: object) -> None:
         self._lock = threading.Lock()

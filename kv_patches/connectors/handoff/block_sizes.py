@@ -12,7 +12,7 @@ ANSWER_SECONDS = 5
 
 
 class BlockSizeQuestion:
-    """It never waits, so the scheduler polls it."""
+    """One request for a prefill server's block size. It never blocks, so the scheduler polls it."""
 
     def __init__(self, host: str, port: int, first_rank: tuple[int, ...]) -> None:
         import msgspec

@@ -55,7 +55,7 @@ class Extent(NamedTuple):
     tokens: int | None = None
     blocks: int | None = None
     block_sizes: Sequence[int] = ()
-    """Those that the prefill server may have, rising."""
+    """The block sizes that the prefill server may have, in rising order."""
     lookahead: int = 0
     """How many slots it may have allocated beyond the prompt."""
 
@@ -109,7 +109,7 @@ class Decision:
     mistake: str | None = None
     """Why something that was asked for is not done, if a router or a client could do better."""
     is_final: bool = False
-    """Rules 2 and 3 do not apply to a load that is only pretended."""
+    """True for a virtual load, which moves no KV, so that its hand-off is neither claimed nor compared."""
 
     def hidden(self, pairing: Pairing) -> tuple[str, ...] | None:
         """The fields that the connector must not see. None stands for all."""
@@ -189,7 +189,7 @@ def _objection(terms: Terms, has_role: bool, params: Params, listed: Fields, fla
 
 
 def loadable(terms: Terms, params: Params, wanted: int, length: int) -> int:
-    """Of the `wanted` tokens of a prompt of `length`. A router may have appended the prefill leg's token."""
+    """How many of the `wanted` tokens to load: one less if a router has appended the prefill leg's token."""
     if wanted != length or wanted == 1 or terms.pairing is not Pairing.BY_ANSWER:
         return wanted
     if offer := params.get(fingerprint.FIELD):
@@ -199,7 +199,7 @@ def loadable(terms: Terms, params: Params, wanted: int, length: int) -> int:
 
 
 def misfit(terms: Terms, params: Params, wanted: int, prompt: Callable[[], Prompt]) -> str | None:
-    """Rule 3, for a request whose first `wanted` tokens the connector would load."""
+    """Why the hand-off is not the KV of the request's first `wanted` tokens. None if nothing shows that."""
     extent, offer = terms.extent(params, wanted), params.get(fingerprint.FIELD)
     offer = offer if terms.pairing is Pairing.BY_ANSWER else None
     covered, theirs = wanted, extent.tokens or 0
@@ -217,7 +217,7 @@ def misfit(terms: Terms, params: Params, wanted: int, prompt: Callable[[], Promp
 
 
 def name_of(terms: Terms, params: Params) -> Hashable:
-    """Of a hand-off whose fields have their types. A prefill server may use a request's id again."""
+    """A key for a well-formed hand-off. The request id is not enough, since a server may use it again."""
     if terms.pairing is Pairing.BY_TRANSFER_ID:
         return hash(params["transfer_id"])
     tables = map(tuple, fields.block_tables(params[BLOCKS]))
@@ -227,7 +227,7 @@ def name_of(terms: Terms, params: Params) -> Hashable:
 
 
 class Claims(Generic[Owner]):
-    """Rule 2: whose each hand-off is."""
+    """Which request owns each hand-off: the first that names it."""
 
     def __init__(self) -> None:
         self._owners: WeakValueDictionary[Hashable, Owner] = WeakValueDictionary()

@@ -33,12 +33,12 @@ def whole_number(least: int, most: int = (1 << 31) - 1) -> FieldType:
 
 
 def omissible(kind: FieldType) -> FieldType:
-    """For a field that the connector has a default for, which null would replace."""
+    """The type of a field that may be absent but not null, which would replace the connector's default."""
     return kind._replace(is_required=False)
 
 
 def optional(kind: FieldType) -> FieldType:
-    """It may be absent or null."""
+    """The type of a field that may be absent or null."""
     return FieldType(kind.description, lambda value: value is None or kind.accepts(value), False)
 
 

@@ -65,12 +65,12 @@ class Prompt(NamedTuple):
 
 
 def offered(prompt: Prompt, length: int) -> Fingerprint:
-    """Of the KV of the first `length` tokens."""
+    """The fingerprint that a prefill server gives the KV of the first `length` tokens."""
     return _take(prompt, [length]) | listing(prompt, length)
 
 
 def needed(prompt: Prompt, loaded: int) -> Fingerprint:
-    """Of each KV that will do for a request which loads its first `loaded` tokens."""
+    """The fingerprint of each KV that will do for a request which loads its first `loaded` tokens."""
     lengths = [loaded - 1, loaded] if loaded == len(prompt.tokens) else [loaded]
     has_media = prompt.media and not any(medium.form for medium in prompt.media)
     compared = prompt if has_media else prompt._replace(media_hashing="")
@@ -127,7 +127,7 @@ def _differs(ours: Entry, theirs: Entry | None) -> bool:
 
 
 def _take(prompt: Prompt, rising_lengths: Iterable[int]) -> Fingerprint:
-    """It reads the prompt once, however many lengths there are."""
+    """The digest of the prompt's prefix of each length. It reads the prompt only once."""
     tokens = memoryview(array("i", prompt.tokens))
     of_tokens, of_embeddings = hashlib.sha256(), hashlib.sha256()
     taken, start = {}, 0

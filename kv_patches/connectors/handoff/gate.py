@@ -76,7 +76,7 @@ class GatedConnector(Protocol):
 class _Admission:
     decision: Decision
     name: Hashable = None
-    """Of the hand-off that it would load."""
+    """The key of the hand-off that it would load."""
     wanted: int = 0
     """How many tokens of it have been checked."""
     shared: SharedLoad | None = None
@@ -110,7 +110,7 @@ class Gate:
             wrap(connector, "on_new_request", self._on_new_request)
 
     def decide(self, request: HandedRequest, params: Params) -> Decision:
-        """Once for each request."""
+        """Decides whether the request may load and hand off. It is called once for each request."""
         return check.on_arrival(self.terms, params, prompts.needs_of(request))
 
     def on_arrival(self, request: HandedRequest) -> None:
@@ -118,15 +118,15 @@ class Gate:
             state_of(request, self._admit)
 
     def awaits_peer(self, params: Params, wanted: int) -> bool:
-        """Whether rule 3 of the check needs an answer that has yet to come."""
+        """Whether the check of the hand-off's size is still waiting for the prefill server's answer."""
         return False
 
     def may_be_read_again(self, request: HandedRequest, params: Params) -> bool:
-        """For a reader that has ended, after the connector has taken its hand-off."""
+        """Whether another request may load the hand-off that this one, which has ended, was loading."""
         return False
 
     def on_load(self, request: HandedRequest, wanted: int) -> None:
-        """Its blocks have been allocated."""
+        """Is called when the blocks for the request's load have been allocated."""
 
     def finish(
         self, inner: Finisher, request: HandedRequest, blocks: Sequence[Any], hands_off: bool
@@ -179,7 +179,7 @@ class Gate:
         return admission
 
     def _claim(self, request: HandedRequest, params: Params, admission: _Admission) -> None:
-        """Rule 2 of the check."""
+        """Gives a hand-off to the first request that names it. A later one gets a copy, or is computed."""
         decision = admission.decision
         if self.terms.pairing is not Pairing.BY_CALLBACK:
             admission.name = check.name_of(self.terms, params)
@@ -359,7 +359,7 @@ def _on_scheduler(inner: Callable[[], None], scheduler: Any) -> None:
     gates = _gates_of(scheduler)
 
     def add_request(inner: Callable[[HandedRequest], None], request: HandedRequest) -> None:
-        """Before 0.22 a connector hears of a request only when its turn comes."""
+        """Checks a request on arrival. Before 0.22 a connector hears of it only when it is scheduled."""
         inner(request)
         for gate in gates:
             gate.on_arrival(request)

@@ -82,7 +82,7 @@ class HandedRequest(Protocol):
 
 
 def media_hashing(config: Any) -> str:
-    """Of a `VllmConfig`. With no cache for them, the engine numbers its inputs and does not hash them."""
+    """The settings that decide the hashes of media. Empty if the hashes cannot be compared."""
     import vllm
 
     settings = config.model_config.multimodal_config
@@ -96,14 +96,14 @@ def media_hashing(config: Any) -> str:
 
 
 def hides_forms(config: Any) -> bool:
-    """With the processor's cache in shared memory, the scheduler cannot tell embeddings from a medium."""
+    """Whether the scheduler cannot tell embeddings from a medium, as with a shared-memory cache."""
     settings = config.model_config.multimodal_config
     is_shared = settings and settings.mm_processor_cache_gb and settings.mm_processor_cache_type == "shm"
     return bool(is_shared and settings.enable_mm_embeds)
 
 
 def is_only_a_shape(feature: _MediaInput) -> bool:
-    """From 0.35, as `mm_metadata`."""
+    """Whether the input is only a shape, which a request can send as `mm_metadata` from 0.35."""
     return bool(getattr(feature, "is_metadata_only", False))
 
 
@@ -132,7 +132,7 @@ def _sample(embeddings: Any) -> str:
 
 
 def prompt_of(request: HandedRequest, hashing: str, length: int = 0) -> Prompt:
-    """With as much of its answer as makes `length` tokens."""
+    """The request's prompt, with as much of its answer as makes `length` tokens."""
     from vllm.v1.utils import tensor_data
 
     def rows(start: int, end: int) -> memoryview:

@@ -84,7 +84,7 @@ class Sharing:
         self._watch()
 
     def join(self, reader: Sample, load: SharedLoad, request: Sample) -> bool:
-        """False if the reader's blocks no longer have, or will never have, just the prompt's KV."""
+        """Queues `request` for a copy. False if the reader's blocks cannot give just the prompt's KV."""
         if load.is_over or not self._is_sound(reader, load):
             return False
         load.queued.append(request)
@@ -116,7 +116,7 @@ class Sharing:
         return load.tokens is None or (load.tokens > 0 and reader.status.name == _LOADING)
 
     def _hold_back(self, reader: Sample, load: SharedLoad) -> None:
-        """Rule 2. The connector has had the load's report, and the scheduler gets it back in `_let_go`."""
+        """Keeps the reader from running, by hiding its finished load from the scheduler until `_let_go`."""
         if reader.request_id in (landed := self._scheduler.finished_recving_kv_req_ids):
             landed.remove(reader.request_id)
             load.landed_at = time.monotonic()
@@ -211,7 +211,7 @@ class Sharing:
         return output
 
     def _make_room(self, batch: Any) -> None:
-        """Rule 5. Blocks that were freed under a step come back only when the steps in flight have ended."""
+        """Lets the readers go once the engine has been idle for long enough to have all its freed blocks."""
         scheduler = self._scheduler
         is_busy = batch.total_num_scheduled_tokens or scheduler.running or self._unsent or self._in_flight
         self._idle_steps = (
@@ -246,7 +246,7 @@ class Sharing:
         )
 
     def _finish(self, inner: Callable[[Any, Any], object], request_ids: Any, finished_status: Any) -> object:
-        """None stands for all requests."""
+        """Puts off the abort of a reader whose KV others need. `request_ids` is None for all requests."""
         names = [request_ids] if isinstance(request_ids, str) else request_ids
         ending = dict.fromkeys(self._scheduler.requests if names is None else names)
         for reader, load in self._loads.items():

@@ -72,7 +72,7 @@ class StandIns:
         add(request)
 
     def review(self, request: _DecodeLeg, offer: Fingerprint) -> dict[int, Entry]:
-        """Rules 1 and 2. It returns, by offset, what is known of the inputs that are stood in for."""
+        """Finds the stand-ins and forbids computing them. Returns what each stands for, by offset."""
         theirs = fingerprint.entries(offer)
         if not (request.mm_features or theirs or self._placeholders):
             return {}
@@ -121,7 +121,7 @@ def _is_same(ours: Entry, theirs: Entry) -> bool:
 
 
 def _rehash(request: _DecodeLeg, found: dict[int, Entry], own_name: str) -> None:
-    """Rule 3. The blocks before an input keep their hashes, unless the request has only its token ids."""
+    """Hashes the request's blocks under the real inputs' names, and not the stand-ins'."""
     names = {at: entry.hashing + entry.name or own_name for at, entry in found.items()}
 
     def renamed(feature: Any) -> Any:
@@ -142,7 +142,7 @@ def _rehash(request: _DecodeLeg, found: dict[int, Entry], own_name: str) -> None
 
 
 def learn(offers: Mapping[str, Fingerprint]) -> None:
-    """By `transfer_id`, for a connector over which the prefill server's fingerprint comes with the KV."""
+    """Takes prefill fingerprints by `transfer_id`, from a connector that brings them with the KV."""
     for server in _servers:
         for request, transfer_id in list(server.untold.items()):
             if transfer_id in offers:

@@ -56,7 +56,7 @@ class _Puts:
 
 
 def _keep_groups(config: object, keys: list[str], kept: list[str]) -> None:
-    """With `enable_group_semantics`, the put's `ReplicateConfig` has an entry for each key."""
+    """Trims the put's `ReplicateConfig` to the keys that are kept, if it has a group for each key."""
     groups = getattr(config, _GROUPS, None)
     if groups and isinstance(groups, list):
         by_key = dict(zip(keys, groups, strict=True))

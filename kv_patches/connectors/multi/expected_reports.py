@@ -39,7 +39,7 @@ _KINDS = {kind.__name__: kind for kind in (Admitted, Finished, StillAwaited)}
 
 
 def to_plain(update: Update) -> tuple[Any, ...]:
-    """Of builtin types alone, since a worker that lacks the package must be able to read the step."""
+    """The update in builtin types, since a worker that lacks the package must be able to read the step."""
     return type(update).__name__, *update
 
 
@@ -85,7 +85,7 @@ class ExpectedReports:
                     del self._by_request[request_id]
 
     def settle(self, saved: Iterable[str], loaded: Iterable[str]) -> None:
-        """For the scheduler's own copy: these transfers have ended, for all children and ranks."""
+        """Notes in the scheduler's own copy that these transfers have ended, for all children and ranks."""
         for request_id in self._by_request.keys() & loaded:
             self._by_request[request_id].loading = False
             self._forget_if_done(request_id)

@@ -51,7 +51,7 @@ JUDGE_THEIR_OWN_REPORTS = {"MoRIIOConnector", "MooncakePushConnector"}
 
 _UPDATES = "kv_patches_updates"
 _later_methods: set[str] = set()
-"""Those that this release's connectors have, of the ones that 0.18's lack."""
+"""The connector methods that came after 0.18, as far as this release has them."""
 
 ChildReports = tuple[set[str] | None, set[str] | None]
 

@@ -92,7 +92,7 @@ class OffloadCopier(Protocol):
 class OffloadWorker(Protocol):
     worker: OffloadCopier
     _unsubmitted_store_jobs: list[tuple[int, object]]
-    """Each has its source and target, up to 0.24 as one pair."""
+    """Each is a job id, a source and a target. Up to 0.24 the last two are one pair."""
 
     def handle_preemptions(self, preempted_req_ids: set[str]) -> None: ...
 
@@ -111,7 +111,7 @@ class CopyResult(Protocol):
 
 @dataclass
 class EndedCopy:
-    """A result that the copier did not give."""
+    """A copy's result that a patch makes up, in place of the copier's."""
 
     job_id: int
     success: bool = True
@@ -124,13 +124,13 @@ def reports_by_job(planner: OffloadPlanner) -> bool:
 
 
 def open_jobs(planner: OffloadPlanner) -> dict[int, OffloadJob]:
-    """For a connector that `reports_by_job`."""
+    """The loads and saves under way, by job id. Only a connector that `reports_by_job` has them."""
     jobs: dict[int, OffloadJob] = getattr(planner, "_jobs" if hasattr(planner, "_jobs") else "_job_statuses")
     return jobs
 
 
 def knows_allocations(planner: OffloadPlanner) -> bool:
-    """From 0.23 it notes the blocks that a step is given, and leaves out or flushes the saves of those."""
+    """Whether it notes the blocks that a step is given, and keeps saves off them, as it does from 0.23."""
     return hasattr(planner, "_current_batch_allocated_block_ids")
 
 
@@ -140,7 +140,7 @@ def blocks_per_chunk(planner: OffloadPlanner) -> int:
 
 
 def gpu_blocks(specs: Iterable[object], is_save: bool) -> list[int]:
-    """`specs` are a copy's source and target."""
+    """The GPU blocks that a copy reads or writes. `specs` are its source and target."""
     first, *rest = specs
     source, target = first if isinstance(first, tuple) else (first, *rest)
     return list(vars(source if is_save else target)["block_ids"].tolist())

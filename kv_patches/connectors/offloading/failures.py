@@ -45,7 +45,7 @@ TAKES_FAILURES = "kv_patches_takes_failures"
 
 
 class FailedCopies:
-    """Stands between one worker and its copier, so that the worker sees only copies that have ended."""
+    """Wraps one worker's copier, so that a failed copy is reported, and the worker sees it succeed."""
 
     def __init__(self, worker: OffloadWorker) -> None:
         self.can_fail_saves = False
@@ -181,7 +181,7 @@ class DiscardedSaves:
 
 
 def _use_own_failures(scheduler: Scheduler, connector: OffloadConnector) -> None:
-    """From 0.34 the connector keeps the first two rules, and has a mark for a job that has failed."""
+    """Discards the saves under way when a sync load fails, by the failure mark that jobs have from 0.34."""
     planner, watch = connector.connector_scheduler, _SyncLoadWatch(scheduler)
 
     def note(update: Callable[[_OutputWithFailures], None], connector_output: _OutputWithFailures) -> None:

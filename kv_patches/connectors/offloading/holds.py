@@ -26,7 +26,7 @@ def _follow_allocations(scheduler: Scheduler, connector: OffloadConnector) -> No
     given_out, planner = saves.allocations(scheduler, connector), connector.connector_scheduler
 
     def build(build: Callable[[SchedulerOutput], Result], scheduler_output: SchedulerOutput) -> Result:
-        """A finished request's last save is planned only now, when its blocks may have a new owner."""
+        """Tells it of the blocks given out, since it plans a finished request's last save only now."""
         planner._current_batch_allocated_block_ids.update(block.block_id for block in given_out.blocks)
         return build(scheduler_output)
 

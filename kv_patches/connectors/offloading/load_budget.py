@@ -41,7 +41,7 @@ def _keep_states_asynchronous(scheduler: Scheduler, connector: OffloadConnector)
 
 
 class FailedSyncLoads:
-    """Of one worker, which sees each of them succeed."""
+    """Collects the blocks of one worker's failed sync loads, and lets the worker see them succeed."""
 
     def __init__(self, worker: OffloadWorker) -> None:
         self.blocks: set[int] = set()

@@ -85,7 +85,7 @@ class OffloadLoads:
         if any(local % size for size in self._sizes):
             return False
         if not self._by_job:
-            # It counts the blocks that are there by their hashes, and those outside a window have none.
+            # The connector counts local blocks by their hashes, and those outside a window have none.
             return not local or all(
                 each.get_num_skipped_tokens(end) < each.block_size for each in self._windows.values()
             )
@@ -95,7 +95,7 @@ class OffloadLoads:
         return all(lookup_covers(each, chunk, local, end) for each in self._windows.values())
 
     def _build(self, build: Callable[[SchedulerOutput], Result], scheduler_output: SchedulerOutput) -> Result:
-        """The connector asserts that a preempted request has only saves."""
+        """Hides the preemption of a request that loads in this step, at which the connector asserts."""
         step, preempted = scheduler_output, scheduler_output.preempted_req_ids
         if preempted and (loads := self._planner._current_batch_load_jobs):
             step = copy.copy(step)
@@ -123,7 +123,7 @@ class _LoadingConnector(Protocol):
 
 
 def _load_after_zeroing(start: Callable[[], None], connector: _LoadingConnector) -> None:
-    """The zeroing is queued on the model's stream, which a load's own stream does not wait for."""
+    """Waits for the zeroing of new blocks, which is on the model's stream and not on the load's."""
     if connector._kv_cache_config.needs_kv_cache_zeroing and vars(connector._connector_metadata)["load_jobs"]:
         import torch
 

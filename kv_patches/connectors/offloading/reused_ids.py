@@ -35,7 +35,7 @@ class ReusedOffloadIds:
         return add(request)
 
     def _build(self, build: Callable[[SchedulerOutput], Result], scheduler_output: SchedulerOutput) -> Result:
-        """The step tells of the old request's finish, which the connector would take for the new one's."""
+        """Hides the old request's finish from the connector, which would take it for the new one's."""
         if not scheduler_output.finished_req_ids:
             return build(scheduler_output)
         step, states = scheduler_output, self._planner._req_status

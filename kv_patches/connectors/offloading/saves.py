@@ -39,7 +39,7 @@ def held_tail(own: Sequence[int], true: Sequence[int]) -> int:
 
 
 class OffloadSaves:
-    """The first two rules, for one scheduler."""
+    """Limits one scheduler's saves to tokens that are computed and blocks that the request still has."""
 
     def __init__(self, scheduler: Scheduler, connector: OffloadConnector) -> None:
         self._manager, self._planner = scheduler.kv_cache_manager, connector.connector_scheduler
@@ -58,7 +58,7 @@ class OffloadSaves:
             wrap(self._planner.manager, "prepare_store", self._save_held_chunks)
 
     def _admit(self, admit: Callable[[Request], None], request: Request) -> None:
-        """Its first step comes with its whole table, also if it is a session's next turn."""
+        """Clears the connector's copy of the block table, since the next step brings the whole table."""
         for group in self._planner._req_status[request.request_id].group_states:
             group.block_ids.clear()
         admit(request)
@@ -72,7 +72,7 @@ class OffloadSaves:
         return finish(request)
 
     def _computed_tokens(self, state: OffloadState) -> int:
-        """Its last save is planned after its blocks are freed, so the table is corrected now."""
+        """How many tokens a finishing request can save. It also corrects the connector's block table."""
         request, tables = state.req, self._manager.get_block_ids(state.req.request_id)
         if self._forgets_at_finish:
             return 0
@@ -102,7 +102,7 @@ class OffloadSaves:
         return next((state for state in states.values() if state.req_context is context), None)
 
     def _lost_chunks(self, state: OffloadState, keys: set[OffloadKey]) -> set[OffloadKey]:
-        """A copy takes null blocks only at the start of a group's first chunk."""
+        """The chunks among `keys` that have lost a block. A group's first chunk may start with null ones."""
         request = state.req
         lost: set[OffloadKey] = set()
         tables = None if request.is_finished() else self._manager.get_block_ids(request.request_id)
@@ -126,7 +126,7 @@ class OffloadSaves:
 
 
 def _start_by_dictionaries(scheduler: Scheduler, connector: OffloadConnector) -> None:
-    """The second rule, for one cache group: saves start after the chunks that have left the window."""
+    """Up to 0.19, starts each request's saves after the chunks that have left its sliding window."""
     planner, window = vars(connector.connector_scheduler), releases.window_groups(scheduler).get(0)
     if window is None:
         return
@@ -160,7 +160,7 @@ _SEAMS = (
 )
 _SAVES_AT_FINISH = mentions(f"{PLANNER}._build_store_jobs", "finished_req_ids")
 _TAKES_WHOLE_TABLES = mentions(f"{PLANNER}._update_req_states", "is_full_table")
-"""From 0.33, which keeps the first two rules itself."""
+"""Holds from 0.33, where the connector itself saves only computed tokens, from the real block table."""
 
 PATCH = Patch(
     name="worker.offloading-saves",

@@ -46,7 +46,7 @@ def watch(client: object, name: str, has_failed: Callable[[Results], bool]) -> N
 
 
 def run(load: Callable[[], None], request_id: str, note_failure: Callable[[], None]) -> bool:
-    """False if `load` raised."""
+    """Runs a load, and calls `note_failure` once if any of its gets fails. False if `load` raised."""
     note_once = functools.cache(note_failure)
     token = _on_failure.set(note_once)
     try:

@@ -53,7 +53,7 @@ def _outlast(get: Callable[..., Results], columns: _Columns) -> None:
 
 
 class _LateFinishes:
-    """Of one receiving thread, which runs one load at a time."""
+    """Puts off the end of a load whose get has timed out, for a thread that runs one load at a time."""
 
     def __init__(self, thread: threading.Thread) -> None:
         self.waits: list[Callable[[], None]] = []

@@ -128,7 +128,7 @@ def _count_off(count_off: Callable[[str], None], thread: SendingThread, req_id: 
 def thread_hook(
     module: str, guard: Callable[[SendingThread], object], seams: tuple[str, ...], when: Sign
 ) -> Hook:
-    """Rules 1 and 3. It lands once, however many patches have it.
+    """A hook that guards the sending thread's puts and counts its saves off. Patches may share it.
 
     `guard` sends a new thread's puts through its `QueuedSaves`.
     """
@@ -191,7 +191,10 @@ def _start(scheduler: Scheduler, connector: _SavingConnector) -> None:
 
 
 def step_hooks(connector: str, module: str, worker: str) -> tuple[Hook, ...]:
-    """Rule 2, and the steps' part of rule 1. They go with a `thread_hook` for `module`."""
+    """Hooks that cancel a preempted request's saves, and make a step wait for puts that read its blocks.
+
+    They go with a `thread_hook` for `module`.
+    """
     home, _, name = connector.partition(":")
 
     def apply(imported: ModuleType) -> None:

@@ -51,7 +51,7 @@ class _StepOutput(Protocol):
 class LoadingStep:
     step: SchedulerOutput
     blocks: set[int] = field(default_factory=set)
-    """Those of the requests that are in doubt because of it."""
+    """The blocks of the requests that are in doubt because of this step."""
     is_sound: bool | None = None
     """None while it is in flight."""
 
@@ -89,7 +89,7 @@ class LoadingSteps:
         return metadata
 
     def _note_saves(self, metadata: Any) -> None:
-        """Those of a step that is planned while some step loads."""
+        """Is called with the metadata of a step that is planned while some step has a sync load."""
 
     def _land(
         self,
@@ -113,7 +113,7 @@ class LoadingSteps:
 
 
 class SyncLoads(LoadingSteps, Generic[Planned]):
-    """For a cache whose metadata lists its jobs."""
+    """Follows the saves that depend on a sync load, for a cache whose metadata lists its jobs."""
 
     def __init__(
         self,

@@ -142,7 +142,7 @@ class SenderConnections:
         return None
 
     def give_back(self, connection: SenderConnection) -> None:
-        """For a connection whose reply has come."""
+        """Keeps a connection for reuse, once its reply has come."""
         with self._lock:
             self._silent.discard(connection.address)
             self._idle.append(connection)

@@ -20,7 +20,7 @@ class Malformed(ValueError):
 
 
 def resolve(metadata: object, ranks: Mapping[int, tuple[str, int]]) -> dict[str, Any]:
-    """With `source_host` and `source_port`, and with `data_size` and `is_fast_path` if the size was given."""
+    """Checks a `get`'s metadata, and returns it with the sender's address and any size that it gives."""
     if not isinstance(metadata, dict):
         raise Malformed(f"it is a {type(metadata).__name__}, not a dict")
     host, port = metadata.get("source_host"), metadata.get("source_port")

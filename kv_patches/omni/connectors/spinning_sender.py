@@ -40,7 +40,7 @@ from kv_patches.runtime import (
 YIELD_FOR_S = 0.001
 """A small write ends within this, and even the shortest sleep would be a large part of it."""
 SLEEP_FRACTION = 0.05
-"""Of the time waited so far. So a result is seen at most this much later."""
+"""Each sleep is this part of the time waited so far, so a result is seen at most that much later."""
 LONGEST_SLEEP_S = 0.05
 
 _CALLS = {"batch_transfer_async_write", "transfer_check_status", "get_batch_transfer_status"}

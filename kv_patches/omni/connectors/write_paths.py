@@ -29,7 +29,7 @@ class ReceivingEngine(ReplaceableEngine):
 
 
 def _engine_for_pulls(connector: TransferEngineConnector) -> ReceivingEngine | None:
-    """None if the pulls go through an engine that cannot be replaced."""
+    """The transfer engine for this connector's pulls. None if that cannot be one that is replaceable."""
     if isinstance(connector.engine, ReceivingEngine):
         return connector.engine
     if not can_close(connector.protocol):

@@ -21,7 +21,7 @@ from kv_patches.omni.standalone import codes, signatures
 DEFAULT_MAX_TOKENS = 65536
 MAX_HANDLE_BYTES = 64 * 1024
 REQUEST_ID = r"^[!-~](?:[ -~]{0,254}[!-~])?$"
-"""It goes into a header."""
+"""Printable ASCII, since the id goes into an HTTP header."""
 
 _CLONING = (
     "ref_audio",
@@ -54,7 +54,7 @@ Codes = Annotated[
 
 
 class AudioOptions(BaseModel):
-    """A stage that makes no audio passes these on. Those given to a later stage come first."""
+    """The audio format. A stage that makes no audio passes it on, and a later stage's own options win."""
 
     response_format: Format | None = Field(default=None, description="wav by default")
     speed: Speed | None = Field(default=None, description="1 by default")
@@ -131,7 +131,7 @@ class RunOptions(AudioOptions):
 
 
 class DownstreamRequest(RunOptions):
-    """For every stage but the first: the previous stage's reply. A handle comes before inline codes."""
+    """The body for any stage but the first: the previous stage's reply. A handle wins over inline codes."""
 
     kv_transfer_params: Handle | None = None
     stage_output: StageOutput | None = None
@@ -143,7 +143,7 @@ class DownstreamRequest(RunOptions):
 
 
 class EntryRequest(RunOptions, OpenAICreateSpeechRequest):
-    """For the first stage: a speech request."""
+    """The body for the first stage: a speech request."""
 
     max_new_tokens: Count | None = None
 
@@ -156,7 +156,7 @@ class EntryRequest(RunOptions, OpenAICreateSpeechRequest):
 
 
 class IntermediateReply(BaseModel):
-    """Post it to the next stage."""
+    """The reply of any stage but the last. Post it to the next stage."""
 
     request_id: str
     stage_output: dict[str, Any]

@@ -62,7 +62,7 @@ def _read_typed(config: EngineStageConfig) -> PipelineStage:
 
 
 def alone(config: EngineStageConfig, stage: Stage) -> EngineStageConfig:
-    """For the orchestrator, which sees its only stage as stage 0, with a final output."""
+    """A copy of the config in which the stage is stage 0 and has the final output, for the orchestrator."""
     first_and_last = {"stage_id": 0, "final_output": True, "final_output_type": stage.output_type}
     if not dataclasses.is_dataclass(config):
         own = {"engine_input_source": [], _OVERRIDES: stage.engine_arguments}
@@ -76,6 +76,6 @@ def alone(config: EngineStageConfig, stage: Stage) -> EngineStageConfig:
 
 
 def engine_arguments(config: EngineStageConfig) -> Mapping[str, object]:
-    """The stage's own, if `alone` has made this config. Otherwise none."""
+    """The engine arguments that `alone` has put in this config. Empty for any other config."""
     fields = vars(config) if dataclasses.is_dataclass(config) else to_dict(config)
     return fields.get(_OVERRIDES, {})

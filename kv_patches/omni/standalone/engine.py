@@ -38,7 +38,7 @@ _ADDRESSED = TRANSFER_ENGINE_CONNECTOR_NAMES - {"NixlConnector"}
 
 @dataclass
 class Run:
-    """One request to the stage. Inside `with run.current()`, `generate` works for it."""
+    """One request to the stage. Calls of `generate` inside `with run.current()` belong to it."""
 
     feeds_next_stage: bool
     gives_handle: bool = False
@@ -96,7 +96,7 @@ def _init(
 
 
 def _plan(inner: Callable[[object], object], runtime: _StageRuntime, omni_transfer_config: object) -> object:
-    """The stage brings its own connectors. The pipeline's would give it those of stage 0."""
+    """Hides the pipeline's connector config, which would give a standalone stage those of stage 0."""
     alone = any(map(configs.engine_arguments, runtime._stage_configs))
     return inner(None if alone else omni_transfer_config)
 
@@ -222,7 +222,7 @@ class Standalone:
                 task.add_done_callback(self._discards.discard)
 
     def _hand_over(self, run: Run, output: StageRequestOutput) -> None:
-        # They may be a KV connector's, which go to the client as they are.
+        # The parameters may be a KV connector's, which go to the client as they are.
         if "source_port" in (output.kv_transfer_params or ()):
             run.handle = handoff.handle(self.stage, run.prompt, output)
             output.kv_transfer_params = run.handle.as_sent()

@@ -20,11 +20,11 @@ from kv_patches.omni.standalone.outbox import payload_key
 from kv_patches.omni.standalone.stage import PipelineStage, Stage
 
 _NEXT_STAGES_OWN = {"target_model_config", "next_stage_hf_config"}
-"""What an input processor may ask for, and only its own stage's server has."""
+"""Arguments that an input processor may ask for, and that only the next stage's server has."""
 
 
 def handle(stage: Stage, prompt: object, output: StageRequestOutput) -> Handle:
-    """`output` is a finished RequestOutput, on which the scheduler has put the sender's address."""
+    """Makes the handle of a finished `output`, on which the scheduler has put the sender's address."""
     assert stage.following is not None
     inputs = _next_inputs(stage.following, prompt, output)
     if len(inputs) != 1:

@@ -27,7 +27,7 @@ def _model(config: PipelineStage) -> tuple[str, str]:
 
 
 def needs_chat(config: PipelineStage) -> bool:
-    """It finds its input by the roles of the chat template."""
+    """Whether the model takes only chats, because it finds its input by the chat template's roles."""
     return _model(config) in _OMNI_TALKERS
 
 
@@ -36,7 +36,7 @@ def needs_more_than_codes(config: PipelineStage) -> bool:
 
 
 def codebooks(config: PipelineStage) -> int:
-    """Its codes must be a multiple of this. A partial frame shifts the other requests of its batch."""
+    """How many codes make one frame. A partial frame would shift the other requests of the batch."""
     return _CODEBOOKS.get(_model(config), 1)
 
 

@@ -42,7 +42,7 @@ class Outbox:
             return key in self._discarded or self._connector.put(*self._edge, key, payload)[0]
 
     def _make_room(self) -> bool:
-        """False if waiting cannot help."""
+        """Evicts payloads older than `GRACE_S`, or waits a moment. False if trying again cannot help."""
         connector = self._connector
         if not hasattr(connector, "buffer_ttl_seconds"):
             # Only Mooncake's connector has a sweep that can be told what is stale.
@@ -61,5 +61,5 @@ class Outbox:
 
 
 def payload_key(request_id: str, stage_id: int) -> str:
-    """As vllm-omni's model runners make it."""
+    """The connector key of a request's payload, as vllm-omni's model runners make it."""
     return f"{request_id}_{stage_id}_0"

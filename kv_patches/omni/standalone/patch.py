@@ -33,7 +33,7 @@ def _hook(module: str, apply: Callable[[ModuleType], None]) -> Hook:
 
 
 def _has_own_flags(build: Build) -> bool:
-    """A second flag of the same name would stop every server."""
+    """Whether the build has these flags already. Adding one twice would stop every server."""
     command = build.source.find(seams.COMMAND)
     return command is not None and any(
         isinstance(node, ast.Constant) and node.value in (flags.STANDALONE, flags.ALLOWED_SENDERS)

@@ -6,24 +6,24 @@ from kv_patches.omni.standalone.engine_types import OmniRequestOutput, SpeechHan
 
 
 def stage_output(output: OmniRequestOutput) -> StageRequestOutput:
-    """Up to 0.27 an output holds its stage's. From 0.28 it is one."""
+    """The stage's own output. Up to 0.27 it is a field of `output`, and from 0.28 `output` itself."""
     return getattr(output, "request_output", output)  # type: ignore[arg-type]
 
 
 def cloned_voices(speech: SpeechHandler) -> set[str]:
-    """From 0.28, the model's adapter has those that were computed in advance."""
+    """The names of the uploaded and precomputed voices. From 0.28 the model's adapter has the latter."""
     adapter = getattr(speech, "_adapter", None)
     holder = getattr(adapter, "capabilities", speech)
     return {*speech.uploaded_speakers, *getattr(holder, "precomputed_speakers", ())}
 
 
 def forget_speech_request(speech: SpeechHandler, request_id: str) -> None:
-    """From 0.30, the handler keeps a note on each request until it makes the audio itself."""
+    """Drops the note that, from 0.30, the handler keeps on a request until it makes the audio itself."""
     getattr(speech, "_speech_output_policies", {}).pop(request_id, None)
 
 
 def refusal_status(error: Exception) -> int | None:
-    """If the engine has refused a request. From 0.27, vLLM's refusals are not ValueErrors."""
+    """The HTTP status if `error` is a refusal, or None. From 0.27, vLLM's refusals are not ValueErrors."""
     if status := getattr(error, "http_status", None):
         return int(status)
     return (

@@ -61,7 +61,7 @@ def install() -> None:
 
 
 def _add_routes(inner: Callable[[FastAPI], None], app: FastAPI) -> None:
-    """It is called once the app has all of its routes and handlers."""
+    """Adds the stage's routes, once the app has all of its own routes and handlers."""
     inner(app)
     client = app.state.engine_client
     if (standalone := standalone_of(client.engine)) is None:

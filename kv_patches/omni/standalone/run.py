@@ -115,7 +115,7 @@ class RunHandler:
             raise StageError(400, f"{self.stage} needs hidden states or text, which only a handle can bring")
         size = models.codebook_size(self.stage.config)
         if not self._decodes:
-            # They index its embeddings, whether or not it has a tokenizer.
+            # These ids index the model's embeddings, whether or not it has a tokenizer.
             size = self._client.model_config.get_vocab_size()
         self._check_fit(len(codes), max(codes), limit, size)
         if len(codes) % (codebooks := models.codebooks(self.stage.config)):
@@ -214,7 +214,7 @@ class RunHandler:
 
 
 def _check_information(information: dict[str, Any]) -> None:
-    """What cannot make the trip to the worker, or be merged with a payload there, would end the engine."""
+    """Refuses information that cannot be sent to the worker or merged there, which would end the engine."""
     try:
         msgspec.msgpack.encode(information)
         arrived = deserialize_additional_information(serialize_additional_information(information))
@@ -231,7 +231,7 @@ def _merged(earlier: AudioOptions, later: AudioOptions) -> AudioOptions:
 
 
 async def _last(outputs: OmniRequestOutputs, handle: Handle | None, limit: int | None) -> OmniRequestOutput:
-    """Raises if the engine ended the request early."""
+    """The request's last output. Raises if the engine ended the request early."""
     try:
         output = [output async for output in outputs][-1]
     except RuntimeError as error:

@@ -24,7 +24,7 @@ HOOKS = {
     RUNNER: ("OmniConnectorModelRunnerMixin.init_omni_connectors(model_config, ...)",),
     **{module: members(name, "__init__(...)") for module, name in VOCODER_RUNNERS.items()},
 }
-"""What an ordinary server meets."""
+"""The seams that are wrapped in every server, with or without `--standalone`."""
 
 _SCHEDULER = (
     "add_request(request)",
@@ -152,7 +152,7 @@ OPTIONAL = (
     f"vllm_omni.config.omni_config:{_TYPED}.bypass_without_modalities",
     "vllm_omni.entrypoints.openai.serving_speech:OmniOpenAIServingSpeech._speech_output_policies",
 )
-"""What is used where a build has it."""
+"""The seams that are used only if a build has them."""
 
 
 def drifts(build: Build, by_module: Mapping[str, tuple[str, ...]]) -> list[seams.Drift]:

@@ -14,7 +14,7 @@ import hmac
 import json
 
 SECRET = "kv_patches_secret"
-"""Its key in the payload. The receiver takes it out."""
+"""The key of the secret in a payload. The receiver takes it out."""
 
 _CHECKSUM_LENGTH, _CODE_LENGTH = 8, 16
 

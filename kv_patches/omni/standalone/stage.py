@@ -56,11 +56,11 @@ class Stage:
     config: PipelineStage
     following: PipelineStage | None
     engine_arguments: Mapping[str, object]
-    """Those that differ from the pipeline's. None takes one away."""
+    """The engine arguments that differ from the pipeline's. None removes an argument."""
     receives: bool
-    """It takes handles."""
+    """Whether its input comes by handle."""
     sends: bool
-    """It gives handles."""
+    """Whether its output leaves by handle."""
     modalities: frozenset[str]
     """What the whole pipeline can answer with."""
     hosts: tuple[str, ...]
@@ -142,7 +142,7 @@ def _obstacle(config: PipelineStage, following: PipelineStage | None, by_handle:
 
 
 def _expanded(spec: Config) -> Config:
-    """With `$VARIABLE` in the address, every server can share one deploy config."""
+    """Expands `$VARIABLE` in a connector's address, so that every server can share one deploy config."""
     extra = dict(spec["extra"])
     for key in extra.keys() & {"host", "sender_host", "zmq_port"}:
         extra[key] = extra[key] and os.path.expandvars(str(extra[key])).strip()

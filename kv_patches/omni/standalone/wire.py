@@ -33,11 +33,11 @@ DISCARD = "kv_patches_withdraw_payload"
 NO_PAYLOAD = "the payload did not arrive"
 PAYLOAD_TOO_LONG = "the payload is too long"
 HANDLE_ALTERED = "the handle was altered"
-"""The worker reports it under this key of the request's metadata."""
+"""The key in a request's metadata by which the worker reports a handle that fails its signature."""
 
 
 def edges_of(model_config: StageModelConfig) -> dict[str, Any] | None:
-    """None on an ordinary server, whatever its build keeps in a model config."""
+    """The stage's `EDGES`. None on an ordinary server, whatever its build keeps in a model config."""
     connector = getattr(model_config, "stage_connector_config", None)
     return (connector.get("extra") or {}).get(EDGES) if isinstance(connector, dict) else None
 

@@ -56,7 +56,7 @@ def _discard(worker: Any, request_id: str) -> None:
 
 
 class Edges:
-    """To the runner, a connector."""
+    """Takes the place of the runner's one connector, and has one for each of the stage's two edges."""
 
     def __init__(self, runner: StageModelRunner, model_config: StageModelConfig) -> None:
         self.config = model_config.stage_connector_config["extra"]
@@ -99,7 +99,7 @@ class Edges:
         return self._arrived
 
     def put(self, from_stage: str, to_stage: str, put_key: str, data: object) -> PutResult:
-        """The outbox has tried for as long as is useful, so the runner need not try again."""
+        """Always reports success: the outbox does its own retries, so the runner must not try again."""
         assert self.outbox is not None
         if self._signing_key and isinstance(data, dict):
             data = {**data, signatures.SECRET: signatures.secret_for(self._signing_key, put_key)}
@@ -123,7 +123,7 @@ class Edges:
             inner(req_id, pooler_output, request)
 
     def _register(self, inner: Callable[[InputRegistration], None], request: InputRegistration) -> None:
-        """The runner keeps the request's own id, from which it makes the key of the payload it sends."""
+        """Starts the fetch under the sender's request id. The runner keeps its own id, for what it sends."""
         inner(request)
         handle = self._handles[request.request_id] = request.sender
         key = payload_key(handle["remote_request_id"], self._stage_id - 1)
@@ -154,12 +154,12 @@ class Edges:
                 self._arrived = None
 
     def _poll(self, inner: Callable[[], bool]) -> bool:
-        """The runner's own thread polls too, and finds nothing."""
+        """Polls only while `_deliver` has a payload, so that the runner's own thread finds nothing."""
         with self._delivery:
             return self._arrived is not None and inner()
 
     def _report_altered(self, inner: Callable[[], ConnectorReport]) -> ConnectorReport:
-        """In the report of the payload's arrival, so the scheduler never runs the request."""
+        """Marks an altered handle in the report of its payload's arrival, so that the request never runs."""
         report = inner()
         for request_id in report.stage_recv_req_ids:
             if request_id in self._altered:
