@@ -22,10 +22,11 @@ class _RejectedRequest(Protocol):
 
 def _unread_hand_off(half: Any, request: _RejectedRequest) -> fields.Params | None:
     """The request's well-formed hand-off, if nothing has read or released it. This marks it as used."""
-    params, role = request.kv_transfer_params, half.vllm_config.kv_transfer_config.kv_role
-    if role != "kv_consumer" or not isinstance(params, dict) or not params.get("do_remote_prefill"):
+    params = request.kv_transfer_params
+    if not isinstance(params, dict) or not params.get("do_remote_prefill") or params.get("do_virtual"):
         return None
-    if params.get("do_virtual") or fields.malformed(params, ascend.FIELDS):
+    role = half.vllm_config.kv_transfer_config.kv_role
+    if role != "kv_consumer" or fields.malformed(params, ascend.FIELDS):
         return None
     params["do_remote_prefill"] = False
     return params
