@@ -18,9 +18,8 @@ from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, End
 
 pytestmark = pytest.mark.patch("worker.mooncake-failures")
 not_flat = pytest.mark.skipif(mooncake.FLAT_BLOCKS, reason="0.18 has one group, and one worker for each rank")
-from_0_36 = pytest.mark.skipif(
-    not hasattr(mooncake.module, "MooncakeBaseConnector"), reason="this release has one Mooncake protocol"
-)
+BEFORE_0_36 = not hasattr(mooncake.module, "MooncakeBaseConnector")
+from_0_36 = pytest.mark.skipif(BEFORE_0_36, reason="this release has one Mooncake protocol")
 any_policy = pytest.mark.parametrize(
     ("policy", "ending"), [("fail", Ending.ERROR), ("recompute", Ending.RECOMPUTED)]
 )
@@ -193,6 +192,7 @@ def test_a_recomputed_request_outlives_the_load_that_one_of_its_ranks_still_awai
     assert pair.scheduler.requests["a"].status == RequestStatus.RUNNING
 
 
+@pytest.mark.skipif(not BEFORE_0_36, reason="stock itself loads nothing more after a failed load")
 def test_an_unknown_connectors_offer_is_not_declined_but_waits_for_the_abandoned_load(servers):
     pair = servers(policy="recompute", connector=MULTI, ranks=2)
     pair.ask("a")
