@@ -51,6 +51,17 @@ def test_links_within_the_project_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_to_a_section_lead_to_its_heading(page):
+    def anchors(target):
+        headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
+        texts = (re.sub(r"\]\(.*?\)", "", heading).lower() for heading in headings)
+        return {re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in texts}
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if link[1] not in anchors(page.parent / (link[0] or page.name))] == []
+
+
 def test_the_connector_table_has_each_connector_that_is_run_and_each_patch_that_names_one():
     rows = connectors.read()
     assert (connectors.REAL | connectors.SCRIPTED).keys() <= rows.keys()
