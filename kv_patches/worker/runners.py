@@ -55,12 +55,12 @@ def with_runner_output(worker: RankWorker, call: Callable[[], Result]) -> tuple[
 
 
 def has_connector(worker: RankWorker) -> bool:
-    """The executors go by the same test when they collect every rank's output."""
+    """Whether the server has a connector, by the test with which executors collect every rank's output."""
     return worker.vllm_config.kv_transfer_config is not None
 
 
 def output_with(report: RankReport | None) -> RankOutput:
-    """An output of its own that has no tokens."""
+    """A new model runner output that has only this report, and no tokens."""
     from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
     output = copy.copy(EMPTY_MODEL_RUNNER_OUTPUT)

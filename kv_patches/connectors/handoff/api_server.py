@@ -53,14 +53,14 @@ def params_of(sampling: _ExtraArguments | None) -> Any:
 
 
 def _with(sampling: _ExtraArguments, params: Params | None) -> _ExtraArguments:
-    """The requests of one body share all three objects."""
+    """A copy of `sampling` with these parameters. The original is shared by all requests of one body."""
     changed = copy.copy(sampling)
     changed.extra_args = {**(sampling.extra_args or {}), _KEY: params}
     return changed
 
 
 def _listed(prompts: object) -> list[object]:
-    """A list of numbers is one prompt."""
+    """The body's prompts as a list. A list of numbers is one prompt."""
     if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
         return prompts
     return [prompts] if prompts else []
@@ -128,7 +128,7 @@ def _note_sample(
     parent_req: _ParentOfSamples | None = None,
     request_index: int = 0,
 ) -> None:
-    """The request goes to the engine core next."""
+    """Marks a request as one of `n` samples, just before it goes to the engine core."""
     sampling = request.sampling_params
     params = params_of(sampling)
     parent = parent_req if check.is_hand_off(params) else None

@@ -63,7 +63,7 @@ def _extent(half: _AscendSchedulerHalf, params: Params, wanted: int) -> Extent:
 
 
 def _install_pulling(connector: gate.GatedConnector) -> None:
-    """The worker of a kv_both server reports neither a load nor a release."""
+    """Puts a gate on a connector that pulls. The worker of a kv_both server reports no load or release."""
     half: _AscendSchedulerHalf = connector.connector_scheduler
     role = half.vllm_config.kv_transfer_config.kv_role
     has_virtual_loads = hasattr(sys.modules[type(half).__module__].ReqMeta, "do_virtual")

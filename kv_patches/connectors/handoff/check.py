@@ -131,7 +131,7 @@ def is_hand_off(params: object) -> bool:
 
 
 def _count(params: Params, note: str) -> int:
-    """A client can write a note too."""
+    """The count in one of the API server's notes. It is checked, since a client can write a note too."""
     count = params.get(note)
     return count if type(count) is int and count > 0 else 1
 
@@ -159,7 +159,7 @@ def asks_to_load(terms: Terms, params: Params) -> bool:
 
 
 def on_arrival(terms: Terms, params: Params, needs: Needs) -> Decision:
-    """The rules, as far as one request shows by itself."""
+    """What a request may do, as far as its own parameters and the server's role decide that."""
     if params.get(LOAD) and params.get("do_virtual") and terms.virtual_fields is not None:
         mistake = _objection(terms, terms.loads, params, terms.virtual_fields, LOAD)
         return Decision(Action.IGNORE if mistake else Action.LOAD, mistake=mistake, is_final=True)

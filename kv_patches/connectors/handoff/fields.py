@@ -43,7 +43,7 @@ def optional(kind: FieldType) -> FieldType:
 
 
 def block_tables(ids: Sequence[Any]) -> Sequence[Sequence[int]]:
-    """One for each cache group. A connector that knows of no groups has one flat list."""
+    """The block ids as one list for each cache group. A connector with no groups gives a flat list."""
     return ids if ids and isinstance(ids[0], _LISTS) else [ids]
 
 
@@ -58,7 +58,7 @@ def _are_block_tables(value: object) -> bool:
 
 
 def _is_port(value: object) -> bool:
-    """NIXL only writes it into an address, so digits in quotes serve as well."""
+    """Whether this is a port, as a number or as digits in quotes. NIXL only writes it into an address."""
     if type(value) is str and value.isascii() and value.isdigit() and len(value) <= len(str(MAX_PORT)):
         value = int(value)
     return bool(PORT.accepts(value))

@@ -148,7 +148,7 @@ class Gate:
         return prompts.media_hashing(self.config)
 
     def _params(self, request: HandedRequest) -> Params | None:
-        """The engines' own tests of a connector give it other objects, which go past."""
+        """The request's parameters. None for the other objects that the engines' own tests pass."""
         return request.kv_transfer_params if isinstance(request, self._request_class) else None
 
     def _admit(self, request: HandedRequest) -> _Admission:
@@ -166,7 +166,7 @@ class Gate:
         return admission
 
     def _admit_clean_up(self, params: Params) -> _Admission:
-        """The API server sends one for each body that ends without an answer, to release its hand-off."""
+        """Decides on the request by which the API server releases the hand-off of a body with no answer."""
         load = check.on_arrival(self.terms, params, check.Needs()).load
         admission = _Admission(Decision(), is_clean_up=True)
         if load is Action.IGNORE or self.terms.pairing is Pairing.BY_CALLBACK or params.get("do_virtual"):
@@ -221,7 +221,7 @@ class Gate:
         return not fingerprint.mismatch(offer, fingerprint.needed(self.prompt(other), length))
 
     def _doubt(self, owner: HandedRequest | None, other: HandedRequest) -> None:
-        """Two prompts name one hand-off, and nothing says whose it is."""
+        """Stops the owner's load if another prompt names its hand-off, since nothing says whose it is."""
         if owner is not None and owner.prompt_token_ids != other.prompt_token_ids:
             _release(
                 owner, state_of(owner, self._admit).decision, "another prompt has named the same hand-off"
@@ -336,7 +336,7 @@ def _note(request: HandedRequest, mistake: str | None) -> None:
 
 
 def _drop_other_types(inner: Callable[[], None], request: HandedRequest) -> None:
-    """`vllm_xargs` can put text or a number there, which the scheduler of 0.35 reads too."""
+    """Drops `kv_transfer_params` that are no dict, as `vllm_xargs` can send. The scheduler reads them too."""
     inner()
     if not isinstance(request.kv_transfer_params, dict):
         request.kv_transfer_params = None

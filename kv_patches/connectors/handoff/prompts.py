@@ -119,7 +119,7 @@ def _medium(feature: _MediaInput) -> Medium:
 
 
 def _sample(embeddings: Any) -> str:
-    """The engine's hash may be a name that the client chose, and all the rows are too many to read here."""
+    """A digest of a few rows of embeddings. All are too many, and a client may choose the engine's hash."""
     import torch
     from vllm.v1.utils import tensor_data
 
@@ -149,6 +149,6 @@ def prompt_of(request: HandedRequest, hashing: str, length: int = 0) -> Prompt:
 
 
 def needs_of(request: HandedRequest) -> Needs:
-    """No connector loads a prompt of only embeddings."""
+    """Whether the request must be computed here: it wants prompt logprobs, or has only embeddings."""
     is_scored = request.sampling_params is not None and request.sampling_params.prompt_logprobs is not None
     return Needs(local_prefill=is_scored or request.prompt_token_ids is None)

@@ -50,7 +50,7 @@ class SharedLoad:
         self.copying: list[Sample] = []
 
     def offer(self, request: Sample, num_computed_tokens: int) -> tuple[int | None, bool]:
-        """What the connector answers for one of the others."""
+        """The result of `get_num_new_matched_tokens` for a request that waits for a copy."""
         if request not in self.queued:
             return 0, False
         if self.tokens is None:
@@ -229,7 +229,7 @@ class Sharing:
                 break
 
     def _lacks_room(self, held: Collection[Sample]) -> bool:
-        """An idle scheduler may also await a connector's lookup, or loads that will free blocks."""
+        """Whether the scheduler is idle for lack of blocks, and not for a lookup or a load under way."""
         scheduler = self._scheduler
         landed = {each.request_id for each in held} | scheduler.finished_recving_kv_req_ids
         needs = [0]

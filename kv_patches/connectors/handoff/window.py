@@ -57,7 +57,7 @@ class _LastWindow:
     def _match(
         self, inner: Callable[[HandedRequest, int], Match], request: HandedRequest, num_computed_tokens: int
     ) -> Match:
-        """The scheduler allocates for a request right after this. Other allocations run none of the patch."""
+        """Widens the window for the allocation that follows, if this load brings the whole prompt."""
         tokens, is_async = inner(request, num_computed_tokens)
         self._next_allocation.close()
         if (

@@ -103,7 +103,7 @@ class ChildTracker:
         return inner(request, blocks, num_external_tokens)
 
     def _on_range(self, child: int, inner: Callable[[Request], None], request: Request) -> None:
-        """Under the `range_aware` policy several children share a load, and the engine waits for each."""
+        """Notes one more child that loads the request. With `range_aware`, the engine waits for each."""
         self._admitted.setdefault(request.request_id, (request, set()))[1].add(child)
         return inner(request)
 

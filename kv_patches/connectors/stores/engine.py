@@ -34,7 +34,7 @@ JOB_SEAMS = (
 
 
 def tables_of(job: StoreJob) -> Tables:
-    """The first releases have one cache group, and a flat list."""
+    """The job's blocks for each cache group. The first releases have one group, and a flat list."""
     blocks = vars(job).get("block_ids_by_group", job.block_ids)
     return [blocks] if blocks and isinstance(blocks[0], int) else blocks
 

@@ -32,7 +32,7 @@ def any_but_zero(results: Results) -> bool:
 
 
 def watch(client: object, name: str, has_failed: Callable[[Results], bool]) -> None:
-    """`client.name(...)` gets blocks from the store."""
+    """Wraps the client's get, whose method is `name`, so that a failure reaches the running load."""
 
     def get(inner: Callable[..., Results], *args: object, **kwargs: object) -> Results:
         results = None

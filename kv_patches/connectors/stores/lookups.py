@@ -95,7 +95,7 @@ class LookupSocket(Forwarder):
 
 
 def timeout(options: dict[str, Any]) -> float:
-    """A bad value stops nothing: stock ignores the option, and vllm-ascend reads it at the first request."""
+    """The `lookup_timeout_s` option. A bad value gives the default, since stock would ignore it."""
     seconds = options.get(OPTION, DEFAULT_SECONDS)
     with contextlib.suppress(ValueError):
         if float(str(seconds)) > 0:

@@ -164,7 +164,7 @@ def _holds_of(connector: _SavingConnector) -> SaveHolds | None:
 def _cancel(
     bind: Callable[[StoreMetadata], None], connector: _SavingConnector, connector_metadata: StoreMetadata
 ) -> None:
-    """Stock does so after it queues the step's saves, and loses those of a request that resumes at once."""
+    """Cancels preempted requests' saves before the step queues its own, which stock would cancel too."""
     metadata, thread = connector_metadata, connector.connector_worker.kv_send_thread
     if metadata.preempted_req_ids and thread is not None:
         holds = state_of(thread, QueuedSaves).holds
