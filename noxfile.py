@@ -104,6 +104,7 @@ WITH_PACKAGE = {
 # Only vLLM 0.36.0, which is not in the matrix, has shared loads, checkpoints and some connectors.
 AHEAD_OF_MATRIX = [
     "tests/ut/connectors/test_multi_connector_transfers.py",
+    "tests/ut/connectors/test_mooncake_failures.py",
     "tests/ut/nixl/test_checkpoints.py",
     f"{EVERY_CONNECTOR}/test_every_connector.py",
 ]

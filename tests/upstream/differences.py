@@ -34,6 +34,11 @@ DIFFERENCES = (
         "under async scheduling the request is preempted, and resumes a step later",
     ),
     Difference(
+        r"test_sync_load_failure_with_shared_blocks\[",
+        ("worker.failed-loads",),
+        "a request that shares a failed block goes back too, or it could read it before it is computed again",
+    ),
+    Difference(
         r"::test_(register_kv_caches_consumer|start_load_kv_puts_replicated_indexer_on_existing_transfer_port)$",
         ("dcp.block-mapping", "dcp.tp-mapping"),
         "their worker or its config lacks attributes that a real one has",
