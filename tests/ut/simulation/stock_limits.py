@@ -1,6 +1,6 @@
 """Keeps the schedules clear of what the stock runners get wrong, and no patch mends.
 
-Hardly any of it needs a KV transfer, and most of it shows with one request alone. docs/scheduler.md lists
+Hardly any of it needs a KV transfer, and most of it shows with one request alone. docs/limits.md lists
 it for operators. Nothing here asks whether a patch is needed.
 """
 
