@@ -121,16 +121,16 @@ def _pass_failures_at_once(
 
 
 def instances_in(connector: object, module: str, name: str) -> list[object]:
-    """Of the connector class `name`, alone or under any `MultiConnector`."""
+    """The connectors of the class `name`, alone or under any `MultiConnector`."""
     leaves = releases.leaf_connectors(connector)
     return [leaf for leaf in leaves if releases.is_instance(leaf, f"{module}:{name}")]
 
 
 def early_failures(module: str, when: Sign = ALWAYS) -> Hook:
-    """For a connector that fails a load before it finishes it. `hooks` includes this one."""
+    """A hook that passes a failure on before its load has finished. `hooks` includes it."""
 
     def patch_aggregator(imported: ModuleType) -> None:
-        """On the import of the connector's module, so that a server with other connectors does not run it."""
+        """Runs when the connector's module is imported, so that other servers are left alone."""
         from vllm.distributed.kv_transfer.kv_connector import utils
 
         wrap(own_class(utils, "KVOutputAggregator"), "aggregate", _pass_failures_at_once)
@@ -140,7 +140,7 @@ def early_failures(module: str, when: Sign = ALWAYS) -> Hook:
 
 
 def hooks(module: str, name: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
-    """For the connector class `name`."""
+    """The hooks that abandon the failed loads of the connector class `name`."""
 
     def on_init(inner: Callable[[], None], scheduler: Scheduler) -> None:
         inner()

@@ -47,7 +47,7 @@ def is_async_pipeline(scheduler: Scheduler) -> bool:
 
 
 def has_drafts_in_one_stage(scheduler: Scheduler) -> bool:
-    """With PP every request sits out steps, so a runner that has drafts there is made for that."""
+    """Whether the server has drafts and no PP. With PP, a runner expects requests to sit out steps."""
     config = scheduler.vllm_config
     return config.speculative_config is not None and config.parallel_config.pipeline_parallel_size == 1
 

@@ -94,7 +94,7 @@ def _schedule_dynamically(copy: object, scheduler: _Batching) -> SchedulerOutput
 
 
 def _finish_recomputed(schedule: Callable[[], _RecomputeOutput], scheduler: _Recomputing) -> _RecomputeOutput:
-    """As an abort, which is what later releases do. The client still gets the stop reason `recomputed`."""
+    """Aborts the requests that go back to the proxy, as later releases do. The stop reason stays."""
     batch = schedule()
     for each in batch.recomputed_reqs or ():
         request = scheduler.requests[each.request_id]
@@ -104,7 +104,7 @@ def _finish_recomputed(schedule: Callable[[], _RecomputeOutput], scheduler: _Rec
 
 
 def _end_load(end: Callable[[Request], None], scheduler: Scheduler, request: Request) -> None:
-    """The copy is right for a whole prompt, whose last token it also keeps out of the prefix cache."""
+    """Ends a partial load with vLLM's own method. vllm-ascend's copy is right only for a whole prompt."""
     if request.num_computed_tokens >= request.num_tokens:
         end(request)
     else:

@@ -219,10 +219,7 @@ class BlockOwnership:
             output.finished_recving, output.finished_sending = loaded, saved
 
     def _wrap_connector(self, connector: Any) -> None:
-        """Reports are judged after the connector and its wrappers, which may add their own.
-
-        The wrapper stays on while it is outermost: an engine that polls comes here every millisecond.
-        """
+        """Keeps our wrapper outermost, so that it also sees the reports that other wrappers add."""
         if connector.update_connector_output is not self._outermost:
             self._on_connector.close()
             self._on_connector.enter_context(wrap(connector, "update_connector_output", self._judge))
@@ -310,10 +307,7 @@ class BlockOwnership:
         return bool(self.holds.by_request) and self._scheduler.pause_state.name == "UNPAUSED"
 
     def rest_while_polling(self, is_ours: bool) -> None:
-        """After an empty step. Up to 0.21 the engine rests only while it has unfinished requests.
-
-        This is not a wrapper on the engine's loop, since Ray's actors run a copy of that without wrappers.
-        """
+        """Sleeps after an empty step. Up to 0.21 the engine does so only while it has unfinished requests."""
         if is_ours and not self._scheduler.has_unfinished_requests():
             time.sleep(0.001)
 

@@ -68,7 +68,7 @@ def _note_freed(
 
 
 def _report(worker: object) -> list[tuple[int, bool]]:
-    """As plain data. A worker's process has one server's layers."""
+    """The limits that this worker's layers have set, as plain data. Its process serves only one server."""
     return [(limit.tokens, limit.is_sparse) for limit in local_prefill.LIMITS.values()]
 
 

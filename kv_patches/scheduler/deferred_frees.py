@@ -53,7 +53,7 @@ PRODUCER_RULE = "worker.producer-deferred-free"
 
 
 def producer_loads(scheduler: Scheduler) -> bool:
-    """The role does not say so. A cache loads in any role, and a `MultiConnector`'s child has its own."""
+    """Whether a producer can load. A cache loads in any role, and each child has a role of its own."""
 
     def loads(connector: object, settings: Mapping[str, Any]) -> bool:
         extra = settings.get("kv_connector_extra_config") or {}
@@ -118,7 +118,7 @@ class DeferredFrees:
 
     @contextmanager
     def in_the_pool(self) -> Iterator[None]:
-        """Afterwards they are deferred again, also those that a request has taken in the meantime."""
+        """Puts the deferred blocks in the pool for a while, and defers them again even if they were taken."""
         deferred = [[block for block in blocks if not block.is_null] for blocks in self.deferred()]
         for blocks in deferred:
             self._release(blocks)
@@ -129,12 +129,12 @@ class DeferredFrees:
                 self._take(blocks)
 
     def reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
-        """The pool refuses a reset while any block is taken, and a deferred free is no reason to."""
+        """Resets the prefix cache with the deferred blocks in the pool, which would otherwise refuse."""
         with self.in_the_pool():
             return reset()
 
     def hide_common_prefix(self, batch: SchedulerOutput) -> None:
-        """Cascade attention goes by a block's count of references, which a deferred free adds to."""
+        """Turns cascade attention off while a free is deferred, since it would count that reference."""
         if self.deferred():
             batch.num_common_prefix_blocks = [0] * len(batch.num_common_prefix_blocks)
 
@@ -163,7 +163,7 @@ class Shortage:
         return self._pool.get_num_free_blocks() < most
 
     def finishing(self) -> list[Request]:
-        """With more than two PP stages, the engine plans steps past a last token that is in flight."""
+        """The requests whose last token is in flight, which the engine plans past with over two PP stages."""
         if self._scheduler.vllm_config.parallel_config.pipeline_parallel_size <= 2:
             return []
         return [

@@ -23,7 +23,7 @@ class _EndedState(Protocol):
 
 
 def _keep_reason(finish: Callable[[_EndedState], None], processor: object, req_state: _EndedState) -> None:
-    """The request's last output is in its queue by now. An offline engine has no queues."""
+    """Keeps a patch's reason from the request's last output, which is in its queue if it has one."""
     from vllm.outputs import RequestOutput
 
     if isinstance(output := getattr(req_state.queue, "output", None), RequestOutput):

@@ -173,7 +173,7 @@ class FailedLoads:
     def on_failed_requests(
         self, handle: Callable[[set[str]], set[str]], failed_req_ids: set[str]
     ) -> set[str]:
-        """The releases that can name a failed async load by its request handle that well."""
+        """Notes the async loads that failed by request. The releases that have those handle them rightly."""
         for request_id in failed_req_ids:
             request = self._scheduler.requests.get(request_id)
             if request is not None and request.status.name == "WAITING_FOR_REMOTE_KVS":

@@ -34,7 +34,7 @@ class _Seen:
 
 
 class HeldTransfers:
-    """It runs with `worker.block-ownership`, which declares its seams."""
+    """Measures what transfers hold. It runs with `worker.block-ownership`, which declares its seams."""
 
     def __init__(self, scheduler: Scheduler, holds: Holds) -> None:
         self._scheduler, self._holds = scheduler, holds

@@ -105,7 +105,7 @@ class HybridHits:
     def _allocate(
         self, allocate: Callable[..., KVCacheBlocks | None], request: Request, *args: object, **kwargs: object
     ) -> KVCacheBlocks | None:
-        """The connector has had its say. If it loads nothing after all, the next pass looks up again."""
+        """Refuses blocks if the hit counted on a load and none came. The next pass looks it up again."""
         if request is self._needs_a_load and not kwargs.get("num_external_computed_tokens"):
             self._had_no_load.add(request)
             return None

@@ -70,7 +70,7 @@ def _stop_at_block_ends(scheduler: Scheduler) -> None:
 
 
 def _fills_last_block(scheduler: Scheduler, request: Request) -> bool:
-    """vllm-ascend's connectors can leave its end unwritten, where an old recurrent state reads as NaN."""
+    """Whether the load writes all of its last block. An old recurrent state left there reads as NaN."""
     params, size = request.kv_transfer_params, scheduler.vllm_config.cache_config.block_size
     if isinstance(params, dict) and params.get("remote_block_size") not in (None, size):
         return False

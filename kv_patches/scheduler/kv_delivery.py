@@ -33,7 +33,7 @@ _BEST_EFFORT = (
 
 
 def _lmcache_sends(connector: Any) -> bool:
-    """As a cache it only saves. The setting is the `lmcache` package's, which may be of any release."""
+    """Whether LMCache sends to a decode server. The setting is the `lmcache` package's, of any release."""
     try:
         return bool(connector._lmcache_engine.config.enable_pd)
     except AttributeError:
@@ -108,7 +108,7 @@ def _declare(address: str, *seams: str, optional: bool = False) -> Hook:
 
 
 def _give_its_role(home: str) -> Hook:
-    """Up to 0.25 vllm-ascend's Mooncake connectors skip the base class's __init__, and so cannot say."""
+    """Gives vllm-ascend's Mooncake connectors their transfer config, which up to 0.25 they do not keep."""
     address = f"{home}:MooncakeConnector.__init__"
 
     def build(init: Callable[[ServerConfig], None], connector: object, vllm_config: ServerConfig) -> None:

@@ -29,7 +29,7 @@ GIVEN_UP = Intervention("loads_given_up", "Loaded requests that gave up their bl
 
 _LOADING = "WAITING_FOR_REMOTE_KVS"
 RESERVING = "reserving for loads"
-"""Rule 3, for a build whose vLLM has it but whose own schedulers do not."""
+"""The rule that reserves blocks for loads, for a build whose vLLM has it and whose schedulers do not."""
 
 
 class _LoadedFirst:
@@ -138,7 +138,7 @@ class LoadOrder:
         return blocks
 
     def _has_room(self, request: Request, computed: int, hit: KVCacheBlocks) -> bool:
-        """Rule 3, for releases that lack it. Without it, loads that half fit preempt each other for ever."""
+        """Whether this load and the earlier ones can all finish. If not, they preempt each other for ever."""
         scheduler, loads = self._scheduler, self._reserved_for
         loads -= {r for r in loads if r.is_finished() or not 0 < r.num_computed_tokens < r.num_tokens}
         if not loads:

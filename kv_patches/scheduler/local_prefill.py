@@ -51,7 +51,7 @@ LIMITS: dict[int, StepLimit] = {}
 
 
 def set_limit(config: Any, limit: StepLimit) -> None:
-    """It is not kept on the config, since the engine rebuilds a config from all its attributes."""
+    """Records a server's limit beside its config, since the engine rebuilds a config from its attributes."""
     key = id(config.kv_transfer_config)
     if key not in LIMITS:
         finalize(config.kv_transfer_config, LIMITS.pop, key, None)
@@ -97,7 +97,7 @@ class LocalPrefill:
     def allocate_slots(
         self, allocate: Callable[..., KVCacheBlocks | None], request: Request, *args: Any, **kwargs: Any
     ) -> KVCacheBlocks | None:
-        """The scheduler takes a refusal for a lack of room, and leaves the request where it is."""
+        """Refuses blocks to a request that cannot be computed. The scheduler takes that for a full pool."""
         if request.status.name != "RUNNING":
             given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
             found = given.get("num_new_computed_tokens", 0) + given.get("num_external_computed_tokens", 0)
@@ -108,7 +108,7 @@ class LocalPrefill:
         return allocate(request, *args, **kwargs)
 
     def check_moved_back(self, damaged: set[str]) -> None:
-        """For the requests that a failed load has damaged."""
+        """Fails each damaged running request that cannot be computed from where it has been moved back to."""
         if self._scheduler.recompute_kv_load_failures:
             for request in self._scheduler.running:
                 if request.request_id in damaged:

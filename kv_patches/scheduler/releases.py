@@ -45,7 +45,7 @@ OMNI_SCHEDULER = f"{OMNI_MODULE}:OmniARScheduler"
 
 
 def expects(seam: str, where: Sign) -> Hook:
-    """For a name that only some builds have. It is needed, and so fails, only if one of those lacks it."""
+    """Declares a seam that only some builds have. Start-up fails if `where` holds and it is missing."""
     return Hook(MODULE, lambda module: None, (seam,), when=where & ~defines(seam))
 
 
@@ -99,7 +99,7 @@ def expect_no_output(request: Request) -> None:
 
 
 def count_as_landed(request: Request, tokens: int) -> None:
-    """From 0.26, each step's output takes its tokens back from these counts, dropped or not."""
+    """Takes `tokens` off the request's counts in flight, as each step's output does from 0.26."""
     for counter in ("num_in_flight_tokens", "num_stale_output_tokens"):
         if count := vars(request).get(counter):
             setattr(request, counter, count - tokens)
@@ -162,7 +162,7 @@ def blocks_needed(
 
 @functools.cache
 def _counts_local_tokens() -> bool:
-    """From 0.26."""
+    """Whether the cache coordinator takes `num_local_computed_tokens`, as it does from 0.26."""
     from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
 
     count = KVCacheCoordinator.get_num_blocks_to_allocate
@@ -186,17 +186,17 @@ CASCADE_HOOK = expects(f"{OUTPUT}:SchedulerOutput.num_common_prefix_blocks", whe
 
 
 def has_common_prefix(batch: SchedulerOutput) -> bool:
-    """For cascade attention, up to 0.33."""
+    """Whether the batch has a common prefix for cascade attention, which is possible up to 0.33."""
     return any(getattr(batch, "num_common_prefix_blocks", ()))
 
 
 def defers_frees(scheduler: Scheduler) -> bool:
-    """From 0.24 on a consumer, and from 0.36 also where a connector says that it loads."""
+    """Whether the engine defers frees: from 0.24 on a consumer, and from 0.36 if a connector loads."""
     return bool(vars(scheduler).get("defer_block_free"))
 
 
 def deferred_by_engine(scheduler: Scheduler) -> list[Sequence[Block]]:
-    """From 0.24. `worker.preemption-storm` declares the seam."""
+    """The frees that the engine itself has deferred, from 0.24. `worker.preemption-storm` has the seam."""
     return [blocks for _, blocks in vars(scheduler).get("deferred_frees", ())]
 
 
@@ -230,7 +230,7 @@ def serves_loaded_first(scheduler: Scheduler) -> bool:
 
 
 def reserves_for_loads(scheduler: Scheduler) -> bool:
-    """From 0.23."""
+    """Whether the scheduler itself reserves blocks for the rest of a loading prompt, as from 0.23."""
     return hasattr(scheduler, "_inflight_prefills")
 
 
@@ -287,12 +287,12 @@ def uses_v1_runner(scheduler: Scheduler) -> bool:
 
 
 def resumed_requests(cached: CachedRequestData) -> Collection[str]:
-    """Releases without the V1 runner resume a request as a new one."""
+    """The ids of the resumed requests. Releases without the V1 runner resume a request as a new one."""
     return vars(cached).get("resumed_req_ids", ())
 
 
 def count_no_cached_tokens(request: Request) -> None:
-    """Up to 0.19 the count is -1 until the request has run, and an error carries it to the API server."""
+    """Sets a count of -1 cached tokens to 0. Up to 0.19 an error would carry it to the API server."""
     if vars(request).get("num_cached_tokens", 0) < 0:
         vars(request)["num_cached_tokens"] = 0
 
@@ -327,7 +327,7 @@ def is_instance(connector: object, address: str) -> bool:
 
 
 def is_kind(connector: object, *prefixes: str) -> bool:
-    """By name, since a class can come from the engine or from its maker's own package."""
+    """Whether a class of `connector` has a name with such a prefix. Its module varies with its maker."""
     return any(cls.__name__.startswith(prefixes) for cls in type(connector).__mro__)
 
 
@@ -347,7 +347,7 @@ def is_omni_stage(scheduler: Scheduler) -> bool:
 
 
 def feeds_next_stage(scheduler: Scheduler, request: Request) -> bool:
-    """A stage hands its KV to the next one without a KV connector."""
+    """Whether a vllm-omni stage sends this request's KV to the next, which takes no KV connector."""
     if hasattr(scheduler, "_should_transfer_kv_for_request"):
         return scheduler._should_transfer_kv_for_request(request.request_id)
     return False

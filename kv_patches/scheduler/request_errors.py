@@ -24,7 +24,7 @@ class RequestErrors:
         self._scheduler = scheduler
 
     def fail(self, request: Request, why: str) -> None:
-        """It may be called in the middle of a pass or an output. The request ends when that is over."""
+        """Ends the request with an error, once the current pass or output has been handled."""
         self.pending.setdefault(request, why)
 
     def end_pending(self) -> None:

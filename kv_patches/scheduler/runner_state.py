@@ -54,7 +54,7 @@ _V1_SEAMS = (
 
 
 def resume_as_new(scheduler: Scheduler, batch: SchedulerOutput) -> None:
-    """Rule 1. The connector has already seen them as resumed."""
+    """Sends resumed requests with no output to the runner as new ones. The connector saw them resume."""
     from vllm.v1.core.sched.output import NewRequestData
 
     cached = batch.scheduled_cached_reqs
@@ -75,12 +75,12 @@ def resume_as_new(scheduler: Scheduler, batch: SchedulerOutput) -> None:
 
 
 def _has_media_in_shared_memory(request: Request) -> bool:
-    """A worker reads such an item once, after which its place can be given to another."""
+    """Whether an input is in shared memory. A worker reads that once, so it cannot be sent again."""
     return any(feature.data and "address" in feature.data for feature in request.mm_features)
 
 
 class SatOut:
-    """Rules 2 and 3."""
+    """Looks after the running requests that a step leaves out, of which the runner loses track."""
 
     def __init__(self, scheduler: Scheduler, restarts: waiting.Restarts) -> None:
         self.awaiting_tokens: set[Request] = set()
@@ -115,7 +115,7 @@ class SatOut:
         self.awaiting_tokens.update(self._scheduler.requests[request_id] for request_id in resumed)
 
     def _runner_forgets(self, request: Request) -> bool:
-        """The V2 runner keeps a request's drafts, but then does not show them to its grammar."""
+        """Whether the runner loses the drafts of a request that sits out. V2 does so only for a grammar."""
         goes_on = request.num_output_tokens + bool(request.num_output_placeholders) < request.max_tokens
         return goes_on and (self._is_v1 or (self._is_async and request.use_structured_output))
 

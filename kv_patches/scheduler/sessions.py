@@ -53,10 +53,7 @@ class TurnEnds:
         return handle(request)
 
     def _cache_is_past_the_turn(self, request: Request) -> bool:
-        """A recurrent state cannot be rewound, and an accepted draft leaves it where no prefill looks.
-
-        Up to 0.25 a window moves on with the tokens in flight, and can drop a block that the turn needs.
-        """
+        """Whether the request's recurrent state or window has gone past the end of its turn, for good."""
         scheduler = self._scheduler
         if scheduler.vllm_config.model_config.is_hybrid:
             sampled = dict(zip(self.landing.req_ids, self.landing.sampled_token_ids or (), strict=False))
@@ -116,7 +113,7 @@ def _remembers_blocks(connector: object | None) -> bool:
 
 
 def _can_compute_again(scheduler: Scheduler) -> bool:
-    """A vllm-omni stage that is fed in chunks idles between them, and no longer has the earlier ones."""
+    """Whether a session's context can be computed again. A stage that is fed in chunks has lost it."""
     return not (releases.is_fed_in_chunks(scheduler) or _remembers_blocks(scheduler.connector))
 
 

@@ -29,7 +29,7 @@ def _has_too_many(scheduler: Scheduler) -> bool:
 
 @contextmanager
 def keeping_their_places(scheduler: Scheduler) -> Iterator[None]:
-    """Around a pass that skips requests. It admits none if the server has more adapters than places."""
+    """Admits no request during a pass that skips some, if there are more adapters than `max_loras`."""
     state: Any = scheduler.pause_state
     if state.name != "UNPAUSED" or not _has_too_many(scheduler):
         yield

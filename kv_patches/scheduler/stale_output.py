@@ -129,7 +129,7 @@ class StaleOutputs:
 
     @contextmanager
     def keeping(self, batch: SchedulerOutput, output: ModelRunnerOutput) -> Iterator[None]:
-        """Around the update that takes in the step's kept outputs."""
+        """Wraps the update that takes in a step's kept outputs."""
         requests = self._scheduler.requests
         kept = [
             requests[name]

@@ -74,12 +74,12 @@ class Unloading:
         self._later_loads: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
 
     def has_failed_too_often(self, request: Request) -> bool:
-        """For a request whose load has just failed. An embedding's error would stop the API server."""
+        """Whether this failed load was the request's last try. An embedding has no last try."""
         is_pooling = self._scheduler.vllm_config.model_config.runner_type == "pooling"
         return self._later_loads.get(request, 0) + 1 >= MOST_LOADS and not is_pooling
 
     def take_blocks(self, request: Request) -> None:
-        """No transfer of the request may be under way."""
+        """Takes a request's blocks, or fails it if it may not restart. It must have no transfer under way."""
         scheduler = self._scheduler
         if request.num_computed_tokens and scheduler.connector is not None:
             if not proved.may_start_again(scheduler):
@@ -154,7 +154,10 @@ SKIPPING_SEAMS = (f"{releases.REQUEST}.max_tokens", f"{releases.REQUEST}.num_out
 
 @contextmanager
 def skipping(requests: Iterable[Request]) -> Iterator[None]:
-    """For running requests with output in flight. The scheduler skips one whose last token that is."""
+    """Makes a pass skip these running requests, which must have output in flight.
+
+    The scheduler skips a request whose output in flight reaches `max_tokens`, so that is set to 0.
+    """
     limits = {request: request.max_tokens for request in requests}
     for request in limits:
         request.max_tokens = 0
@@ -206,7 +209,7 @@ class Restarts:
             scheduler.waiting.prepend_request(self._restarted.pop())
 
     def announce(self, batch: SchedulerOutput) -> None:
-        """Up to 0.24 a batch names only those that were preempted to make room for it."""
+        """Names the restarted requests among the batch's preempted ones, which up to 0.24 it would lack."""
         if restarted := {request.request_id for request in self._restarted}:
             batch.preempted_req_ids = restarted.union(batch.preempted_req_ids or ())
 

@@ -97,7 +97,7 @@ class _NixlGate(gate.Gate):
         return decision
 
     def _extent(self, params: Params, wanted: int) -> Extent:
-        """A hand-off does not give its block size, which may be a fraction of this server's."""
+        """How much KV the hand-off names. It gives no block size, and that may be a fraction of ours."""
         half: _NixlSchedulerHalf = self._half
         tokens, [table, *others] = params.get("remote_num_tokens") or None, params[BLOCKS]
         if half._is_hma_required or others or half.vllm_config.model_config.is_attention_free:

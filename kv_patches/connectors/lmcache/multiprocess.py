@@ -148,7 +148,7 @@ class LMCacheRequests:
         self._connector.update_state_after_alloc(request, no_blocks, 0)
 
     def _end_lookups(self) -> None:
-        """Only a lookup's result says which chunks it has locked."""
+        """Frees the locks of requests that left during their lookup, once its result names the chunks."""
         left, self._left_during_lookup = self._left_during_lookup, []
         for request in left:
             if self._scheduler.requests.get(request.request_id, request) is not request:

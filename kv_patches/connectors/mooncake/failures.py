@@ -81,7 +81,7 @@ class DecodeWorker(AskingWorker, ReceivingWorker, Protocol):
 
 
 def block_groups(pull: PullMeta) -> list[list[int]]:
-    """0.18 has one flat list."""
+    """The pull's blocks for each cache group. 0.18 has one flat list."""
     blocks = pull.local_block_ids
     return cast(list[list[int]], [blocks] if blocks and isinstance(blocks[0], int) else blocks)
 
@@ -96,7 +96,7 @@ class Unsettled:
 
     def __init__(self, worker: DecodeWorker, pulls: PullMetas, address: str = "") -> None:
         self.pulls = dict(pulls)
-        """Those that have no answer."""
+        """The pulls that have no answer yet."""
         self._failed_writes: PullMetas = {}
         self.is_cut_off = asyncio.Event()
         self._worker, self._late_writes = worker, state_of(worker, LateWrites)
@@ -105,7 +105,7 @@ class Unsettled:
         self._failed: set[str] = set()
 
     def name_engine(self) -> None:
-        """The connector has just put the port of this rank's transfer engine in the pull."""
+        """Notes the transfer engine that this pull names. The connector has just put its port in the pull."""
         self._late_writes.ports[self] = self._worker.rpc_port
 
     def fail(self, reason: str) -> None:
@@ -138,7 +138,7 @@ class Unsettled:
                 yield unanswered
 
     def settle_as_failed(self, request_ids: Collection[str], reason: str) -> None:
-        """If the reason is a write that has failed, the loads wait for `outlast_failed_writes`."""
+        """Fails these loads and settles them. After a failed write, `outlast_failed_writes` settles them."""
         written = self._loading().intersection(request_ids) if FAILED_WRITE.search(reason) else set()
         pulls = {name: self.pulls.pop(name) for name in list(request_ids) if name in self.pulls}
         self._report(pulls, reason)
@@ -258,7 +258,7 @@ def _take_over_failure(
     req_ids: Collection[str],
     reason: str,
 ) -> None:
-    """The connector still logs and counts it. It reports and finishes no pull that has no blocks."""
+    """Lets the connector log and count a failure, but hides the blocks so that it reports nothing."""
     if reads_by_itself(worker):
         inner(pull_metas, req_ids, reason)
         return

@@ -40,7 +40,7 @@ class SendNews(Protocol):
 
 
 class HeldRequests:
-    """Only the worker's sender loop uses it."""
+    """The finished requests whose KV one prefill worker holds. Only its sender loop uses this."""
 
     def __init__(self, worker: HoldingWorker) -> None:
         self._worker = worker
@@ -56,7 +56,7 @@ class HeldRequests:
         return transfer_id in self._used
 
     def has_expired(self, transfer_id: str, timeout: float) -> bool:
-        """As upstream does, it forgets that one timeout after the expiry."""
+        """Whether this id's KV has expired unsent. As upstream does, it forgets that a timeout later."""
         forgets_at = self._used.get(transfer_id, _NOTHING_TO_SEND) + 2 * timeout
         return (
             transfer_id not in self._worker.reqs_need_send and asyncio.get_running_loop().time() < forgets_at
@@ -88,7 +88,7 @@ class HeldRequests:
 
     @contextlib.contextmanager
     def writing(self, entries: Collection[SendMeta]) -> Iterator[None]:
-        """The connector frees an entry when `sent` reaches `need_send`, or at expiry unless `sending`."""
+        """Keeps these entries during a write, out of reach of both the connector's count and its expiry."""
         for entry in entries:
             self._writes[id(entry)] += 1
             entry.sending += 1

@@ -51,7 +51,7 @@ class OpenPull(Protocol):
 
 
 async def is_refused(address: str) -> bool:
-    """ZeroMQ does not say why it cannot connect, and an unreachable host may well be alive."""
+    """Whether the port refuses connections. ZeroMQ cannot tell that from a live but unreachable host."""
     place = urlsplit(address)
     try:
         _, writer = await asyncio.wait_for(asyncio.open_connection(place.hostname, place.port), 1)
@@ -62,7 +62,7 @@ async def is_refused(address: str) -> bool:
 
 
 class LateWrites:
-    """Once the worker has been built, only its receiver loop uses it."""
+    """One decode rank's transfer engines and the pulls that name each. Only its receiver loop uses this."""
 
     def __init__(self, worker: ReceivingWorker) -> None:
         self._worker = worker
@@ -110,7 +110,7 @@ class LateWrites:
                 pull.is_cut_off.set()
 
     def _on_device(self, call: Callable[[], Any]) -> Any:
-        """A new thread starts on device 0. From 0.20 the connector has a method for that."""
+        """Binds this thread to the rank's device (from 0.20) and calls. A new thread starts on device 0."""
         getattr(self._worker, "_bind_sender_thread_device", bool)()
         return call()
 

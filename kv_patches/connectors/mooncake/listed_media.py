@@ -20,7 +20,7 @@ from kv_patches.runtime import Hook, members, own_class, state_of, wrap
 
 
 class Listings(dict[str, Fingerprint]):
-    """By `transfer_id`. Only a scheduler that has listed its own media is sent any, so it can read this."""
+    """Prefill fingerprints by `transfer_id`. Only a patched scheduler is sent any, so it can read this."""
 
     def aggregate(self, other: "Listings") -> "Listings":
         return Listings(self | other)

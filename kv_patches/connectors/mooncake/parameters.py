@@ -90,7 +90,7 @@ class _MooncakeGate(gate.Gate):
         return holds, answer
 
     def _of_prompt(self, request: HandedRequest, blocks: Sequence[Any]) -> Sequence[Any] | None:
-        """None if a sliding window has moved past the prompt."""
+        """The blocks that hold the prompt. None if a sliding window has moved past it."""
         if request.max_tokens == 1:
             return blocks
         if getattr(self._half, "_is_hma_required", False):

@@ -52,7 +52,7 @@ def _ranks(workers: Workers) -> set[tuple[int, int]]:
 
 
 class PrefillServers:
-    """Only the worker's receiver loop uses it."""
+    """What one decode rank has learned from bootstrap servers. Only its receiver loop uses this."""
 
     def __init__(self, worker: AskingWorker) -> None:
         self._worker = worker
@@ -92,7 +92,7 @@ class PrefillServers:
         return listed
 
     async def _listing(self, address: str) -> dict[str, Workers]:
-        """The connector gives a query 5 s, and a server that is registering memory may take longer."""
+        """Asks a bootstrap server, and again after a timeout: one that is registering memory is slow."""
         now = asyncio.get_running_loop().time
         deadline = now() + SLOW_SERVER_S
         while True:
@@ -116,14 +116,14 @@ class PrefillServers:
 
 
 class PrefillAddress:
-    """Of one worker that is being asked."""
+    """The address of one prefill worker that is being asked, which changes if its server restarts."""
 
     def __init__(self, worker: AskingWorker, engine_id: str, address: str) -> None:
         self._worker, self._engine_id, self.now = worker, engine_id, address
         self._workers = worker._remote_agents.get(engine_id, {})
 
     async def has_moved(self, bootstrap_addresses: Iterable[str]) -> bool:
-        """With other ranks than before, the connector would have to plan the load anew. The next one does."""
+        """Whether the worker has a new address. False if the ranks differ too, which needs a new plan."""
         found = await state_of(self._worker, PrefillServers).find(self._engine_id, bootstrap_addresses)
         if not found or _ranks(found) != _ranks(self._workers):
             return False

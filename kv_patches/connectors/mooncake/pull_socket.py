@@ -85,7 +85,7 @@ class PullSocket:
             raise
 
     def socket(self, socket_type: int) -> zmq.asyncio.Socket:
-        """As a context does. Options count only if they are set before the socket connects."""
+        """Makes the socket in place of the context, since options count only if set before it connects."""
         self._socket = self._context.socket(socket_type)
         self._sockets.append(self._socket)
         name = f"kv-patches-{uuid.uuid4().hex}"
@@ -182,7 +182,7 @@ class PullSocket:
         return self._address != old
 
     async def _look_up_while_silent(self) -> None:
-        """A server that has restarted on another host leaves nothing behind that refuses."""
+        """Asks the bootstrap server until the pull is sent, since a server that has moved may not refuse."""
         while True:
             await asyncio.sleep(LOOK_UP_S)
             if self._sent:

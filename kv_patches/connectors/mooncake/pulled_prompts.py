@@ -44,11 +44,11 @@ _of_step: ContextVar[ByRequest] = ContextVar("of_step")
 _refused: ContextVar[set[str]] = ContextVar("refused")
 """Set in the prefill worker's task that answers a pull."""
 _listings: ContextVar[Listings] = ContextVar("listings")
-"""So is this."""
+"""Set in the same task: the fingerprints that go back with the answer."""
 
 
 def attach(metadata: object, fingerprints: ByRequest) -> None:
-    """Rule 1, in the scheduler's process."""
+    """Adds the prompts' fingerprints to a step's metadata, in the scheduler's process."""
     setattr(metadata, FIELD, fingerprints)
 
 

@@ -76,7 +76,7 @@ class _CollectedAnswers(list[bytes]):
 
 
 class _WaitingPulls:
-    """Those of one worker. Only its sender loop uses it."""
+    """The pulls that wait on one prefill worker. Only its sender loop uses this."""
 
     def __init__(self, worker: SendingWorker) -> None:
         self.held = HeldRequests(worker)
@@ -206,7 +206,7 @@ class _WaitingPull:
         sent: Collection[str] = (),
         answer: PullResponse | None = None,
     ) -> None:
-        """`answer` is the connector's own, which has further fields on some releases."""
+        """Answers for these requests. `answer` is the connector's own, which may have further fields."""
         statuses, make = self._module.MooncakeXferResponseStatus, self._module.MooncakeXferResponse
         answer = answer or make(statuses.CONTINUE)
         answer.ok_reqs = [name for name in sent if name in self._unanswered] or None
@@ -233,7 +233,7 @@ async def _take(
     sock: AnswerSocket,
     meta: ReceivedPull,
 ) -> None:
-    """Returns at once, so that the sender takes the next message."""
+    """Starts a task for a pull, or notes a withdrawal. It returns at once, which frees the sender."""
     pulls = state_of(worker, _WaitingPulls)
     if withdrawn := getattr(meta, WITHDRAWN, None):
         if pull := pulls.by_asker.get(identity):

@@ -40,7 +40,7 @@ class AgentLocks:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[bool]:
-        """Gives whether this thread has the agent to itself."""
+        """Tries to get the agent for this thread alone, and yields whether it has."""
         with self.calling:
             is_alone = self.adding.acquire(blocking=False)
             try:

@@ -47,7 +47,7 @@ def _use_own_clock(worker: NixlWorker) -> None:
 
 def _end_in_any_order(worker: NixlWorker) -> None:
     def start(inner: Callable[[NixlStep], None], metadata: NixlStep) -> None:
-        """The worker stops at the first lease that has not ended."""
+        """Sorts the leases by their end, since the worker stops at the first that has not ended."""
         inner(metadata)
         ends = worker._reqs_to_send
         if ends and min(ends.values()) <= time.perf_counter():

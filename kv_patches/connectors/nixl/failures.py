@@ -52,7 +52,7 @@ def _report(worker: NixlWorker, request_id: str) -> None:
 
 
 def _drain(failures: queue.Queue[str] | set[str]) -> Iterator[str]:
-    """In 0.18 they are a set."""
+    """Takes the failed requests' ids out of the worker's queue, which in 0.18 is a set."""
     if isinstance(failures, set):
         while failures:
             yield failures.pop()
@@ -92,7 +92,7 @@ def _hold_failed_loads_back(
 
 
 def _release(worker: NixlWorker, handle: object) -> bool:
-    """NIXL refuses to release a read that it cannot stop."""
+    """Whether the handle could be released. NIXL refuses that for a read that it cannot stop."""
     try:
         worker.nixl_wrapper.release_xfer_handle(handle)
     except Exception:

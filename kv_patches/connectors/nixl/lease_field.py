@@ -23,7 +23,7 @@ class _Batch(Protocol):
 
 
 def digest(agent_metadata: bytes) -> str:
-    """It differs for each start of a worker."""
+    """A short digest of a NIXL agent, which differs for each start of a worker."""
     return hashlib.blake2b(agent_metadata, digest_size=6).hexdigest()
 
 

@@ -80,7 +80,7 @@ class GrantedLeases:
         return holds_blocks, hand_off
 
     def _is_held(self, lease_id: bytes) -> bool:
-        """The scheduler forgets a request as it frees its blocks, before it can give them to another."""
+        """Whether the scheduler still has the lease's request, which it forgets as it frees the blocks."""
         request = self._requests.get(lease_id)
         return request is not None and self._scheduler.requests.get(request.request_id) is request
 

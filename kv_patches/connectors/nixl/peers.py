@@ -36,7 +36,7 @@ HANDSHAKE_THREADS = 32
 class _KnownEngine:
     address: Address
     agents: set[str] = field(default_factory=set)
-    """Their digests."""
+    """The digests of its NIXL agents."""
 
 
 class _ParkedLoad(NamedTuple):
@@ -52,7 +52,7 @@ class PrefillPeers:
         self._parked: list[_ParkedLoad] = []
         self._replaced: set[str] = set()
         self._first_agents: dict[str, set[str]] = {}
-        """Of each engine that has had a second handshake."""
+        """The agents that the first handshake found, for each engine that has had a second."""
         self._locks = state_of(worker, AgentLocks)
         _add_handshake_threads(worker)
         wrap(worker, "_nixl_handshake", self._shake_hands)
@@ -164,13 +164,13 @@ class PrefillPeers:
 
 
 def _add_handshake_threads(worker: NixlWorker) -> None:
-    """They wait for their servers side by side, and `AgentLocks` lets one at a time into NIXL."""
+    """Lets handshakes wait for their servers side by side. `AgentLocks` lets one at a time into NIXL."""
     worker._handshake_initiation_executor = ThreadPoolExecutor(HANDSHAKE_THREADS, "nixl-handshake")
 
 
 def _end_handshakes_before_a_restore(worker: NixlWorker) -> None:
     def restore(inner: Callable[[], None]) -> None:
-        """The worker waits for one empty task, which comes after every handshake only on a single thread."""
+        """Waits for every handshake. The worker's own wait works only with a single handshake thread."""
         worker._handshake_initiation_executor.shutdown(wait=True)
         _add_handshake_threads(worker)
         inner()

@@ -233,7 +233,7 @@ class Reads:
         return True
 
     def _confirm(self, read: _TrackedRead, lease: lease_field.LeasedId) -> None:
-        """The limit counts questions, so time for which this process was stopped does not count."""
+        """Asks whether the lease is held, once a second. The limit counts questions, and not the clock."""
         address, now = address_of(read.load), time.monotonic()
         if lease.is_unwanted:
             self._settle(self._unanswered.pop(read.number), is_sound=True)
@@ -269,7 +269,7 @@ class Reads:
                 self._unanswered.pop(read.number, None)
 
     def _poll(self, handle: object) -> None:
-        """The read keeps its outcome, and an error is raised again when the worker polls."""
+        """Polls a read for the worker. Its outcome, even an error, is kept until the worker polls."""
         with contextlib.suppress(Exception):
             self._worker.nixl_wrapper.check_xfer_state(handle)
 
@@ -342,7 +342,7 @@ def _wrap_restored_agents(worker: NixlWorker) -> None:
 
 def _prefer_answers_to_clocks(worker: NixlWorker) -> None:
     def lapsed(inner: Callable[[set[str]], set[str]], done_recving: set[str]) -> set[str]:
-        """The worker goes by the time at which it polls, which a pause puts after the lease."""
+        """Exempts reads with a lease from the worker's check by the clock, which a pause would fail."""
         loads = worker._recving_metadata
         return inner(
             {name for name in done_recving if name not in loads or lease_field.lease_of(loads[name]) is None}

@@ -67,7 +67,7 @@ _BASES = {
 
 
 def has(half: str, member: str) -> Sign:
-    """`half` is a field of `Home`."""
+    """A sign that this half of the connector, named by a field of `Home`, has the member."""
     return functools.reduce(operator.or_, (defines(f"{getattr(home, half)}.{member}") for home in HOMES))
 
 
@@ -148,7 +148,7 @@ FAILING = ("_failed_recv_reqs", "_recving_metadata")
 
 
 def fail(worker: NixlWorker, request_id: str, load: NixlLoad) -> None:
-    """As a failed handshake does. The load ends once none of its reads is left."""
+    """Fails a load as a failed handshake does. It finishes once none of its reads is left."""
     if not any(load.local_block_ids):
         if worker._recving_metadata.get(request_id) is load:
             del worker._recving_metadata[request_id]
@@ -170,7 +170,7 @@ TOPOLOGY = "vllm.distributed.kv_transfer.kv_connector.utils:TransferTopology._en
 
 
 def forget_layout(worker: NixlWorker, engine_id: str) -> None:
-    """What a handshake records only once for each engine id."""
+    """Forgets what a handshake records only once for each engine id."""
     if engine_id == worker.engine_id:
         return
     worker.dst_num_blocks.pop(engine_id, None)

@@ -83,7 +83,7 @@ class Questions:
         self._servers: dict[Address, _Connections] = {}
 
     def ask(self, address: Address, rank: RankKey, number: int, lease_id: str) -> None:
-        """`rank` is any that the server has."""
+        """Asks the server whether it holds a lease, without waiting. `rank` is any that the server has."""
         import msgspec
         import zmq
 
