@@ -76,7 +76,11 @@ NOT_INSTALLABLE = {
         "Its class is vLLM's `LMCacheConnectorV1`, which has run without that package's changes"
     ),
 }
-_ONLY = {(VLLM, "NixlPushConnector"): {"worker.nixl-failures", "worker.window-hand-off"}}
+_ONLY = {
+    (VLLM, "NixlPushConnector"): {"worker.nixl-failures", "worker.window-hand-off"},
+    (VLLM, "MooncakePullConnector"): set(),
+    (ASCEND, "MooncakePushConnector"): set(),
+}
 """The other patches of its family wrap classes that it does not use."""
 UCM = "uc-manager-cuda-cu130==0.8.1"
 

@@ -25,7 +25,7 @@ class _SeededDraws(Protocol):
     def set_state(self, state: object) -> None: ...
 
 
-class _RequestState(Protocol):
+class _SampledRequest(Protocol):
     generator: _SeededDraws | None
     num_tokens: int
     num_prompt_tokens: int
@@ -41,10 +41,10 @@ class _SeededBatch(Protocol):
 class _SamplingRunner(Protocol):
     vllm_config: Any
     input_batch: _SeededBatch
-    requests: Mapping[str, _RequestState]
+    requests: Mapping[str, _SampledRequest]
 
 
-def _states_by_position(request: _RequestState) -> dict[int, object]:
+def _states_by_position(request: _SampledRequest) -> dict[int, object]:
     return {}
 
 
@@ -73,7 +73,7 @@ class _DroppedSamples:
                 self._rewind_or_note(generator, request)
         return result
 
-    def _start_turn(self, generator: _SeededDraws, session: _RequestState, new: NewRequestData) -> None:
+    def _start_turn(self, generator: _SeededDraws, session: _SampledRequest, new: NewRequestData) -> None:
         """A step may have sampled past the last turn. That turn ended at the first token not computed.
 
         vllm-omni can replace a session's prompt, and then samples other tokens at the same positions.
@@ -86,7 +86,7 @@ class _DroppedSamples:
             generator.set_state(state)
         states.clear()
 
-    def _rewind_or_note(self, generator: _SeededDraws, request: _RequestState) -> None:
+    def _rewind_or_note(self, generator: _SeededDraws, request: _SampledRequest) -> None:
         states, position = state_of(request, _states_by_position), request.num_tokens
         if position in states:
             generator.set_state(states[position])

@@ -2,6 +2,9 @@
 
 The request becomes a load of nothing, as one with a full prefix hit is. Stock leaves the prefill server to
 hold its KV until the timeout.
+
+The pull connector's later releases do so for any abort. No release of the hybrid connector does, and stock
+serves a decode leg that a proxy repeats after an abort. So that one releases only a rejected leg.
 """
 
 from collections.abc import Callable
@@ -33,7 +36,7 @@ def _unread_hand_off(half: Any, request: _RejectedRequest) -> fields.Params | No
 
 
 def _finish(inner: Callable[[_RejectedRequest], object], half: Any, request: _RejectedRequest) -> object:
-    if _unread_hand_off(half, request):
+    if getattr(request, "abort_immediately", False) and _unread_hand_off(half, request):
         half._reqs_need_recv[request.request_id] = (request, [], 0)
     return inner(request)
 

@@ -30,9 +30,11 @@ from kv_patches.runtime import (
     logger,
     members,
     own_class,
+    release,
     state_of,
     wrap,
 )
+from kv_patches.scheduler.releases import expects
 
 _WORKER, _THREAD = "KVPoolWorker", "KVCacheStoreRecvingThread"
 _CLIENTS = {"batch_get_into_multi_buffers": gets.any_negative, "batch_get_into_layers": gets.any_but_zero}
@@ -143,6 +145,7 @@ PATCH = Patch(
                 *members(_THREAD, "_handle_request(req_meta)", "set_finished_request(req_id)"),
             ),
         ),
+        expects(f"{releases.WORKER_MODULE}:{_THREAD}._finish_failed_receives", release(ASCEND, ">=0.35")),
         *late_puts.HOOKS,
         steps.WHOLE_HITS,
         lookups.hook(releases.SCHEDULER_MODULE, when=~releases.BOUNDS_LOOKUPS),

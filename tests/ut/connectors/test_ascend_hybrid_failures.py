@@ -56,13 +56,15 @@ def test_a_read_of_kv_that_the_prefill_rank_has_freed_is_a_failed_load(mocker):
 
 
 @pytest.mark.patch("worker.ascend-leases")
+@pytest.mark.skipif(before("0.21"), reason="this release tells no connector of a rejected request")
 @pytest.mark.parametrize("under_multi", [False, True])
-def test_a_request_that_ends_before_allocation_releases_its_prefill_server_once(under_multi):
+def test_a_rejected_request_releases_its_prefill_server_once(under_multi):
     prefill = AscendScheduling("MooncakeHybridConnector", "kv_producer")
     decode = AscendScheduling("MooncakeHybridConnector", "kv_consumer", under_multi=under_multi)
     params, released = prefill.hand_off(list(range(10))), queue.SimpleQueue()
     for name, given in ("rejected", params), ("malformed", {"do_remote_prefill": True}):
-        decode.add_request(name, range(10), sampling={"extra_args": {"kv_transfer_params": given}})
+        sampling = {"extra_args": {"kv_transfer_params": given}}
+        decode.add_request(name, [0], sampling=sampling, abort_immediately=True)
         decode.abort(name)
     metadata = decode.scheduler.schedule().kv_connector_metadata
     [metadata] = getattr(metadata, "metadata", [metadata])
@@ -73,6 +75,18 @@ def test_a_request_that_ends_before_allocation_releases_its_prefill_server_once(
     ascend_hybrid.start_load(connector, metadata)
     assert released.get(timeout=30) == params["remote_request_id"]
     assert (connector.get_finished(set())[1], connector.get_block_ids_with_load_errors()) == (set(), set())
+
+
+def test_a_leg_that_is_aborted_in_the_queue_releases_nothing_and_its_repeat_is_loaded():
+    prefill = AscendScheduling("MooncakeHybridConnector", "kv_producer")
+    decode = AscendScheduling("MooncakeHybridConnector", "kv_consumer")
+    params = prefill.hand_off(list(range(10)))
+    decode.add_request("first", range(10), sampling={"extra_args": {"kv_transfer_params": dict(params)}})
+    decode.abort("first")
+    decode.add_request("repeat", range(10), sampling={"extra_args": {"kv_transfer_params": dict(params)}})
+    loads = decode.scheduler.schedule().kv_connector_metadata.requests
+    assert list(loads) == ["repeat"]
+    assert loads["repeat"].num_external_tokens
 
 
 @pytest.mark.patch("worker.ascend-leases")
