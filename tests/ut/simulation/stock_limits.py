@@ -53,6 +53,8 @@ def within(setup):
         setup = replace(setup, draft_tokens=0)
     if v2 and (before("0.21") or (setup.pp > 1 and before("0.28"))):
         setup = replace(setup, recurrent=False)
+    if v2 and setup.recurrent and before("0.25"):  # The config refuses the Mamba cache mode `align`.
+        setup = replace(setup, prefix_caching=False)
     if setup.recurrent and setup.transfer and before("0.23"):  # The scheduler asserts that nothing is loaded.
         setup = replace(setup, prefix_caching=False)
     # The drafter looks ahead into the next image, and a hybrid model's chunk must reach the end of a block.
