@@ -104,7 +104,7 @@ def test_kv_that_is_kept_for_a_reader_which_has_died_is_freed_when_the_promise_e
         assert deployment.transfer(40).held == 1
         later = time.monotonic() + hold_answers.KEEP_S
         monkeypatch.setattr(hold_answers, "time", SimpleNamespace(monotonic=lambda: later))
-        assert rank.report()[0] == {"prefill-1"}
+        assert rank.report()[0] == {f"prefill-1-{deployment.name}"}
 
 
 def test_a_promise_that_comes_too_late_keeps_no_kv_after_the_read(monkeypatch):

@@ -1,9 +1,11 @@
 """A prefill and a decode server, the requests between them, and an audit of each transfer."""
 
 import contextlib
+import functools
 import json
 import random
 import traceback
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -64,7 +66,8 @@ class Deployment:
         self.requests += 1
         computed = tokens - self.model.state
         tables = self.tables(self.prefill, computed, order)
-        request = _request(f"prefill-{self.requests}", computed, {"do_remote_decode": True})
+        # An earlier deployment's done signal may still wait for a listener on one of these ports.
+        request = _request(f"prefill-{self.requests}-{self.name}", computed, {"do_remote_decode": True})
         scheduler = self.prefill.scheduler
         scheduler.update_state_after_alloc(request, None, 0)
         _, params = _finish(scheduler, request, tables)
@@ -94,6 +97,10 @@ class Deployment:
     def _new_blocks(self, tables: list[list[int]], cached: int) -> list[list[int]]:
         side = self.decode.ranks[0].caches.side
         return [tables[0][cached // (side.block_size * self.model.shards(side)) :], *tables[1:]]
+
+    @functools.cached_property
+    def name(self) -> str:
+        return uuid.uuid4().hex[:8]
 
     def transfer(
         self,
