@@ -18,11 +18,11 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from kv_patches.connectors.handoff.prompts import HandedRequest
+from kv_patches.engine.protocols import Result, Scheduler, SchedulerOutput
 from kv_patches.runtime import VLLM, Hook, Intervention, Patch, activity, members, own_class, state_of, wrap
 from kv_patches.runtime.wrapping import Forwarder
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import Result, Scheduler, SchedulerOutput
+from kv_patches.transfer.handoff.prompts import HandedRequest
 
 NAME = "worker.cache-keys"
 OWN_KEYS = Intervention("own_cache_keys", "Requests that got cache keys for their adapter, media or salt")

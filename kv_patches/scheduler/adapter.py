@@ -12,6 +12,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from kv_patches.engine.protocols import (
+    ModelRunnerOutput,
+    OutputsByClient,
+    Request,
+    Result,
+    Scheduler,
+    SchedulerOutput,
+)
 from kv_patches.runtime import activity, state_of, wrap
 from kv_patches.scheduler import local_prefill, proved, releases, runner_state, sessions, skipped_adapters
 from kv_patches.scheduler.attach import ENABLED
@@ -21,14 +29,6 @@ from kv_patches.scheduler.failed_loads import FailedLoads
 from kv_patches.scheduler.flight import Fate, Flight
 from kv_patches.scheduler.held_transfers import HeldTransfers
 from kv_patches.scheduler.load_deadlock import RESERVING, LoadOrder
-from kv_patches.scheduler.protocols import (
-    ModelRunnerOutput,
-    OutputsByClient,
-    Request,
-    Result,
-    Scheduler,
-    SchedulerOutput,
-)
 from kv_patches.scheduler.request_errors import RequestErrors
 from kv_patches.scheduler.stale_output import Cause, PromptLogprobs, StaleOutputs
 from kv_patches.scheduler.unwritten_blocks import evict_unwritten_blocks

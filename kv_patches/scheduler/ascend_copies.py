@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import Protocol, SupportsInt
 from weakref import WeakKeyDictionary
 
+from kv_patches.engine.protocols import Request, Result, Scheduler, SchedulerOutput
 from kv_patches.runtime import (
     ASCEND,
     VLLM,
@@ -32,7 +33,6 @@ from kv_patches.runtime import (
     wrap,
 )
 from kv_patches.scheduler import hybrid_hits, releases
-from kv_patches.scheduler.protocols import Request, Result, Scheduler, SchedulerOutput
 from kv_patches.scheduler.releases import BALANCE_MODULE, RECOMPUTE_MODULE, SCHEDULER
 
 _DYNAMIC_MODULE = "vllm_ascend.core.scheduler_dynamic_batch"

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from kv_patches.engine.protocols import Scheduler
 from kv_patches.runtime import VLLM, Hook, Patch, Sign, activity, members, own_class, state_of, wrap
 from kv_patches.runtime.signs import ALWAYS
-from kv_patches.scheduler.protocols import Scheduler
 from kv_patches.scheduler.releases import MODULE, OUTPUT
 
 ENABLED: set[str] = set()

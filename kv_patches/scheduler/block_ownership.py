@@ -16,10 +16,7 @@ from contextlib import ExitStack
 from enum import Enum, auto
 from typing import Any
 
-from kv_patches.runtime import VLLM, Intervention, Message, logger, members, wrap
-from kv_patches.scheduler import proved, releases
-from kv_patches.scheduler.attach import enables, rule
-from kv_patches.scheduler.protocols import (
+from kv_patches.engine.protocols import (
     KVConnectorOutput,
     ModelRunnerOutput,
     Request,
@@ -27,6 +24,9 @@ from kv_patches.scheduler.protocols import (
     SaveAnswer,
     Scheduler,
 )
+from kv_patches.runtime import VLLM, Intervention, Message, logger, members, wrap
+from kv_patches.scheduler import proved, releases
+from kv_patches.scheduler.attach import enables, rule
 
 LATE_REPORTS = Intervention("late_reports", "Transfer reports that no request was waiting for")
 HELD_FREES = Intervention("held_frees", "Frees that waited for another transfer of the same request")
@@ -63,7 +63,7 @@ class Holds:
     5. Stock frees at the first report, so some connectors send only one for a request that is aborted
        during its load. After that one, the other is awaited for as long as `Patience` says.
 
-    The save of a request that has not finished is held on the workers, by `worker/save_holds.py`.
+    The save of a request that has not finished is held on the workers, by `ranks/save_holds.py`.
     Steps in flight are not holds. The free itself waits for them, as it does after a preemption.
     """
 

@@ -8,9 +8,9 @@ has nothing to encode, and the engine dies.
 from collections.abc import Callable
 from types import ModuleType
 
+from kv_patches.engine.protocols import Scheduler, SchedulerOutput
 from kv_patches.runtime import Hook, members, mentions, own_class, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import Scheduler, SchedulerOutput
 
 _NEW_REQUEST = f"{releases.OUTPUT}:NewRequestData"
 SEAMS = (f"{_NEW_REQUEST}.mm_features", f"{releases.REQUEST}.mm_features")

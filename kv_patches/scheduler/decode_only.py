@@ -16,6 +16,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
+from kv_patches.engine.protocols import Result
 from kv_patches.runtime import (
     ASCEND,
     Hook,
@@ -33,7 +34,6 @@ from kv_patches.runtime import (
 from kv_patches.runtime.build import Build
 from kv_patches.scheduler import local_prefill
 from kv_patches.scheduler.local_prefill import StepLimit
-from kv_patches.scheduler.protocols import Result
 
 _MLA, _SFA = "vllm_ascend.attention.mla_v1", "vllm_ascend.attention.sfa_v1"
 _FUSE = "_process_weights_for_fused"

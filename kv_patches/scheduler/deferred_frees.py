@@ -19,6 +19,8 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, Protocol
 
+from kv_patches.engine.protocols import Block, KVCacheBlocks, Request, Result, Scheduler, SchedulerOutput
+from kv_patches.ranks import preemption_order
 from kv_patches.runtime import (
     ASCEND,
     OMNI,
@@ -39,9 +41,7 @@ from kv_patches.runtime import (
 from kv_patches.scheduler import proved, releases, skipped_adapters, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
-from kv_patches.scheduler.protocols import Block, KVCacheBlocks, Request, Result, Scheduler, SchedulerOutput
 from kv_patches.scheduler.releases import MANAGER, POOL, SCHEDULER
-from kv_patches.worker import preemption_order
 
 DEFERRED_FREES = Intervention("deferred_frees", "Frees that waited for a step in flight")
 REUSED = Intervention(

@@ -13,9 +13,9 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, Protocol
 
+from kv_patches.engine.protocols import NewRequestData, Result, SchedulerOutput
 from kv_patches.runtime import Hook, activity, members, own_class, state_of, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import NewRequestData, Result, SchedulerOutput
 
 _BATCH_MODULE = "vllm.v1.worker.gpu_input_batch"
 

@@ -16,11 +16,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from weakref import WeakSet
 
+from kv_patches.engine.protocols import Request, Scheduler, SchedulerOutput
 from kv_patches.runtime import VLLM, Intervention, Message, Side, logger, members, state_of
 from kv_patches.scheduler import error_messages, proved, releases
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
-from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
 from kv_patches.scheduler.request_errors import RequestErrors
 from kv_patches.scheduler.stale_output import Cause, PromptLogprobs, StaleOutputs
 from kv_patches.scheduler.waiting import Restarts, Unloading

@@ -13,7 +13,7 @@ the request has lost the state that the step was planned on. Then:
 from collections import deque
 from enum import IntEnum
 
-from kv_patches.scheduler.protocols import SchedulerOutput
+from kv_patches.engine.protocols import SchedulerOutput
 
 
 class Fate(IntEnum):

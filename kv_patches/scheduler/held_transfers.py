@@ -8,12 +8,12 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from kv_patches.engine.protocols import Request, Scheduler
+from kv_patches.ranks.rank_count import ranks_heard
 from kv_patches.runtime import Intervention, logger, state_of
 from kv_patches.runtime.gauges import Held, show_held
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.block_ownership import Hold, Holds
-from kv_patches.scheduler.protocols import Request, Scheduler
-from kv_patches.worker.rank_count import ranks_heard
 
 OVERDUE_SECONDS = 30
 OVERDUE = Intervention("overdue_transfers", f"Transfers that held blocks for over {OVERDUE_SECONDS} s")

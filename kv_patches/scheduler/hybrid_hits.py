@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from types import ModuleType
 from weakref import WeakSet
 
+from kv_patches.engine.protocols import Block, KVCacheBlocks, Request, Result, Scheduler
 from kv_patches.runtime import (
     VLLM,
     Cure,
@@ -30,7 +31,6 @@ from kv_patches.runtime import (
 )
 from kv_patches.scheduler import hybrid_loads, releases
 from kv_patches.scheduler.hybrid_loads import NAME
-from kv_patches.scheduler.protocols import Block, KVCacheBlocks, Request, Result, Scheduler
 
 SHORTENED = Intervention("hits_shortened", "Prefix-cache hits that were cut to what every cache group has")
 

@@ -12,9 +12,9 @@
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
+from kv_patches.engine.protocols import Block, Request, Scheduler
 from kv_patches.runtime import Hook, activity, defines, members, mentions, own_class, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import Block, Request, Scheduler
 
 NAME = "scheduler.hybrid-hits"
 

@@ -18,12 +18,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
+from kv_patches.engine.protocols import KVCacheBlocks, Request, RequestQueue, Scheduler, SchedulerOutput
 from kv_patches.runtime import VLLM, Cure, Intervention, Side, members, state_of, wrap
 from kv_patches.scheduler import local_prefill, releases, waiting
 from kv_patches.scheduler.attach import enables, rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.local_prefill import LocalPrefill
-from kv_patches.scheduler.protocols import KVCacheBlocks, Request, RequestQueue, Scheduler, SchedulerOutput
 
 GIVEN_UP = Intervention("loads_given_up", "Loaded requests that gave up their blocks to end a deadlock")
 

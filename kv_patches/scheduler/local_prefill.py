@@ -15,10 +15,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, finalize
 
+from kv_patches.engine.protocols import KVCacheBlocks, Request, Scheduler
 from kv_patches.runtime import VLLM, Intervention, defines, members, release, state_of
 from kv_patches.scheduler import error_messages, releases
 from kv_patches.scheduler.attach import enables
-from kv_patches.scheduler.protocols import KVCacheBlocks, Request, Scheduler
 from kv_patches.scheduler.request_errors import RequestErrors
 
 RULE = "refusing a local prefill"

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 from typing import Protocol
 
+from kv_patches.engine.protocols import Result
 from kv_patches.runtime import Hook, defines, members, own_class, wrap
-from kv_patches.scheduler.protocols import Result
 
 _KEPT = "kv_patches_partial_logprobs"
 

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Protocol
 
+from kv_patches.engine.protocols import Scheduler
 from kv_patches.runtime import ASCEND, Hook, Patch, Side, activity, logger, mentions, own_class, wrap
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.attach import ENABLED
-from kv_patches.scheduler.protocols import Scheduler
 
 NAME = "scheduler.ascend-producer-preemption"
 _DELIVERY = "scheduler.kv-delivery"

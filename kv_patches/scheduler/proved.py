@@ -4,8 +4,8 @@ A connector is named by the start of its own "module:Class", so one that derives
 With a connector that is not named, a rule takes stock's path, or else fails the request.
 """
 
+from kv_patches.engine.protocols import Scheduler
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import Scheduler
 from kv_patches.scheduler.releases import CONNECTORS
 
 ASCEND_CONNECTORS = "vllm_ascend.distributed.kv_transfer"

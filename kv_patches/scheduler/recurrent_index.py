@@ -12,9 +12,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Protocol
 
+from kv_patches.engine.protocols import Result, SchedulerOutput
 from kv_patches.runtime import Hook, members, own_class, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import Result, SchedulerOutput
 
 
 class _RecurrentRunner(Protocol):

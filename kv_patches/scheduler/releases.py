@@ -8,8 +8,7 @@ import functools
 import inspect
 from collections.abc import Collection, Iterable, Sequence
 
-from kv_patches.runtime import VLLM, Hook, Sign, connectors, defines, mentions, release
-from kv_patches.scheduler.protocols import (
+from kv_patches.engine.protocols import (
     Block,
     CachedRequestData,
     CacheGroupManager,
@@ -20,6 +19,7 @@ from kv_patches.scheduler.protocols import (
     Scheduler,
     SchedulerOutput,
 )
+from kv_patches.runtime import VLLM, Hook, Sign, connectors, defines, mentions, release
 
 MODULE = "vllm.v1.core.sched.scheduler"
 SCHEDULER = f"{MODULE}:Scheduler"

@@ -4,9 +4,9 @@ To the scheduler and the connector this is an abort between two steps. The clien
 "error", as for a failed load, with the reason as its `stop_reason`.
 """
 
+from kv_patches.engine.protocols import OutputsByClient, Request, Scheduler
 from kv_patches.runtime import logger, members
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import OutputsByClient, Request, Scheduler
 
 PREFIX = "kv-patches: "
 

@@ -19,6 +19,7 @@ Rules:
 6. The V1 runner has the data of every image that it may have to encode, as `covered_media.py` says.
 """
 
+from kv_patches.engine.protocols import Request, Scheduler, SchedulerOutput
 from kv_patches.runtime import VLLM, Intervention, defines, members
 from kv_patches.scheduler import (
     covered_media,
@@ -30,7 +31,6 @@ from kv_patches.scheduler import (
     waiting,
 )
 from kv_patches.scheduler.attach import rule
-from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
 
 SAT_OUT = Intervention("drafts_withdrawn", "Requests that sat out a step, and so lost their draft tokens")
 

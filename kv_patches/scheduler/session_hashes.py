@@ -10,9 +10,9 @@ Rule: a session keeps only the hashes of the blocks whose tokens it keeps.
 from collections.abc import Callable
 from types import ModuleType
 
+from kv_patches.engine.protocols import Request, Result, Scheduler
 from kv_patches.runtime import VLLM, Hook, Patch, members, mentions, own_class, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import Request, Result, Scheduler
 
 
 def _start_turn(update: Callable[[Request], Result], scheduler: Scheduler, session: Request) -> Result:

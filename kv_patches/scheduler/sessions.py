@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from weakref import WeakSet
 
+from kv_patches.engine.protocols import ModelRunnerOutput, Request, Scheduler
 from kv_patches.runtime import VLLM, Intervention, logger, members, mentions
 from kv_patches.scheduler import recurrent_index, releases, stale_output, waiting
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
-from kv_patches.scheduler.protocols import ModelRunnerOutput, Request, Scheduler
 from kv_patches.scheduler.releases import REQUEST, SCHEDULER
 
 UNLOADED = Intervention(

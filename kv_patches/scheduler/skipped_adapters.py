@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from kv_patches.engine.protocols import Scheduler
 from kv_patches.runtime import members
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import Scheduler
 
 SEAMS = (
     *members("Scheduler", "pause_state", "_pause_state"),

@@ -19,11 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 
-from kv_patches.runtime import ASCEND, VLLM, Cure, Intervention, Message, Side, members, mentions
-from kv_patches.scheduler import kv_delivery, recurrent_index, releases, waiting
-from kv_patches.scheduler.attach import rule
-from kv_patches.scheduler.flight import Fate, Flight
-from kv_patches.scheduler.protocols import (
+from kv_patches.engine.protocols import (
     DraftTokenIds,
     ModelRunnerOutput,
     OutputsByClient,
@@ -31,6 +27,10 @@ from kv_patches.scheduler.protocols import (
     Scheduler,
     SchedulerOutput,
 )
+from kv_patches.runtime import ASCEND, VLLM, Cure, Intervention, Message, Side, members, mentions
+from kv_patches.scheduler import kv_delivery, recurrent_index, releases, waiting
+from kv_patches.scheduler.attach import rule
+from kv_patches.scheduler.flight import Fate, Flight
 
 KEPT = Intervention("stale_outputs_kept", "Stale outputs that were delivered after a preemption")
 DROPPED = Intervention("stale_outputs_dropped", "Stale outputs that were dropped")

@@ -7,10 +7,10 @@ step. Its newest blocks stay in the cache with nothing in them, and the next loo
 Rule: a preempted request leaves in the cache only what some step computes.
 """
 
+from kv_patches.engine.protocols import Request, Scheduler
 from kv_patches.runtime import VLLM, Intervention
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.attach import rule
-from kv_patches.scheduler.protocols import Request, Scheduler
 
 EVICTED = Intervention(
     "unwritten_blocks_evicted", "Preemptions that would have left unwritten blocks in the cache"

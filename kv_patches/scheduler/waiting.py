@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from kv_patches.engine.protocols import OutputsByClient, Request, Scheduler, SchedulerOutput
 from kv_patches.runtime import (
     ASCEND,
     VLLM,
@@ -27,7 +28,6 @@ from kv_patches.scheduler import proved, releases
 from kv_patches.scheduler.attach import rule
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.held_transfers import blocks_left_behind
-from kv_patches.scheduler.protocols import OutputsByClient, Request, Scheduler, SchedulerOutput
 from kv_patches.scheduler.request_errors import RequestErrors
 
 STALLS = Intervention(

@@ -16,7 +16,18 @@ from kv_patches.runtime.engines import ENGINES
 from kv_patches.runtime.source import Source
 from tools.environments import ROOT
 
-LAYERS = ["cli", "verify", "catalogue", "listing", "connectors omni", "scheduler worker dcp", "runtime"]
+LAYERS = [
+    "cli",
+    "verify",
+    "catalogue",
+    "listing",
+    "connectors omni",
+    "transfer",
+    "scheduler dcp",
+    "ranks",
+    "engine",
+    "runtime",
+]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
 TREES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_bytes())

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Protocol, TypedDict
 
-from kv_patches.connectors import ascend_timeouts, load_failures
 from kv_patches.runtime import (
     ASCEND,
     Hook,
@@ -27,6 +26,7 @@ from kv_patches.runtime import (
     state_of,
     wrap,
 )
+from kv_patches.transfer import ascend_timeouts, load_failures
 
 MODULE = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_hybrid_connector"
 

@@ -13,11 +13,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from kv_patches.connectors import saves
 from kv_patches.connectors.ascend_layerwise.signals import CONNECTOR, HALF, MODULE, SEAMS, shared_id
-from kv_patches.connectors.handoff.fields import Params
+from kv_patches.engine.protocols import Scheduler
 from kv_patches.runtime import members, wrap
-from kv_patches.scheduler.protocols import Scheduler
+from kv_patches.transfer import saves
+from kv_patches.transfer.handoff.fields import Params
 
 NAME = "kv_patches_load_name"
 """In the `kv_transfer_params` that the proxy passes on, and on the load in a step's metadata."""

@@ -12,9 +12,9 @@ Rules: `writes.py` and `preemptions.py` have the prefill side's, and `loads.py` 
 `attempts.py` and `heartbeats.py` concern both.
 """
 
-from kv_patches.connectors import ascend_timeouts, load_failures
 from kv_patches.connectors.ascend_layerwise import attempts, heartbeats, loads, preemptions, writes
 from kv_patches.runtime import ASCEND, Patch, Side
+from kv_patches.transfer import ascend_timeouts, load_failures
 
 PATCH = Patch(
     name="worker.ascend-layerwise-failures",

@@ -16,12 +16,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from kv_patches.connectors import saves
 from kv_patches.connectors.ascend_layerwise import signals
-from kv_patches.connectors.handoff import fields
+from kv_patches.engine.protocols import Scheduler
 from kv_patches.runtime import members, wrap
-from kv_patches.scheduler.protocols import Scheduler
 from kv_patches.scheduler.releases import REQUEST
+from kv_patches.transfer import saves
+from kv_patches.transfer.handoff import fields
 
 INTERVAL = "kv_patches_heartbeat_s"
 """In the `kv_transfer_params` that the proxy passes on."""

@@ -19,12 +19,12 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors import abandoned_loads, ascend_timeouts, load_failures
 from kv_patches.connectors.ascend_layerwise import attempts, heartbeats, signals
+from kv_patches.connectors.ascend_layerwise import samples as layerwise_samples
 from kv_patches.connectors.ascend_layerwise.heartbeats import timeout
 from kv_patches.connectors.ascend_layerwise.signals import WORKER
-from kv_patches.connectors.handoff import layerwise_samples
 from kv_patches.runtime import Forwarder, Hook, logger, members, own_class, state_of, wrap
+from kv_patches.transfer import abandoned_loads, ascend_timeouts, load_failures
 
 _LISTENER = "KVCacheRecvingLayerThread"
 _MAY_WRITE = object()

@@ -14,12 +14,12 @@ from concurrent.futures import Executor
 from typing import Any, Protocol
 
 from kv_patches.connectors.ascend_layerwise import signals
-from kv_patches.connectors.handoff import fields, fingerprint, gate
-from kv_patches.connectors.handoff.check import BLOCKS, Decision, Pairing, Terms
-from kv_patches.connectors.handoff.fields import COUNT, PORT, RANKS, TEXT, Params
-from kv_patches.connectors.handoff.prompts import HandedRequest
 from kv_patches.runtime import ASCEND, members, release, state_of, wrap
 from kv_patches.scheduler.releases import expects
+from kv_patches.transfer.handoff import fields, fingerprint, gate
+from kv_patches.transfer.handoff.check import BLOCKS, Decision, Pairing, Terms
+from kv_patches.transfer.handoff.fields import COUNT, PORT, RANKS, TEXT, Params
+from kv_patches.transfer.handoff.prompts import HandedRequest
 
 _HALF = "MooncakeLayerwiseConnectorScheduler"
 FIELDS = {

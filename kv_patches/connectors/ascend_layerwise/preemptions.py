@@ -15,13 +15,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors import saves
 from kv_patches.connectors.ascend_layerwise import writes
 from kv_patches.connectors.ascend_layerwise.signals import CONNECTOR, HALF, MODULE, WORKER, WRITER
+from kv_patches.engine.protocols import Request, Scheduler, SchedulerOutput
+from kv_patches.ranks.save_holds import SaveHolds
 from kv_patches.runtime import Hook, logger, members, own_class, state_of, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import Request, Scheduler, SchedulerOutput
-from kv_patches.worker.save_holds import SaveHolds
+from kv_patches.transfer import saves
 
 LONGEST_WAIT_S = 120.0
 """The engine gives a step up for dead after 300 s, by default."""

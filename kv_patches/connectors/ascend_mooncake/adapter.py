@@ -10,7 +10,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
-from kv_patches.connectors import ascend_timeouts, load_failures
 from kv_patches.connectors.ascend_mooncake import flat_thread, grouped_thread, params, releases
 from kv_patches.connectors.ascend_mooncake.protocols import (
     BlockIds,
@@ -21,6 +20,7 @@ from kv_patches.connectors.ascend_mooncake.protocols import (
 )
 from kv_patches.connectors.ascend_mooncake.puller import Puller, Scope
 from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+from kv_patches.transfer import ascend_timeouts, load_failures
 
 CONNECTOR = "MooncakeConnectorV1"
 

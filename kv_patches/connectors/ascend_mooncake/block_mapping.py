@@ -7,10 +7,10 @@ Rule: the decode side plans each transfer from where the data lives (see `layout
 cannot be served ends as a load error, and its prefill server is released.
 """
 
-from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_mooncake import adapter, releases
 from kv_patches.connectors.ascend_mooncake.puller import Scope
 from kv_patches.runtime import ASCEND, Cure, Patch, Side
+from kv_patches.transfer import load_failures
 
 PATCH = Patch(
     name="dcp.block-mapping",

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any, Protocol, TypedDict, cast
 
-from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_mooncake import releases
 from kv_patches.connectors.ascend_mooncake.protocols import (
     BlockIds,
@@ -25,6 +24,7 @@ from kv_patches.dcp import planner
 from kv_patches.dcp.layout import Group, Kind, Pair, Unservable
 from kv_patches.dcp.routes import Part
 from kv_patches.runtime import Hook, members, own_class, wrap
+from kv_patches.transfer import load_failures
 
 _SEAMS = (
     *members(

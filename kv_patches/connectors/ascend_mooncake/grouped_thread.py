@@ -6,7 +6,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_mooncake import groups, releases
 from kv_patches.connectors.ascend_mooncake.protocols import (
     BlockIds,
@@ -23,11 +22,12 @@ from kv_patches.connectors.ascend_mooncake.tasks import (
     TaskContents,
     TaskMaker,
 )
-from kv_patches.connectors.refusals import REFUSED
 from kv_patches.dcp import planner
 from kv_patches.dcp.layout import Kind, Pair, Unservable
 from kv_patches.dcp.routes import Part
 from kv_patches.runtime import Hook, members, own_class, wrap
+from kv_patches.transfer import load_failures
+from kv_patches.transfer.refusals import REFUSED
 
 _SEAMS = (
     *members(

@@ -31,7 +31,6 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol, TypedDict
 
-from kv_patches.connectors import ascend_timeouts, load_failures
 from kv_patches.connectors.ascend_mooncake import hold_answers, rejections
 from kv_patches.connectors.ascend_mooncake.hold_answers import IS_HELD, KEEP, LET_GO, HoldAnswer, memory_of
 from kv_patches.runtime import (
@@ -50,6 +49,7 @@ from kv_patches.runtime import (
     wrap,
 )
 from kv_patches.runtime.signs import ALWAYS
+from kv_patches.transfer import ascend_timeouts, load_failures
 
 ANSWER_S = 10.0
 PROMPT_S = 1.0

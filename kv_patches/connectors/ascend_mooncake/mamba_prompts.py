@@ -1,10 +1,10 @@
-"""The rule of `connectors/mamba_prompts.py`, for vllm-ascend's Mooncake connectors."""
+"""The rule of `transfer/mamba_prompts.py`, for vllm-ascend's Mooncake connectors."""
 
-from kv_patches.connectors import mamba_prompts
 from kv_patches.connectors.ascend_hybrid.failures import MODULE as HYBRID
 from kv_patches.connectors.ascend_layerwise.signals import MODULE as LAYERWISE
 from kv_patches.connectors.ascend_mooncake.releases import MODULE
 from kv_patches.runtime import ASCEND, Patch, Side, defines, release
+from kv_patches.transfer import mamba_prompts
 
 _CUT = "_truncate_request_for_prefill"
 _V1_IS_FIXED, _HYBRID_IS_FIXED = (mamba_prompts.cuts_on_arrival(each, _CUT) for each in (MODULE, HYBRID))

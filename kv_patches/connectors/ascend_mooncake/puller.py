@@ -7,14 +7,14 @@ import functools
 from collections.abc import Collection
 from enum import Enum
 
-from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_mooncake import groups, params, releases
 from kv_patches.connectors.ascend_mooncake.prefill_server import PrefillServer
 from kv_patches.connectors.ascend_mooncake.protocols import ConnectorWorker, ReqMeta
 from kv_patches.connectors.ascend_mooncake.tasks import DestinationRows, TaskMaker
-from kv_patches.connectors.refusals import REFUSED
 from kv_patches.dcp.layout import Kind, Layout, Pair, Unservable
 from kv_patches.runtime import logger
+from kv_patches.transfer import load_failures
+from kv_patches.transfer.refusals import REFUSED
 
 
 class Scope(Enum):

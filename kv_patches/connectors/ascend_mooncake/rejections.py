@@ -11,8 +11,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors.handoff import ascend, fields
+from kv_patches.connectors.ascend_mooncake import parameters as ascend
 from kv_patches.runtime import Hook, Sign, defines, members, mentions, own_class, wrap
+from kv_patches.transfer.handoff import fields
 
 _HALF, _PULL_HALF = "MooncakeConnectorScheduler", "MooncakePullConnectorScheduler"
 _PULL = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake.pull_scheduler"

@@ -8,10 +8,10 @@ Rule: the planner of `dcp.block-mapping` plans these transfers too. They are mos
 only kind, so this is a patch of its own, which can be turned off alone.
 """
 
-from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_mooncake import adapter, releases
 from kv_patches.connectors.ascend_mooncake.puller import Scope
 from kv_patches.runtime import ASCEND, Patch, Side
+from kv_patches.transfer import load_failures
 
 PATCH = Patch(
     name="dcp.tp-mapping",

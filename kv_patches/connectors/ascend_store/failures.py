@@ -17,10 +17,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors import load_failures
 from kv_patches.connectors.ascend_store import late_puts, releases, steps
-from kv_patches.connectors.stores import gets, late_gets, lookups, outages
-from kv_patches.connectors.stores.engine import JOB_SEAMS, StoreJob, StoreMetadata
 from kv_patches.runtime import (
     ASCEND,
     Forwarder,
@@ -35,6 +32,9 @@ from kv_patches.runtime import (
     wrap,
 )
 from kv_patches.scheduler.releases import expects
+from kv_patches.transfer import load_failures
+from kv_patches.transfer.stores import gets, late_gets, lookups, outages
+from kv_patches.transfer.stores.engine import JOB_SEAMS, StoreJob, StoreMetadata
 
 _WORKER, _THREAD = "KVPoolWorker", "KVCacheStoreRecvingThread"
 _CLIENTS = {"batch_get_into_multi_buffers": gets.any_negative, "batch_get_into_layers": gets.any_but_zero}

@@ -14,15 +14,15 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Protocol
 
-from kv_patches.connectors import saves
 from kv_patches.connectors.ascend_store import releases
-from kv_patches.connectors.stores import sync_loads
-from kv_patches.connectors.stores.engine import StoreJob, StoreMetadata, tables_of
-from kv_patches.connectors.stores.sending import THREAD
-from kv_patches.connectors.stores.steps import StoreConnector
+from kv_patches.engine.protocols import Scheduler, SchedulerOutput
 from kv_patches.runtime import Hook, logger, own_class, state_of, wrap
-from kv_patches.scheduler.protocols import Scheduler, SchedulerOutput
 from kv_patches.scheduler.releases import POOL, leaf_connectors
+from kv_patches.transfer import saves
+from kv_patches.transfer.stores import sync_loads
+from kv_patches.transfer.stores.engine import StoreJob, StoreMetadata, tables_of
+from kv_patches.transfer.stores.sending import THREAD
+from kv_patches.transfer.stores.steps import StoreConnector
 
 _NUMBER, _VERDICTS = "kv_patches_doubtful_save", "kv_patches_sound_saves"
 """On a job and on a step's metadata. A worker without the package ignores both."""

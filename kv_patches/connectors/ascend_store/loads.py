@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Protocol
 
 from kv_patches.connectors.ascend_store import releases
+from kv_patches.engine.protocols import KVConnectorOutput, Request, SaveAnswer, SchedulerOutput
 from kv_patches.runtime import ASCEND, Hook, Patch, members, own_class, state_of, wrap
-from kv_patches.scheduler.protocols import KVConnectorOutput, Request, SaveAnswer, SchedulerOutput
 
 _SCHEDULER = "KVPoolScheduler"
 

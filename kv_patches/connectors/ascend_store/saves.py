@@ -7,8 +7,8 @@ Rule: a save reads a block only while the block holds the KV of the save's key, 
 """
 
 from kv_patches.connectors.ascend_store import releases
-from kv_patches.connectors.stores import sending
 from kv_patches.runtime import ASCEND, Forwarder, Patch, state_of, wrap
+from kv_patches.transfer.stores import sending
 
 
 def _guard(thread: sending.SendingThread) -> None:

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from types import ModuleType
 
 from kv_patches.connectors.ascend_store import releases, saves
-from kv_patches.connectors.saves import scheduler_hook
-from kv_patches.connectors.stores import steps
-from kv_patches.connectors.stores.sending import THREAD
+from kv_patches.engine.protocols import Scheduler
 from kv_patches.runtime import ASCEND, Hook, Patch, members, own_class, wrap
-from kv_patches.scheduler.protocols import Scheduler
 from kv_patches.scheduler.releases import REQUEST, WINDOW_SEAMS
+from kv_patches.transfer.saves import scheduler_hook
+from kv_patches.transfer.stores import steps
+from kv_patches.transfer.stores.sending import THREAD
 
 
 def _start(scheduler: Scheduler, connector: steps.StoreConnector) -> None:

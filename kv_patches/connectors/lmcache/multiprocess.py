@@ -9,7 +9,7 @@ Rules:
    a request which leaves the queue, frees its locks, under the salt that it took them with.
 3. A save names only computed tokens, in blocks that the request still holds. It waits for a later step
    while they rest on another connector's synchronous load, which may have failed.
-4. A save holds its blocks, as `connectors/saves.py` says.
+4. A save holds its blocks, as `transfer/saves.py` says.
 """
 
 import functools
@@ -18,13 +18,13 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, Protocol
 
-from kv_patches.connectors import cache_hits, saves
-from kv_patches.connectors.stores import sync_loads
+from kv_patches.engine.protocols import KVCacheBlocks, Request, Result, Scheduler, SchedulerOutput
+from kv_patches.ranks.save_holds import NULL_BLOCK, SaveHolds
 from kv_patches.runtime import VLLM, Hook, Message, Patch, Sign, defines, members, mentions, state_of, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import KVCacheBlocks, Request, Result, Scheduler, SchedulerOutput
 from kv_patches.scheduler.waiting import Offer
-from kv_patches.worker.save_holds import NULL_BLOCK, SaveHolds
+from kv_patches.transfer import cache_hits, saves
+from kv_patches.transfer.stores import sync_loads
 
 _MODULE = f"{releases.CONNECTORS}.lmcache_mp_connector"
 

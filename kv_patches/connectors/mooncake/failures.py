@@ -27,7 +27,6 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, Protocol, cast
 
-from kv_patches.connectors import abandoned_loads, load_failures
 from kv_patches.connectors.mooncake import departures, late_writes
 from kv_patches.connectors.mooncake.late_writes import FAILED_WRITE, LateWrites, ReceivingWorker
 from kv_patches.connectors.mooncake.peers import AskingWorker, PrefillAddress, PrefillServers
@@ -45,6 +44,7 @@ from kv_patches.runtime import (
     state_of,
     wrap,
 )
+from kv_patches.transfer import abandoned_loads, load_failures
 
 MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 WORKER = "MooncakeConnectorWorker"

@@ -19,9 +19,9 @@ from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from kv_patches.connectors.mooncake.pull_fields import MODULE, WORKER
-from kv_patches.connectors.replaceable_engine import ReplaceableEngine
 from kv_patches.runtime import Hook, Intervention, defines, logger, members, own_class, state_of, wrap
 from kv_patches.scheduler.releases import expects
+from kv_patches.transfer.replaceable_engine import ReplaceableEngine
 
 FAILED_WRITE = re.compile("Mooncake transfer engine|TENT range .* TIMEOUT")
 """In a prefill worker's answer. Its other errors come before it writes."""

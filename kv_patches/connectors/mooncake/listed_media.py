@@ -12,11 +12,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors.handoff import fingerprint, stand_ins
-from kv_patches.connectors.handoff.fingerprint import FIELD, Fingerprint
 from kv_patches.connectors.mooncake.pull_fields import MODULE, WORKER
 from kv_patches.connectors.mooncake.refusing_socket import AnsweringWorker, RouterSocket
 from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+from kv_patches.transfer.handoff import fingerprint, stand_ins
+from kv_patches.transfer.handoff.fingerprint import FIELD, Fingerprint
 
 
 class Listings(dict[str, Fingerprint]):

@@ -1,8 +1,8 @@
-"""The rule of `connectors/mamba_prompts.py`, for vLLM's `MooncakeConnector`."""
+"""The rule of `transfer/mamba_prompts.py`, for vLLM's `MooncakeConnector`."""
 
-from kv_patches.connectors import mamba_prompts
 from kv_patches.connectors.mooncake.pull_fields import MODULE
 from kv_patches.runtime import VLLM, Cure, Patch, Side, defines, release
+from kv_patches.transfer import mamba_prompts
 
 _CUT = "_truncate_mamba_request_for_prefill"
 

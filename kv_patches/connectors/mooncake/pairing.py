@@ -12,11 +12,9 @@ from collections.abc import Awaitable, Callable
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
-from kv_patches.connectors import load_failures
 from kv_patches.connectors.mooncake.failures import PullMetas, PullResponse, block_groups
 from kv_patches.connectors.mooncake.pull_fields import add_field
 from kv_patches.connectors.mooncake.refusing_socket import AnsweringWorker, RefusingSocket, RouterSocket
-from kv_patches.connectors.refusals import REFUSED
 from kv_patches.runtime import (
     VLLM,
     Cure,
@@ -30,6 +28,8 @@ from kv_patches.runtime import (
     release,
     wrap,
 )
+from kv_patches.transfer import load_failures
+from kv_patches.transfer.refusals import REFUSED
 
 _MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 _FIELD = "kv_patches_sharding"

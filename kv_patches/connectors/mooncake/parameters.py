@@ -17,15 +17,15 @@ Rules: those of `handoff/check.py`, and for the prefill server:
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from kv_patches.connectors.handoff import check, fields, fingerprint, gate
-from kv_patches.connectors.handoff.check import LISTED, Claims, Decision, Pairing, Terms
-from kv_patches.connectors.handoff.fields import TEXT, FieldType, Params
-from kv_patches.connectors.handoff.fingerprint import Fingerprint
-from kv_patches.connectors.handoff.prompts import HandedRequest
 from kv_patches.connectors.mooncake import pulled_prompts
 from kv_patches.connectors.mooncake.pull_fields import MODULE
 from kv_patches.runtime import VLLM, Message, Patch, members, release, wrap
 from kv_patches.scheduler.releases import expects
+from kv_patches.transfer.handoff import check, fields, fingerprint, gate
+from kv_patches.transfer.handoff.check import LISTED, Claims, Decision, Pairing, Terms
+from kv_patches.transfer.handoff.fields import TEXT, FieldType, Params
+from kv_patches.transfer.handoff.fingerprint import Fingerprint
+from kv_patches.transfer.handoff.prompts import HandedRequest
 
 SCHEDULER = "MooncakeConnectorScheduler"
 PULL_FIELDS = {

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
-from kv_patches.connectors.abandoned_loads import instances_in
 from kv_patches.connectors.mooncake.pull_fields import MODULE
 from kv_patches.runtime import Hook, members, own_class, wrap
+from kv_patches.transfer.abandoned_loads import instances_in
 
 NEWS = "kv_patches_prefill_legs"
 """On the metadata: each transfer id that has changed, and whether it now has a request."""

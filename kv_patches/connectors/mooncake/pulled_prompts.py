@@ -11,14 +11,14 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors.handoff import fingerprint
-from kv_patches.connectors.handoff.fingerprint import FIELD, Fingerprint
 from kv_patches.connectors.mooncake import listed_media, pull_fields
 from kv_patches.connectors.mooncake.listed_media import Listings, ListingSocket
 from kv_patches.connectors.mooncake.pull_fields import MODULE, WORKER
 from kv_patches.connectors.mooncake.refusing_socket import AnsweringWorker, RefusingSocket, RouterSocket
-from kv_patches.connectors.refusals import REFUSED
 from kv_patches.runtime import Hook, logger, members, own_class, state_of, wrap
+from kv_patches.transfer.handoff import fingerprint
+from kv_patches.transfer.handoff.fingerprint import FIELD, Fingerprint
+from kv_patches.transfer.refusals import REFUSED
 
 _REFUSAL = "kv-patches: the KV under this transfer_id is for another prompt"
 

@@ -14,13 +14,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors import load_failures, saves
 from kv_patches.connectors.mooncake_store import releases
-from kv_patches.connectors.stores import gets, late_gets, lookups, outages, sync_loads
-from kv_patches.connectors.stores.engine import JOB_SEAMS, StoreJob
+from kv_patches.engine.protocols import Scheduler
 from kv_patches.runtime import VLLM, Forwarder, Hook, Message, Patch, Sign, logger, members, own_class, wrap
-from kv_patches.scheduler.protocols import Scheduler
 from kv_patches.scheduler.releases import leaf_connectors
+from kv_patches.transfer import load_failures, saves
+from kv_patches.transfer.stores import gets, late_gets, lookups, outages, sync_loads
+from kv_patches.transfer.stores.engine import JOB_SEAMS, StoreJob
 
 _WORKER, _THREAD = "MooncakeStoreWorker", "KVCacheStoreRecvingThread"
 _STATE_PUTS = ("partial_tail_offloads", "boundary_puts")

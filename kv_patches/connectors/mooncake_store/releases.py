@@ -1,8 +1,8 @@
 """Where the connector is, and the signs of what each release has mended."""
 
-from kv_patches.connectors.saves import lacks
 from kv_patches.runtime import Sign, defines, mentions
 from kv_patches.scheduler.releases import CONNECTORS
+from kv_patches.transfer.saves import lacks
 
 NAME = "MooncakeStoreConnector"
 STORE = f"{CONNECTORS}.mooncake.store"

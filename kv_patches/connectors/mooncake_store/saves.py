@@ -13,9 +13,9 @@ from collections.abc import Callable
 from types import ModuleType
 
 from kv_patches.connectors.mooncake_store import releases
-from kv_patches.connectors.stores import sending
-from kv_patches.connectors.stores.sending import THREAD, Addresses, QueuedSaves, SendingThread
 from kv_patches.runtime import VLLM, Cure, Forwarder, Hook, Patch, own_class, state_of, wrap
+from kv_patches.transfer.stores import sending
+from kv_patches.transfer.stores.sending import THREAD, Addresses, QueuedSaves, SendingThread
 
 _GROUPS = "group_ids"
 

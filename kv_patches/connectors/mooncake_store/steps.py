@@ -7,10 +7,10 @@ Rule: it plans from the scheduler's state, as `stores.steps` says.
 """
 
 from kv_patches.connectors.mooncake_store import releases, saves
-from kv_patches.connectors.saves import scheduler_hook
-from kv_patches.connectors.stores import steps
+from kv_patches.engine.protocols import Scheduler
 from kv_patches.runtime import VLLM, Message, Patch
-from kv_patches.scheduler.protocols import Scheduler
+from kv_patches.transfer.saves import scheduler_hook
+from kv_patches.transfer.stores import steps
 
 
 def _start(scheduler: Scheduler, connector: steps.StoreConnector) -> None:

@@ -17,7 +17,6 @@ from functools import partial
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.connectors.load_failures import BY_REQUEST
 from kv_patches.connectors.multi.expected_reports import (
     Admitted,
     ExpectedReports,
@@ -26,6 +25,7 @@ from kv_patches.connectors.multi.expected_reports import (
     from_plain,
     to_plain,
 )
+from kv_patches.engine.protocols import KVConnectorOutput, Request
 from kv_patches.runtime import (
     VLLM,
     Hook,
@@ -39,7 +39,7 @@ from kv_patches.runtime import (
     state_of,
     wrap,
 )
-from kv_patches.scheduler.protocols import KVConnectorOutput, Request
+from kv_patches.transfer.load_failures import BY_REQUEST
 
 BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector"

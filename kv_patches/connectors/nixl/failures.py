@@ -15,7 +15,6 @@ import queue
 from collections.abc import Callable, Iterator
 from types import ModuleType
 
-from kv_patches.connectors import load_failures
 from kv_patches.connectors.nixl import releases
 from kv_patches.connectors.nixl.protocols import Handles, NixlStep, NixlWorker
 from kv_patches.runtime import (
@@ -33,6 +32,7 @@ from kv_patches.runtime import (
     state_of,
     wrap,
 )
+from kv_patches.transfer import load_failures
 
 PACKAGE = "vllm.distributed.kv_transfer.kv_connector.v1"
 SPLIT = f"{PACKAGE}.nixl.base_worker"

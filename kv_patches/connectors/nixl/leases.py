@@ -24,13 +24,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Protocol
 from weakref import WeakValueDictionary
 
-from kv_patches.connectors import abandoned_loads, load_failures
 from kv_patches.connectors.nixl import expiry, lease_field, reads, releases
 from kv_patches.connectors.nixl.protocols import RankKey
 from kv_patches.connectors.nixl.side_channel import ListenerSocket
+from kv_patches.engine.protocols import Request, Scheduler
 from kv_patches.runtime import VLLM, Hook, Patch, Side, members, own_class, wrap
-from kv_patches.scheduler.protocols import Request, Scheduler
 from kv_patches.scheduler.releases import CHILDREN_SEAMS
+from kv_patches.transfer import abandoned_loads, load_failures
 
 if TYPE_CHECKING:
     import zmq

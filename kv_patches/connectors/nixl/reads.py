@@ -19,7 +19,6 @@ from dataclasses import dataclass
 from threading import Timer
 from typing import Protocol
 
-from kv_patches.connectors import abandoned_loads, load_failures
 from kv_patches.connectors.nixl import lease_field, releases
 from kv_patches.connectors.nixl.agent_locks import AgentLocks
 from kv_patches.connectors.nixl.fence import Descriptors, Fence
@@ -34,6 +33,7 @@ from kv_patches.connectors.nixl.protocols import (
 )
 from kv_patches.connectors.nixl.side_channel import ASK_AGAIN_SECONDS, Questions, address_of
 from kv_patches.runtime import Intervention, logger, state_of, wrap
+from kv_patches.transfer import abandoned_loads, load_failures
 
 LAPSED = Intervention("lapsed_leases", "NIXL reads that were discarded because their KV was no longer held")
 FENCED = Intervention(

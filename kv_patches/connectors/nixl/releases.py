@@ -10,10 +10,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple, TypeVar
 
-from kv_patches.connectors import load_failures
 from kv_patches.connectors.nixl.protocols import NixlLoad, NixlWorker, RankKey
 from kv_patches.runtime import Hook, Sign, defines, members, mentions, own_class, wrap
 from kv_patches.runtime.signs import ALWAYS
+from kv_patches.transfer import load_failures
 
 Half = TypeVar("Half")
 

@@ -14,12 +14,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kv_patches.connectors import load_failures
 from kv_patches.connectors.nixl import lease_field, releases
 from kv_patches.connectors.nixl.protocols import NixlLoad, NixlStep, NixlWorker
 from kv_patches.connectors.nixl.reads import reads_of
 from kv_patches.connectors.nixl.side_channel import ASK_AGAIN_SECONDS, Questions, address_of
 from kv_patches.runtime import Intervention, logger, wrap
+from kv_patches.transfer import load_failures
 
 TIMED_OUT = Intervention("timed_out_loads", "NIXL loads whose prefill server was silent for kv_load_timeout")
 _LONGEST_STEP_SECONDS = 2 * ASK_AGAIN_SECONDS

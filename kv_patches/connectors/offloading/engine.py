@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from kv_patches.engine.protocols import Request
 from kv_patches.runtime import defines
-from kv_patches.scheduler.protocols import Request
 from kv_patches.scheduler.releases import CONNECTORS
 
 MODULE = f"{CONNECTORS}.offloading_connector"

@@ -18,7 +18,6 @@ from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Protocol
 
-from kv_patches.connectors import load_failures, saves
 from kv_patches.connectors.offloading import engine, load_budget
 from kv_patches.connectors.offloading.engine import (
     BY_REQUEST,
@@ -32,11 +31,12 @@ from kv_patches.connectors.offloading.engine import (
     OffloadKey,
     OffloadWorker,
 )
-from kv_patches.connectors.stores import sync_loads
+from kv_patches.engine.protocols import Scheduler, SchedulerOutput
 from kv_patches.runtime import VLLM, Hook, Message, Patch, defines, logger, members, own_class, state_of, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import Scheduler, SchedulerOutput
 from kv_patches.scheduler.waiting import Offer
+from kv_patches.transfer import load_failures, saves
+from kv_patches.transfer.stores import sync_loads
 
 FAILED = "kv_patches_failed_jobs"
 """On a worker's metadata: the saves among its completed jobs that have failed."""

@@ -1,4 +1,4 @@
-"""Gives the connector's saves to `connectors/saves.py`, which keeps each step off the blocks that they read.
+"""Gives the connector's saves to `transfer/saves.py`, which keeps each step off the blocks that they read.
 
 The connector has fences of its own, but misses some of the ways in which a block goes to another request:
 a cache reset, the load of another child of `MultiConnector`, and the V2 runner's zeroing.
@@ -7,7 +7,6 @@ a cache reset, the load of another child of `MultiConnector`, and the V2 runner'
 import functools
 from collections.abc import Callable, Iterable
 
-from kv_patches.connectors import saves
 from kv_patches.connectors.offloading import engine
 from kv_patches.connectors.offloading.engine import (
     CONNECTOR,
@@ -17,9 +16,10 @@ from kv_patches.connectors.offloading.engine import (
     OffloadConnector,
     OffloadWorker,
 )
+from kv_patches.engine.protocols import Result, Scheduler, SchedulerOutput
+from kv_patches.ranks.save_holds import HeldSave, SaveHolds
 from kv_patches.runtime import members, state_of, wrap
-from kv_patches.scheduler.protocols import Result, Scheduler, SchedulerOutput
-from kv_patches.worker.save_holds import HeldSave, SaveHolds
+from kv_patches.transfer import saves
 
 
 def _follow_allocations(scheduler: Scheduler, connector: OffloadConnector) -> None:

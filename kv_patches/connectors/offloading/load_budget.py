@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Protocol
 
-from kv_patches.connectors import load_failures, saves
 from kv_patches.connectors.offloading import engine
 from kv_patches.connectors.offloading.engine import (
     CONNECTOR,
@@ -20,9 +19,10 @@ from kv_patches.connectors.offloading.engine import (
     OffloadConnector,
     OffloadWorker,
 )
+from kv_patches.engine.protocols import Scheduler
 from kv_patches.runtime import Hook, defines, logger, members, own_class, state_of, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import Scheduler
+from kv_patches.transfer import load_failures, saves
 
 
 class _PlannedLoad(Protocol):

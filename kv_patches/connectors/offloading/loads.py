@@ -4,7 +4,7 @@ Cause: the connector offers loads that its own later steps cannot make, and a re
 
 Rules:
 1. A request is offered a load only if the lookup has covered every block that the load fills, and if
-   `connectors/cache_hits.py` allows it.
+   `transfer/cache_hits.py` allows it.
 2. A load waits for the request's saves, and on a model whose new blocks are zeroed, for the zeroing.
 3. A request that is preempted between two steps may load in the next.
 4. A reset of the cache forgets every job, and may follow another at once.
@@ -15,7 +15,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Protocol
 
-from kv_patches.connectors import cache_hits, saves
 from kv_patches.connectors.offloading import engine
 from kv_patches.connectors.offloading.engine import (
     BY_REQUEST,
@@ -24,6 +23,7 @@ from kv_patches.connectors.offloading.engine import (
     STATES,
     OffloadConnector,
 )
+from kv_patches.engine.protocols import CacheGroupManager, Request, Result, Scheduler, SchedulerOutput
 from kv_patches.runtime import (
     VLLM,
     Hook,
@@ -37,8 +37,8 @@ from kv_patches.runtime import (
     wrap,
 )
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import CacheGroupManager, Request, Result, Scheduler, SchedulerOutput
 from kv_patches.scheduler.waiting import Offer
+from kv_patches.transfer import cache_hits, saves
 
 
 def lookup_covers(window: CacheGroupManager, chunk: int, local: int, end: int) -> bool:

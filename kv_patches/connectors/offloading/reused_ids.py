@@ -7,12 +7,12 @@ let the id go. So the state moves to a name of its own, and a save that was not 
 import copy
 from collections.abc import Callable
 
-from kv_patches.connectors import saves
 from kv_patches.connectors.offloading import engine
 from kv_patches.connectors.offloading.engine import BY_REQUEST, CONNECTOR, PLANNER, STATES, OffloadConnector
+from kv_patches.engine.protocols import Request, Result, Scheduler, SchedulerOutput
 from kv_patches.runtime import defines, members, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import Request, Result, Scheduler, SchedulerOutput
+from kv_patches.transfer import saves
 
 
 class ReusedOffloadIds:

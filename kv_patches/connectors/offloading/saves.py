@@ -13,7 +13,6 @@ Rules:
 
 from collections.abc import Callable, Sequence
 
-from kv_patches.connectors import saves
 from kv_patches.connectors.offloading import engine, holds, reused_ids
 from kv_patches.connectors.offloading.engine import (
     BY_DICTIONARIES,
@@ -24,10 +23,11 @@ from kv_patches.connectors.offloading.engine import (
     OffloadKey,
     OffloadState,
 )
+from kv_patches.engine.protocols import Request, Result, Scheduler, SchedulerOutput
+from kv_patches.ranks.save_holds import NULL_BLOCK
 from kv_patches.runtime import VLLM, Message, Patch, defines, members, mentions, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import Request, Result, Scheduler, SchedulerOutput
-from kv_patches.worker.save_holds import NULL_BLOCK
+from kv_patches.transfer import saves
 
 
 def held_tail(own: Sequence[int], true: Sequence[int]) -> int:

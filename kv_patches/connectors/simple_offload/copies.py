@@ -10,7 +10,7 @@ Rules:
    that runs and ends no request starts no save. Such steps would copy the GPU's free blocks over a smaller
    CPU cache for ever, and keep those blocks from a request that waits for them.
 4. A request is offered a load only from a point at which the lookup can start, and if
-   `connectors/cache_hits.py` allows it.
+   `transfer/cache_hits.py` allows it.
 """
 
 import itertools
@@ -19,11 +19,11 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Protocol
 
-from kv_patches.connectors import cache_hits, saves
+from kv_patches.engine.protocols import BlockPool, Request, Result, Scheduler, SchedulerOutput
 from kv_patches.runtime import VLLM, Hook, Message, Patch, members, own_class, wrap
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.protocols import BlockPool, Request, Result, Scheduler, SchedulerOutput
 from kv_patches.scheduler.waiting import Offer
+from kv_patches.transfer import cache_hits, saves
 
 _CONNECTOR = f"{releases.CONNECTORS}.simple_cpu_offload_connector:SimpleCPUOffloadConnector"
 _PLANNER = "vllm.v1.simple_kv_offload.manager:SimpleCPUOffloadScheduler"

@@ -12,9 +12,9 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 
-from kv_patches.connectors.replaceable_engine import ReplaceableEngine, can_close
 from kv_patches.omni.connectors.engine_names import TransferEngineConnector
 from kv_patches.runtime import logger
+from kv_patches.transfer.replaceable_engine import ReplaceableEngine, can_close
 
 
 class ReceivingEngine(ReplaceableEngine):

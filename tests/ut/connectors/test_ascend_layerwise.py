@@ -12,12 +12,12 @@ pytest.importorskip("vllm_ascend")
 
 from kv_patches.connectors.ascend_layerwise import heartbeats, loads, preemptions, signals
 from kv_patches.connectors.ascend_layerwise.signals import DONE, FAILED
-from kv_patches.connectors.handoff.check import SAMPLE, SAMPLES
+from kv_patches.ranks.save_holds import SaveHolds
 from kv_patches.runtime import state_of, wrap
+from kv_patches.transfer.handoff.check import SAMPLE, SAMPLES
 from kv_patches.verify.harness.dcp.copy_engine import StalledPath
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.handoff.layerwise import fleet
-from kv_patches.worker.save_holds import SaveHolds
 
 failures = pytest.mark.patch("worker.ascend-layerwise-failures")
 parameters = pytest.mark.patch("worker.ascend-parameters")

@@ -4,9 +4,9 @@ import pytest
 
 pytest.importorskip("vllm_ascend")
 
-from kv_patches.connectors.handoff import fields
 from kv_patches.runtime import defines
 from kv_patches.runtime.build import Build
+from kv_patches.transfer.handoff import fields
 from kv_patches.verify.harness.handoff.ascend import CLASSES, FOLDER, AscendScheduling
 
 pytestmark = pytest.mark.patch("worker.ascend-parameters")

@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
-from kv_patches.connectors import cache_hits
+from kv_patches.transfer import cache_hits
 from kv_patches.verify.harness.cache.offloading import OffloadingSimulation
 from kv_patches.verify.harness.cache.simulation import CacheOptions
 from kv_patches.verify.harness.engine import Setup

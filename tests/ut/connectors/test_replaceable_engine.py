@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from kv_patches.connectors.replaceable_engine import ReplaceableEngine
+from kv_patches.transfer.replaceable_engine import ReplaceableEngine
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ pytest.importorskip("vllm.utils.hashing")
 
 import zmq
 
-from kv_patches.connectors.stores import lookups
+from kv_patches.transfer.stores import lookups
 from kv_patches.verify.harness.jobs import Job
 from kv_patches.verify.harness.stores import mooncake
 from kv_patches.verify.harness.stores.cases import FIRST, IN_ORDER, TEXT, prepare

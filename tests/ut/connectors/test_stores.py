@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from kv_patches.connectors.mooncake_store import releases
-from kv_patches.connectors.stores import late_gets, lookups, outages
 from kv_patches.runtime import wrap
+from kv_patches.transfer.stores import late_gets, lookups, outages
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.jobs import Job
 from kv_patches.verify.harness.peer import Load, Transfers

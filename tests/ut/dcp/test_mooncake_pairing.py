@@ -7,7 +7,7 @@ pytest.importorskip("vllm.distributed.kv_transfer.kv_connector.v1.mooncake")
 import msgspec
 
 from kv_patches.connectors.mooncake.pairing import Sharding
-from kv_patches.connectors.refusals import REFUSED
+from kv_patches.transfer.refusals import REFUSED
 from kv_patches.verify.harness.dcp.vllm_pair import RanksAfterPull, VllmPair, engine
 
 UNEQUAL_TP = pytest.mark.skipif(not hasattr(engine, "_get_tp_ratio"), reason="this release needs equal TP")

@@ -11,8 +11,8 @@ import zmq
 
 from kv_patches.connectors.ascend_mooncake import adapter
 from kv_patches.connectors.ascend_mooncake.puller import Scope
-from kv_patches.connectors.refusals import REFUSED
 from kv_patches.dcp.layout import Unservable
+from kv_patches.transfer.refusals import REFUSED
 from kv_patches.verify.harness.dcp.caches import INDEXER_IS_A_LAYER, ONE_CACHE_GROUP, Model
 from kv_patches.verify.harness.dcp.deployment import deploy
 from kv_patches.verify.harness.dcp.servers import AscendServer

@@ -13,8 +13,8 @@ from vllm.config.multimodal import MultiModalConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
-from kv_patches.connectors.handoff import fingerprint, prompts
-from kv_patches.connectors.handoff.fingerprint import Prompt
+from kv_patches.transfer.handoff import fingerprint, prompts
+from kv_patches.transfer.handoff.fingerprint import Prompt
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.server.answers import Image
 from kv_patches.verify.harness.stand_ins import EMBEDDINGS, FILLER, PIXELS, features

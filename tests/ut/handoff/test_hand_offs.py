@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
-from kv_patches.connectors.handoff import fingerprint
+from kv_patches.transfer.handoff import fingerprint
 from kv_patches.verify.harness.handoff.mooncake import RoutedMooncake
 from kv_patches.verify.harness.handoff.nixl import RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP

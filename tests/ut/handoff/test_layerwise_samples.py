@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("vllm_ascend")
 
-from kv_patches.connectors.handoff.check import SAMPLE, SAMPLES
+from kv_patches.transfer.handoff.check import SAMPLE, SAMPLES
 from kv_patches.verify.harness.handoff.layerwise import fleet
 from kv_patches.verify.harness.handoff.pairs import unchecked
 

@@ -14,8 +14,8 @@ pytest.importorskip("vllm.utils.hashing")
 
 import torch
 
-from kv_patches.connectors.handoff import block_copies, check, gate, samples
 from kv_patches.runtime import wrap
+from kv_patches.transfer.handoff import block_copies, check, gate, samples
 from kv_patches.verify.harness.handoff.mooncake import RoutedMooncake
 from kv_patches.verify.harness.handoff.nixl import RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP

@@ -10,7 +10,7 @@ pytest.importorskip("vllm.utils.hashing")
 
 from vllm.sampling_params import RequestOutputKind
 
-from kv_patches.connectors.handoff import placement
+from kv_patches.transfer.handoff import placement
 from kv_patches.verify.harness.handoff.completions import CompletionCall
 from kv_patches.verify.harness.handoff.mooncake import RoutedMooncake
 from kv_patches.verify.harness.handoff.nixl import TO_PREFILL, RoutedNixl

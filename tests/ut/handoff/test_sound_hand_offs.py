@@ -11,10 +11,10 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
-from kv_patches.connectors.handoff import gate
 from kv_patches.connectors.nixl.blocks import PATCH as BLOCKS
 from kv_patches.runtime import Intervention
 from kv_patches.runtime.build import Build
+from kv_patches.transfer.handoff import gate
 from kv_patches.verify.harness.handoff import completions
 from kv_patches.verify.harness.handoff.nixl import TO_PREFILL, RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP, unchecked

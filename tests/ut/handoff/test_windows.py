@@ -7,7 +7,7 @@ pytest.importorskip("vllm.utils.hashing")
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import SupportsHMA
 
-from kv_patches.connectors.handoff import window
+from kv_patches.transfer.handoff import window
 from kv_patches.verify.harness.handoff import mooncake
 from kv_patches.verify.harness.handoff.nixl import RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP

@@ -1,4 +1,4 @@
-from kv_patches.worker.save_holds import SaveHolds
+from kv_patches.ranks.save_holds import SaveHolds
 
 
 def readable(holds, save, blocks):

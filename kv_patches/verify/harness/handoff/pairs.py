@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from kv_patches.connectors.handoff import gate
+from kv_patches.transfer.handoff import gate
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.engine import Setup, free_blocks
 from kv_patches.verify.harness.handoff.completions import Body, CompletionCall

@@ -9,11 +9,11 @@ from unittest import mock
 
 from vllm.v1.executor import ray_utils
 
+from kv_patches.ranks import ray_reports
 from kv_patches.runtime import activation
 from kv_patches.runtime.assessment import State
 from kv_patches.verify import NotApplicable
 from kv_patches.verify.harness.reports import stages
-from kv_patches.worker import ray_reports
 
 
 @functools.cache

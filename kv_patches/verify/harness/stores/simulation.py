@@ -19,13 +19,13 @@ import zmq
 from vllm.distributed import get_pp_group
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+from kv_patches.ranks.save_holds import SaveHolds
 from kv_patches.runtime import state_of, wrap
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.cache.simulation import CacheOptions, CacheSimulation, StoredBlock
 from kv_patches.verify.harness.simulation import Scenario
 from kv_patches.verify.harness.stores.client import ScriptedMooncake
 from kv_patches.verify.harness.stores.threads import ThreadTurns
-from kv_patches.worker.save_holds import SaveHolds
 
 _IN_SCHEDULER = ("load_specs", "_request_trackers", "_unfinished_requests", "_pinned_saves")
 _IN_ASCENDS_SCHEDULER = ("_loading_req_ids", "_delayed_free_req_ids", "sending_blocks")

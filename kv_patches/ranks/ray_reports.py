@@ -1,0 +1,128 @@
+"""Carries the reports of every PP stage through Ray's compiled graph.
+
+Symptom: with Ray's first executor, PP and a connector, no transfer ever finishes. Loads hang and
+the prefill server fills up.
+
+Cause: only the last stage's outputs leave the graph, but the aggregator waits for every rank.
+
+Rule: each stage adds its report to the step that it passes on, the last stage hands them all over with
+its output, and the aggregator takes each as the report of one more rank.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Protocol
+
+from kv_patches.ranks import runners
+from kv_patches.ranks.runners import RankOutput, RankWorker
+from kv_patches.runtime import VLLM, Hook, Patch, activity, defines, own_class, wrap
+
+MODULE = "vllm.v1.executor.ray_utils"
+EARLIER = "kv_patches_earlier_reports"
+"""An attribute of the step between stages, and of the last stage's output. Stock code ignores it."""
+
+StageMessage = tuple[Any, ...]
+"""The step, its grammar output and, after the first stage, the tensors."""
+
+
+class RayActor(Protocol):
+    worker: RankWorker
+
+
+def _run_stage(
+    inner: Callable[[StageMessage], StageMessage | RankOutput],
+    actor: RayActor,
+    execute_model_input: StageMessage,
+) -> StageMessage | RankOutput:
+    from vllm.sequence import IntermediateTensors
+
+    if not runners.has_connector(actor.worker):
+        return inner(execute_model_input)
+    earlier = vars(execute_model_input[0]).get(EARLIER, ())
+    result, from_runner = runners.with_runner_output(actor.worker, lambda: inner(execute_model_input))
+    if isinstance(result, tuple):
+        if isinstance(from_runner, IntermediateTensors):
+            report = runners.take_stage_report(actor.worker.model_runner)
+        else:
+            report = from_runner and from_runner.kv_connector_output
+        step = copy.copy(result[0])
+        setattr(step, EARLIER, (*earlier, report))
+        return (step, *result[1:])
+    if earlier:
+        # It may be the shared empty output.
+        result = copy.copy(result)
+        setattr(result, EARLIER, earlier)
+    return result
+
+
+def patch_actor(module: ModuleType) -> None:
+    """Ray derives a class from the actor's, whose methods call the base's, and pickles it for the nodes.
+
+    A node may lack the package, so the pickle must not name it. The patched method therefore keeps the
+    original's name, under which it is pickled, and cannot be one of wrapt's, which refuse to be. An
+    actor unpickles it as the original before it loads any plugin, so there the derived class is wrapped.
+    """
+    # vLLM defines the class only where Ray is installed.
+    if module.ray is None:
+        return
+    actor_class = own_class(module, "RayWorkerWrapper")
+    original = actor_class.execute_model_ray
+
+    @functools.wraps(original)
+    def execute_model_ray(
+        self: RayActor, execute_model_input: StageMessage, *args: Any, **kwargs: Any
+    ) -> Any:
+        return _run_stage(lambda message: original(self, message, *args, **kwargs), self, execute_model_input)
+
+    actor_class.execute_model_ray = execute_model_ray
+    for derived in actor_class.__subclasses__():
+        if "execute_model_ray" in vars(derived):
+            wrap(derived, "execute_model_ray", _run_stage)
+
+
+def _aggregate(
+    inner: Callable[[list[RankOutput]], RankOutput | None], aggregator: object, outputs: list[RankOutput]
+) -> RankOutput | None:
+    if outputs[0] is None or EARLIER not in vars(outputs[0]):
+        return inner(outputs)
+    earlier = [report for output in outputs for report in vars(output).pop(EARLIER, ())]
+    return inner([*outputs, *map(runners.output_with, earlier)])
+
+
+def _patch_aggregator(module: ModuleType) -> None:
+    wrap(own_class(module, "KVOutputAggregator"), "aggregate", _aggregate)
+
+
+PATCH = Patch(
+    name="worker.ray-reports",
+    symptom="With Ray's compiled graph and PP, no transfer ever finishes",
+    upstream=("https://github.com/vllm-project/vllm/pull/21473",),
+    engine=VLLM,
+    offered=">=0.18",
+    tested=VLLM.tested(">=0.18,<0.33"),
+    not_needed={
+        "Ray's executor uses no compiled graph": defines("vllm.v1.executor.ray_executor_v2")
+        & ~defines("vllm.v1.executor.ray_executor")
+    },
+    hooks=(
+        Hook(
+            MODULE,
+            patch_actor,
+            seams=(
+                "RayWorkerWrapper.execute_model_ray",
+                *runners.STAGE_REPORT_SEAMS,
+            ),
+        ),
+        runners.v1_runner_check(MODULE),
+        Hook(
+            "vllm.distributed.kv_transfer.kv_connector.utils",
+            _patch_aggregator,
+            seams=("KVOutputAggregator.aggregate(outputs, ...)",),
+        ),
+    ),
+    active_if=lambda config: (
+        activity.has_pipeline(config) and config.parallel_config.distributed_executor_backend == "ray"
+    ),
+)

@@ -1,0 +1,179 @@
+"""Lets a request go on without its failed load, which a prefill worker may still write.
+
+Under the policy `fail` the engine needs no help: it ends the request, and keeps the blocks until the
+load is finished. Under `recompute` it would wait for that too, and then compute in the same blocks.
+
+1. A load that has failed but not finished is abandoned. Its blocks get one more reference, and the
+   scheduler is told that it has finished with nothing valid, so the request starts again in others.
+2. The ranks know nothing of this. When they report the load as finished, the scheduler does not see
+   that report, and the references are dropped.
+3. Until then no load starts under the same request id, and an idle engine steps for the report. Another
+   connector's offer is declined where that is proved safe, and otherwise the request waits.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+from kv_patches.engine.protocols import Block, Request, Scheduler
+from kv_patches.ranks.rank_count import Aggregator, loads_without_request
+from kv_patches.ranks.runners import RankOutput, RankReport
+from kv_patches.runtime import Hook, Intervention, Sign, members, own_class, state_of, wrap
+from kv_patches.runtime.signs import ALWAYS
+from kv_patches.scheduler import proved, releases
+from kv_patches.scheduler.held_transfers import blocks_left_behind
+from kv_patches.transfer.load_failures import BY_REQUEST
+
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
+ABANDONED = Intervention(
+    "abandoned_loads", "Failed loads whose blocks stayed taken while the request went on"
+)
+
+
+class _Abandoned(NamedTuple):
+    request: Request
+    blocks: list[Block]
+
+
+class AbandonedLoads:
+    def __init__(self, scheduler: Scheduler, loader: object) -> None:
+        self._scheduler = scheduler
+        self._loading: set[str] = set()
+        self._abandoned: dict[str, _Abandoned] = {}
+        wrap(loader, "update_state_after_alloc", self._on_alloc)
+        wrap(scheduler.connector, "update_connector_output", self._on_report)
+        wrap(scheduler.connector, "get_num_new_matched_tokens", self._match)
+        wrap(scheduler, "has_finished_requests", self._has_finished_requests)
+
+    def _on_alloc(
+        self,
+        inner: Callable[[Request, object, int], None],
+        request: Request,
+        blocks: object,
+        num_external_tokens: int,
+    ) -> None:
+        inner(request, blocks, num_external_tokens)
+        if num_external_tokens:
+            self._loading.add(request.request_id)
+
+    def _on_report(self, inner: Callable[[RankReport], None], connector_output: RankReport) -> None:
+        if connector_output.finished_recving or self._scheduler.failed_recving_kv_req_ids:
+            finished = set(connector_output.finished_recving or ())
+            self._loading -= finished
+            ended = finished & self._abandoned.keys()
+            failed = self._loading & self._scheduler.failed_recving_kv_req_ids
+            for request_id in ended:
+                self._release(request_id)
+            for request_id in failed:
+                self._abandon(request_id)
+            connector_output.finished_recving = finished - ended | failed
+        inner(connector_output)
+
+    def _abandon(self, request_id: str) -> None:
+        manager, request = self._scheduler.kv_cache_manager, self._scheduler.requests[request_id]
+        groups = manager.get_blocks(request_id).blocks
+        # The others are hits in the prefix cache, which the load does not write.
+        blocks = [
+            block for group in groups for block in group if not block.is_null and block.block_hash is None
+        ]
+        manager.block_pool.touch(blocks)
+        request.num_computed_tokens = 0
+        self._loading.remove(request_id)
+        self._abandoned[request_id] = _Abandoned(request, blocks)
+        state_of(self._scheduler, loads_without_request).add(request_id)
+        state_of(self._scheduler, blocks_left_behind)[request] = blocks
+        ABANDONED.record("request %r is computed again beside %d blocks", request_id, len(blocks))
+
+    def _release(self, request_id: str) -> None:
+        request, blocks = self._abandoned.pop(request_id)
+        self._scheduler.kv_cache_manager.block_pool.free_blocks(blocks)
+        del state_of(self._scheduler, blocks_left_behind)[request]
+        state_of(self._scheduler, loads_without_request).discard(request_id)
+
+    def _match(
+        self, inner: Callable[[Request], tuple[int | None, bool]], request: Request
+    ) -> tuple[int | None, bool]:
+        abandoned = self._abandoned.get(request.request_id)
+        if abandoned is None:
+            return inner(request)
+        # A new request under the same id waits, since a report would not say whose load has ended.
+        if abandoned.request is not request:
+            return None, False
+        tokens, is_async = inner(request)
+        if not is_async:
+            return tokens, False
+        return (0 if proved.may_decline_all(self._scheduler) else None), False
+
+    def _has_finished_requests(self, inner: Callable[[], bool]) -> bool:
+        """A pause waits until the engine has no work, and must not wait for a prefill worker."""
+        return inner() or (bool(self._abandoned) and self._scheduler.pause_state.name == "UNPAUSED")
+
+
+def _pass_failures_at_once(
+    inner: Callable[[], RankOutput | None], aggregator: Aggregator
+) -> RankOutput | None:
+    """The aggregator passes failed blocks at once, but keeps a failed request until its load has finished."""
+    merged = inner()
+    if aggregator._failed_recving_pending and merged and merged.kv_connector_output:
+        merged.kv_connector_output.failed_recving |= aggregator._failed_recving_pending
+        aggregator._failed_recving_pending.clear()
+    return merged
+
+
+def instances_in(connector: object, module: str, name: str) -> list[object]:
+    """The connectors of the class `name`, alone or under any `MultiConnector`."""
+    leaves = releases.leaf_connectors(connector)
+    return [leaf for leaf in leaves if releases.is_instance(leaf, f"{module}:{name}")]
+
+
+def early_failures(module: str, when: Sign = ALWAYS) -> Hook:
+    """A hook that passes a failure on before its load has finished. `hooks` includes it."""
+
+    def patch_aggregator(imported: ModuleType) -> None:
+        """Runs when the connector's module is imported, so that other servers are left alone."""
+        from vllm.distributed.kv_transfer.kv_connector import utils
+
+        wrap(own_class(utils, "KVOutputAggregator"), "aggregate", _pass_failures_at_once)
+
+    seams = members(f"{_CONNECTORS}.utils:KVOutputAggregator", "aggregate(...)", "_failed_recving_pending")
+    return Hook(module, patch_aggregator, seams, when & BY_REQUEST)
+
+
+def hooks(module: str, name: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
+    """The hooks that abandon the failed loads of the connector class `name`."""
+
+    def on_init(inner: Callable[[], None], scheduler: Scheduler) -> None:
+        inner()
+        if scheduler.recompute_kv_load_failures:
+            for loader in instances_in(scheduler.connector, module, name):
+                AbandonedLoads(scheduler, loader)
+
+    def patch_scheduler(imported: ModuleType) -> None:
+        wrap(own_class(imported, "Scheduler"), "__init__", on_init)
+
+    scheduler_seams = (
+        *members(
+            "Scheduler",
+            "__init__(...)",
+            "connector",
+            "requests",
+            "pause_state",
+            "failed_recving_kv_req_ids",
+            "recompute_kv_load_failures",
+            "has_finished_requests()",
+        ),
+        *members(
+            f"{module}:{name}",
+            "update_state_after_alloc(request, blocks, num_external_tokens)",
+            "update_connector_output(connector_output)",
+            "get_num_new_matched_tokens(request, ...)",
+        ),
+        *releases.CHILDREN_SEAMS,
+        *members("vllm.v1.core.kv_cache_manager:KVCacheManager", "get_blocks(request_id)", "block_pool"),
+        *members("vllm.v1.core.block_pool:BlockPool", "touch(blocks)", "free_blocks(ordered_blocks)"),
+        *members("vllm.v1.core.kv_cache_utils:KVCacheBlock", "is_null", "block_hash"),
+    )
+    return (
+        Hook("vllm.v1.core.sched.scheduler", patch_scheduler, scheduler_seams, when),
+        early_failures(module, when),
+    )

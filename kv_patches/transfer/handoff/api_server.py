@@ -1,0 +1,174 @@
+"""Tells the engine which requests share one body's `kv_transfer_params`, which only the API server knows.
+
+A list of prompts, or `n` above 1, becomes several requests with the same parameters, and the answer has
+room for one hand-off. The notes are plain fields, which other connectors ignore.
+"""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, Protocol
+
+from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+from kv_patches.transfer.handoff import check
+from kv_patches.transfer.handoff.check import HAND_OFF, LISTED, REPEAT, REPEATS, SAMPLE, SAMPLES
+from kv_patches.transfer.handoff.fields import Params
+
+_KEY = "kv_transfer_params"
+
+
+class _ExtraArguments(Protocol):
+    extra_args: dict[str, Any] | None
+
+
+class _CompletionBody(Protocol):
+    prompt: object
+    prompt_embeds: object
+
+
+class _CoreRequest(Protocol):
+    request_id: str
+    sampling_params: _ExtraArguments | None
+
+
+class _ParentOfSamples(Protocol):
+    n: int
+    sampling_params: _ExtraArguments
+
+
+class _Output(Protocol):
+    finished: bool
+
+    def add(self, next_output: "_Output", aggregate: bool) -> None: ...
+
+
+class _OutputStates(Protocol):
+    request_states: dict[str, object]
+
+
+def params_of(sampling: _ExtraArguments | None) -> Any:
+    return sampling.extra_args.get(_KEY) if sampling and sampling.extra_args else None
+
+
+def _with(sampling: _ExtraArguments, params: Params | None) -> _ExtraArguments:
+    """A copy of `sampling` with these parameters. The original is shared by all requests of one body."""
+    changed = copy.copy(sampling)
+    changed.extra_args = {**(sampling.extra_args or {}), _KEY: params}
+    return changed
+
+
+def _listed(prompts: object) -> list[object]:
+    """The body's prompts as a list. A list of numbers is one prompt."""
+    if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
+        return prompts
+    return [prompts] if prompts else []
+
+
+def _indices(body: _CompletionBody) -> Iterator[int]:
+    """For `state_of`. The server asks a body for sampling parameters once for each prompt, in order."""
+    return itertools.count()
+
+
+def _note_list(inner: Callable[[], _ExtraArguments], body: _CompletionBody) -> _ExtraArguments:
+    sampling = inner()
+    if not check.is_hand_off(params := params_of(sampling)):
+        return sampling
+    prompts = _listed(body.prompt) + _listed(body.prompt_embeds)
+    if len(prompts) < 2:
+        return sampling
+    if prompts.count(prompts[0]) < len(prompts):
+        return _with(sampling, {**params, LISTED: True})
+    index = next(state_of(body, _indices)) % len(prompts)
+    return _with(sampling, {**params, REPEAT: index, REPEATS: len(prompts)})
+
+
+class _AnswerOfSamples:
+    """One sample hands off, and a router may look for that in any output of the body.
+
+    vLLM's own answer has the `kv_transfer_params` of the sample that ends last. NVIDIA Dynamo reads those of
+    the first output. So every output from the hand-off on carries it, and on a prefill server a sample that
+    ends before that has its last output sent with the hand-off, or with the end of the body.
+    """
+
+    def __init__(self, parent: _ParentOfSamples) -> None:
+        self._is_asked = bool(params_of(parent.sampling_params).get(HAND_OFF))
+        self._params: Params | None = None
+        self._early: _Output | None = None
+
+    def make_output(
+        self,
+        inner: Callable[..., _Output | None],
+        new_token_ids: object,
+        pooling_output: object,
+        finish_reason: object,
+        stop_reason: object,
+        kv_transfer_params: Params | None = None,
+    ) -> _Output | None:
+        self._params = kv_transfer_params or self._params
+        output = inner(new_token_ids, pooling_output, finish_reason, stop_reason, self._params)
+        if output is None or finish_reason is None:
+            return output
+        if self._early is not None:
+            # As the engine merges outputs for a client that reads slowly.
+            self._early.add(output, aggregate=False)
+            output, self._early = self._early, None
+        if self._is_asked and not (self._params or output.finished):
+            self._early = output
+            return None
+        return output
+
+
+def _note_sample(
+    inner: Callable[[_CoreRequest, object, _ParentOfSamples | None, int], None],
+    processor: _OutputStates,
+    request: _CoreRequest,
+    prompt: object,
+    parent_req: _ParentOfSamples | None = None,
+    request_index: int = 0,
+) -> None:
+    """Marks a request as one of `n` samples, just before it goes to the engine core."""
+    sampling = request.sampling_params
+    params = params_of(sampling)
+    parent = parent_req if check.is_hand_off(params) else None
+    if sampling and parent:
+        request.sampling_params = _with(sampling, {**params, SAMPLE: request_index, SAMPLES: parent.n})
+    elif sampling and not isinstance(params, dict | None):
+        request.sampling_params = _with(sampling, None)  # The output processor of 0.35 reads it.
+    inner(request, prompt, parent_req, request_index)
+    if parent:
+        answer = state_of(parent, _AnswerOfSamples)
+        wrap(processor.request_states[request.request_id], "make_request_output", answer.make_output)
+
+
+@functools.cache
+def _patch_completions(module: ModuleType) -> None:
+    wrap(own_class(module, "CompletionRequest"), "to_sampling_params", _note_list)
+
+
+@functools.cache
+def _patch_outputs(module: ModuleType) -> None:
+    wrap(own_class(module, "OutputProcessor"), "add_request", _note_sample)
+
+
+HOOKS = (
+    Hook(
+        "vllm.entrypoints.openai.completion.protocol",
+        _patch_completions,
+        members("CompletionRequest", "to_sampling_params(...)", "prompt", "prompt_embeds"),
+    ),
+    Hook(
+        "vllm.v1.engine.output_processor",
+        _patch_outputs,
+        (
+            "OutputProcessor.add_request(request, prompt, parent_req, request_index, ...)",
+            "OutputProcessor.request_states",
+            "RequestState.make_request_output(new_token_ids, pooling_output, finish_reason, stop_reason, "
+            "kv_transfer_params, ...)",
+            "vllm.sampling_params:SamplingParams.extra_args",
+            *members("vllm.v1.engine.parallel_sampling:ParentRequest", "n", "sampling_params"),
+            *members("vllm.outputs:RequestOutput", "add(next_output, aggregate)", "finished"),
+        ),
+    ),
+)

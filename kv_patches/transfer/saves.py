@@ -1,0 +1,147 @@
+"""The one way to keep a step off the blocks that a save from a running or preempted request still reads.
+
+The scheduler waits only for the saves of finished requests. Any other block can go back to the pool under
+its save: at a preemption, at a cache reset, or when it leaves a window. So each step names the blocks that
+the pool has given out, and before the step writes to any block, each worker applies them to its `SaveHolds`.
+
+A connector's patch has a `scheduler_hook` that calls `allocations`, and `worker_hooks`. The blocks travel
+as a list on the step's metadata, which a worker without the package ignores.
+"""
+
+import ast
+from collections.abc import Callable
+from operator import attrgetter
+from types import ModuleType
+from typing import Protocol, TypeVar
+
+from kv_patches.engine.protocols import Block, BlockPool, Scheduler, SchedulerOutput
+from kv_patches.ranks import preemption_order
+from kv_patches.ranks.save_holds import SaveHolds
+from kv_patches.runtime import Hook, Intervention, Sign, logger, members, own_class, wrap
+from kv_patches.runtime.build import Build
+from kv_patches.runtime.signs import ALWAYS
+from kv_patches.scheduler import releases, sessions
+
+GIVEN_OUT = "kv_patches_allocated_blocks"
+WAITS = Intervention("save_waits", "Steps that waited for a save to a cache, which was reading their blocks")
+SKIPPED = Intervention("skipped_saves", "Saves to a cache that left out blocks which did not hold their KV")
+_WARN_EVERY = 10.0
+_BLOCK_ID = attrgetter("block_id")
+
+Leaf = TypeVar("Leaf")
+
+
+class _Saver(Protocol):
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> object: ...
+
+
+class Allocations:
+    """The blocks that the pool has given out since the last step was planned, for one connector."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self.blocks: list[Block] = []
+        wrap(pool, "get_new_blocks", self._note)
+
+    def _note(self, give_out: Callable[[int], list[Block]], num_blocks: int) -> list[Block]:
+        blocks = give_out(num_blocks)
+        self.blocks += blocks
+        return blocks
+
+    def take(self) -> list[int]:
+        block_ids = list(map(_BLOCK_ID, self.blocks))
+        self.blocks.clear()
+        return block_ids
+
+    def send(self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:
+        metadata = build(scheduler_output)
+        setattr(metadata, GIVEN_OUT, self.take())
+        return metadata
+
+
+def allocations(scheduler: Scheduler, connector: _Saver) -> Allocations:
+    """Makes each step's metadata for `connector` name the blocks that the pool has given out."""
+    given_out = Allocations(scheduler.kv_cache_manager.block_pool)
+    wrap(connector, "build_connector_meta", given_out.send)
+    return given_out
+
+
+def before_writes(holds: SaveHolds, metadata: object) -> None:
+    """Waits for the saves that read this step's blocks. It may run again until the step's saves are queued.
+
+    A scheduler without the package names no blocks. Then the step waits for the saves that are cancelled.
+    """
+    if not holds.saves:
+        return
+    blocks: list[int] | None = vars(metadata).get(GIVEN_OUT)
+    holds.give_out(blocks or ())
+    if not holds.wait(blocks, seconds=0):
+        WAITS.record("a step waits for a save that reads its blocks")
+        while not holds.wait(blocks, _WARN_EVERY):
+            logger.warning("kv-patches: a step still waits for a save to the KV cache store to end")
+
+
+def lacks(connector: str) -> Sign:
+    """The factory names every connector, wherever its code lies."""
+
+    def holds(build: Build) -> bool:
+        factory = build.source.find("vllm.distributed.kv_transfer.kv_connector.factory")
+        return factory is not None and repr(connector) not in ast.unparse(factory)
+
+    return Sign(holds)
+
+
+def scheduler_hook(
+    connector: str, start: Callable[[Scheduler, Leaf], object], seams: tuple[str, ...], when: Sign = ALWAYS
+) -> Hook:
+    """Calls `start` for each scheduler's connector of the class "module:Name", and for such children."""
+
+    def build(init: Callable[..., None], scheduler: Scheduler, *args: object, **kwargs: object) -> None:
+        init(*args, **kwargs)
+        for leaf in releases.leaf_connectors(scheduler.connector):
+            if releases.is_instance(leaf, connector):
+                start(scheduler, leaf)  # type: ignore[arg-type]
+
+    def apply(module: ModuleType) -> None:
+        wrap(own_class(module, "Scheduler"), "__init__", build)
+
+    own = (
+        *members("Scheduler", "__init__(...)", "connector", "kv_cache_manager"),
+        f"{releases.MULTI_CONNECTOR}._connectors",
+        f"{releases.MANAGER}.block_pool",
+        f"{releases.POOL}.get_new_blocks(num_blocks)",
+        f"{connector}.build_connector_meta(scheduler_output)",
+    )
+    return Hook(releases.MODULE, apply, (*own, *seams), when)
+
+
+def sessions_hook(connector: str, when: Sign = ALWAYS) -> Hook:
+    """Lets `scheduler.queued-session` act, as `connector` will not save from blocks that were given up."""
+    return Hook(releases.MODULE, lambda module: sessions.FORGETTING_CONNECTORS.add(connector), (), when)
+
+
+def worker_hooks(
+    connector: str,
+    holds_of: Callable[[Leaf], SaveHolds | None],
+    when: Sign = ALWAYS,
+    seams: tuple[str, ...] = (),
+) -> tuple[Hook, ...]:
+    """Hooks that call `before_writes` ahead of each step, for a connector of the class "module:Name"."""
+    home, _, name = connector.partition(":")
+
+    def hold(call: Callable[[object], None], leaf: Leaf, *args: object, **kwargs: object) -> None:
+        call(*args, **kwargs)
+        if holds := holds_of(leaf):
+            before_writes(holds, metadata=(*args, *kwargs.values())[0])
+
+    def before(method: str, seam: str, where: Sign) -> Hook:
+        def apply(module: ModuleType) -> None:
+            wrap(own_class(module, name), method, hold)
+
+        return Hook(home, apply, (f"{name}.{method}({seam})", *seams), when & where)
+
+    early = preemption_order.TAKES_METADATA
+    return (
+        before("handle_preemptions", "kv_connector_metadata", early),
+        before("bind_connector_metadata", "connector_metadata", ~early),
+        preemption_order.HOOK,
+    )
