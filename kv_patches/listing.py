@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from kv_patches.runtime.engines import ASCEND, OMNI, VLLM, Engine
 from kv_patches.runtime.patch import Patch
+from kv_patches.runtime.rows import Row, with_rows
 
 HOMES = {
     "scheduler.stale-output": (VLLM, "scheduler.stale_output"),
@@ -93,18 +94,44 @@ HOMES = {
     "omni.store-return-code": (OMNI, "omni.connectors.store_return_code"),
     "omni.standalone": (OMNI, "omni.standalone.patch"),
 }
-"""Each patch's engine and module, with the declaration's name if that is not `PATCH`.
+"""Each patch's engine and module, with the declaration's name if that is not `PATCH`."""
 
-Patches on one engine module are applied in this order, so a later one wraps an earlier one.
+ADAPTERS = {
+    "scheduler.adapter": VLLM,
+    "ranks.adapter": VLLM,
+    "transfer.adapter": VLLM,
+    "connectors.multi.adapter": VLLM,
+    "connectors.mooncake.adapter": VLLM,
+    "connectors.mooncake_store.adapter": VLLM,
+    "connectors.offloading.adapter": VLLM,
+    "connectors.simple_offload.adapter": VLLM,
+    "connectors.lmcache.adapter": VLLM,
+    "connectors.nixl.adapter": VLLM,
+    "connectors.ascend_hybrid.adapter": ASCEND,
+    "connectors.ascend_layerwise.adapter": ASCEND,
+    "connectors.ascend_mooncake.adapter": ASCEND,
+    "connectors.ascend_store.adapter": ASCEND,
+    "omni.connectors.adapter": OMNI,
+    "omni.standalone.adapter": OMNI,
+}
+"""The modules that have `ROWS`, from the lowest layer up, each with the engine that it needs.
+
+A later adapter is given a new object after the earlier ones, and its rules run outside theirs.
 """
 
 
 def load(engines: Collection[Engine]) -> tuple[Patch, ...]:
     """A patch of any other engine has only its name, which KV_PATCHES and other patches may mention."""
-    return tuple(
-        _declared(home) if engine in engines else Patch(name, "", (), engine, "", (), {}, ())
+    patches = [
+        _declared(home) if engine in engines else Patch(name, "", (), engine, "", (), {})
         for name, (engine, home) in HOMES.items()
-    )
+    ]
+    return with_rows(patches, [rows_of(name) for name, engine in ADAPTERS.items() if engine in engines])
+
+
+def rows_of(adapter: str) -> tuple[Row, ...]:
+    rows: tuple[Row, ...] = importlib.import_module(f"kv_patches.{adapter}").ROWS
+    return rows
 
 
 def _declared(home: str) -> Patch:

@@ -5,9 +5,10 @@ from kv_patches.runtime.engines import ASCEND, OMNI, VLLM
 from kv_patches.runtime.faults import Message, Side, Unfixed
 from kv_patches.runtime.log import logger
 from kv_patches.runtime.patch import Cure, Hook, Patch, own_class
+from kv_patches.runtime.rows import Row, Target
 from kv_patches.runtime.seams import members
 from kv_patches.runtime.signs import Sign, defines, mentions, release
-from kv_patches.runtime.wrapping import Forwarder, state_of, wrap
+from kv_patches.runtime.wrapping import Forwarder, Inner, state_of, wrap
 
 __all__ = [
     "ASCEND",
@@ -16,11 +17,14 @@ __all__ = [
     "Cure",
     "Forwarder",
     "Hook",
+    "Inner",
     "Intervention",
     "Message",
     "Patch",
+    "Row",
     "Side",
     "Sign",
+    "Target",
     "Unfixed",
     "defines",
     "logger",

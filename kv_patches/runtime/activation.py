@@ -25,6 +25,7 @@ from kv_patches.runtime.selection import Catalogue, Selection
 _RAY_FORWARD_LIST = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 
 _assessments: dict[str, Assessment] = {}
+_announced: set[tuple[str, str]] = set()
 _used: set[KnownConnector | None] = set()
 
 
@@ -141,7 +142,8 @@ def _land(assessment: Assessment, hook: Hook, selection: Selection, module: Modu
         return give_up(f"patching {hook.module} raised {error!r}")
     if _assessments[name].state is State.PENDING:
         _assessments[name] = assessment
-    if assessment.state is not State.DISABLED:
+    if assessment.state is not State.DISABLED and (name, hook.module) not in _announced:
+        _announced.add((name, hook.module))
         board.BOARD.add(name)
         note = " (untested on this release)" if assessment.untested else ""
         announce(f"kv-patches: applied {name} to {hook.module}{note}")

@@ -16,12 +16,14 @@ from typing import Any, TypeVar
 
 import wrapt
 
-Owner = TypeVar("Owner")
 Kept = TypeVar("Kept")
 AnyCallable = Callable[..., Any]
+Inner = Callable[..., Kept]
+"""What a wrapper calls: the next rule, or the engine's function. `Inner[bool]` returns a bool."""
 
 _ANY_NUMBER = sys.maxsize
 _STATES = "_kv_patches"
+_RULES = "_self_kv_patches"  # wrapt keeps a name with this start on the wrapper itself.
 _FIRST_STATE = threading.RLock()
 
 
@@ -39,6 +41,12 @@ class Wrapped:
         self._outer = outer
         setattr(self._target, self._name, outer)
 
+    def restore(self) -> None:
+        if self._before is None:
+            delattr(self._target, self._name)
+        else:
+            setattr(self._target, self._name, self._before)
+
     def __enter__(self) -> None:
         pass
 
@@ -49,10 +57,7 @@ class Wrapped:
             # The function and this object refer to each other. Some `with` statements run in every
             # step, and would otherwise leave that cycle to the garbage collector each time.
             del outermost._outer
-            if outermost._before is None:
-                delattr(self._target, self._name)
-            else:
-                setattr(self._target, self._name, outermost._before)
+            outermost.restore()
 
 
 _ended: dict[int, Wrapped] = {}
@@ -83,6 +88,48 @@ def wrap(target: object, name: str, wrapper: AnyCallable) -> Wrapped:
     return wrapped
 
 
+def add_rule(target: object, name: str, rule: AnyCallable, order: tuple[int, int]) -> None:
+    """Wraps for good. The rules on one method share a wrapper, and the lowest `order` is outermost.
+
+    If something else has wrapped or replaced the method since the last rule, this one goes outside that.
+    """
+    current = _own(target, name)
+    earlier, rules = getattr(current, _RULES, (None, []))
+    if earlier and earlier._outer is current:
+        earlier.restore()
+    else:
+        rules = []
+    rules = sorted([*rules, (order, rule)], key=lambda each: each[0])
+    wrapped = wrap(target, name, _in_order([each for _, each in rules], own=isinstance(target, type)))
+    setattr(wrapped._outer, _RULES, (wrapped, rules))
+
+
+def _in_order(rules: list[AnyCallable], own: int) -> AnyCallable:
+    if len(rules) == 1:
+        return rules[0]
+    first, *others = (_passing_on(rule, own)[1] for rule in rules)
+    others.reverse()
+
+    def run(inner: AnyCallable, /, *args: Any, **kwargs: Any) -> Any:
+        for rule in others:
+            inner = _NextRule(rule, inner, *args[:own])
+        return first(inner, *args, **kwargs)
+
+    return run
+
+
+class _NextRule(functools.partial[Any]):
+    """A rule together with its own `inner`."""
+
+    __slots__ = ()
+
+
+def given(instance: object, rule: AnyCallable) -> AnyCallable:
+    """A rule that is written for a class, `rule(inner, instance, ...)`, as a rule for that one instance."""
+    passing_on = _passing_on(rule, 1)[1]
+    return lambda inner, /, *args, **kwargs: passing_on(inner, instance, *args, **kwargs)
+
+
 class Forwarder:
     """Stands for an object that cannot be wrapped, since it is compiled or others share it.
 
@@ -102,8 +149,8 @@ class _States(dict[object, Any]):
         return dict, ()
 
 
-def state_of(owner: Owner, kind: Callable[[Owner], Kept]) -> Kept:
-    """The one `kind(owner)` of `owner`, made at the first call. A pickle or a deep copy leaves it behind.
+def state_of(owner: object, kind: Callable[..., Kept], *more: object) -> Kept:
+    """The one `kind(owner, *more)` of `owner`, made at the first call. A pickle or deep copy leaves it out.
 
     `kind` is the key, so it is a class or a named function. Two threads that get here at once may each
     make one, and are both given the same.
@@ -113,7 +160,7 @@ def state_of(owner: Owner, kind: Callable[[Owner], Kept]) -> Kept:
         with _FIRST_STATE:
             if type(states := getattr(owner, _STATES, None)) is not _States:
                 object.__setattr__(owner, _STATES, states := _States())
-    kept: Kept = states[kind] if kind in states else states.setdefault(kind, kind(owner))
+    kept: Kept = states[kind] if kind in states else states.setdefault(kind, kind(owner, *more))
     return kept
 
 
@@ -167,6 +214,8 @@ def _passing_on(wrapper: AnyCallable, own: int) -> tuple[int, AnyCallable]:
     count, names = _taken_by(wrapper, 1 + own)
 
     def call(inner: AnyCallable, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and len(args) <= own + count:
+            return wrapper(inner, *args)
         more = args[own + count :]
         unknown = {} if names is None or not kwargs else {n: kwargs.pop(n) for n in kwargs.keys() - names}
         if not (more or unknown):
@@ -217,6 +266,8 @@ def _with_the_rest(
 
 
 def _positional_names(function: AnyCallable) -> list[str]:
+    if isinstance(function, _NextRule):
+        return _positional_names(function.args[0])
     if isinstance(function, wrapt.PartialCallableObjectProxy):
         # wrapt binds the instance so in `Class.method(instance)`. Up to 2.4 its signature still has `self`.
         return _positional_names(function.__wrapped__)[1:]

@@ -310,3 +310,6 @@ class Adapter:
         if self.held:
             self.held.after_step()
         return results
+
+
+ROWS = ()

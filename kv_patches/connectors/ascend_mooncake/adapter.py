@@ -231,3 +231,6 @@ def _allow_missing_params(
 ) -> None:
     """A request that is rejected before allocation comes here with its parameters unchecked."""
     add(request_id, local_block_ids, num_external_tokens, dict.fromkeys(params.REQUIRED) | kv_transfer_params)
+
+
+ROWS = ()

@@ -30,7 +30,7 @@ The second has room for all, and no abort or failure. In the third, a long promp
 
 
 @dataclass(frozen=True)
-class Row:
+class BatchRow:
     engine: Engine
     name: str
     """As it is registered."""
@@ -377,10 +377,12 @@ _HISPARSE = {
 _UNCACHED = {"prefix_caching": False}
 
 ROWS = (
-    Row(VLLM, "DecodeBenchConnector", loads=lambda metadata: metadata.reqs_to_fill),
-    Row(VLLM, "PrefillBenchConnector", extra=lambda role: {"uncached_prompt_tokens": 5}, setup=_UNCACHED),
-    Row(VLLM, "ExampleConnector", build=_example, setup=_UNCACHED),
-    Row(
+    BatchRow(VLLM, "DecodeBenchConnector", loads=lambda metadata: metadata.reqs_to_fill),
+    BatchRow(
+        VLLM, "PrefillBenchConnector", extra=lambda role: {"uncached_prompt_tokens": 5}, setup=_UNCACHED
+    ),
+    BatchRow(VLLM, "ExampleConnector", build=_example, setup=_UNCACHED),
+    BatchRow(
         VLLM,
         "ExampleHiddenStatesConnector",
         roles=("kv_producer",),
@@ -388,14 +390,14 @@ ROWS = (
         never_loads=True,
         own_fault="_request_filenames.pop",  # A request is aborted before its first step.
     ),
-    Row(
+    BatchRow(
         VLLM,
         "HF3FSKVConnector",
         build=_hf3fs,
         loads=lambda metadata: [each.request_id for each in metadata.requests if each.load_block_op],
     ),
-    Row(VLLM, "MoRIIOConnector", "read", extra=_moriio_settings(True), hands_off=True, **_MORIIO),
-    Row(
+    BatchRow(VLLM, "MoRIIOConnector", "read", extra=_moriio_settings(True), hands_off=True, **_MORIIO),
+    BatchRow(
         VLLM,
         "MoRIIOConnector",
         "write",
@@ -405,10 +407,10 @@ ROWS = (
         own_fault="assert num_external_computed_tokens > 0|sent a second time",
         **_MORIIO,
     ),
-    Row(VLLM, "HiSparseConnector", **_HISPARSE),
-    Row(VLLM, "MooncakePullConnector", **_PULL),
-    Row(VLLM, "NixlPushConnector", loads=lambda metadata: metadata.reqs_to_recv, **_PULL),
-    Row(
+    BatchRow(VLLM, "HiSparseConnector", **_HISPARSE),
+    BatchRow(VLLM, "MooncakePullConnector", **_PULL),
+    BatchRow(VLLM, "NixlPushConnector", loads=lambda metadata: metadata.reqs_to_recv, **_PULL),
+    BatchRow(
         VLLM,
         "P2pNcclConnector",
         roles=PAIR,
@@ -416,7 +418,7 @@ ROWS = (
         short_by=(0,),
         sends=lambda metadata: [each.request_id for each in metadata.requests],
     ),
-    Row(
+    BatchRow(
         VLLM,
         "UMBPStoreConnector",
         extra=lambda role: {"key_namespace": "tests"},
@@ -424,14 +426,14 @@ ROWS = (
         loads=lambda metadata: metadata.load_requests,
         ends_jobs=_umbp_jobs,
     ),
-    Row(
+    BatchRow(
         VLLM,
         "LMCacheConnectorV1",
         package="lmcache",
         build=_lmcache,
         loads=_lmcache_loads,
     ),
-    Row(
+    BatchRow(
         VLLM,
         "LMCacheConnectorV1",
         "prefill",
@@ -442,7 +444,7 @@ ROWS = (
         sends=lambda metadata: [each.req_id for each in metadata.requests if each.is_last_prefill],
         never_loads=True,
     ),
-    Row(
+    BatchRow(
         VLLM,
         "LMCacheConnectorV1Dynamic",
         package="lmcache",
@@ -450,20 +452,20 @@ ROWS = (
         build=_lmcache,
         loads=_lmcache_loads,
     ),
-    Row(
+    BatchRow(
         VLLM,
         "LMCacheMPConnector",
         package="lmcache",
         build=_lmcache_server,
         loads=lambda metadata: [e.request_id for e in metadata.requests if e.direction == "RETRIEVE"],
     ),
-    Row(ASCEND, "MooncakeConnectorV1", **_ASCEND_PULL),
-    Row(ASCEND, "MooncakeHybridConnector", **_ASCEND_PULL),
-    Row(ASCEND, "MooncakeConnectorV2", build=_ascend_pull, **_ASCEND_PULL),
-    Row(ASCEND, "MooncakePullConnector", build=_ascend_pull, **_ASCEND_PULL),
-    Row(ASCEND, "MooncakeD2RHConnectorV1", build=_ascend_staging, **_ASCEND_PULL),
-    Row(ASCEND, "HiSparseConnector", **_HISPARSE),
-    Row(
+    BatchRow(ASCEND, "MooncakeConnectorV1", **_ASCEND_PULL),
+    BatchRow(ASCEND, "MooncakeHybridConnector", **_ASCEND_PULL),
+    BatchRow(ASCEND, "MooncakeConnectorV2", build=_ascend_pull, **_ASCEND_PULL),
+    BatchRow(ASCEND, "MooncakePullConnector", build=_ascend_pull, **_ASCEND_PULL),
+    BatchRow(ASCEND, "MooncakeD2RHConnectorV1", build=_ascend_staging, **_ASCEND_PULL),
+    BatchRow(ASCEND, "HiSparseConnector", **_HISPARSE),
+    BatchRow(
         ASCEND,
         "LayerwisePoolConnector",
         roles=PAIR,
@@ -473,14 +475,14 @@ ROWS = (
         loads=lambda metadata: [each.request_id for each in metadata.receives],
         ends_jobs=_pool_saves,
     ),
-    Row(ASCEND, "MooncakeLayerwiseConnector", sends=_last_chunks, **_PUSH),
-    Row(
+    BatchRow(ASCEND, "MooncakeLayerwiseConnector", sends=_last_chunks, **_PUSH),
+    BatchRow(
         ASCEND,
         "MultiConnector",
         sends=lambda metadata: _last_chunks(metadata.metadata[0]),
         **_PUSH | {"extra": _layerwise_beside_a_cache},
     ),
-    Row(
+    BatchRow(
         ASCEND,
         "MooncakePushConnector",
         sends=lambda metadata: [
@@ -490,15 +492,15 @@ ROWS = (
         ],
         **_PUSH,
     ),
-    Row(ASCEND, "SfaRemoteD2HConnector", sends=_last_chunks, **_PUSH | {"build": _sfa}),
-    Row(
+    BatchRow(ASCEND, "SfaRemoteD2HConnector", sends=_last_chunks, **_PUSH | {"build": _sfa}),
+    BatchRow(
         ASCEND,
         "OffloadingConnector",
         extra=_host_memory,
         setup={"prefix_caching": True},
         ends_jobs=_offloading_jobs,
     ),
-    Row(
+    BatchRow(
         ASCEND,
         "SimpleCPUOffloadConnector",
         extra=_host_memory,
@@ -507,7 +509,7 @@ ROWS = (
             "vllm.v1.simple_kv_offload.metadata", "SimpleCPUOffloadWorkerMetadata", "store_event"
         ),
     ),
-    Row(
+    BatchRow(
         ASCEND,
         "RecomputeCPUOffloadConnector",
         roles=("kv_consumer",),
@@ -520,7 +522,7 @@ ROWS = (
             "preempt_store_event",
         ),
     ),
-    Row(
+    BatchRow(
         ASCEND,
         "PreemptOffloadConnector",
         roles=("kv_consumer",),
@@ -533,7 +535,7 @@ ROWS = (
             "preempt_store_event",
         ),
     ),
-    Row(
+    BatchRow(
         ASCEND,
         "UCMConnector",
         package="ucm",

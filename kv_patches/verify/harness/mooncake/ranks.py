@@ -164,7 +164,7 @@ class _StageAttention(model.Attention):
         heads = np.concatenate([share.read(slots) for share in self.shares], 1)
         return np.where((heads == heads[:, :1]).all(1), heads[:, 0], -1).astype(int).tolist()
 
-    def run(self, row: model.Row, hidden: list[list[int]]) -> None:
+    def run(self, row: model.BatchRow, hidden: list[list[int]]) -> None:
         super().run(row, hidden)
         slots = np.array(row.slots, int)
         for share in self.shares:

@@ -67,7 +67,7 @@ class ShardedAttention(model.Attention):
         heads = np.concatenate([each[np.array(table, int)[blocks], :, offsets] for each in self.shards], 1)
         return np.where((heads == heads[:, :1]).all(1), heads[:, 0], -1).astype(int).tolist()
 
-    def run(self, row: model.Row, hidden: list[list[int]]) -> None:
+    def run(self, row: model.BatchRow, hidden: list[list[int]]) -> None:
         super().run(row, hidden)
         blocks, offsets = np.divmod(np.array(row.slots, int), self.block_size)
         for shard in self.shards:

@@ -31,7 +31,7 @@ TOKEN, STATE, POSITION, SHIFT, LIKELIEST, ONE = range(6)
 """The columns of a hidden state. The last two survive the normalizing of an embedding."""
 
 
-class Row(NamedTuple):
+class BatchRow(NamedTuple):
     """One request of a step, as the runner describes it to the kernels."""
 
     tokens: range
@@ -55,7 +55,7 @@ class _Builder(AttentionMetadataBuilder):
         num_accepted_tokens: Any = None,
         num_decode_draft_tokens_cpu: Any = None,
         **options: object,
-    ) -> list[Row]:
+    ) -> list[BatchRow]:
         step, rows = common_attn_metadata, []
         lengths, tables, slots = (
             step.seq_lens.tolist(),
@@ -66,7 +66,7 @@ class _Builder(AttentionMetadataBuilder):
             has_drafts = num_decode_draft_tokens_cpu is not None and num_decode_draft_tokens_cpu[index] >= 0
             accepted = int(num_accepted_tokens[index]) if has_drafts else None
             context = lengths[index] - (end - start)
-            rows.append(Row(range(start, end), context, tables[index], slots[start:end], accepted))
+            rows.append(BatchRow(range(start, end), context, tables[index], slots[start:end], accepted))
         return rows
 
 
@@ -105,7 +105,7 @@ class Layer(torch.nn.Module):
             cache = cache[0]
         return cache.numpy()
 
-    def run(self, row: Row, hidden: list[list[int]]) -> None:
+    def run(self, row: BatchRow, hidden: list[list[int]]) -> None:
         raise NotImplementedError
 
     def blocks(self, table: Sequence[int], positions: range) -> set[int]:
@@ -151,7 +151,7 @@ class Attention(Layer, AttentionLayerBase):
         blocks, offsets = np.divmod(np.array(positions, int), self.block_size)
         return self.cache[np.array(table, int)[blocks], 0, offsets].astype(int).tolist()
 
-    def run(self, row: Row, hidden: list[list[int]]) -> None:
+    def run(self, row: BatchRow, hidden: list[list[int]]) -> None:
         cache = self.cache
         context = self.read(row.table, self.context(row.context))
         before = context[0][0] if context and self.context(row.context).start else START
@@ -201,7 +201,7 @@ class Recurrent(Layer, MambaBase):
     def get_state_dtype(self) -> tuple[torch.dtype, ...]:
         return (torch.float32,)
 
-    def run(self, row: Row, hidden: list[list[int]]) -> None:
+    def run(self, row: BatchRow, hidden: list[list[int]]) -> None:
         cache, table = self.cache, self._states_at(row.table, row.context + len(row.tokens))
         state = int(cache[table[(row.accepted or 1) - 1], 0]) if row.context else START
         for count, index in enumerate(row.tokens):
@@ -275,7 +275,7 @@ class ScriptedModel(torch.nn.Module, Vision):
         hidden = torch.tensor(values, dtype=torch.float32)
         return hidden if self._stage.is_last_rank else IntermediateTensors({"hidden": hidden})
 
-    def _place(self, hidden: list[list[int]], positions: Any, rows: Sequence[Row]) -> None:
+    def _place(self, hidden: list[list[int]], positions: Any, rows: Sequence[BatchRow]) -> None:
         given, adapters = (
             positions.T.tolist() if positions.ndim > 1 else positions.tolist(),
             self.adapters.by_token,

@@ -1,0 +1,3 @@
+"""What the package wraps here, and in which order."""
+
+ROWS = ()
