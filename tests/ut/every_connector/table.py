@@ -30,7 +30,7 @@ The second has room for all, and no abort or failure. In the third, a long promp
 
 
 @dataclass(frozen=True)
-class BatchRow:
+class Row:
     engine: Engine
     name: str
     """As it is registered."""
@@ -377,12 +377,10 @@ _HISPARSE = {
 _UNCACHED = {"prefix_caching": False}
 
 ROWS = (
-    BatchRow(VLLM, "DecodeBenchConnector", loads=lambda metadata: metadata.reqs_to_fill),
-    BatchRow(
-        VLLM, "PrefillBenchConnector", extra=lambda role: {"uncached_prompt_tokens": 5}, setup=_UNCACHED
-    ),
-    BatchRow(VLLM, "ExampleConnector", build=_example, setup=_UNCACHED),
-    BatchRow(
+    Row(VLLM, "DecodeBenchConnector", loads=lambda metadata: metadata.reqs_to_fill),
+    Row(VLLM, "PrefillBenchConnector", extra=lambda role: {"uncached_prompt_tokens": 5}, setup=_UNCACHED),
+    Row(VLLM, "ExampleConnector", build=_example, setup=_UNCACHED),
+    Row(
         VLLM,
         "ExampleHiddenStatesConnector",
         roles=("kv_producer",),
@@ -390,14 +388,14 @@ ROWS = (
         never_loads=True,
         own_fault="_request_filenames.pop",  # A request is aborted before its first step.
     ),
-    BatchRow(
+    Row(
         VLLM,
         "HF3FSKVConnector",
         build=_hf3fs,
         loads=lambda metadata: [each.request_id for each in metadata.requests if each.load_block_op],
     ),
-    BatchRow(VLLM, "MoRIIOConnector", "read", extra=_moriio_settings(True), hands_off=True, **_MORIIO),
-    BatchRow(
+    Row(VLLM, "MoRIIOConnector", "read", extra=_moriio_settings(True), hands_off=True, **_MORIIO),
+    Row(
         VLLM,
         "MoRIIOConnector",
         "write",
@@ -407,10 +405,10 @@ ROWS = (
         own_fault="assert num_external_computed_tokens > 0|sent a second time",
         **_MORIIO,
     ),
-    BatchRow(VLLM, "HiSparseConnector", **_HISPARSE),
-    BatchRow(VLLM, "MooncakePullConnector", **_PULL),
-    BatchRow(VLLM, "NixlPushConnector", loads=lambda metadata: metadata.reqs_to_recv, **_PULL),
-    BatchRow(
+    Row(VLLM, "HiSparseConnector", **_HISPARSE),
+    Row(VLLM, "MooncakePullConnector", **_PULL),
+    Row(VLLM, "NixlPushConnector", loads=lambda metadata: metadata.reqs_to_recv, **_PULL),
+    Row(
         VLLM,
         "P2pNcclConnector",
         roles=PAIR,
@@ -418,7 +416,7 @@ ROWS = (
         short_by=(0,),
         sends=lambda metadata: [each.request_id for each in metadata.requests],
     ),
-    BatchRow(
+    Row(
         VLLM,
         "UMBPStoreConnector",
         extra=lambda role: {"key_namespace": "tests"},
@@ -426,14 +424,14 @@ ROWS = (
         loads=lambda metadata: metadata.load_requests,
         ends_jobs=_umbp_jobs,
     ),
-    BatchRow(
+    Row(
         VLLM,
         "LMCacheConnectorV1",
         package="lmcache",
         build=_lmcache,
         loads=_lmcache_loads,
     ),
-    BatchRow(
+    Row(
         VLLM,
         "LMCacheConnectorV1",
         "prefill",
@@ -444,7 +442,7 @@ ROWS = (
         sends=lambda metadata: [each.req_id for each in metadata.requests if each.is_last_prefill],
         never_loads=True,
     ),
-    BatchRow(
+    Row(
         VLLM,
         "LMCacheConnectorV1Dynamic",
         package="lmcache",
@@ -452,20 +450,20 @@ ROWS = (
         build=_lmcache,
         loads=_lmcache_loads,
     ),
-    BatchRow(
+    Row(
         VLLM,
         "LMCacheMPConnector",
         package="lmcache",
         build=_lmcache_server,
         loads=lambda metadata: [e.request_id for e in metadata.requests if e.direction == "RETRIEVE"],
     ),
-    BatchRow(ASCEND, "MooncakeConnectorV1", **_ASCEND_PULL),
-    BatchRow(ASCEND, "MooncakeHybridConnector", **_ASCEND_PULL),
-    BatchRow(ASCEND, "MooncakeConnectorV2", build=_ascend_pull, **_ASCEND_PULL),
-    BatchRow(ASCEND, "MooncakePullConnector", build=_ascend_pull, **_ASCEND_PULL),
-    BatchRow(ASCEND, "MooncakeD2RHConnectorV1", build=_ascend_staging, **_ASCEND_PULL),
-    BatchRow(ASCEND, "HiSparseConnector", **_HISPARSE),
-    BatchRow(
+    Row(ASCEND, "MooncakeConnectorV1", **_ASCEND_PULL),
+    Row(ASCEND, "MooncakeHybridConnector", **_ASCEND_PULL),
+    Row(ASCEND, "MooncakeConnectorV2", build=_ascend_pull, **_ASCEND_PULL),
+    Row(ASCEND, "MooncakePullConnector", build=_ascend_pull, **_ASCEND_PULL),
+    Row(ASCEND, "MooncakeD2RHConnectorV1", build=_ascend_staging, **_ASCEND_PULL),
+    Row(ASCEND, "HiSparseConnector", **_HISPARSE),
+    Row(
         ASCEND,
         "LayerwisePoolConnector",
         roles=PAIR,
@@ -475,14 +473,14 @@ ROWS = (
         loads=lambda metadata: [each.request_id for each in metadata.receives],
         ends_jobs=_pool_saves,
     ),
-    BatchRow(ASCEND, "MooncakeLayerwiseConnector", sends=_last_chunks, **_PUSH),
-    BatchRow(
+    Row(ASCEND, "MooncakeLayerwiseConnector", sends=_last_chunks, **_PUSH),
+    Row(
         ASCEND,
         "MultiConnector",
         sends=lambda metadata: _last_chunks(metadata.metadata[0]),
         **_PUSH | {"extra": _layerwise_beside_a_cache},
     ),
-    BatchRow(
+    Row(
         ASCEND,
         "MooncakePushConnector",
         sends=lambda metadata: [
@@ -492,15 +490,15 @@ ROWS = (
         ],
         **_PUSH,
     ),
-    BatchRow(ASCEND, "SfaRemoteD2HConnector", sends=_last_chunks, **_PUSH | {"build": _sfa}),
-    BatchRow(
+    Row(ASCEND, "SfaRemoteD2HConnector", sends=_last_chunks, **_PUSH | {"build": _sfa}),
+    Row(
         ASCEND,
         "OffloadingConnector",
         extra=_host_memory,
         setup={"prefix_caching": True},
         ends_jobs=_offloading_jobs,
     ),
-    BatchRow(
+    Row(
         ASCEND,
         "SimpleCPUOffloadConnector",
         extra=_host_memory,
@@ -509,7 +507,7 @@ ROWS = (
             "vllm.v1.simple_kv_offload.metadata", "SimpleCPUOffloadWorkerMetadata", "store_event"
         ),
     ),
-    BatchRow(
+    Row(
         ASCEND,
         "RecomputeCPUOffloadConnector",
         roles=("kv_consumer",),
@@ -522,7 +520,7 @@ ROWS = (
             "preempt_store_event",
         ),
     ),
-    BatchRow(
+    Row(
         ASCEND,
         "PreemptOffloadConnector",
         roles=("kv_consumer",),
@@ -535,7 +533,7 @@ ROWS = (
             "preempt_store_event",
         ),
     ),
-    BatchRow(
+    Row(
         ASCEND,
         "UCMConnector",
         package="ucm",
