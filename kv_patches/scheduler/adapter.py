@@ -20,7 +20,9 @@ from kv_patches.engine.protocols import (
     Scheduler,
     SchedulerOutput,
 )
-from kv_patches.runtime import activity, state_of, wrap
+from kv_patches.engine.targets import SCHEDULER
+from kv_patches.runtime import Patch, Row, Sign, activity, state_of, wrap
+from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler import local_prefill, proved, releases, runner_state, sessions, skipped_adapters
 from kv_patches.scheduler.attach import ENABLED
 from kv_patches.scheduler.block_ownership import POLLING, BlockOwnership
@@ -29,6 +31,7 @@ from kv_patches.scheduler.failed_loads import FailedLoads
 from kv_patches.scheduler.flight import Fate, Flight
 from kv_patches.scheduler.held_transfers import HeldTransfers
 from kv_patches.scheduler.load_deadlock import RESERVING, LoadOrder
+from kv_patches.scheduler.places import Places
 from kv_patches.scheduler.request_errors import RequestErrors
 from kv_patches.scheduler.stale_output import Cause, PromptLogprobs, StaleOutputs
 from kv_patches.scheduler.unwritten_blocks import evict_unwritten_blocks
@@ -96,6 +99,7 @@ class Adapter:
             activity.mark(name)
         self.overlap = steps_overlap(scheduler)
         self.errors = state_of(scheduler, RequestErrors)
+        self.places = state_of(scheduler, Places)
         self.flight = flight = Flight()
         self.stale = stale = StaleOutputs(scheduler, flight, rules)
         self.unloading = unloading = Unloading(scheduler)
@@ -128,9 +132,7 @@ class Adapter:
         scheduler, rules, stale = self.scheduler, self.rules, self.stale
         manager = scheduler.kv_cache_manager
         follows_steps = self.overlap and any(rules[r] for r in rules if r != "scheduler.unwritten-blocks")
-        may_fail_requests = self.failed_loads or self.load_order or self.prefills
-        if scheduler.connector is not None:
-            may_fail_requests = may_fail_requests or self.sat_out or self.turn_ends
+        may_fail_requests = scheduler.connector is not None
         if follows_steps or may_fail_requests or self.sessions or self.sat_out:
             wrap(scheduler, "schedule", self._schedule)
         if follows_steps or may_fail_requests or self.ownership or self.turn_ends:
@@ -171,6 +173,9 @@ class Adapter:
     def _schedule(
         self, schedule: Callable[..., SchedulerOutput], *args: Any, **kwargs: Any
     ) -> SchedulerOutput:
+        if self.places.before_pass:
+            for rule in self.places.before_pass[:]:
+                rule()
         if self.errors.pending:  # A session can fail as its next input arrives, and must then be in no step.
             self.errors.end_pending()
         progress, restarts = self.progress, self.restarts
@@ -231,6 +236,9 @@ class Adapter:
             self.errors.end_pending()
         if self.sessions and not (self.scheduler.running or is_empty):
             self.sessions.unload_queued()
+        if self.places.after_pass:
+            for rule_after in self.places.after_pass[:]:
+                rule_after(batch)
         return batch
 
     def _preempt_request(
@@ -272,6 +280,9 @@ class Adapter:
         model_runner_output: ModelRunnerOutput,
     ) -> OutputsByClient:
         batch, output = scheduler_output, model_runner_output
+        if self.places.before_output:
+            for rule in self.places.before_output[:]:
+                output = rule(batch, output)
         fates = self.stale.just_landed = self.flight.land(batch)
         if self.failed_loads:
             self.failed_loads.landing = batch
@@ -309,7 +320,19 @@ class Adapter:
             self.frees.release_landed()
         if self.held:
             self.held.after_step()
+        if self.places.after_output:
+            for rule_after in self.places.after_output[:]:
+                rule_after(batch, output, results)
         return results
+
+
+def _attach(scheduler: Scheduler) -> None:
+    state_of(scheduler, Adapter)
+
+
+def step_rows(*patches: Patch | str, when: Sign = ALWAYS) -> tuple[Row, ...]:
+    """The rows that make a scheduler call the rules in its `Places`."""
+    return (SCHEDULER.built(_attach, *patches, when=when),)
 
 
 ROWS = ()
