@@ -100,7 +100,6 @@ ADAPTERS = {
     "scheduler.adapter": VLLM,
     "ranks.adapter": VLLM,
     "transfer.adapter": VLLM,
-    "connectors.multi.adapter": VLLM,
     "connectors.mooncake.adapter": VLLM,
     "connectors.mooncake_store.adapter": VLLM,
     "connectors.offloading.adapter": VLLM,
@@ -111,6 +110,8 @@ ADAPTERS = {
     "connectors.ascend_layerwise.adapter": ASCEND,
     "connectors.ascend_mooncake.adapter": ASCEND,
     "connectors.ascend_store.adapter": ASCEND,
+    # After its children, since it counts their reports as the engine gets them.
+    "connectors.multi.adapter": VLLM,
     "omni.connectors.adapter": OMNI,
     "omni.standalone.adapter": OMNI,
 }

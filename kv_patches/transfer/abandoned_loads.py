@@ -16,12 +16,25 @@ from types import ModuleType
 from typing import NamedTuple
 
 from kv_patches.engine.protocols import Block, Request, Scheduler
+from kv_patches.engine.targets import SCHEDULER
 from kv_patches.ranks.rank_count import Aggregator, loads_without_request
 from kv_patches.ranks.runners import RankOutput, RankReport
-from kv_patches.runtime import Hook, Intervention, Sign, members, own_class, state_of, wrap
+from kv_patches.runtime import (
+    Hook,
+    Intervention,
+    Patch,
+    Row,
+    Sign,
+    Target,
+    members,
+    own_class,
+    state_of,
+    wrap,
+)
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler import proved, releases
 from kv_patches.scheduler.held_transfers import blocks_left_behind
+from kv_patches.transfer import targets
 from kv_patches.transfer.load_failures import BY_REQUEST
 
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
@@ -36,16 +49,12 @@ class _Abandoned(NamedTuple):
 
 
 class AbandonedLoads:
-    def __init__(self, scheduler: Scheduler, loader: object) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._loading: set[str] = set()
         self._abandoned: dict[str, _Abandoned] = {}
-        wrap(loader, "update_state_after_alloc", self._on_alloc)
-        wrap(scheduler.connector, "update_connector_output", self._on_report)
-        wrap(scheduler.connector, "get_num_new_matched_tokens", self._match)
-        wrap(scheduler, "has_finished_requests", self._has_finished_requests)
 
-    def _on_alloc(
+    def on_alloc(
         self,
         inner: Callable[[Request, object, int], None],
         request: Request,
@@ -56,7 +65,7 @@ class AbandonedLoads:
         if num_external_tokens:
             self._loading.add(request.request_id)
 
-    def _on_report(self, inner: Callable[[RankReport], None], connector_output: RankReport) -> None:
+    def on_report(self, inner: Callable[[RankReport], None], connector_output: RankReport) -> None:
         if connector_output.finished_recving or self._scheduler.failed_recving_kv_req_ids:
             finished = set(connector_output.finished_recving or ())
             self._loading -= finished
@@ -90,7 +99,7 @@ class AbandonedLoads:
         del state_of(self._scheduler, blocks_left_behind)[request]
         state_of(self._scheduler, loads_without_request).discard(request_id)
 
-    def _match(
+    def match(
         self, inner: Callable[[Request], tuple[int | None, bool]], request: Request
     ) -> tuple[int | None, bool]:
         abandoned = self._abandoned.get(request.request_id)
@@ -104,7 +113,7 @@ class AbandonedLoads:
             return tokens, False
         return (0 if proved.may_decline_all(self._scheduler) else None), False
 
-    def _has_finished_requests(self, inner: Callable[[], bool]) -> bool:
+    def has_finished_requests(self, inner: Callable[[], bool]) -> bool:
         """A pause waits until the engine has no work, and must not wait for a prefill worker."""
         return inner() or (bool(self._abandoned) and self._scheduler.pause_state.name == "UNPAUSED")
 
@@ -146,7 +155,11 @@ def hooks(module: str, name: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
         inner()
         if scheduler.recompute_kv_load_failures:
             for loader in instances_in(scheduler.connector, module, name):
-                AbandonedLoads(scheduler, loader)
+                loads = AbandonedLoads(scheduler)
+                wrap(loader, "update_state_after_alloc", loads.on_alloc)
+                wrap(scheduler.connector, "update_connector_output", loads.on_report)
+                wrap(scheduler.connector, "get_num_new_matched_tokens", loads.match)
+                wrap(scheduler, "has_finished_requests", loads.has_finished_requests)
 
     def patch_scheduler(imported: ModuleType) -> None:
         wrap(own_class(imported, "Scheduler"), "__init__", on_init)
@@ -176,4 +189,57 @@ def hooks(module: str, name: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
     return (
         Hook("vllm.v1.core.sched.scheduler", patch_scheduler, scheduler_seams, when),
         early_failures(module, when),
+    )
+
+
+def early_failures_row(connector: Target, *patches: Patch | str, when: Sign = ALWAYS) -> Row:
+    """Passes a failure on before its load has finished. Other connectors' servers are left alone."""
+    module = connector.address.partition(":")[0]
+    aggregator = Target(
+        f"{_CONNECTORS}.utils:KVOutputAggregator", connector.when & when & BY_REQUEST, after=module
+    )
+    return aggregator.wrap(
+        "aggregate(...)", _pass_failures_at_once, *patches, uses=["_failed_recving_pending"]
+    )
+
+
+def rows(connector: Target, *patches: Patch | str, when: Sign = ALWAYS) -> tuple[Row, ...]:
+    """The rows that abandon the failed loads of that class. They go above its other rows."""
+
+    def of_scheduler(scheduler: Scheduler) -> AbandonedLoads | None:
+        is_used = scheduler.recompute_kv_load_failures and targets.instances_in(
+            scheduler.connector, connector
+        )
+        return AbandonedLoads(scheduler) if is_used else None
+
+    def of_connector(_: object, scheduler: Scheduler) -> AbandonedLoads | None:
+        return state_of(scheduler, of_scheduler)
+
+    uses = (
+        *("connector", "requests", "pause_state", "failed_recving_kv_req_ids", "recompute_kv_load_failures"),
+        *releases.CHILDREN_SEAMS,
+        *members(releases.MANAGER, "get_blocks(request_id)", "block_pool"),
+        *members(releases.POOL, "touch(blocks)", "free_blocks(ordered_blocks)"),
+        *members("vllm.v1.core.kv_cache_utils:KVCacheBlock", "is_null", "block_hash"),
+    )
+    loader, outer, loads = targets.in_scheduler(connector), targets.around(connector), AbandonedLoads
+    on_connectors = (
+        (loader, "update_state_after_alloc(request, blocks, num_external_tokens)", loads.on_alloc),
+        (outer, "update_connector_output(connector_output)", loads.on_report),
+        (outer, "get_num_new_matched_tokens(request, ...)", loads.match),
+    )
+    return (
+        *(
+            target.each(seam, method, *patches, rule=of_connector, when=when)
+            for target, seam, method in on_connectors
+        ),
+        SCHEDULER.each(
+            "has_finished_requests()",
+            loads.has_finished_requests,
+            *patches,
+            rule=of_scheduler,
+            uses=uses,
+            when=connector.when & when,
+        ),
+        early_failures_row(connector, *patches, when=when),
     )

@@ -13,7 +13,7 @@ import os
 from collections.abc import Callable
 from types import ModuleType
 
-from kv_patches.runtime import Hook, own_class, wrap
+from kv_patches.runtime import Hook, Patch, Row, Target, own_class, wrap
 
 SHORTEST_S = 5.0
 """The binding never gives up sooner."""
@@ -49,3 +49,8 @@ HOOK = Hook(
     _apply,
     ("GlobalTE.get_transfer_engine(...)",),
 )
+
+
+def row(*patches: Patch | str) -> Row:
+    owner = Target("vllm_ascend.distributed.kv_transfer.utils.mooncake_transfer_engine:GlobalTE")
+    return owner.wrap("get_transfer_engine(...)", _build_engine, *patches)

@@ -7,11 +7,11 @@
 from collections.abc import Callable
 
 from kv_patches.engine.protocols import Request, Scheduler
-from kv_patches.runtime import VLLM, Hook, Intervention, Sign, release, wrap
+from kv_patches.runtime import VLLM, Hook, Intervention, Patch, Row, Sign, Target, release, wrap
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.waiting import Offer
-from kv_patches.transfer import saves
+from kv_patches.transfer import saves, targets
 
 DECLINED = Intervention(
     "declined_loads", "Hits in a cache that were computed, since their load would go wrong"
@@ -47,3 +47,25 @@ def recurrent_states_hook(connector: str, when: Sign = ALWAYS) -> Hook:
         f"{connector}.get_num_new_matched_tokens(request, ...)",
     )
     return saves.scheduler_hook(connector, _start, seams, when & release(VLLM, "<0.23"))
+
+
+class _NoHits:
+    def match(self, match: Callable[[Request], Offer], request: Request) -> Offer:
+        offer = match(request)
+        return decline(request, offer[0]) if offer[0] else offer
+
+
+def _no_hits(connector: object, scheduler: Scheduler) -> _NoHits | None:
+    return _NoHits() if vars(scheduler)["need_mamba_block_aligned_split"] else None
+
+
+def recurrent_states_row(connector: Target, *patches: Patch | str, when: Sign = ALWAYS) -> Row:
+    """Before 0.23, declines the loads of a model with recurrent states."""
+    return targets.in_scheduler(connector).each(
+        "get_num_new_matched_tokens(request, ...)",
+        _NoHits.match,
+        *patches,
+        rule=_no_hits,
+        uses=[f"{releases.SCHEDULER}.need_mamba_block_aligned_split"],
+        when=when & release(VLLM, "<0.23"),
+    )

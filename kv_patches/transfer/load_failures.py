@@ -1,6 +1,6 @@
 """The one way for a connector's worker to report a failed asynchronous load.
 
-A patch calls `report`, adds `hooks(...)` to its own, and declares `needs=NEEDS`: the stock scheduler
+A patch calls `report`, has `rows(...)` in its adapter, and declares `needs=NEEDS`: the stock scheduler
 dies at failed blocks on a model with several cache groups.
 
 1. Any thread may report a failure, and does so before it marks the load as finished. The runner
@@ -18,7 +18,18 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Protocol
 
-from kv_patches.runtime import Hook, Intervention, Sign, defines, own_class, state_of, wrap
+from kv_patches.runtime import (
+    Hook,
+    Intervention,
+    Patch,
+    Row,
+    Sign,
+    Target,
+    defines,
+    own_class,
+    state_of,
+    wrap,
+)
 from kv_patches.runtime.signs import ALWAYS
 
 NEEDS = ("worker.failed-loads",)
@@ -91,4 +102,20 @@ def hooks(module: str, connector: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
             when,
         ),
         Hook(module, by_request, (f"{connector}.get_transfer_results(finished_req_ids)",), when & BY_REQUEST),
+    )
+
+
+def rows(connector: Target, *patches: Patch | str, when: Sign = ALWAYS) -> tuple[Row, ...]:
+    """Rows that hand the failures to the runner through the class `connector`."""
+    return (
+        connector.each(
+            "get_block_ids_with_load_errors()",
+            _add_failed_blocks,
+            *patches,
+            uses=["connector_worker"],
+            when=when,
+        ),
+        connector.each(
+            "get_transfer_results(finished_req_ids)", _add_failed_requests, *patches, when=when & BY_REQUEST
+        ),
     )

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Protocol
 
-from kv_patches.runtime import Hook, Message, Sign, members, mentions, own_class, wrap
+from kv_patches.runtime import Hook, Message, Patch, Row, Sign, Target, members, mentions, own_class, wrap
 from kv_patches.runtime.signs import ALWAYS
 
 MESSAGES = (Message("assert num_new_tokens > 0", is_common=True),)
@@ -54,3 +54,39 @@ def hook(module: str, flag: str, cut: str, when: Sign = ALWAYS, name: str = _USU
         *members(f"{name}Scheduler", flag, f"{cut}(request)"),
     )
     return Hook(module, apply, seams, when)
+
+
+def is_cut_on_arrival(half: Target, cut: str) -> Sign:
+    return mentions(f"{half.address}.on_new_request", cut)
+
+
+def row(
+    connector: Target,
+    half: Target,
+    flag: str,
+    cut: str,
+    *patches: Patch | str,
+    when: Sign = ALWAYS,
+    even_if_it_loads: bool = False,
+) -> Row:
+    """Cuts a prompt on arrival, by the scheduler half's method `cut`, if its `flag` is set.
+
+    The row goes below those of the hand-off check, which hide a hand-off that is refused.
+    """
+
+    def on_new_request(
+        inner: Callable[[_ArrivingRequest], None], connector: _CuttingConnector, request: _ArrivingRequest
+    ) -> None:
+        half, params = connector.connector_scheduler, request.kv_transfer_params
+        hands_off = (
+            isinstance(params, dict)
+            and params.get("do_remote_decode")
+            and (even_if_it_loads or not params.get("do_remote_prefill"))
+        )
+        if hands_off and getattr(half, flag):
+            # The connector notes that it has cut a prompt, and does not do it again.
+            getattr(half, cut)(request)
+        inner(request)
+
+    uses = ("connector_scheduler", half.seam(flag), half.seam(f"{cut}(request)"))
+    return connector.each("on_new_request(request)", on_new_request, *patches, uses=uses, when=when)

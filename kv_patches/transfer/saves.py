@@ -9,18 +9,32 @@ as a list on the step's metadata, which a worker without the package ignores.
 """
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from types import ModuleType
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from kv_patches.engine.protocols import Block, BlockPool, Scheduler, SchedulerOutput
+from kv_patches.engine.targets import SCHEDULER
 from kv_patches.ranks import preemption_order
 from kv_patches.ranks.save_holds import SaveHolds
-from kv_patches.runtime import Hook, Intervention, Sign, logger, members, own_class, wrap
+from kv_patches.runtime import (
+    Hook,
+    Intervention,
+    Patch,
+    Row,
+    Sign,
+    Target,
+    logger,
+    members,
+    own_class,
+    state_of,
+    wrap,
+)
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler import releases, sessions
+from kv_patches.transfer import targets
 
 GIVEN_OUT = "kv_patches_allocated_blocks"
 WAITS = Intervention("save_waits", "Steps that waited for a save to a cache, which was reading their blocks")
@@ -38,9 +52,10 @@ class _Saver(Protocol):
 class Allocations:
     """The blocks that the pool has given out since the last step was planned, for one connector."""
 
-    def __init__(self, pool: BlockPool) -> None:
+    def __init__(self, pool: BlockPool | None = None) -> None:
         self.blocks: list[Block] = []
-        wrap(pool, "get_new_blocks", self._note)
+        if pool is not None:
+            wrap(pool, "get_new_blocks", self._note)
 
     def _note(self, give_out: Callable[[int], list[Block]], num_blocks: int) -> list[Block]:
         blocks = give_out(num_blocks)
@@ -144,4 +159,83 @@ def worker_hooks(
         before("handle_preemptions", "kv_connector_metadata", early),
         before("bind_connector_metadata", "connector_metadata", ~early),
         preemption_order.HOOK,
+    )
+
+
+class _PoolListeners(list[Allocations]):
+    def note(self, give_out: Callable[[int], list[Block]], num_blocks: int) -> list[Block]:
+        blocks = give_out(num_blocks)
+        for listener in self:
+            listener.blocks += blocks
+        return blocks
+
+
+def pool_row(
+    connector: Target,
+    rule: Callable[[Any, Any], Allocations | None],
+    *patches: Patch | str,
+    when: Sign = ALWAYS,
+) -> Row:
+    """Tells each `state_of(connector, rule, scheduler)` of the blocks that the pool gives out."""
+
+    def listeners(pool: BlockPool, scheduler: Scheduler) -> _PoolListeners | None:
+        states = (
+            state_of(each, rule, scheduler) for each in targets.instances_in(scheduler.connector, connector)
+        )
+        return _PoolListeners(filter(None, states)) or None
+
+    inside = SCHEDULER, lambda scheduler: [scheduler.kv_cache_manager.block_pool]
+    uses = (f"{releases.MANAGER}.block_pool", *releases.CHILDREN_SEAMS)
+    pool = Target(releases.POOL, connector.when & when, inside=inside)
+    return pool.each("get_new_blocks(num_blocks)", _PoolListeners.note, *patches, rule=listeners, uses=uses)
+
+
+def allocations_of(connector: object, scheduler: Scheduler) -> Allocations:
+    return Allocations()
+
+
+def allocation_rows(
+    connector: Target,
+    *patches: Patch | str,
+    rule: Callable[[Any, Any], Allocations | None] = allocations_of,
+    when: Sign = ALWAYS,
+) -> tuple[Row, ...]:
+    """Makes each step's metadata for such a connector name the blocks that the pool has given out."""
+    seam = "build_connector_meta(scheduler_output)"
+    return (
+        targets.in_scheduler(connector).each(seam, Allocations.send, *patches, rule=rule, when=when),
+        pool_row(connector, rule, *patches, when=when),
+    )
+
+
+def sessions_row(connector: Target, *patches: Patch | str, when: Sign = ALWAYS) -> Row:
+    """Lets `scheduler.queued-session` act, as `connector` will not save from blocks that were given up."""
+    return SCHEDULER.imported(
+        lambda _: sessions.FORGETTING_CONNECTORS.add(connector.address), *patches, when=connector.when & when
+    )
+
+
+def worker_rows(
+    connector: Target,
+    holds_of: Callable[[Any], SaveHolds | None],
+    *patches: Patch | str,
+    uses: Sequence[str] = (),
+    when: Sign = ALWAYS,
+) -> tuple[Row, ...]:
+    """Rows that call `before_writes` ahead of each step, with the `SaveHolds` of a worker's connector."""
+
+    def hold(call: Callable[..., None], leaf: object, *args: object, **kwargs: object) -> None:
+        call(*args, **kwargs)
+        if holds := holds_of(leaf):
+            before_writes(holds, metadata=(*args, *kwargs.values())[0])
+
+    early, order = preemption_order.TAKES_METADATA, preemption_order.HOOK
+    return (
+        connector.each(
+            "handle_preemptions(kv_connector_metadata)", hold, *patches, uses=uses, when=when & early
+        ),
+        connector.each(
+            "bind_connector_metadata(connector_metadata)", hold, *patches, uses=uses, when=when & ~early
+        ),
+        Target(order.module, order.when).imported(order.apply, *patches, uses=order.seams),
     )

@@ -93,7 +93,6 @@ def _gates(connector: object) -> list["Gate"]:
 
 class Gate:
     def __init__(self, connector: GatedConnector, terms: Terms) -> None:
-        from vllm.distributed.kv_transfer.kv_connector.v1.base import SupportsHMA
         from vllm.v1 import request
 
         self.terms, self.config = terms, connector.connector_scheduler.vllm_config
@@ -101,13 +100,6 @@ class Gate:
         self._request_class = own_class(request, "Request")
         self.sharing: Sharing | None = None
         state_of(connector, _gates).append(self)
-        wrap(connector, "get_num_new_matched_tokens", self._match)
-        wrap(connector, "update_state_after_alloc", self._on_alloc)
-        wrap(connector, "request_finished", self._on_finish)
-        if isinstance(connector, SupportsHMA):
-            wrap(connector, "request_finished_all_groups", self._on_finish)
-        if hasattr(connector, "on_new_request"):
-            wrap(connector, "on_new_request", self._on_new_request)
 
     def decide(self, request: HandedRequest, params: Params) -> Decision:
         """Decides whether the request may load and hand off. It is called once for each request."""
@@ -240,13 +232,13 @@ class Gate:
             params.update(hidden)
             request.kv_transfer_params = params
 
-    def _on_new_request(self, inner: Callable[[HandedRequest], None], request: HandedRequest) -> None:
+    def on_new_request(self, inner: Callable[[HandedRequest], None], request: HandedRequest) -> None:
         if not (params := self._params(request)):
             return inner(request)
         with self._screened(request, params):
             return inner(request)
 
-    def _match(
+    def match(
         self, inner: Callable[[HandedRequest, int], Match], request: HandedRequest, num_computed_tokens: int
     ) -> Match:
         if not (params := self._params(request)):
@@ -278,7 +270,7 @@ class Gate:
         if reason := check.misfit(self.terms, params, admission.wanted, prompt):
             _release(request, admission.decision, reason)
 
-    def _on_alloc(
+    def on_alloc(
         self,
         inner: Callable[[HandedRequest, object, int], None],
         request: HandedRequest,
@@ -304,7 +296,7 @@ class Gate:
                 self.on_load(request, admission.wanted)
         return None
 
-    def _on_finish(self, inner: Finisher, request: HandedRequest, block_ids: Sequence[Any]) -> Finish:
+    def on_finish(self, inner: Finisher, request: HandedRequest, block_ids: Sequence[Any]) -> Finish:
         if not (params := self._params(request)):
             return inner(request, block_ids)
         with self._screened(request, params) as admission:
@@ -416,7 +408,22 @@ SHARED_HOOKS = (
 
 def guard(connector: GatedConnector, install: Callable[[GatedConnector], object]) -> None:
     if connector.connector_scheduler is not None:
+        from vllm.distributed.kv_transfer.kv_connector.v1.base import SupportsHMA
+
         install(connector)
+        for gate in state_of(connector, _gates):
+            wrap(connector, "get_num_new_matched_tokens", gate.match)
+            wrap(connector, "update_state_after_alloc", gate.on_alloc)
+            wrap(connector, "request_finished", gate.on_finish)
+            if isinstance(connector, SupportsHMA):
+                wrap(connector, "request_finished_all_groups", gate.on_finish)
+            if hasattr(connector, "on_new_request"):
+                wrap(connector, "on_new_request", gate.on_new_request)
+
+
+def is_gated(connector: GatedConnector) -> bool:
+    """Whether this is the connector that a scheduler has built. It is `only_if` in each row of a gate."""
+    return connector.connector_scheduler is not None
 
 
 def hook(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from kv_patches.runtime import Row
 from kv_patches.transfer.handoff import gate
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.engine import Setup, free_blocks
@@ -68,9 +69,20 @@ class RoutedPair(contextlib.ExitStack):
             yield chunks
 
 
-def unchecked(is_stock: bool) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def unchecked(is_stock: bool) -> Iterator[None]:
     """A server that is built in this block has no check of a hand-off, and adds nothing to one."""
-    return mock.patch.object(gate, "guard") if is_stock else contextlib.nullcontext()
+    set_up = Row._set_up
+
+    def without_gates(row: Row, *args: Any) -> None:
+        if row.only_if is not gate.is_gated:
+            set_up(row, *args)
+
+    with contextlib.ExitStack() as stack:
+        if is_stock:
+            stack.enter_context(mock.patch.object(Row, "_set_up", without_gates))
+            stack.enter_context(mock.patch.object(gate, "guard"))
+        yield
 
 
 @contextlib.contextmanager
