@@ -24,6 +24,7 @@ VLLM, ASCEND, OMNI, NEWEST, STABLE_ASCEND = TESTED_ALWAYS
 STANDALONE = "tests/e2e/omni_standalone"
 OMNI_SERVERS = ["tests/e2e/omni_connectors", STANDALONE]
 ASCEND_SERVERS = ["tests/e2e/dcp"]
+ASCEND_PAIRS = "tests/e2e/ascend"
 PRESSURE = "tests/e2e/test_memory_pressure.py"
 # It waits for minutes, so only `make matrix` runs it.
 BACKLOG = "tests/e2e/test_prefill_backlog.py"
@@ -76,7 +77,10 @@ SERVER_SUITES = [
     (ASCEND, ASCEND_SERVERS),
     (
         VLLM,
-        ["tests/e2e", *(f"--ignore={path}" for path in (*OMNI_SERVERS, *ASCEND_SERVERS, *ONLY_IN_MATRIX))],
+        [
+            "tests/e2e",
+            *(f"--ignore={path}" for path in (*OMNI_SERVERS, *ASCEND_SERVERS, ASCEND_PAIRS, *ONLY_IN_MATRIX)),
+        ],
     ),
     (NEWEST, [PRESSURE]),
     (OMNI, OMNI_SERVERS),

@@ -1,7 +1,7 @@
 """Forks `vllm serve` from one process that has imported vLLM, which saves most of a server's start.
 
 That process has not loaded vLLM's plugins, so each server loads them itself, under its own KV_PATCHES.
-It runs this file as a script, and imports nothing of the project.
+It runs this file as a script, and of the project imports only what `PRELOAD` names.
 """
 
 import contextlib
@@ -15,6 +15,8 @@ import sys
 import threading
 import time
 
+# The variable names a module to import before vLLM.
+PRELOAD = "FORK_SERVER_PRELOAD"
 # They take effect during the imports, so servers that differ in one of them cannot share a parent.
 READ_AT_IMPORT = (
     "CUDA_VISIBLE_DEVICES",
@@ -68,7 +70,7 @@ class Forked:
     """A `vllm` command in a process group of its own, with as much of `subprocess.Popen` as the tests use."""
 
     def __init__(self, command, env, log):
-        modules = MODULES + (OMNI_MODULES if "--omni" in command else ())
+        modules = (*env.get(PRELOAD, "").split(), *MODULES, *(OMNI_MODULES if "--omni" in command else ()))
         key = (modules, *map(env.get, READ_AT_IMPORT))
         if key not in _parents:
             _parents[key] = Parent(modules, env)
@@ -97,7 +99,7 @@ def _import(modules):
     for module in modules:
         if importlib.util.find_spec(module):
             importlib.import_module(module)
-    assert "kv_patches" not in sys.modules, "an import has loaded vLLM's plugins"
+    assert not sys.modules["vllm.plugins"].plugins_loaded, "an import has loaded vLLM's plugins"
     # A server collects garbage several times as it starts, and need not walk the imports for that.
     gc.collect()
     gc.freeze()

@@ -23,17 +23,21 @@ CONFIG = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+ATTENTION = {f"{name}_proj": (HIDDEN // 2 if name in "kv" else HIDDEN, HIDDEN) for name in "qkvo"}
 
 
-def write(folder):
-    """Writes the model and its tokenizer, whose words are t0, t1 and so on. Returns the folder."""
+def write(folder, config=None, attention=ATTENTION):
+    """Writes the model and its tokenizer, whose words are t0, t1 and so on. Returns the folder.
+
+    A model with other attention gives what differs in its `config`, and the shapes of those weights.
+    """
     from safetensors.numpy import save_file
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    save_file(_weights(), folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(CONFIG | (config or {})))
+    save_file(_weights(attention), folder / "model.safetensors", {"format": "pt"})
     tokenizer = Tokenizer(models.WordLevel({f"t{token}": token for token in range(VOCABULARY)}, "t0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -60,20 +64,22 @@ def write_eagle_head(folder, tokens):
     return folder
 
 
-def _weights():
+def _weights(attention=ATTENTION):
     import numpy as np
 
     generator = np.random.default_rng(0)
 
-    def matrix(rows):
+    def matrix(rows, columns=HIDDEN):
         # Large enough that attention is sharp, so a wrong block of KV changes the answer.
-        return (generator.standard_normal((rows, HIDDEN)) * 0.15).astype("float32")
+        scale = 0.15 * (HIDDEN / columns) ** 0.5
+        return (generator.standard_normal((rows, columns)) * scale).astype("float32")
 
     ones = np.ones(HIDDEN, "float32")
     weights = {"model.embed_tokens": matrix(VOCABULARY), "lm_head": matrix(VOCABULARY), "model.norm": ones}
     for layer in (f"model.layers.{index}" for index in range(LAYERS)):
-        for name in "qkvo":
-            weights[f"{layer}.self_attn.{name}_proj"] = matrix(HIDDEN // 2 if name in "kv" else HIDDEN)
+        for name, shape in attention.items():
+            is_norm = len(shape) == 1
+            weights[f"{layer}.self_attn.{name}"] = np.ones(shape, "float32") if is_norm else matrix(*shape)
         for name in ("gate", "up", "down"):
             weights[f"{layer}.mlp.{name}_proj"] = matrix(HIDDEN)
         for name in ("input", "post_attention"):

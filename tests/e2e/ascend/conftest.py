@@ -1,0 +1,48 @@
+"""The servers here are vllm-ascend's. A test that asks for no other model gets the one with two KV heads."""
+
+import contextlib
+import functools
+
+import pytest
+
+from tests.e2e.ascend import models
+from tests.e2e.ascend.servers import AscendServer
+from tests.e2e.pair import Single, ask_all
+from tests.e2e.server import running
+
+
+@pytest.fixture(scope="session")
+def model_named(tmp_path_factory):
+    return functools.cache(lambda name: models.write(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def model(model_named):
+    return model_named("gqa")
+
+
+@pytest.fixture(scope="session")
+def single(model_named, device, logs):
+    """Gives a model's stock server, with one rank, no connector and ample blocks."""
+
+    @functools.cache
+    def server(name):
+        plain = ("--no-enable-prefix-caching", "--no-async-scheduling")
+        log = logs / f"single-{name}.log"
+        made = AscendServer(model_named(name), *plain, log=log, patches="0", device=device)
+        return stack.enter_context(running(made))[0]
+
+    with contextlib.ExitStack() as stack:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def expected(single):
+    """Gives the tokens that the single server answers to each prompt."""
+
+    def tokens(prompts, max_tokens=8, model="gqa", **fields):
+        answers = ask_all(Single(single(model)).complete, prompts, max_tokens=max_tokens, **fields)
+        assert {answer.error or len(answer.tokens) for answer in answers} == {max_tokens}
+        return [answer.tokens for answer in answers]
+
+    return tokens
