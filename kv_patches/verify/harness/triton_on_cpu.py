@@ -120,13 +120,21 @@ def _on_arrays(function: Callable[..., Any]) -> Callable[..., Values]:
     return lambda *args, propagate_nan=None, **kwargs: _block(function(*args, **kwargs))
 
 
+class _WholeConstant(int):
+    """Outside a kernel, a constant is read through `value`."""
+
+    @property
+    def value(self) -> int:
+        return int(self)
+
+
 class _Constant:
     def __new__(cls, value: Any) -> Any:
-        return value
+        return _WholeConstant(value) if type(value) is int else value
 
 
 _launch: dict[str, tuple[int, ...]] = {}
-_SAME_IN_NUMPY = "where minimum maximum sum min argmax cumsum exp log log1p abs zeros zeros_like full"
+_SAME_IN_NUMPY = "where minimum maximum sum min argmax cumsum exp log log1p abs reshape zeros zeros_like full"
 _TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
 _LANGUAGE = {
     **{name: _on_arrays(getattr(np, name)) for name in _SAME_IN_NUMPY.split()},

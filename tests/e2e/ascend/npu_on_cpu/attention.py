@@ -124,6 +124,31 @@ def npu_attention_update(log_sums, outputs, update_type):
     return joined, log_sums.logsumexp(0) if update_type else None
 
 
+def npu_ring_mla(*, q_nope, q_rope, k_nope, k_rope, value, seqlen, head_num, output, softmax_lse, **options):
+    """Attends to one part of the keys, and joins that to `pre_out`. The sums' logs are laid out as NT."""
+    lengths = torch.as_tensor(seqlen)
+    query_ends, key_ends = lengths.expand(2, lengths.shape[-1]).cumsum(-1)
+    part, log_sum = npu_fused_infer_attention_score(
+        q_nope,
+        k_nope,
+        value,
+        query_rope=q_rope,
+        key_rope=k_rope,
+        num_heads=head_num,
+        num_key_value_heads=options["kv_head_num"],
+        scale=options["qk_scale"],
+        input_layout="TND",
+        actual_seq_lengths=query_ends,
+        actual_seq_lengths_kv=key_ends,
+        sparse_mode={"no_mask": NO_MASK, "mask_type_triu": CAUSAL}[options["mask_type"]],
+        softmax_lse_flag=True,
+    )
+    log_sum = log_sum[..., 0]
+    if options["calc_type"] != "calc_type_first_ring":
+        part, log_sum = npu_attention_update([options["prev_lse"].T, log_sum], [options["pre_out"], part], 1)
+    output[:], softmax_lse[:] = part, log_sum.T
+
+
 def write_slots(cache, slots, tokens):
     """A negative slot is padding, or another DCP rank's token."""
     slots, size = slots.long(), cache.shape[1]

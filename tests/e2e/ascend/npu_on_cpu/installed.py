@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 from types import SimpleNamespace
 
 import torch
@@ -11,13 +12,18 @@ from kv_patches.verify.harness import ascend, triton_on_cpu
 from kv_patches.verify.harness.server import device
 from tests.e2e.ascend.npu_on_cpu import operators
 
-MEMORY = 8 << 30
+MEMORY = 128 << 20
 ASCEND_910B = 220
 FACTORIES = ("arange", "as_tensor", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
 
 
 def _set_on_import(module, **names):
     wrapt.register_post_import_hook(lambda imported: vars(imported).update(names), module)
+
+
+def _answer(module, **answers):
+    """Gives the module functions that always return the same."""
+    vars(module).update({name: lambda *_, answer=answer: answer for name, answer in answers.items()})
 
 
 class _TorchWith:
@@ -58,24 +64,28 @@ def _install_device():
     device.install(torch.npu)
     for runner in ("vllm_ascend.worker.model_runner_v1", "vllm_ascend.worker.v2.model_runner"):
         wrapt.register_post_import_hook(device.install, runner)
-    answers = {
-        "is_available": True,
-        "is_current_stream_capturing": False,
-        "device_count": 8,
-        "get_soc_version": ASCEND_910B,
-        "get_device_name": "Ascend910B",
-        "get_device_properties": SimpleNamespace(cube_core_num=1, uuid="0", total_memory=MEMORY),
-        "default_stream": device.Stream(),
-        "mem_get_info": (MEMORY, MEMORY),
-        "memory_stats": {},
-        **dict.fromkeys(("memory_allocated", "memory_reserved", "max_memory_allocated"), 0),
-        **dict.fromkeys(("manual_seed_all", "reset_peak_memory_stats")),
-    }
-    vars(torch.npu).update({name: lambda *_, answer=answer: answer for name, answer in answers.items()})
+    _answer(
+        torch.npu,
+        is_available=True,
+        is_current_stream_capturing=False,
+        device_count=8,
+        get_soc_version=ASCEND_910B,
+        get_device_name="Ascend910B",
+        get_device_properties=SimpleNamespace(cube_core_num=1, uuid="0", total_memory=MEMORY),
+        default_stream=device.Stream(),
+        manual_seed_all=None,
+    )
+    # Releases ask about the device's memory in any of these. A worker expects some of it to be taken.
+    free = itertools.count(MEMORY, -1)
+    for module in (torch.npu, torch.cpu, torch.accelerator):
+        module.mem_get_info = module.get_memory_info = lambda *_: (next(free), MEMORY)
+        _answer(module, memory_allocated=0, memory_reserved=0, max_memory_allocated=0)
+        _answer(module, memory_stats={}, reset_peak_memory_stats=None)
     torch.Tensor.npu = lambda tensor, *_, **__: tensor.clone()
     for name in FACTORIES:
         setattr(torch, name, functools.partial(_make_on_cpu, getattr(torch, name)))
     wrapt.register_post_import_hook(_use_cpu_tensors, "vllm_ascend.platform")
+    wrapt.register_post_import_hook(_map_slots_on_the_device, "vllm_ascend.worker.block_table")
     # The worker of 0.18 names its device itself.
     _set_on_import("vllm_ascend.worker.worker", torch=_TorchWith(device=lambda _: torch.device("cpu")))
     _set_on_import("vllm_ascend.cpu_binding", bind_cpus=device.do_nothing)
@@ -90,6 +100,23 @@ def _make_on_cpu(make, *args, **kwargs):
 
 def _use_cpu_tensors(module):
     module.NPUPlatform.device_type, module.NPUPlatform.dispatch_key = "cpu", "CPU"
+
+
+def _map_slots_on_the_device(module):
+    """Under DCP, the block table takes positions on a CPU to mean that its buffers on the host are wanted."""
+
+    def swap(table):
+        for buffer in (table.block_table, table.slot_mapping):
+            buffer.cpu, buffer.gpu = buffer.gpu, buffer.cpu
+
+    def compute(inner, table, args, kwargs):
+        if table.dcp_world_size == 1:
+            return inner(*args, **kwargs)
+        swap(table)
+        inner(*args, **kwargs)
+        return swap(table)
+
+    wrapt.wrap_function_wrapper(module.BlockTable, "compute_slot_mapping", compute)
 
 
 def _install_transports():
