@@ -29,7 +29,7 @@ LOAD_NAME = "kv_patches_load_name"
 HEARTBEAT = "kv_patches_heartbeat_s"
 """In a layerwise load's `kv_transfer_params`: how often the decode server wants a sign of life."""
 WRITERS = "kv_patches_writers"
-"""In a layerwise step's metadata: the request that writes the KV for each sample of a prefill leg."""
+"""On a load in a layerwise step's metadata: how many samples of the prefill leg write its KV."""
 
 # Between the workers of two servers.
 

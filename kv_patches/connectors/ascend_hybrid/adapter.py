@@ -1,3 +1,31 @@
-"""What the package wraps here, and in which order."""
+"""What the package wraps in `MooncakeHybridConnector`. Most rules are those of `MooncakeConnectorV1`."""
 
-ROWS = ()
+from kv_patches.connectors.ascend_hybrid import failures
+from kv_patches.connectors.ascend_mooncake import mamba_prompts, parameters, rejections
+from kv_patches.connectors.ascend_mooncake.adapter import LEASES, MAMBA, PARAMETERS, lease_rows
+from kv_patches.connectors.ascend_mooncake.releases import HAS_HYBRID, HYBRID, HYBRID_FORGETS
+from kv_patches.runtime import Target
+from kv_patches.transfer import ascend_timeouts, load_failures
+from kv_patches.transfer.handoff.adapter import gate_rows
+from kv_patches.transfer.mamba_prompts import row as cut_row
+
+FAILURES = failures.PATCH
+CONNECTOR = Target(f"{HYBRID}:MooncakeConnector", HAS_HYBRID)
+HALF, WORKER = (Target(CONNECTOR.address + part, HAS_HYBRID) for part in ("Scheduler", "Worker"))
+THREAD = Target(f"{HYBRID}:KVCacheRecvingThread", HAS_HYBRID)
+
+ROWS = (
+    # The gate comes first, since it hides a hand-off that is refused.
+    *gate_rows(CONNECTOR, parameters.gate_of, PARAMETERS),
+    cut_row(CONNECTOR, HALF, "need_truncate", mamba_prompts.CUT, MAMBA, when=~mamba_prompts.HYBRID_IS_FIXED),
+    *load_failures.rows(CONNECTOR, FAILURES),
+    HALF.wrap(
+        "request_finished_all_groups(request, ...)", rejections.release_hybrid, LEASES, when=HYBRID_FORGETS
+    ),
+    HALF.used(PARAMETERS, LEASES, uses=("vllm_config", "block_size", "_reqs_need_recv")),
+    WORKER.wrap("start_load_kv(metadata)", failures.start_loads, FAILURES, uses=["kv_recv_thread"]),
+    ascend_timeouts.row(FAILURES),
+    *lease_rows(HYBRID, HAS_HYBRID),
+    THREAD.wrap("_transfer_kv_cache(req_meta)", failures.read, FAILURES),
+    THREAD.wrap("_transfer_kv_cache_all_groups(req_meta)", failures.read, FAILURES),
+)

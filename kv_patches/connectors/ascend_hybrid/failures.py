@@ -10,45 +10,22 @@ Rule: a failed read is recorded before its load is marked as finished, and after
 """
 
 import threading
-from collections.abc import Callable
-from types import ModuleType
-from typing import Protocol, TypedDict
 
-from kv_patches.runtime import (
-    ASCEND,
-    Hook,
-    Patch,
-    Side,
-    defines,
-    mentions,
-    own_class,
-    release,
-    state_of,
-    wrap,
-)
-from kv_patches.transfer import ascend_timeouts, load_failures
-
-MODULE = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_hybrid_connector"
-
-
-class HybridWorker(Protocol):
-    kv_recv_thread: threading.Thread | None
-
-
-class HybridRead(TypedDict):
-    request_id: str
-    local_block_ids: list[list[int]]
+from kv_patches.connectors.ascend_mooncake.protocols import ConnectorWorker, QueuedTask
+from kv_patches.connectors.ascend_mooncake.releases import HYBRID as MODULE
+from kv_patches.runtime import ASCEND, Inner, Patch, Side, defines, mentions, release, state_of
+from kv_patches.transfer import load_failures
 
 
 class _Receiver:
     """Links a receiving thread to its worker."""
 
-    def __init__(self, thread: threading.Thread) -> None:
-        self.worker: HybridWorker | None = None
+    def __init__(self, thread: object) -> None:
+        self.worker: ConnectorWorker | None = None
         self.starting_loads = threading.Lock()
 
 
-def _start_loads(inner: Callable[[], None], worker: HybridWorker) -> None:
+def start_loads(inner: Inner[None], worker: ConnectorWorker) -> None:
     if worker.kv_recv_thread is None:
         return inner()
     receiver = state_of(worker.kv_recv_thread, _Receiver)
@@ -57,7 +34,7 @@ def _start_loads(inner: Callable[[], None], worker: HybridWorker) -> None:
         return inner()
 
 
-def _read(inner: Callable[[HybridRead], None], thread: threading.Thread, req_meta: HybridRead) -> None:
+def read(inner: Inner[None], thread: object, req_meta: QueuedTask) -> None:
     try:
         # A load of nothing only releases the prefill rank, and stock's read raises at it.
         if req_meta["local_block_ids"]:
@@ -67,12 +44,6 @@ def _read(inner: Callable[[HybridRead], None], thread: threading.Thread, req_met
         with receiver.starting_loads:
             load_failures.report(receiver.worker, req_meta["request_id"], req_meta["local_block_ids"])
         raise
-
-
-def _apply(module: ModuleType) -> None:
-    for name in ("_transfer_kv_cache", "_transfer_kv_cache_all_groups"):
-        wrap(own_class(module, "KVCacheRecvingThread"), name, _read)
-    wrap(own_class(module, "MooncakeConnectorWorker"), "start_load_kv", _start_loads)
 
 
 PATCH = Patch(
@@ -87,20 +58,6 @@ PATCH = Patch(
         "the connector reports failed loads": mentions(MODULE, "failed_recving")
         | mentions(MODULE, "invalid_block_ids"),
     },
-    hooks=(
-        Hook(
-            MODULE,
-            _apply,
-            seams=(
-                "KVCacheRecvingThread._transfer_kv_cache(req_meta)",
-                "KVCacheRecvingThread._transfer_kv_cache_all_groups(req_meta)",
-                "MooncakeConnectorWorker.start_load_kv(metadata)",
-                "MooncakeConnectorWorker.kv_recv_thread",
-            ),
-        ),
-        *load_failures.hooks(MODULE, "MooncakeConnector"),
-        ascend_timeouts.HOOK,
-    ),
     needs=load_failures.NEEDS,
     connector="MooncakeHybridConnector",
     messages=(

@@ -9,12 +9,11 @@ failed, and waits for ever for one that does not come. The prefill rank keeps it
 The prefill scheduler's half loses track of a request that resumes.
 
 Rules: `writes.py` and `preemptions.py` have the prefill side's, and `loads.py` the decode side's.
-`attempts.py` and `heartbeats.py` concern both.
+`decode_legs.py` and `heartbeats.py` concern both.
 """
 
-from kv_patches.connectors.ascend_layerwise import attempts, heartbeats, loads, preemptions, writes
 from kv_patches.runtime import ASCEND, Patch, Side
-from kv_patches.transfer import ascend_timeouts, load_failures
+from kv_patches.transfer import load_failures
 
 PATCH = Patch(
     name="worker.ascend-layerwise-failures",
@@ -24,14 +23,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=ASCEND.tested(),
     not_needed={},
-    hooks=(
-        *loads.HOOKS,
-        *writes.HOOKS,
-        *preemptions.HOOKS,
-        attempts.HOOK,
-        heartbeats.HOOK,
-        ascend_timeouts.HOOK,
-    ),
     needs=load_failures.NEEDS,
     connector="MooncakeLayerwiseConnector",
     messages=("Got FAILED_SENDING_MSG", "Mooncake transfer failed for send requests"),

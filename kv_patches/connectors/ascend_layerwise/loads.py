@@ -6,48 +6,32 @@
 2. Under the policy `fail`, a load fails when nobody has had its request for a time, as `heartbeats` says.
    It is not finished, since nothing can stop a late write. Its blocks stay taken until the signals come.
 3. Under `recompute` it waits for them: the request would leave blocks of its prefix hit to that write.
-4. A load finishes at the signals under its own name, as `attempts` says. Those under the shared id do not say
-   which attempt they are for, so they finish the loads under that id only when there is one for each.
-5. A load for `n` samples has a writer for each, as `layerwise_samples` says, and waits for them all.
+4. A load finishes at the signals under its own name, as `decode_legs` says. Those under the shared id do
+   not say which attempt they are for, so they finish the loads under it only when there is one for each.
+5. A load for `n` samples has a writer for each, and waits for them all, so that no write comes later.
 """
 
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
-from kv_patches.connectors.ascend_layerwise import attempts, heartbeats, signals
-from kv_patches.connectors.ascend_layerwise import samples as layerwise_samples
+from kv_patches.connectors.ascend_layerwise import releases, signals
+from kv_patches.connectors.ascend_layerwise.decode_legs import FIRST
 from kv_patches.connectors.ascend_layerwise.heartbeats import timeout
-from kv_patches.connectors.ascend_layerwise.signals import WORKER
-from kv_patches.runtime import Forwarder, Hook, logger, members, own_class, state_of, wrap
-from kv_patches.transfer import abandoned_loads, ascend_timeouts, load_failures
+from kv_patches.connectors.ascend_layerwise.protocols import (
+    LayerwiseMeta,
+    LayerwiseStep,
+    LayerwiseWorker,
+    SignalListener,
+)
+from kv_patches.engine import added_fields
+from kv_patches.runtime import Forwarder, Inner, logger, state_of
+from kv_patches.transfer import ascend_timeouts, load_failures
 
-_LISTENER = "KVCacheRecvingLayerThread"
+LISTENER = "KVCacheRecvingLayerThread"
 _MAY_WRITE = object()
-
-
-class _PushedLoad(Protocol):
-    local_block_ids: list[list[int]]
-    do_virtual: bool
-
-
-class _PushedLoads(Protocol):
-    requests: dict[str, _PushedLoad]
-
-
-class _SignalListener(Protocol):
-    task_tracker: dict[str, object]
-    """The requests for which some of the signals have come."""
-
-
-class _PushedToWorker(Protocol):
-    vllm_config: Any
-    kv_recv_layer_thread: _SignalListener
-    request_map: dict[str, str]
 
 
 @dataclass(eq=False)
@@ -72,21 +56,11 @@ def _notices(listener: object) -> deque[tuple[object, str]]:
 class _SignalSocket(Forwarder):
     """Stands for a decode rank's socket, and shows the stock loop each failed signal as a done signal."""
 
-    def __init__(self, listener: _SignalListener, socket: Any) -> None:
+    def __init__(self, listener: SignalListener, socket: Any) -> None:
         super().__init__(socket)
         self._listener, self._socket = listener, socket
         self._notices = state_of(listener, _notices)
         self._failed: set[str] = set()
-        wrap(
-            listener,
-            "update_done_task" if hasattr(listener, "update_done_task") else "update_task",
-            self._count,
-        )
-
-    def _count(self, count: Callable[[str], None], req_id: str) -> None:
-        count(req_id)
-        if req_id not in self._listener.task_tracker:
-            self._notices.append((signals.DONE, req_id))
 
     def recv_multipart(self) -> list[bytes]:
         import msgspec
@@ -99,7 +73,7 @@ class _SignalSocket(Forwarder):
                     self._notices.extend((kind, str(name)) for name in names)
                 case [signals.DONE | signals.FAILED as kind, str(name), *rest]:
                     sender = str(rest[-1]) if rest else ""
-                    self._on_signal(kind, name := attempts.name_in(sender) + name, sender)
+                    self._on_signal(kind, name := signals.name_in(sender) + name, sender)
                     return [*frames[:-1], msgspec.msgpack.encode((signals.DONE, name, *rest))]
                 case _:
                     return frames
@@ -115,10 +89,10 @@ class _SignalSocket(Forwarder):
             self._notices.append((signals.FAILED, name))
 
 
-class _AwaitedLoads:
+class AwaitedLoads:
     """One decode rank's."""
 
-    def __init__(self, worker: _PushedToWorker) -> None:
+    def __init__(self, worker: LayerwiseWorker) -> None:
         self._worker = worker
         self._ends_request = worker.vllm_config.kv_transfer_config.kv_load_failure_policy == "fail"
         self._loads: dict[str, _AwaitedLoad] = {}
@@ -129,26 +103,29 @@ class _AwaitedLoads:
         self._deadlines: dict[_AwaitedLoad, float] = {}
         """The earliest first. A load has none while only the proxy vouches for it."""
 
-    def start(self, metadata: _PushedLoads) -> None:
+    def start(self, inner: Inner[None], metadata: LayerwiseStep) -> None:
+        inner(metadata)
         for request_id, given in metadata.requests.items():
             # The scheduler waits for no load of no blocks.
             if given.local_block_ids and not given.do_virtual:
-                self._await(request_id, given, layerwise_samples.writers(metadata).get(request_id, 0))
-        for request_id, is_open in heartbeats.proxy_calls(metadata):
+                self._await(request_id, given)
+        for request_id, is_open in getattr(metadata, added_fields.PROXY_CALLS, ()):
             if (load := self._loads.get(request_id)) and is_open:
                 self._deadlines.pop(load, None)
             elif load:
                 self._renew(load)
 
-    def _await(self, request_id: str, given: _PushedLoad, samples: int) -> None:
+    def _await(self, request_id: str, given: LayerwiseMeta) -> None:
         """Takes over waiting for a load, since the worker has room for only one under each shared id."""
         shared_id = signals.shared_id(request_id)
         self._worker.request_map.pop(shared_id, None)
-        getattr(self._worker, "_recving_metadata", {}).pop(request_id, None)
-        body = shared_id.removeprefix(layerwise_samples.FIRST) if samples else shared_id
-        writers = {f"{index}_{body}" for index in range(samples)} or {shared_id}
+        releases.noted_loads(self._worker).pop(request_id, None)
+        body, writers = shared_id, {shared_id}
+        if (samples := getattr(given, added_fields.WRITERS, 1)) > 1:
+            body = shared_id.removeprefix(FIRST)
+            writers = {f"{index}_{body}" for index in range(samples)}
         load = _AwaitedLoad(
-            request_id, given.local_block_ids, attempts.name_of(given) or "", body, writers, time.monotonic()
+            request_id, given.local_block_ids, signals.name_of(given), body, writers, time.monotonic()
         )
         self._loads[request_id] = load
         self._renew(load)
@@ -156,8 +133,8 @@ class _AwaitedLoads:
             for name in {writer, load.name + writer}:
                 self._by_name.setdefault(name, []).append(load)
 
-    def poll(self) -> set[str]:
-        """Returns the loads that are finished."""
+    def poll(self, inner: Inner[tuple[set[str], set[str]]]) -> tuple[set[str], set[str]]:
+        sent, loaded = inner()
         notices, now = state_of(self._worker.kv_recv_layer_thread, _notices), time.monotonic()
         while notices:
             self._hear(*notices.popleft(), now)
@@ -168,7 +145,7 @@ class _AwaitedLoads:
             self._fail(load)
         finished = {load.request_id for load in self._signalled if load.written_until <= now}
         self._signalled = [load for load in self._signalled if load.written_until > now]
-        return finished
+        return sent, loaded | finished
 
     def _hear(self, kind: object, name: str, now: float) -> None:
         if kind == signals.DONE and name in self._by_name:
@@ -215,52 +192,13 @@ class _AwaitedLoads:
             load_failures.report(self._worker, load.request_id, groups)
 
 
-def _start(inner: Callable[[_PushedLoads], None], worker: _PushedToWorker, metadata: _PushedLoads) -> None:
-    inner(metadata)
-    if worker.vllm_config.kv_transfer_config.is_kv_consumer:
-        state_of(worker, _AwaitedLoads).start(metadata)
+def listen(make_socket: Inner[object]) -> object:
+    thread: Any = threading.current_thread()
+    is_listener = any(cls.__name__ == LISTENER for cls in type(thread).__mro__)
+    return _SignalSocket(thread, make_socket()) if is_listener else make_socket()
 
 
-def _finished(
-    inner: Callable[[], tuple[set[str], set[str]]], worker: _PushedToWorker
-) -> tuple[set[str], set[str]]:
-    sent, loaded = inner()
-    if worker.vllm_config.kv_transfer_config.is_kv_consumer:
-        loaded = loaded | state_of(worker, _AwaitedLoads).poll()
-    return sent, loaded
-
-
-def _apply(module: ModuleType) -> None:
-    def listen(make_socket: Callable[[], object]) -> object:
-        thread: Any = threading.current_thread()
-        is_listener = isinstance(thread, own_class(module, _LISTENER))
-        return _SignalSocket(thread, make_socket()) if is_listener else make_socket()
-
-    wrap(module, "make_zmq_socket", listen)
-    wrap(own_class(module, WORKER), "start_load_kv", _start)
-    wrap(own_class(module, WORKER), "get_finished", _finished)
-
-
-_SEAMS = (
-    *signals.SEAMS,
-    *members(
-        WORKER,
-        "start_load_kv(metadata)",
-        "get_finished()",
-        "vllm_config",
-        "kv_recv_layer_thread",
-        "request_map",
-    ),
-    f"{_LISTENER}.task_tracker",
-    "make_zmq_socket",
-    "MooncakeLayerwiseConnectorMetadata.requests",
-    *members("ReqMeta", "local_block_ids", "do_virtual"),
-    f"{WORKER}._recving_metadata | {WORKER}.request_map",
-    f"{_LISTENER}.update_done_task(req_id, ...) | {_LISTENER}.update_task(req_id, ...)",
-    "vllm.config.kv_transfer:KVTransferConfig.kv_load_failure_policy",
-)
-HOOKS = (
-    Hook(signals.MODULE, _apply, _SEAMS),
-    *load_failures.hooks(signals.MODULE, "MooncakeLayerwiseConnector"),
-    abandoned_loads.early_failures(signals.MODULE),
-)
+def count_signal(count: Inner[None], listener: SignalListener, req_id: str) -> None:
+    count(req_id)
+    if req_id not in listener.task_tracker:
+        state_of(listener, _notices).append((signals.DONE, req_id))

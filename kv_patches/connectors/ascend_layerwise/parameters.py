@@ -9,19 +9,17 @@ Here the decode server names its blocks first, and the proxy passes that on with
 """
 
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
-from kv_patches.connectors.ascend_layerwise import signals
-from kv_patches.runtime import ASCEND, members, release, state_of, wrap
-from kv_patches.scheduler.releases import expects
+from kv_patches.connectors.ascend_layerwise import decode_legs, releases, signals
+from kv_patches.connectors.ascend_layerwise.protocols import LayerwiseHalf
+from kv_patches.runtime import state_of
 from kv_patches.transfer.handoff import fields, fingerprint, gate
-from kv_patches.transfer.handoff.check import BLOCKS, Decision, Pairing, Terms
+from kv_patches.transfer.handoff.check import BLOCKS, Action, Decision, Pairing, Terms
 from kv_patches.transfer.handoff.fields import COUNT, PORT, RANKS, TEXT, Params
 from kv_patches.transfer.handoff.prompts import HandedRequest
 
-_HALF = "MooncakeLayerwiseConnectorScheduler"
 FIELDS = {
     BLOCKS: fields.BLOCK_TABLES,
     "remote_engine_id": TEXT,
@@ -37,12 +35,6 @@ FIELDS = {
 """What the proxy passes on to the prefill server."""
 
 
-class _PushingSchedulerHalf(Protocol):
-    vllm_config: Any
-    block_size: list[int]
-    executor: Executor
-
-
 def _ranks_to_tell(request: HandedRequest) -> list[tuple[str, int]]:
     """The host and port of each decode rank that waits for a request which is refused here."""
     return []
@@ -54,9 +46,9 @@ def _tell(ranks: list[tuple[str, int]], request_id: str) -> None:
             return
 
 
-class _LayerwiseGate(gate.Gate):
+class LayerwiseGate(gate.Gate):
     def __init__(self, connector: gate.GatedConnector) -> None:
-        self._half: _PushingSchedulerHalf = connector.connector_scheduler
+        self._half: LayerwiseHalf = connector.connector_scheduler
         role = self._half.vllm_config.kv_transfer_config.kv_role
         terms = Terms(
             Pairing.BY_CALLBACK,
@@ -67,31 +59,19 @@ class _LayerwiseGate(gate.Gate):
             hand_off_fields=FIELDS,
             virtual_fields={},
         )
-        if terms.loads:
-            wrap(connector, "update_state_after_alloc", self._ask_proxy)
+        self._is_hybrid = releases.cuts_prompts(self._half)
         super().__init__(connector, terms)
-
-    @property
-    def _is_hybrid(self) -> bool:
-        return getattr(self._half, "need_truncate", False)
 
     def _length(self, request: HandedRequest) -> int:
         """How many tokens of KV are sent. A hybrid model's KV lacks the prompt's last token."""
         is_cut = self._is_hybrid and request.num_prompt_tokens > 1
         return request.num_prompt_tokens - is_cut
 
-    def _ask_proxy(self, inner: Callable[[HandedRequest], None], request: HandedRequest) -> None:
-        def submit(inner: Callable[..., object], post: object, *, message: Params) -> object:
-            needed = fingerprint.needed(self.prompt(request), self._length(request))
-            return inner(post, message=message | {fingerprint.FIELD: needed})
-
-        if not self._params(request):
-            return inner(request)
-        with wrap(self._half.executor, "submit", submit):
-            return inner(request)
-
     def decide(self, request: HandedRequest, params: Params) -> Decision:
         decision = super().decide(request, params)
+        if decision.load is Action.LOAD:
+            needed = fingerprint.needed(self.prompt(request), self._length(request))
+            state_of(request, decode_legs.for_prefill)[fingerprint.FIELD] = needed
         if decision.hands_off and (mistake := self._misfit(request, params)):
             decision.hands_off, decision.mistake = False, mistake
             ports = range(params["remote_port"], params["remote_port"] + params["remote_tp_size"])
@@ -122,18 +102,3 @@ class _LayerwiseGate(gate.Gate):
         if ranks := state_of(request, _ranks_to_tell):
             self._half.executor.submit(_tell, ranks, request.request_id)
         return super().finish(inner, request, blocks, hands_off)
-
-
-HOOKS = (
-    gate.hook(
-        signals.MODULE,
-        "MooncakeLayerwiseConnector",
-        _LayerwiseGate,
-        (
-            *signals.SEAMS,
-            *members(_HALF, "vllm_config", "block_size", "executor"),
-            f"{_HALF}._access_metaserver(url, message)",
-        ),
-    ),
-    expects(f"{signals.MODULE}:{_HALF}.need_truncate", where=release(ASCEND, ">=0.23")),
-)

@@ -2,6 +2,7 @@
 
 1. A request that resumes is sent from its new block table. Stock appends that table to itself.
 2. A request whose last chunk has been sent is not sent again. The decode server runs it by then.
+   Neither is a leg that the proxy repeats, which has the name of a load that is complete.
 3. With context parallelism a rank can be done before the last chunk. So there a request that resumes
    leaves out the blocks that it has sent.
 4. A thread writes the layers after their step, and the scheduler frees blocks without asking it. So a step
@@ -11,42 +12,27 @@
 
 import functools
 import time
+from collections import OrderedDict
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
-from kv_patches.connectors.ascend_layerwise import writes
-from kv_patches.connectors.ascend_layerwise.signals import CONNECTOR, HALF, MODULE, WORKER, WRITER
+from kv_patches.connectors.ascend_layerwise import signals, writes
+from kv_patches.connectors.ascend_layerwise.protocols import (
+    LayerwiseHalf,
+    LayerwiseStep,
+    LayerwiseWorker,
+    LayerWriter,
+)
+from kv_patches.engine.added_fields import LOAD_NAME
 from kv_patches.engine.protocols import Request, Scheduler, SchedulerOutput
 from kv_patches.ranks.save_holds import SaveHolds
-from kv_patches.runtime import Hook, logger, members, own_class, state_of, wrap
+from kv_patches.runtime import Inner, logger, state_of
 from kv_patches.scheduler import releases
 from kv_patches.transfer import saves
 
 LONGEST_WAIT_S = 120.0
 """The engine gives a step up for dead after 300 s, by default."""
 _POLL_S = 0.001
-_PREPARE = "prepare_layerwise_step"
-
-
-class _Chunk(Protocol):
-    local_block_ids: list[list[int]]
-    local_computed_tokens: int
-    remote_cache_tokens: int
-    chunk_finish: bool
-
-
-class _Chunks(Protocol):
-    requests: dict[str, _Chunk]
-
-
-class _QueueWriter(Protocol):
-    send_queue: object
-    engine: Any
-
-
-class _WritingWorker(Protocol):
-    kv_send_layer_thread: _QueueWriter | None
 
 
 class _SentSoFar:
@@ -54,23 +40,20 @@ class _SentSoFar:
         self.sent_tokens, self.is_complete = 0, False
 
 
-class _Sends:
+class Sends:
     """The scheduler's side."""
 
-    def __init__(self, scheduler: Scheduler, half: Any) -> None:
+    def __init__(self, half: LayerwiseHalf, scheduler: Scheduler) -> None:
         self._requests, self._half = scheduler.requests, half
         self._sizes = half.vllm_config.parallel_config
-        wrap(half, "update_state_after_alloc", self._admit)
-        wrap(half, "build_connector_meta", self._build)
+        self._sent: OrderedDict[str, bool] = OrderedDict()
 
-    def _admit(self, admit: Callable[[Request], None], request: Request) -> None:
+    def admit(self, admit: Inner[None], request: Request) -> None:
         admit(request)
         if state_of(request, _SentSoFar).is_complete:
             self._half._reqs_need_send_layerwise.pop(request.request_id, None)
 
-    def _build(
-        self, build: Callable[[SchedulerOutput], _Chunks], scheduler_output: SchedulerOutput
-    ) -> _Chunks:
+    def build(self, build: Inner[LayerwiseStep], scheduler_output: SchedulerOutput) -> LayerwiseStep:
         metadata, cached = build(scheduler_output), scheduler_output.scheduled_cached_reqs
         for request_id, chunk in metadata.requests.items():
             if request_id in releases.resumed_requests(cached):
@@ -82,31 +65,38 @@ class _Sends:
                 chunk.remote_cache_tokens = max(chunk.remote_cache_tokens, progress.sent_tokens)
             progress.sent_tokens = max(progress.sent_tokens, chunk.local_computed_tokens)
             progress.is_complete = chunk.chunk_finish
+        # A last chunk comes first, so that no other leg writes beside it.
+        for request_id, chunk in sorted(metadata.requests.items(), key=lambda each: not each[1].chunk_finish):
+            if isinstance(name := self._requests[request_id].kv_transfer_params.get(LOAD_NAME), str):
+                setattr(chunk, LOAD_NAME, name)
+                if (leg := name + signals.shared_id(request_id)) in self._sent:
+                    del metadata.requests[request_id]
+                elif chunk.chunk_finish:
+                    self._sent[leg] = True
+                    if len(self._sent) > writes.REMEMBERED:
+                        self._sent.popitem(last=False)
         return metadata
 
 
-def _start(scheduler: Scheduler, connector: Any) -> None:
-    if not connector.connector_scheduler.vllm_config.kv_transfer_config.is_kv_consumer:
-        _Sends(scheduler, connector.connector_scheduler)
-        saves.allocations(scheduler, connector)
+def allocations_of(connector: Any, scheduler: Scheduler) -> saves.Allocations | None:
+    is_decode = connector.connector_scheduler.vllm_config.kv_transfer_config.is_kv_consumer
+    return None if is_decode else saves.Allocations()
 
 
-class _QueuedWrites:
+class QueuedWrites:
     """One rank's. Its thread takes them in order."""
 
-    def __init__(self, writer: _QueueWriter) -> None:
+    def __init__(self, queue: object, writer: LayerWriter) -> None:
         self._writer, self._holds, self._deadline = writer, SaveHolds(), 0.0
         self._queued, self._ended = 0, -1
         self.step_blocks: dict[str, set[int]] = {}
         """The blocks that the current step sends, by request."""
-        wrap(writer.send_queue, "put", self._put)
-        wrap(writer.send_queue, "get", self._get)
 
-    def _put(self, put: Callable[[], None]) -> None:
+    def put(self, put: Inner[None]) -> None:
         put()
         self._queued += 1
 
-    def _get(self, get: Callable[[], object]) -> object:
+    def get(self, get: Inner[object]) -> object:
         self._ended += 1
         return get()
 
@@ -135,55 +125,16 @@ class _QueuedWrites:
             time.sleep(_POLL_S)
 
 
-def _holds_of(connector: Any) -> SaveHolds | None:
+def holds_of(connector: Any) -> SaveHolds | None:
     writer = connector.connector_worker.kv_send_layer_thread
-    return None if writer is None else state_of(writer, _QueuedWrites).holds()
+    return None if writer is None else state_of(writer.send_queue, QueuedWrites).holds()
 
 
-def _follow_queue(init: Callable[[], None], writer: _QueueWriter) -> None:
-    init()
-    state_of(writer, _QueuedWrites)
-
-
-def _start_step(start: Callable[[_Chunks], None], worker: _WritingWorker, metadata: _Chunks) -> None:
+def start_step(start: Inner[None], worker: LayerwiseWorker, metadata: LayerwiseStep) -> None:
     if worker.kv_send_layer_thread is not None:
-        queued = state_of(worker.kv_send_layer_thread, _QueuedWrites)
+        queued = state_of(worker.kv_send_layer_thread.send_queue, QueuedWrites)
         # Not every runner of vllm-ascend calls `handle_preemptions`.
         saves.before_writes(queued.holds(), metadata)
         for request_id, chunk in metadata.requests.items():
             queued.step_blocks[request_id] = set().union(*chunk.local_block_ids)
     start(metadata)
-
-
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, WRITER), "__init__", _follow_queue)
-    # The method that turns the step's block ids into the kernel's. From 0.35, `start_load_kv` comes later.
-    worker = own_class(module, WORKER)
-    wrap(worker, _PREPARE if hasattr(worker, _PREPARE) else "start_load_kv", _start_step)
-
-
-_SCHEDULER_SEAMS = (
-    "Scheduler.requests",
-    f"{CONNECTOR}.connector_scheduler",
-    *members(
-        f"{MODULE}:{HALF}",
-        "vllm_config",
-        "update_state_after_alloc(request, ...)",
-        "build_connector_meta(scheduler_output)",
-        "_reqs_need_send_layerwise",
-    ),
-    *members(f"{MODULE}:ReqMeta", "local_computed_tokens", "remote_cache_tokens", "chunk_finish"),
-    *members(f"{releases.OUTPUT}:CachedRequestData", "req_ids", "new_block_ids"),
-)
-_WORKER_SEAMS = (
-    *members(WRITER, "__init__(...)", "send_queue"),
-    f"{WORKER}.{_PREPARE}(metadata) | {WORKER}.start_load_kv(metadata)",
-    f"{WORKER}.kv_send_layer_thread",
-    f"{CONNECTOR}.connector_worker",
-    "ReqMeta.local_block_ids",
-)
-HOOKS = (
-    saves.scheduler_hook(CONNECTOR, _start, _SCHEDULER_SEAMS),
-    *saves.worker_hooks(CONNECTOR, _holds_of),
-    Hook(MODULE, _apply, _WORKER_SEAMS),
-)

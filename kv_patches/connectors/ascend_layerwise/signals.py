@@ -9,25 +9,29 @@ A notice is ours, and is `(HANDSHAKE, its kind, request ids)`. A stock rank take
 import functools
 from typing import Any
 
+from kv_patches.engine import added_fields
 from kv_patches.runtime import logger
 
-MODULE = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_layerwise_connector"
-CONNECTOR = f"{MODULE}:MooncakeLayerwiseConnector"
-HALF, WORKER = "MooncakeLayerwiseConnectorScheduler", "MooncakeLayerwiseConnectorWorker"
-WRITER = "KVCacheSendingLayerThread"
 DONE, FAILED, HANDSHAKE = b"done_sending_msg", b"failed_sending_msg", b"get_meta_msg"
 HAS_STOPPED = " has stopped"
 """It ends the sender's address in a failed signal, if no write of that sender can land any more."""
 HEARTBEAT = "kv-patches: the prefill server has these requests"
 ANSWER_S = 3
+_MARK = " from "
 
-SEAMS = (
-    f"{MODULE}:DONE_SENDING_MSG",
-    f"{MODULE}:GET_META_MSG",
-    f"{MODULE}:get_external_request_id(request_id)",
-    "vllm.utils.network_utils:make_zmq_path(scheme, host, port)",
-    "vllm.utils.network_utils:make_zmq_socket(ctx, path, socket_type, bind, identity, linger, ...)",
-)
+
+def name_of(load: object) -> str:
+    """The name of this attempt at a load, as `decode_legs` says. A stock scheduler gives none."""
+    return getattr(load, added_fields.LOAD_NAME, "")
+
+
+def with_name(sender: str, load: object) -> str:
+    """A signal has the name in its sender's address, which a stock decode rank only compares with others."""
+    return f"{name}{_MARK}{sender}" if (name := name_of(load)) else sender
+
+
+def name_in(sender: str) -> str:
+    return sender.rpartition(_MARK)[0]
 
 
 def shared_id(request_id: str) -> str:

@@ -1,236 +1,173 @@
-"""The wrappers on the connector. `dcp.block-mapping` and `dcp.tp-mapping` share them, each for its scope.
+"""What the package wraps in `MooncakeConnectorV1`, the pull connector, and DCP's metadata builders."""
 
-The prefill side's code and the messages between the two sides stay stock.
-"""
-
-import functools
-import threading
-import weakref
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any, Protocol, TypeVar
-
-from kv_patches.connectors.ascend_mooncake import flat_thread, grouped_thread, params, releases
-from kv_patches.connectors.ascend_mooncake.protocols import (
-    BlockIds,
-    ConnectorWorker,
-    ReceivingThread,
-    StepMetadata,
-    ZmqSocket,
+from kv_patches.connectors.ascend_mooncake import (
+    done_signals,
+    flat_thread,
+    grouped_thread,
+    hold_answers,
+    leases,
+    mamba_prompts,
+    parameters,
+    params,
+    puller,
+    rejections,
+    releases,
 )
-from kv_patches.connectors.ascend_mooncake.puller import Puller, Scope
-from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+from kv_patches.connectors.ascend_mooncake import short_recompute as short
+from kv_patches.connectors.ascend_mooncake.protocols import ReqMeta
+from kv_patches.connectors.ascend_mooncake.puller import SCOPES, Scope
+from kv_patches.engine.addresses import REQUEST
+from kv_patches.runtime import ASCEND, Row, Sign, Target, mentions, release
+from kv_patches.runtime.signs import ALWAYS
 from kv_patches.transfer import ascend_timeouts, load_failures
+from kv_patches.transfer.handoff.adapter import gate_rows
+from kv_patches.transfer.mamba_prompts import row as cut_row
 
-CONNECTOR = "MooncakeConnectorV1"
-
-_SEAMS = (
-    *members(
-        "MooncakeConnectorWorker",
-        "start_load_kv(metadata)",
-        "register_kv_caches(kv_caches)",
-        "_get_remote_host_info_by_port(base_port, remote_handshake_port, remote_host, remote_engine_id, "
-        "remote_multi_nodes_meta_mapping)",
-        "vllm_config",
-        "tp_rank",
-        "tp_size",
-        "dcp_size",
-        "pcp_size",
-        "pcp_rank",
-        "block_size",
-        "use_sparse",
-        "kv_caches",
-        "kv_recv_thread",
-        "_prefill_tp_size",
-        "_prefill_pp_size",
-        "_decode_tp_size",
-    ),
-    *members(
-        "KVCacheRecvingThread",
-        "_send_done_signal_to_free_remote_port(request_id, remote_host, remote_port_send_num)",
-        "_get_remote_socket(remote_host, remote_handshake_port)",
-        "task_tracker",
-    ),
-    "vllm.v1.request:Request.kv_transfer_params",
-    "MooncakeConnectorMetadata.requests",
-    "MooncakeConnectorMetadata.reqs_in_batch",
-    "MooncakeConnectorMetadata.requests_to_send",
-    "KVCacheTaskTracker.reqs_to_process",
-    "KVCacheTaskTracker.update_done_task_count(request_id)",
-    "MooncakeConnectorScheduler.update_state_after_alloc(request, blocks, num_external_tokens)",
-    "MooncakeConnectorMetadata.add_new_req(request_id, local_block_ids, num_external_tokens, "
-    "kv_transfer_params, ...)",
-    *members("ReqMeta", *params.ADDRESS, "remote_dcp_size", "remote_pcp_size", "num_prompt_blocks"),
+MAPPING = ("dcp.block-mapping", "dcp.tp-mapping")
+PARAMETERS, LEASES, MAMBA = parameters.PATCH, leases.PATCH, mamba_prompts.PATCH
+SOCKETS = (
+    "vllm.utils.network_utils:make_zmq_path(scheme, host, port)",
+    "vllm.utils.network_utils:make_zmq_socket(ctx, path, socket_type, bind, identity, linger, ...)",
 )
-_REJECTION_SEAMS = members("MooncakeConnectorScheduler", "request_finished(request, ...)", "_reqs_need_recv")
 
-_PLANNING_ERRORS = (AssertionError, ArithmeticError, LookupError, NotImplementedError, TypeError, ValueError)
-
-_LINGER_MS = 60_000
-
-_scopes: set[Scope] = set()
-
-Metadata = TypeVar("Metadata")
-
-
-class _RequestWithParams(Protocol):
-    request_id: str
-    kv_transfer_params: dict[str, Any] | None
+MODULE, CONNECTOR = Target(releases.MODULE), Target(f"{releases.MODULE}:MooncakeConnector")
+HALF, WORKER, STEP = (Target(CONNECTOR.address + part) for part in ("Scheduler", "Worker", "Metadata"))
+THREAD = Target(f"{releases.MODULE}:KVCacheRecvingThread")
+PULL = Target(f"{releases.PULL}:MooncakePullConnector", releases.HAS_PULL)
+PULL_HALF = Target(f"{releases.PULL_HALF}:MooncakePullConnectorScheduler", releases.HAS_PULL)
+FLAT, GROUPED = releases.HAS_FLAT_THREAD, ~releases.HAS_FLAT_THREAD
+_ADD_LOAD = "add_new_req(request_id, local_block_ids, num_external_tokens, kv_transfer_params, ...)"
+_GET_SOCKET = "_get_remote_socket(remote_host, remote_handshake_port)"
 
 
-class _ConnectorScheduler(Protocol):
-    _reqs_need_recv: dict[str, tuple[object, ...]]
-
-
-def hooks(scope: Scope) -> tuple[Hook, ...]:
+def lease_rows(module: str, when: Sign = ALWAYS) -> tuple[Row, ...]:
+    """The hybrid connector has threads of the same form."""
+    names = "KVCacheRecvingThread", "KVCacheSendingThread", "KVCacheTaskTracker"
+    reader, sender, tracker = (Target(f"{module}:{name}", when) for name in names)
+    memory = "MooncakeAgentMetadata.te_rpc_port", "MooncakeAgentMetadata.kv_caches_base_addr"
     return (
-        Hook(releases.MODULE, functools.partial(_apply, scope), _SEAMS),
-        grouped_thread.HOOK,
-        flat_thread.HOOK,
-        Hook(releases.MODULE, _release_on_rejection, _REJECTION_SEAMS, when=releases.FORGETS_REJECTIONS),
-        *load_failures.hooks(releases.MODULE, "MooncakeConnector"),
-        ascend_timeouts.HOOK,
-        *releases.HOOKS,
+        reader.wrap("_handle_request(req_meta)", leases.check_holds, LEASES, uses=SOCKETS),
+        reader.used(LEASES, uses=("engine", "local_engine_id", "kv_caches_base_addr", "remote_te_port")),
+        sender.wrap("run_busy_loop(sock)", hold_answers.listen, LEASES, uses=["metadata"]),
+        sender.wrap("get_and_clear_finished_requests()", hold_answers.report, LEASES, uses=["task_tracker"]),
+        sender.wrap("add_delayed_request(request_id, delay_start_time)", hold_answers.hold_from_now, LEASES),
+        tracker.wrap("add_not_transfer_request(request_id)", hold_answers.leave_to_others, LEASES),
+        tracker.used(LEASES, uses=("reqs_to_process", "finished_requests", "done_task_lock")),
+        Target(module, when).used(LEASES, uses=("GET_META_MSG", *memory)),
     )
 
 
-def _apply(scope: Scope, module: ModuleType) -> None:
-    if not _scopes:
-        worker = own_class(module, "MooncakeConnectorWorker")
-        thread = own_class(module, "KVCacheRecvingThread")
-        wrap(worker, "register_kv_caches", _start_up)
-        wrap(worker, "start_load_kv", _start_load_kv)
-        wrap(thread, "_send_done_signal_to_free_remote_port", _release_unread_ports)
-        wrap(thread, "_get_remote_socket", _linger_in_the_background)
-        wrap(own_class(module, "MooncakeConnectorScheduler"), "update_state_after_alloc", _pass_params_on)
-        wrap(own_class(module, "MooncakeConnectorMetadata"), "add_new_req", _allow_missing_params)
-    _scopes.add(scope)
+def _builder(module: str, name: str, seam: str) -> Row:
+    uses = "vllm_config", "vllm.config.parallel:ParallelConfig.decode_context_parallel_size"
+    builder = Target(f"{module}:{name}MetadataBuilder", ~mentions(module, short.QUESTION))
+    return builder.wrap(seam, short.split_with_config, short.PATCH, uses=uses)
 
 
-def _make_puller(worker: ConnectorWorker) -> Puller | None:
-    if worker.kv_recv_thread is None or releases.is_another_connector(worker):
-        return None
-    tasks = flat_thread.FlatTasks if releases.has_flat_thread(worker) else grouped_thread.GroupedTasks
-    return Puller(worker, tasks(worker), _scopes)
+_PLANNER_USES = (
+    *(
+        f"ReqMeta.{name}"
+        for name in (*params.ADDRESS, "remote_dcp_size", "remote_pcp_size", "num_prompt_blocks")
+    ),
+    *map(STEP.seam, ("requests", "reqs_in_batch", "requests_to_send")),
+    *map(WORKER.seam, ("vllm_config", "kv_caches", "kv_recv_thread", "block_size", "use_sparse")),
+    *map(WORKER.seam, ("tp_rank", "tp_size", "dcp_size", "pcp_size", "pcp_rank")),
+    *map(WORKER.seam, ("_prefill_tp_size", "_prefill_pp_size", "_decode_tp_size")),
+    WORKER.seam(
+        "_get_remote_host_info_by_port(base_port, remote_handshake_port, remote_host, remote_engine_id, "
+        "remote_multi_nodes_meta_mapping)"
+    ),
+    THREAD.seam("task_tracker"),
+    "KVCacheTaskTracker.reqs_to_process",
+    "KVCacheTaskTracker.update_done_task_count(request_id)",
+    f"{REQUEST}.kv_transfer_params",
+)
+_FLAT_USES = (
+    *map(
+        WORKER.seam,
+        ("_get_remote_ranks_for_req(req_id, prefill_tp_size)", "block_len", "num_key_value_heads"),
+    ),
+    "add_request(request_id, remote_request_id, local_block_ids, remote_block_ids, remote_engine_id, "
+    "remote_host, remote_handshake_port, offset, tp_num_need_pulls, remote_port_send_num, all_task_done)",
+    "remote_poller",
+    "vllm.config.model:ModelConfig.is_deepseek_mla",
+)
+_GROUPED_USES = (
+    *map(
+        WORKER.seam, ("_get_layer_spec(layer_name)", "_get_attention_group_num_key_value_heads(group_spec)")
+    ),
+    WORKER.seam(
+        "_get_remote_ranks_for_req(req_id, prefill_tp_size, num_key_value_heads, tp_num_need_pulls, use_mla)"
+    ),
+    *map(WORKER.seam, ("kv_cache_config", "_is_hma_required", "kv_group2layeridx", "block_size_scale")),
+    *map(WORKER.seam, ("block_shape_per_addr", "block_len_per_addr", "block_stride_per_addr")),
+    *map(
+        THREAD.seam,
+        ("tp_rank", "is_hma_required", "block_size", "kv_group2layeridx", "block_stride_per_addr"),
+    ),
+    *map(THREAD.seam, ("_get_remote_metadata(remote_host, remote_handshake_port)", "remote_metadata_lock")),
+    *map(THREAD.seam, ("kv_caches_base_addr", "remote_block_size_scale", "remote_block_stride_per_addr")),
+    *(f"ReqMeta.{name}" for name in ReqMeta.__annotations__),
+    *releases.GROUPED_SEAMS,
+    "GroupPull.is_group_transfer_end",
+    "vllm.v1.kv_cache_interface:KVCacheConfig.needs_kv_cache_zeroing",
+)
 
-
-def _start_up(register: Callable[[], None], worker: ConnectorWorker) -> None:
-    register()
-    if puller := state_of(worker, _make_puller):
-        puller.start_up()
-
-
-def _start_load_kv(
-    start: Callable[[StepMetadata], None], worker: ConnectorWorker, metadata: StepMetadata
-) -> None:
-    if not metadata.requests or (puller := state_of(worker, _make_puller)) is None:
-        start(metadata)
-        return
-
-    start(_replace(metadata, requests={}))
-    for request_id, meta in metadata.requests.items():
-        if releases.is_virtual(meta) or not puller.start(request_id, meta):
-            alone = _replace(metadata, requests={request_id: meta}, reqs_in_batch=set(), requests_to_send={})
-            try:
-                _queue_all_or_none(worker.kv_recv_thread, functools.partial(start, alone))
-            except _PLANNING_ERRORS as error:
-                puller.refuse(request_id, meta, f"the stock planner cannot serve its layout: {error!r}")
-
-
-def _queue_all_or_none(thread: ReceivingThread, plan: Callable[[], None]) -> None:
-    """A refused request's blocks are freed at once, so no task of a plan that fails halfway may run."""
-    planned: list[Callable[[], None]] = []
-
-    def hold(add: Callable[..., None], *args: object, **kwargs: object) -> None:
-        planned.append(functools.partial(add, *args, **kwargs))
-
-    with wrap(thread, "add_request", hold):
-        plan()
-    for add in planned:
-        add()
-
-
-def _replace(metadata: Metadata, **changes: object) -> Metadata:
-    """`copy.copy` would take a third as long as planning a short prompt."""
-    other = object.__new__(type(metadata))
-    other.__dict__ = metadata.__dict__ | changes
-    return other
-
-
-def _release_unread_ports(
-    release: Callable[[str, str, object], None],
-    thread: ReceivingThread,
-    request_id: str,
-    remote_host: str,
-    remote_port_send_num: dict[int, object] | None,
-) -> None:
-    """A plan leaves no port unvisited, and stock would keep a note of the request for ever."""
-    ports = (remote_port_send_num or {}).values()
-    if not all(isinstance(port, dict) and port["num"] for port in ports):
-        release(request_id, remote_host, remote_port_send_num)
-
-
-def _linger_in_the_background(get_socket: Callable[[], ZmqSocket], thread: ReceivingThread) -> ZmqSocket:
-    """The end of a socket's context waits until its last message is taken, in one of the thread's 32 workers.
-
-    That is for ever if nobody listens. A prefill server that is merely slow must still get its done signal.
-    """
-    socket = get_socket()
-    if socket.linger != _LINGER_MS:
-        socket.linger = _LINGER_MS
-        end_context = threading.Thread(target=socket.context.term, daemon=True)
-        weakref.finalize(socket, end_context.start).atexit = False
-    return socket
-
-
-def _pass_params_on(
-    admit: Callable[[_RequestWithParams, object, int], None],
-    scheduler: object,
-    request: _RequestWithParams,
-    blocks: object,
-    num_external_tokens: int,
-) -> None:
-    """Stock asserts on incomplete ones, or leaves the request waiting. Only a worker can fail a load."""
-    given = request.kv_transfer_params
-    if given and given.get("do_remote_prefill") and not given.get("do_virtual"):
-        # With no tokens to load and no address, the parameters may be another connector's.
-        ours = num_external_tokens > 0 or all(name in given for name in params.ADDRESS)
-        if ours and not releases.is_another_connector(scheduler):
-            for name in params.REQUIRED:
-                given.setdefault(name, None)
-            given["remote_block_ids"] = given["remote_block_ids"] or [[]]
-    admit(request, blocks, num_external_tokens)
-
-
-@functools.cache
-def _release_on_rejection(module: ModuleType) -> None:
-    """A request that ends before allocation becomes a load of nothing, which releases its prefill server."""
-
-    def finish(
-        inner: Callable[[_RequestWithParams], object],
-        scheduler: _ConnectorScheduler,
-        request: _RequestWithParams,
-    ) -> object:
-        answer, given = inner(request), request.kv_transfer_params
-        is_unread = isinstance(given, dict) and given.get("do_remote_prefill")
-        if given and is_unread and all(name in given for name in params.ADDRESS):
-            scheduler._reqs_need_recv[request.request_id] = (request, *releases.no_blocks(scheduler), 0)
-            given["do_remote_prefill"] = False
-        return answer
-
-    wrap(own_class(module, "MooncakeConnectorScheduler"), "request_finished", finish)
-
-
-def _allow_missing_params(
-    add: Callable[[str, BlockIds, int, dict[str, Any]], None],
-    metadata: StepMetadata,
-    request_id: str,
-    local_block_ids: BlockIds,
-    num_external_tokens: int,
-    kv_transfer_params: dict[str, Any],
-) -> None:
-    """A request that is rejected before allocation comes here with its parameters unchecked."""
-    add(request_id, local_block_ids, num_external_tokens, dict.fromkeys(params.REQUIRED) | kv_transfer_params)
-
-
-ROWS = ()
+ROWS = (
+    # The connector. The gate comes first, since it hides a hand-off that is refused.
+    *gate_rows(
+        CONNECTOR, parameters.gate_of, PARAMETERS, uses=[*map(HALF.seam, ("vllm_config", "block_size"))]
+    ),
+    cut_row(CONNECTOR, HALF, "need_truncate", mamba_prompts.CUT, MAMBA, when=~mamba_prompts.V1_IS_FIXED),
+    *load_failures.rows(CONNECTOR, *MAPPING),
+    MODULE.used(PARAMETERS, uses=["ReqMeta.do_virtual"], when=release(ASCEND, ">=0.35")),
+    # Its scheduler half, and a step's metadata.
+    HALF.wrap(
+        "get_num_new_matched_tokens(request, num_computed_tokens)", flat_thread.note_hit, *MAPPING, when=FLAT
+    ),
+    HALF.wrap("update_state_after_alloc(request, blocks, num_external_tokens)", params.pass_on, *MAPPING),
+    HALF.wrap(
+        "request_finished(request, ...)", rejections.release, *MAPPING, when=releases.FORGETS_REJECTIONS
+    ),
+    HALF.used(*MAPPING, uses=("_reqs_need_recv", "vllm_config")),
+    STEP.wrap(_ADD_LOAD, flat_thread.send_hit, *MAPPING, when=FLAT),
+    STEP.wrap(_ADD_LOAD, params.allow_missing, *MAPPING),
+    # Its worker. The two mapping patches share the planner, each for its scope.
+    WORKER.imported(lambda _: SCOPES.add(Scope.DCP), MAPPING[0]),
+    WORKER.imported(lambda _: SCOPES.add(Scope.NO_DCP), MAPPING[1]),
+    WORKER.wrap("register_kv_caches(kv_caches)", puller.start_up, *MAPPING),
+    WORKER.wrap("start_load_kv(metadata)", puller.start_loads, *MAPPING),
+    WORKER.wrap("_build_kv_group2layeridx()", grouped_thread.name_state_groups, *MAPPING, when=GROUPED),
+    MODULE.used(*MAPPING, uses=_PLANNER_USES),
+    MODULE.used(*MAPPING, uses=_GROUPED_USES, when=GROUPED),
+    *(MODULE.used(*MAPPING, uses=[name], when=builds) for name, builds in releases.PROBED.items()),
+    ascend_timeouts.row(*MAPPING, LEASES),
+    # The worker's threads.
+    *lease_rows(releases.MODULE),
+    THREAD.wrap(
+        "_transfer_kv_cache(req_meta)", flat_thread.report_failure, *MAPPING, uses=_FLAT_USES, when=FLAT
+    ),
+    THREAD.wrap("_transfer_kv_cache_all_groups(req_meta)", grouped_thread.check_rows, *MAPPING, when=GROUPED),
+    THREAD.wrap(
+        "_mark_failed_recv_request(request_id, local_block_ids)", grouped_thread.fail, *MAPPING, when=GROUPED
+    ),
+    THREAD.wrap(_GET_SOCKET, flat_thread.poll_it_alone, *MAPPING, when=FLAT),
+    THREAD.wrap(_GET_SOCKET, done_signals.linger_in_the_background, *MAPPING),
+    THREAD.wrap(
+        "_send_done_signal_to_free_remote_port(request_id, remote_host, remote_port_send_num)",
+        done_signals.release_unread_ports,
+        *MAPPING,
+    ),
+    # The pull connector, which `MooncakeConnectorV2` builds.
+    *gate_rows(PULL, parameters.pull_gate_of, PARAMETERS, uses=[f"{releases.PULL_METADATA}:ReqMeta"]),
+    PULL_HALF.used(PARAMETERS, uses=["_kv_lease_duration"], when=release(ASCEND, ">=0.35")),
+    PULL_HALF.used(PARAMETERS, LEASES, uses=("vllm_config", "_recving_thread")),
+    PULL_HALF.wrap(
+        "request_finished(request, ...)", rejections.release_pull, LEASES, when=releases.PULL_FORGETS
+    ),
+    # The metadata builders.
+    Target(short.SPLIT).wrap(f"{short.QUESTION}(vllm_config)", short.ask_with_config, short.PATCH),
+    Target(short.SPLIT).used(short.PATCH, uses=["split_decodes_and_prefills"]),
+    _builder(short.ATTENTION, "AscendAttentionDCP", "_split_decodes_and_prefills(common_attn_metadata)"),
+    _builder(short.MLA, "AscendMLA", "build(...)"),
+    _builder(short.SFA, "AscendSFADCP", "_build_with_metadata_view(...)"),
+)

@@ -7,8 +7,7 @@ Rule: the decode side plans each transfer from where the data lives (see `layout
 cannot be served ends as a load error, and its prefill server is released.
 """
 
-from kv_patches.connectors.ascend_mooncake import adapter, releases
-from kv_patches.connectors.ascend_mooncake.puller import Scope
+from kv_patches.connectors.ascend_mooncake import releases
 from kv_patches.runtime import ASCEND, Cure, Patch, Side
 from kv_patches.transfer import load_failures
 
@@ -24,9 +23,8 @@ PATCH = Patch(
     tested=ASCEND.tested(),
     not_needed={},
     unsupported=releases.UNSUPPORTED,
-    hooks=adapter.hooks(Scope.DCP),
     needs=load_failures.NEEDS,
-    connector=adapter.CONNECTOR,
+    connector="MooncakeConnectorV1",
     messages=(
         "AssertionError: SFA replicate-K expects remote cp size",
         "AssertionError: D node DCP not support P node block_size",

@@ -5,46 +5,23 @@ Its requests name neither their prefix hit nor the prefill side's block size. It
 reports the load as finished, and after one unanswered message it can wait for ever for the next answer.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from types import ModuleType, SimpleNamespace
-from typing import Any, Protocol, TypedDict, cast
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, cast
 
-from kv_patches.connectors.ascend_mooncake import releases
-from kv_patches.connectors.ascend_mooncake.protocols import (
-    BlockIds,
-    ConnectorWorker,
-    ReceivingThread,
-    ReqMeta,
-    StepMetadata,
-    ZmqSocket,
-)
-from kv_patches.connectors.ascend_mooncake.tasks import RowCopy, TaskContents, TaskMaker
+from kv_patches.connectors.ascend_mooncake.protocols import BlockIds, QueuedTask, ReceivingThread, ReqMeta
+from kv_patches.connectors.ascend_mooncake.tasks import RowCopy, TaskContents, TaskMaker, ThreadNotes
 from kv_patches.dcp import planner
 from kv_patches.dcp.layout import Group, Kind, Pair, Unservable
 from kv_patches.dcp.routes import Part
-from kv_patches.runtime import Hook, members, own_class, wrap
+from kv_patches.engine.protocols import Request
+from kv_patches.runtime import Inner, state_of
 from kv_patches.transfer import load_failures
 
-_SEAMS = (
-    *members(
-        "MooncakeConnectorWorker",
-        "_get_remote_ranks_for_req(req_id, prefill_tp_size)",
-        "block_len",
-        "num_key_value_heads",
-    ),
-    *members(
-        "KVCacheRecvingThread",
-        "add_request(request_id, remote_request_id, local_block_ids, remote_block_ids, remote_engine_id, "
-        "remote_host, remote_handshake_port, offset, tp_num_need_pulls, remote_port_send_num, all_task_done)",
-        "_transfer_kv_cache(req_meta)",
-        "remote_poller",
-    ),
-    "MooncakeConnectorScheduler.get_num_new_matched_tokens(request, num_computed_tokens)",
-    "vllm.config.model:ModelConfig.is_deepseek_mla",
-)
 _HIT = "num_computed_tokens"
 """Where later releases keep the prefix hit, in the parameters and in `ReqMeta`."""
+_ADDRESS = ("remote_request_id", "remote_engine_id", "remote_host", "remote_handshake_port")
+_SAME_ARGUMENTS = ("request_id", *_ADDRESS, "remote_port_send_num", "all_task_done")
 
 
 class _FlatRows(list[int]):
@@ -53,23 +30,9 @@ class _FlatRows(list[int]):
     new_blocks: BlockIds
 
 
-class _FlatTask(TypedDict):
-    request_id: str
-    local_block_ids: Sequence[int]
-    all_task_done: bool
-
-
-class _MatchedRequest(Protocol):
-    kv_transfer_params: dict[str, Any] | None
-
-
 class FlatTasks(TaskMaker):
-    def __init__(self, worker: ConnectorWorker) -> None:
-        super().__init__(worker)
-        wrap(worker.kv_recv_thread, "_transfer_kv_cache", self._read)
-
     def read_caches(self) -> None:
-        worker = self._worker
+        worker = state_of(self._worker.kv_recv_thread, ThreadNotes).worker = self._worker
         # A draft model's layers come last. Their KV does not decide an answer, so stock may serve them.
         layers = list(worker.kv_caches.items())[
             : worker.vllm_config.model_config.hf_text_config.num_hidden_layers
@@ -124,36 +87,32 @@ class FlatTasks(TaskMaker):
         rows = _FlatRows(destination[0])
         rows.new_blocks = destination.new_blocks
         self._worker.kv_recv_thread.add_request(
-            request_id=task["request_id"],
-            remote_request_id=task["remote_request_id"],
+            **{name: task.get(name) for name in _SAME_ARGUMENTS},
             local_block_ids=rows,
             remote_block_ids=task["remote_block_ids"][0],
-            remote_engine_id=task["remote_engine_id"],
-            remote_host=task["remote_host"],
-            remote_handshake_port=task["remote_handshake_port"],
             offset=offset,
             tp_num_need_pulls=count,
-            remote_port_send_num=task.get("remote_port_send_num"),
-            all_task_done=task["all_task_done"],
         )
 
-    def _read(self, read: Callable[[_FlatTask], None], req_meta: _FlatTask) -> None:
-        rows = req_meta["local_block_ids"]
-        blocks = rows.new_blocks if isinstance(rows, _FlatRows) else (rows,)
-        try:
-            read(req_meta)
-        except Exception:
-            load_failures.report(self._worker, req_meta["request_id"], blocks)
-            raise
-        if req_meta["all_task_done"] and not rows and blocks:
-            # Some release candidates report a load only if its last task has blocks.
-            req_meta["local_block_ids"] = blocks[0]
+
+def report_failure(read: Inner[None], thread: ReceivingThread, req_meta: QueuedTask) -> None:
+    rows = req_meta["local_block_ids"]
+    blocks = rows.new_blocks if isinstance(rows, _FlatRows) else (rows,)
+    try:
+        read(req_meta)
+    except Exception:
+        if worker := state_of(thread, ThreadNotes).worker:
+            load_failures.report(worker, req_meta["request_id"], blocks)
+        raise
+    if req_meta["all_task_done"] and not rows and blocks:
+        # Some release candidates report a load only if its last task has blocks.
+        req_meta["local_block_ids"] = blocks[0]
 
 
-def _note_hit(
-    match: Callable[[_MatchedRequest, int], object],
+def note_hit(
+    match: Inner[object],
     scheduler: object,
-    request: _MatchedRequest,
+    request: Request,
     num_computed_tokens: int,
 ) -> object:
     offer = match(request, num_computed_tokens)
@@ -162,9 +121,9 @@ def _note_hit(
     return offer
 
 
-def _send_hit(
-    add: Callable[[str, Sequence[int], int, dict[str, Any]], None],
-    metadata: StepMetadata,
+def send_hit(
+    add: Inner[None],
+    metadata: Any,
     request_id: str,
     local_block_ids: Sequence[int],
     num_external_tokens: int,
@@ -175,7 +134,7 @@ def _send_hit(
         vars(metadata.requests[request_id])[_HIT] = kv_transfer_params.get(_HIT)
 
 
-def _poll_it_alone(get_socket: Callable[[], ZmqSocket], thread: ReceivingThread) -> ZmqSocket:
+def poll_it_alone(get_socket: Inner[object], thread: ReceivingThread) -> object:
     """The thread takes any event on its poller for an answer, and never takes a closed socket off it."""
     import zmq
 
@@ -183,13 +142,3 @@ def _poll_it_alone(get_socket: Callable[[], ZmqSocket], thread: ReceivingThread)
     thread.remote_poller = zmq.Poller()
     thread.remote_poller.register(socket, zmq.POLLIN)
     return socket
-
-
-@functools.cache
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "MooncakeConnectorScheduler"), "get_num_new_matched_tokens", _note_hit)
-    wrap(own_class(module, "MooncakeConnectorMetadata"), "add_new_req", _send_hit)
-    wrap(own_class(module, "KVCacheRecvingThread"), "_get_remote_socket", _poll_it_alone)
-
-
-HOOK = Hook(releases.MODULE, _apply, _SEAMS, when=releases.HAS_FLAT_THREAD)

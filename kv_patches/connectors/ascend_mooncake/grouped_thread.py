@@ -1,9 +1,6 @@
 """The receiving thread from vllm-ascend 0.23: a task has rows for each cache group, and tasks run at once."""
 
-import functools
 import importlib
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from kv_patches.connectors.ascend_mooncake import groups, releases
@@ -12,7 +9,6 @@ from kv_patches.connectors.ascend_mooncake.protocols import (
     ConnectorWorker,
     QueuedTask,
     ReceivingThread,
-    ReqMeta,
     TransferGroups,
 )
 from kv_patches.connectors.ascend_mooncake.tasks import (
@@ -21,56 +17,21 @@ from kv_patches.connectors.ascend_mooncake.tasks import (
     RowCopy,
     TaskContents,
     TaskMaker,
+    ThreadNotes,
 )
 from kv_patches.dcp import planner
 from kv_patches.dcp.layout import Kind, Pair, Unservable
 from kv_patches.dcp.routes import Part
-from kv_patches.runtime import Hook, members, own_class, wrap
+from kv_patches.runtime import Inner, state_of
 from kv_patches.transfer import load_failures
 from kv_patches.transfer.refusals import REFUSED
-
-_SEAMS = (
-    *members(
-        "MooncakeConnectorWorker",
-        "_build_kv_group2layeridx()",
-        "_get_layer_spec(layer_name)",
-        "_get_attention_group_num_key_value_heads(group_spec)",
-        "_get_remote_ranks_for_req(req_id, prefill_tp_size, num_key_value_heads, tp_num_need_pulls, use_mla)",
-        "kv_cache_config",
-        "_is_hma_required",
-        "kv_group2layeridx",
-        "block_size_scale",
-        "block_shape_per_addr",
-        "block_len_per_addr",
-        "block_stride_per_addr",
-    ),
-    *members(
-        "KVCacheRecvingThread",
-        "_transfer_kv_cache_all_groups(req_meta)",
-        "_mark_failed_recv_request(request_id, local_block_ids)",
-        "_get_remote_metadata(remote_host, remote_handshake_port)",
-        "tp_rank",
-        "is_hma_required",
-        "block_size",
-        "kv_group2layeridx",
-        "block_stride_per_addr",
-        "remote_metadata_lock",
-        "kv_caches_base_addr",
-        "remote_block_size_scale",
-        "remote_block_stride_per_addr",
-    ),
-    *releases.GROUPED_SEAMS,
-    "vllm.v1.kv_cache_interface:KVCacheConfig.needs_kv_cache_zeroing",
-    *members("ReqMeta", *ReqMeta.__annotations__),
-    "GroupPull.is_group_transfer_end",
-)
 
 
 class GroupedTasks(TaskMaker):
     def __init__(self, worker: ConnectorWorker) -> None:
         super().__init__(worker)
-        self._module = importlib.import_module(releases.MODULE)
-        self._slot_for_each_group = releases.has_slot_for_each_group(self._module, worker)
+        self._group_pull = importlib.import_module(releases.MODULE).GroupPull
+        self._slot_for_each_group = releases.has_slot_for_each_group(worker)
         self._joins_heads_last = releases.joins_heads_last(worker.kv_recv_thread)
         self._indexer_host: int | None = None
         """The transfer group whose layers have the indexer among their own tensors."""
@@ -83,7 +44,7 @@ class GroupedTasks(TaskMaker):
         shapes = {(group.table, group.kernel_size) for group in found}
         if not self._slot_for_each_group and len(shapes) > len(dict(shapes)):
             raise groups.UnknownCache("a cache group with two kernel block sizes")
-        if worker.use_sparse and releases.indexer_is_in_attention_layers(self._module):
+        if worker.use_sparse and releases.indexer_is_in_attention_layers():
             self._indexer_host, indexer = groups.indexer_in_attention_layers(worker, found)
             found += (indexer,)
             self._read_indexer_apart()
@@ -107,7 +68,7 @@ class GroupedTasks(TaskMaker):
             thread.block_size_scale[layer][tensor] = 2
         if not thread.enable_sfa_dcp_replicated_indexer:
             thread.enable_sfa_dcp_replicated_indexer = True
-            wrap(thread, "_transfer_kv_cache_all_groups", _read_indexer_with_attention)
+            state_of(thread, ThreadNotes).splits_indexer = True
 
     def check_pair(self, pair: Pair) -> None:
         pair.check()
@@ -137,7 +98,7 @@ class GroupedTasks(TaskMaker):
             copies.setdefault(slot, RowCopy(slot, (index, shard), group.table, series))
             # The thread puts a block's heads in order once, for the pull that is marked as the last.
             is_last = offset == count - 1
-            pulls[transfer_group] = self._module.GroupPull(transfer_group, offset, count, stage, is_last)
+            pulls[transfer_group] = self._group_pull(transfer_group, offset, count, stage, is_last)
         return TaskContents(list(copies.values()), list(pulls.values()))
 
     def queue(self, task: dict[str, Any]) -> None:
@@ -146,15 +107,7 @@ class GroupedTasks(TaskMaker):
         self._worker.kv_recv_thread.add_request(**task)
 
 
-def _read_indexer_with_attention(read: Callable[[QueuedTask], None], req_meta: QueuedTask) -> None:
-    """The stock planner's tasks, on a server without DCP, count on that."""
-    if not isinstance(req_meta["local_block_ids"], DestinationRows):
-        req_meta["local_block_ids_replicate_k"] = req_meta["local_block_ids"]
-        req_meta["remote_block_ids_replicate_k"] = req_meta["remote_block_ids"]
-    read(req_meta)
-
-
-def _name_state_groups(describe: Callable[[], TransferGroups], worker: ConnectorWorker) -> TransferGroups:
+def name_state_groups(describe: Inner[TransferGroups], worker: ConnectorWorker) -> TransferGroups:
     """0.35 hands its connector a subclass of MambaSpec, which the connector then looks for by name."""
     groups = describe()
     for described, _ in () if releases.is_another_connector(worker) else groups.values():
@@ -163,7 +116,7 @@ def _name_state_groups(describe: Callable[[], TransferGroups], worker: Connector
     return groups
 
 
-def _check_rows(read: Callable[[QueuedTask], None], thread: ReceivingThread, req_meta: QueuedTask) -> None:
+def check_rows(read: Inner[None], thread: ReceivingThread, req_meta: QueuedTask) -> None:
     rows = req_meta["local_block_ids"]
     if isinstance(rows, DestinationRows) and any(rows):
         try:
@@ -172,17 +125,19 @@ def _check_rows(read: Callable[[QueuedTask], None], thread: ReceivingThread, req
             if thread.tp_rank == 0 and not req_meta.get("shard_idx"):
                 REFUSED.record("%s", reason)
             raise
+    elif not isinstance(rows, DestinationRows) and state_of(thread, ThreadNotes).splits_indexer:
+        # The stock planner, on a server without DCP, counts on the indexer's being read with attention.
+        req_meta["local_block_ids_replicate_k"] = rows
+        req_meta["remote_block_ids_replicate_k"] = req_meta["remote_block_ids"]
     read(req_meta)
 
 
-def _fail_the_requests_blocks(
-    fail: Callable[[str, BlockIds], None], thread: ReceivingThread, request_id: str, local_block_ids: BlockIds
-) -> None:
+def fail(inner: Inner[None], thread: ReceivingThread, request_id: str, local_block_ids: BlockIds) -> None:
     """Stock reports the task's first list of rows, which can be empty or name another request's blocks."""
     if isinstance(local_block_ids, DestinationRows):
         blocks = {block for table in local_block_ids.new_blocks for block in table}
         local_block_ids = (sorted(blocks - {load_failures.NULL_BLOCK}),)
-    fail(request_id, local_block_ids)
+    inner(request_id, local_block_ids)
 
 
 def _check_prefill_rows(thread: ReceivingThread, task: QueuedTask, pair: Pair) -> None:
@@ -212,14 +167,3 @@ def _check_prefill_rows(thread: ReceivingThread, task: QueuedTask, pair: Pair) -
                 f"{group.kind.value} in {scales[layer][0]} kernel blocks, where the decode side's kernel "
                 f"block size ({group.kernel_size}) needs {expected}"
             )
-
-
-@functools.cache
-def _apply(module: ModuleType) -> None:
-    thread = own_class(module, "KVCacheRecvingThread")
-    wrap(own_class(module, "MooncakeConnectorWorker"), "_build_kv_group2layeridx", _name_state_groups)
-    wrap(thread, "_transfer_kv_cache_all_groups", _check_rows)
-    wrap(thread, "_mark_failed_recv_request", _fail_the_requests_blocks)
-
-
-HOOK = Hook(releases.MODULE, _apply, _SEAMS, when=~releases.HAS_FLAT_THREAD)

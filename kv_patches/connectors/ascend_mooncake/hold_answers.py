@@ -13,28 +13,16 @@ import threading
 import time
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from kv_patches.runtime import Forwarder, members, own_class, state_of, wrap
+from kv_patches.connectors.ascend_mooncake.protocols import AnsweringThread, TaskTracker
+from kv_patches.runtime import Forwarder, Inner, state_of
 
 HANDSHAKE = b"get_meta_msg"
 IS_HELD, KEEP, LET_GO = "kv-patches: is it held?", "kv-patches: keep it", "kv-patches: let it go"
 KEEP_S = 60.0
 """Twice Mooncake's timeout for a read."""
 REMEMBERED = 4096
-
-
-class _RequestTracker(Protocol):
-    reqs_to_process: set[str]
-    finished_requests: set[str]
-    done_task_lock: threading.Lock
-
-
-class _AnsweringThread(Protocol):
-    metadata: Any
-    task_tracker: _RequestTracker
 
 
 class HoldAnswer(NamedTuple):
@@ -57,7 +45,7 @@ def _left_to_others(tracker: object) -> OrderedDict[str, bool]:
 class _Promises:
     """The requests that one rank keeps for a read, whoever releases them and whenever they expire."""
 
-    def __init__(self, tracker: _RequestTracker) -> None:
+    def __init__(self, tracker: TaskTracker) -> None:
         self._tracker, self._lock = tracker, threading.Lock()
         self._until: dict[tuple[str, str], float] = {}
 
@@ -73,7 +61,7 @@ class _Promises:
         with self._lock:
             return self._until.pop((request_id, token), None) is not None
 
-    def report(self, take_finished: Callable[[], set[str]]) -> set[str]:
+    def report(self, take_finished: Inner[set[str]]) -> set[str]:
         with self._lock:
             finished = take_finished()
             if self._until:
@@ -89,7 +77,7 @@ class _Promises:
 class _AnsweringSocket(Forwarder):
     """Stands for a prefill rank's socket, and keeps the questions from the stock loop."""
 
-    def __init__(self, thread: _AnsweringThread, socket: Any) -> None:
+    def __init__(self, thread: AnsweringThread, socket: Any) -> None:
         super().__init__(socket)
         self._thread, self._socket = thread, socket
         self._promises = state_of(thread.task_tracker, _Promises)
@@ -139,15 +127,15 @@ class _AnsweringSocket(Forwarder):
             self._readers.popitem(last=False)
 
 
-def _listen(inner: Callable[[object], None], thread: _AnsweringThread, sock: object) -> None:
+def listen(inner: Inner[None], thread: AnsweringThread, sock: object) -> None:
     inner(_AnsweringSocket(thread, sock))
 
 
-def _report(inner: Callable[[], set[str]], thread: _AnsweringThread) -> set[str]:
+def report(inner: Inner[set[str]], thread: AnsweringThread) -> set[str]:
     return state_of(thread.task_tracker, _Promises).report(inner)
 
 
-def _leave_to_others(inner: Callable[[str], None], tracker: object, request_id: str) -> None:
+def leave_to_others(inner: Inner[None], tracker: object, request_id: str) -> None:
     left = state_of(tracker, _left_to_others)
     left[request_id] = True
     if len(left) > REMEMBERED:
@@ -155,35 +143,5 @@ def _leave_to_others(inner: Callable[[str], None], tracker: object, request_id: 
     inner(request_id)
 
 
-def apply(module: ModuleType) -> None:
-    def hold_from_now(
-        inner: Callable[[str, float], None], thread: object, request_id: str, delay_start_time: float
-    ) -> None:
-        inner(request_id, module.time.time())
-
-    wrap(own_class(module, "KVCacheSendingThread"), "run_busy_loop", _listen)
-    wrap(own_class(module, "KVCacheSendingThread"), "get_and_clear_finished_requests", _report)
-    wrap(own_class(module, "KVCacheSendingThread"), "add_delayed_request", hold_from_now)
-    wrap(own_class(module, "KVCacheTaskTracker"), "add_not_transfer_request", _leave_to_others)
-
-
-SEAMS = (
-    *members(
-        "KVCacheSendingThread",
-        "run_busy_loop(sock)",
-        "get_and_clear_finished_requests()",
-        "add_delayed_request(request_id, delay_start_time)",
-        "metadata",
-        "task_tracker",
-    ),
-    *members(
-        "KVCacheTaskTracker",
-        "reqs_to_process",
-        "finished_requests",
-        "done_task_lock",
-        "add_not_transfer_request(request_id)",
-    ),
-    *members("MooncakeAgentMetadata", "te_rpc_port", "kv_caches_base_addr"),
-    "GET_META_MSG",
-    "time",
-)
+def hold_from_now(inner: Inner[None], thread: object, request_id: str, delay_start_time: float) -> None:
+    inner(request_id, time.time())

@@ -21,35 +21,18 @@ Rules:
 """
 
 import contextlib
-import functools
 import math
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any, Protocol, TypedDict
+from typing import Any
 
-from kv_patches.connectors.ascend_mooncake import hold_answers, rejections
+from kv_patches.connectors.ascend_mooncake import hold_answers, releases
 from kv_patches.connectors.ascend_mooncake.hold_answers import IS_HELD, KEEP, LET_GO, HoldAnswer, memory_of
-from kv_patches.runtime import (
-    ASCEND,
-    Forwarder,
-    Hook,
-    Intervention,
-    Message,
-    Patch,
-    Side,
-    Sign,
-    defines,
-    members,
-    own_class,
-    release,
-    wrap,
-)
-from kv_patches.runtime.signs import ALWAYS
-from kv_patches.transfer import ascend_timeouts, load_failures
+from kv_patches.connectors.ascend_mooncake.protocols import QueuedTask, ReceivingThread
+from kv_patches.runtime import ASCEND, Forwarder, Inner, Intervention, Message, Patch, Side
+from kv_patches.transfer import load_failures
 
 ANSWER_S = 10.0
 PROMPT_S = 1.0
@@ -58,31 +41,11 @@ SILENCE_S = 5.0
 """No server restarts in less."""
 NOT_HELD = Intervention("reads_of_freed_kv", "Reads that failed because the prefill rank had freed their KV")
 
-_FOLDER = "vllm_ascend.distributed.kv_transfer.kv_p2p"
-_V1, _HYBRID = f"{_FOLDER}.mooncake_connector", f"{_FOLDER}.mooncake_hybrid_connector"
-_HAS_HYBRID = defines(_HYBRID) | release(ASCEND, ">=0.20")
 _FIRST_READ = threading.Lock()
 
 
-class _ReadingThread(Protocol):
-    engine: Any
-    local_engine_id: str
-    kv_caches_base_addr: dict[str, dict[int, object]]
-    remote_te_port: dict[str, dict[int, int]]
-
-
-class _ReadTask(TypedDict):
-    request_id: str
-    local_block_ids: Sequence[object]
-    remote_request_id: str
-    remote_engine_id: str
-    remote_host: str
-    remote_handshake_port: int
-    remote_port_send_num: dict[int, object] | None
-
-
 class _RunningTask(threading.local):
-    task: _ReadTask | None = None
+    task: QueuedTask | None = None
     promise: HoldAnswer | None = None
     kept_until = 0.0
 
@@ -100,15 +63,15 @@ class _PrefillRank:
 class HoldChecks(Forwarder):
     """Takes the place of one decode rank's transfer engine, so that a failed check is a failed read."""
 
-    def __init__(self, thread: _ReadingThread) -> None:
+    def __init__(self, thread: ReceivingThread) -> None:
         super().__init__(thread.engine)
         self._thread, self._engine, self._running = thread, thread.engine, _RunningTask()
         self._ranks: dict[tuple[str, int], _PrefillRank] = {}
 
-    def _rank_of(self, task: _ReadTask) -> _PrefillRank:
+    def _rank_of(self, task: QueuedTask) -> _PrefillRank:
         return self._ranks.setdefault((task["remote_host"], task["remote_handshake_port"]), _PrefillRank())
 
-    def run(self, handle: Callable[[_ReadTask], None], req_meta: _ReadTask) -> None:
+    def run(self, handle: Inner[None], req_meta: QueuedTask) -> None:
         running, rank = self._running, self._rank_of(req_meta)
         token, asked_at = uuid.uuid4().hex, time.monotonic()
         promise = self._ask_to_keep(req_meta, token) if any(req_meta["local_block_ids"]) else None
@@ -123,7 +86,7 @@ class HoldChecks(Forwarder):
                 with contextlib.suppress(ConnectionError):
                     self.ask(req_meta, PROMPT_S, LET_GO, token)
 
-    def _ask_to_keep(self, task: _ReadTask, token: str) -> HoldAnswer | None:
+    def _ask_to_keep(self, task: QueuedTask, token: str) -> HoldAnswer | None:
         rank = self._rank_of(task)
         if not rank.promises and time.monotonic() < rank.heard_at + SILENCE_S:
             return None
@@ -137,7 +100,7 @@ class HoldChecks(Forwarder):
             rank.answers = self.ask({**task, "remote_request_id": ""}, PROMPT_S, IS_HELD) is not None
         return None
 
-    def _ask_after_read(self, task: _ReadTask) -> HoldAnswer | None:
+    def _ask_after_read(self, task: QueuedTask) -> HoldAnswer | None:
         """Asks whether the request is still held. Silence is an error only if the rank has ever answered."""
         rank = self._rank_of(task)
         try:
@@ -159,7 +122,7 @@ class HoldChecks(Forwarder):
             raise RuntimeError("kv-patches: the prefill server had freed this request's KV, or has restarted")
         return result
 
-    def _knows_memory(self, task: _ReadTask, memory: int) -> bool:
+    def _knows_memory(self, task: QueuedTask, memory: int) -> bool:
         """Forgets a handshake that is out of date."""
         engine_id, port = task["remote_engine_id"], task["remote_handshake_port"]
         addresses = self._thread.kv_caches_base_addr.get(engine_id, {})
@@ -170,7 +133,7 @@ class HoldChecks(Forwarder):
         del addresses[port]
         return False
 
-    def ask(self, task: _ReadTask, seconds: float, kind: str, *token: str) -> HoldAnswer | None:
+    def ask(self, task: QueuedTask, seconds: float, kind: str, *token: str) -> HoldAnswer | None:
         """Asks the task's prefill rank a question. Returns None if that rank does not know the question."""
         import msgspec
 
@@ -185,7 +148,7 @@ class HoldChecks(Forwarder):
         self._knows_memory(task, memory_of(answer["te_rpc_port"], answer["kv_caches_base_addr"]))
         return None
 
-    def _exchange(self, task: _ReadTask, question: bytes, seconds: float) -> bytes:
+    def _exchange(self, task: QueuedTask, question: bytes, seconds: float) -> bytes:
         """A NAT or a firewall may have forgotten the old connection, so a new one asks beside it."""
         import zmq
         from vllm.utils.network_utils import make_zmq_path, make_zmq_socket
@@ -211,41 +174,14 @@ class HoldChecks(Forwarder):
         raise ConnectionError(f"kv-patches: {path} has not said in {seconds:.0f} s whether it holds the KV")
 
 
-def _handle(
-    stock_class: type, inner: Callable[[_ReadTask], None], thread: _ReadingThread, req_meta: _ReadTask
-) -> None:
-    # The connectors that vllm-ascend derives from these read from other memory.
-    subclasses = type(thread).__mro__[: type(thread).__mro__.index(stock_class)]
-    if any(cls.__module__.startswith("vllm_ascend.") for cls in subclasses):
+def check_holds(inner: Inner[None], thread: ReceivingThread, req_meta: QueuedTask) -> None:
+    if releases.is_another_connector(thread):
         return inner(req_meta)
     # After a device fault, vllm-ascend 0.35 gives the thread a new engine, and the old one must close.
     with _FIRST_READ:
         if not isinstance(checks := thread.engine, HoldChecks):
             checks = thread.engine = HoldChecks(thread)
     return checks.run(inner, req_meta)
-
-
-def _apply(module: ModuleType) -> None:
-    reading = own_class(module, "KVCacheRecvingThread")
-    wrap(reading, "_handle_request", functools.partial(_handle, reading))
-    hold_answers.apply(module)
-
-
-def _hook(module: str, when: Sign = ALWAYS) -> Hook:
-    seams = (
-        *members(
-            "KVCacheRecvingThread",
-            "_handle_request(req_meta)",
-            "engine",
-            "local_engine_id",
-            "kv_caches_base_addr",
-            "remote_te_port",
-        ),
-        *hold_answers.SEAMS,
-        "vllm.utils.network_utils:make_zmq_path(scheme, host, port)",
-        "vllm.utils.network_utils:make_zmq_socket(ctx, path, socket_type, bind, identity, linger, ...)",
-    )
-    return Hook(module, _apply, seams, when)
 
 
 PATCH = Patch(
@@ -256,13 +192,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=ASCEND.tested(),
     not_needed={},
-    hooks=(
-        _hook(_V1),
-        _hook(_HYBRID, when=_HAS_HYBRID),
-        rejections.hybrid_hook(_HYBRID, when=_HAS_HYBRID),
-        rejections.PULL_HOOK,
-        ascend_timeouts.HOOK,
-    ),
     needs=(*load_failures.NEEDS, "worker.ascend-hybrid-failures"),
     connector="MooncakeConnectorV1",
     other_connectors=("MooncakeHybridConnector",),

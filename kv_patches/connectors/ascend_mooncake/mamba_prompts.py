@@ -1,17 +1,18 @@
 """The rule of `transfer/mamba_prompts.py`, for vllm-ascend's Mooncake connectors."""
 
-from kv_patches.connectors.ascend_hybrid.failures import MODULE as HYBRID
-from kv_patches.connectors.ascend_layerwise.signals import MODULE as LAYERWISE
-from kv_patches.connectors.ascend_mooncake.releases import MODULE
-from kv_patches.runtime import ASCEND, Patch, Side, defines, release
+from kv_patches.connectors.ascend_mooncake.releases import HYBRID, LAYERWISE, MODULE
+from kv_patches.runtime import ASCEND, Patch, Side, Target, defines, release
 from kv_patches.transfer import mamba_prompts
 
-_CUT = "_truncate_request_for_prefill"
-_V1_IS_FIXED, _HYBRID_IS_FIXED = (mamba_prompts.cuts_on_arrival(each, _CUT) for each in (MODULE, HYBRID))
-_LAYERWISE_NAME, _LAYERWISE_CUT = "MooncakeLayerwiseConnector", "_truncate_request_for_hybrid_prefill"
-_LAYERWISE_CUTS_LATE = (
-    defines(f"{LAYERWISE}:{_LAYERWISE_NAME}Scheduler.{_LAYERWISE_CUT}") | release(ASCEND, ">=0.23")
-) & ~mamba_prompts.cuts_on_arrival(LAYERWISE, _LAYERWISE_CUT, _LAYERWISE_NAME)
+CUT = "_truncate_request_for_prefill"
+LAYERWISE_CUT = "_truncate_request_for_hybrid_prefill"
+V1_IS_FIXED, HYBRID_IS_FIXED = (
+    mamba_prompts.is_cut_on_arrival(Target(f"{each}:MooncakeConnectorScheduler"), CUT)
+    for each in (MODULE, HYBRID)
+)
+_LAYERWISE = Target(f"{LAYERWISE}:MooncakeLayerwiseConnectorScheduler")
+_LAYERWISE_CUTS = defines(_LAYERWISE.seam(LAYERWISE_CUT)) | release(ASCEND, ">=0.23")
+LAYERWISE_CUTS_LATE = _LAYERWISE_CUTS & ~mamba_prompts.is_cut_on_arrival(_LAYERWISE, LAYERWISE_CUT)
 
 PATCH = Patch(
     name="worker.ascend-mamba-prompts",
@@ -22,15 +23,10 @@ PATCH = Patch(
     tested=ASCEND.tested(">=0.22"),
     not_needed={
         "its connectors cut no prompt": ~defines(HYBRID) & release(ASCEND, ">=0.18,<0.20"),
-        "its connectors cut the prompt on arrival": _V1_IS_FIXED & _HYBRID_IS_FIXED & ~_LAYERWISE_CUTS_LATE,
+        "its connectors cut the prompt on arrival": V1_IS_FIXED & HYBRID_IS_FIXED & ~LAYERWISE_CUTS_LATE,
     },
-    hooks=(
-        mamba_prompts.hook(MODULE, "need_truncate", _CUT, when=~_V1_IS_FIXED),
-        mamba_prompts.hook(HYBRID, "need_truncate", _CUT, when=~_HYBRID_IS_FIXED),
-        mamba_prompts.hook(LAYERWISE, "need_truncate", _LAYERWISE_CUT, _LAYERWISE_CUTS_LATE, _LAYERWISE_NAME),
-    ),
     connector="MooncakeConnectorV1",
-    other_connectors=("MooncakeHybridConnector", _LAYERWISE_NAME),
+    other_connectors=("MooncakeHybridConnector", "MooncakeLayerwiseConnector"),
     messages=mamba_prompts.MESSAGES,
     cause=mamba_prompts.CAUSE,
     side=Side.PREFILL,

@@ -1,88 +1,71 @@
 """Reads what a request says about its prefill server. A client can put anything there."""
 
-import contextlib
 import operator
-import reprlib
-from array import array
 from typing import Any
 
+from kv_patches.connectors.ascend_mooncake import releases
 from kv_patches.connectors.ascend_mooncake.protocols import ReqMeta
 from kv_patches.dcp.layout import MAX_STAGE_RANKS, Layout, Unservable
-
-ADDRESS = ("remote_host", "remote_port", "remote_request_id")
-REQUIRED = (*ADDRESS, "remote_engine_id", "remote_block_ids")
-MAX_PORT = 65535
-_LISTS = (list, tuple)
-
-Nodes = dict[int, tuple[str, str]]
-"""The host and engine id behind each handshake port."""
+from kv_patches.engine.protocols import Request
+from kv_patches.runtime import Inner
+from kv_patches.transfer.handoff import fields, fingerprint
+from kv_patches.transfer.handoff.check import BLOCKS
+from kv_patches.transfer.handoff.fields import COUNT, MAX_PORT, PORT, RANKS, TEXT, omissible, optional
 
 
-of_server = operator.attrgetter(
-    "remote_host",
-    "remote_port",
-    "remote_engine_id",
-    "remote_ptp_size",
-    "remote_dcp_size",
-    "remote_pcp_size",
-    "remote_block_size",
-)
+def _is_node(entry: object) -> bool:
+    named = {"host": omissible(TEXT), "engine_id": omissible(TEXT), "handshake_port": omissible(PORT)}
+    return isinstance(entry, dict) and not fields.malformed(entry, named)
+
+
+NODES = "remote_multi_nodes_meta_mapping"
+ADDRESS = {"remote_host": TEXT, "remote_port": PORT, "remote_request_id": TEXT}
+REQUIRED = {**ADDRESS, "remote_engine_id": TEXT, BLOCKS: fields.BLOCK_IDS}
+FIELDS = {
+    **REQUIRED,
+    "remote_ptp_size": optional(RANKS),
+    "remote_dcp_size": omissible(RANKS),
+    "remote_pcp_size": omissible(RANKS),
+    "remote_block_size": optional(fields.whole_number(0, 1 << 24)),
+    "num_prompt_blocks": omissible(COUNT),
+    NODES: optional(fields.map_of("a host, an engine_id and a handshake_port for each rank", _is_node)),
+    "remote_group_page_tokens": optional(fields.list_of(COUNT)),
+    "remote_group_first_pages": optional(fields.list_of(COUNT)),
+    fingerprint.FIELD: fingerprint.TYPE,
+}
+"""The scheduler's gate checks them all. Without `worker.ascend-parameters`, only a worker's checks run."""
+_SIZES = ("remote_ptp_size", "remote_dcp_size", "remote_pcp_size", "remote_block_size")
+_OF_SERVER = ("remote_host", "remote_port", "remote_engine_id", *_SIZES)
+of_server = operator.attrgetter(*_OF_SERVER)
 """The parameters that are the same for every request from one prefill server."""
+
+
+def require(name: str, value: object, kind: fields.FieldType | None = None) -> None:
+    if not (kind := kind or FIELDS[name]).accepts(value):
+        raise Unservable(fields.complaint(name, value, kind.description))
 
 
 def prefill_layout(configured: Layout, *server: Any) -> Layout:
     """Raises `Unservable` if anything `of_server` is malformed. `configured` supplies what may be omitted."""
-    host, port, engine_id, tp, dcp, pcp, block_size = server
-    if type(host) is not str or not host:
-        raise malformed("remote_host", host, "a host name or address")
-    if type(engine_id) is not str:
-        raise malformed("remote_engine_id", engine_id, "a string")
-    tp, block_size = configured.tp if tp is None else tp, block_size or configured.block_size
-    for name, value, limit in (
-        ("remote_ptp_size", tp, MAX_STAGE_RANKS),
-        ("remote_dcp_size", dcp, MAX_STAGE_RANKS),
-        ("remote_pcp_size", pcp, MAX_STAGE_RANKS),
-        ("remote_block_size", block_size, 1 << 24),
-        ("remote_port", port, MAX_PORT),
-    ):
-        if type(value) is not int or not 0 < value <= limit:
-            raise malformed(name, value, f"a whole number from 1 to {limit}")
-    if port + tp * pcp * configured.pp - 1 > MAX_PORT:
-        raise malformed("remote_port", port, "low enough to leave a port for each rank")
-    return Layout(tp, dcp, configured.pp, pcp, block_size)
+    for name, value in zip(_OF_SERVER, server, strict=True):
+        require(name, value)
+    _, port, _, tp, dcp, pcp, block_size = server
+    layout = Layout(tp or configured.tp, dcp, configured.pp, pcp, block_size or configured.block_size)
+    require("remote_port", port, fields.whole_number(1, MAX_PORT + 1 - layout.size))
+    return layout
 
 
-def check_block_ids(tables: object) -> None:
-    try:
-        if not isinstance(tables, _LISTS) or not any(tables):
-            raise TypeError
-        for table in tables:
-            if not isinstance(table, _LISTS):
-                raise TypeError
-            # Checks a million tokens' ids at the speed of C.
-            array("I", table)
-    except (TypeError, OverflowError):
-        raise malformed("remote_block_ids", tables, "a list of block ids for each cache group") from None
-
-
-def nodes(meta: ReqMeta) -> Nodes:
-    """Where the ranks of a prefill server on several nodes are, as far as it names their ports."""
-    mapping = meta.remote_multi_nodes_meta_mapping
-    if not mapping:
-        return {}
-    found = {}
-    try:
-        for entry in mapping.values():
-            host = entry.get("host", meta.remote_host)
-            engine_id = entry.get("engine_id", meta.remote_engine_id)
-            if type(host) is not str or type(engine_id) is not str:
-                raise TypeError
-            if "handshake_port" in entry:
-                found[int(entry["handshake_port"])] = host, engine_id
-    except (AttributeError, TypeError, ValueError, OverflowError):
-        expected = "a host, an engine_id and a handshake_port for each rank"
-        raise malformed("remote_multi_nodes_meta_mapping", mapping, expected) from None
-    return found
+def nodes(meta: ReqMeta) -> dict[int, tuple[str, str]]:
+    """The host and engine id behind each handshake port that a prefill server on several nodes names."""
+    require(NODES, mapping := meta.remote_multi_nodes_meta_mapping or {})
+    return {
+        entry["handshake_port"]: (
+            entry.get("host", meta.remote_host),
+            entry.get("engine_id", meta.remote_engine_id),
+        )
+        for entry in mapping.values()
+        if "handshake_port" in entry
+    }
 
 
 def ports_to_release(meta: ReqMeta, configured: Layout) -> dict[int, str]:
@@ -91,22 +74,19 @@ def ports_to_release(meta: ReqMeta, configured: Layout) -> dict[int, str]:
     The refused sizes cannot be trusted, so this errs towards more: a rank ignores a request that it lacks.
     """
     port, host = _number(meta.remote_port, MAX_PORT), meta.remote_host
-    if not (port and host and isinstance(host, str) and isinstance(meta.remote_request_id, str)):
+    if not (port and TEXT.accepts(host) and TEXT.accepts(meta.remote_request_id)):
         return {}
     tp = max(configured.tp, _number(meta.remote_ptp_size, MAX_STAGE_RANKS))
     pcp = max(1, _number(meta.remote_pcp_size, MAX_STAGE_RANKS // tp))
     ports = dict.fromkeys(range(port, min(port + tp * pcp * configured.pp, MAX_PORT + 1)), host)
-    with contextlib.suppress(Unservable):
-        replica = range(port, min(port + MAX_STAGE_RANKS * configured.pp, MAX_PORT + 1))
-        ports |= {named: node[0] for named, node in nodes(meta).items() if named in replica}
+    mapping = meta.remote_multi_nodes_meta_mapping or {}
+    for rank, entry in mapping.items() if FIELDS[NODES].accepts(mapping) else ():
         # Some releases name no ports, and list the hosts by rank.
-        for rank, entry in (meta.remote_multi_nodes_meta_mapping or {}).items():
-            if (
-                "handshake_port" not in entry
-                and (offset := _number(rank, MAX_PORT))
-                and port + offset in ports
-            ):
-                ports[port + offset] = entry.get("host", host)
+        named = entry.get("handshake_port", port + _number(rank, MAX_PORT))
+        if named in ports or (
+            "handshake_port" in entry and 0 <= named - port < MAX_STAGE_RANKS * configured.pp
+        ):
+            ports[named] = entry.get("host", host)
     return ports
 
 
@@ -118,6 +98,26 @@ def _number(value: Any, limit: int) -> int:
         return 0
 
 
-def malformed(name: str, value: object, expected: str) -> Unservable:
-    found = "missing" if value is None else reprlib.repr(value)
-    return Unservable(f"{name} in kv_transfer_params must be {expected}, and is {found}")
+def pass_on(
+    admit: Inner[None], half: object, request: Request, blocks: object, num_external_tokens: int
+) -> None:
+    """Stock asserts on missing fields, or leaves the request waiting. Only a worker can fail a load."""
+    given = request.kv_transfer_params
+    if given and given.get("do_remote_prefill") and not given.get("do_virtual"):
+        # With no tokens to load and no address, the parameters may be another connector's.
+        ours = num_external_tokens > 0 or all(name in given for name in ADDRESS)
+        if ours and not releases.is_another_connector(half):
+            given |= dict.fromkeys(REQUIRED) | given | {BLOCKS: given.get(BLOCKS) or [[]]}
+    admit(request, blocks, num_external_tokens)
+
+
+def allow_missing(
+    add: Inner[None],
+    step: object,
+    request_id: str,
+    local_block_ids: object,
+    num_external_tokens: int,
+    kv_transfer_params: fields.Params,
+) -> None:
+    """A request that is rejected before allocation comes here with its parameters unchecked."""
+    add(request_id, local_block_ids, num_external_tokens, dict.fromkeys(REQUIRED) | kv_transfer_params)

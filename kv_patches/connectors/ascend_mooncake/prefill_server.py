@@ -11,6 +11,8 @@ from kv_patches.connectors.ascend_mooncake.tasks import REPLICATE_K, Destination
 from kv_patches.dcp import planner
 from kv_patches.dcp.layout import Kind, Pair, Unservable
 from kv_patches.dcp.planner import Transfer
+from kv_patches.transfer.handoff.check import BLOCKS
+from kv_patches.transfer.handoff.fields import BLOCK_TABLES
 
 
 class PrefillServer:
@@ -94,7 +96,7 @@ class PrefillServer:
     def _transfer(self, meta: ReqMeta) -> Transfer:
         if meta.num_external_tokens <= 0:
             return Transfer(0, 0, (), ())
-        params.check_block_ids(meta.remote_block_ids)
+        params.require(BLOCKS, meta.remote_block_ids, BLOCK_TABLES)
         self._tasks.check_request(meta)
         start, end = meta.num_computed_tokens, meta.num_computed_tokens + meta.num_external_tokens
         new, full = meta.local_block_ids, meta.local_full_block_ids

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypedDict
 BlockIds = Sequence[Sequence[int]]
 TransferGroups = Mapping[int, tuple[dict[str, Any], list[int]]]
 """The connector's description of each transfer group, and the indices of its layers."""
-ByEngineAndPort = Mapping[str, Mapping[int, list[list[int]]]]
+ByEngineAndPort = Mapping[str, dict[int, list[list[int]]]]
 
 
 class ReqMeta(Protocol):
@@ -33,42 +33,44 @@ class StepMetadata(Protocol):
     requests: dict[str, ReqMeta]
 
 
-class GroupPull(Protocol):
-    group_id: int
-    num_group_pulls: int
-
-
 class QueuedTask(TypedDict):
     """What the receiving thread makes of the arguments of `add_request`."""
 
-    local_block_ids: BlockIds
+    request_id: str
+    remote_request_id: str
+    local_block_ids: Any
+    """Rows by cache group, or up to 0.20 in one list."""
     remote_block_ids: BlockIds
     local_block_ids_replicate_k: BlockIds
     remote_block_ids_replicate_k: BlockIds
-    group_pulls: list[GroupPull]
+    group_pulls: list[Any]
     remote_engine_id: str
     remote_host: str
     remote_handshake_port: int
+    remote_port_send_num: dict[int, object] | None
+    all_task_done: bool
     shard_idx: int
 
 
 class TaskTracker(Protocol):
     reqs_to_process: set[str]
+    finished_requests: set[str]
+    done_task_lock: threading.Lock
 
     def update_done_task_count(self, request_id: str) -> None: ...
 
 
-class ZmqContext(Protocol):
-    def term(self) -> None: ...
+class AnsweringThread(Protocol):
+    metadata: Any
+    task_tracker: TaskTracker
 
 
-class ZmqSocket(Protocol):
-    linger: int
-    context: ZmqContext
+class PullingHalf(Protocol):
+    """The scheduler half of `MooncakeConnectorV1`, or of the hybrid connector."""
 
-
-class ZmqPoller(Protocol):
-    def register(self, socket: ZmqSocket, flags: int) -> None: ...
+    vllm_config: Any
+    block_size: int
+    _reqs_need_recv: dict[str, tuple[object, ...]]
 
 
 class ReceivingThread(Protocol):
@@ -79,7 +81,10 @@ class ReceivingThread(Protocol):
     is_hma_required: bool
     enable_sfa_dcp_replicated_indexer: bool
     block_size_scale: list[list[int]]
-    remote_poller: ZmqPoller
+    remote_poller: Any
+    engine: Any
+    local_engine_id: str
+    remote_te_port: Mapping[str, Mapping[int, int]]
     task_tracker: TaskTracker
     kv_group2layeridx: TransferGroups
     block_stride_per_addr: list[list[int]]
@@ -96,18 +101,6 @@ class CacheSpec(Protocol):
     block_size: int
 
 
-class CacheConfig(Protocol):
-    kv_cache_groups: Sequence[object]
-    needs_kv_cache_zeroing: bool
-
-
-class CacheTensor(Protocol):
-    shape: Sequence[int]
-
-    def element_size(self) -> int: ...
-    def stride(self, dimension: int) -> int: ...
-
-
 class ConnectorWorker(Protocol):
     vllm_config: Any
     tp_rank: int
@@ -119,10 +112,10 @@ class ConnectorWorker(Protocol):
     use_sparse: bool
     num_key_value_heads: int
     block_len: list[int]
-    kv_caches: Mapping[str, Sequence[CacheTensor]]
-    kv_cache_config: CacheConfig
+    kv_caches: Mapping[str, Sequence[Any]]
+    kv_cache_config: Any
     kv_recv_thread: ReceivingThread
-    """None on a prefill server, where nothing but `adapter` meets the worker."""
+    """None on a prefill server, which gets no `Puller`."""
     kv_group2layeridx: TransferGroups
     block_size_scale: list[list[int]]
     block_len_per_addr: list[list[int]]

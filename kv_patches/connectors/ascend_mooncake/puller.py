@@ -4,16 +4,18 @@ A refused request ends as a load error on every rank, and its prefill server is 
 """
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable
 from enum import Enum
 
-from kv_patches.connectors.ascend_mooncake import groups, params, releases
+from kv_patches.connectors.ascend_mooncake import flat_thread, grouped_thread, groups, params, releases
 from kv_patches.connectors.ascend_mooncake.prefill_server import PrefillServer
-from kv_patches.connectors.ascend_mooncake.protocols import ConnectorWorker, ReqMeta
-from kv_patches.connectors.ascend_mooncake.tasks import DestinationRows, TaskMaker
+from kv_patches.connectors.ascend_mooncake.protocols import ConnectorWorker, ReqMeta, StepMetadata
+from kv_patches.connectors.ascend_mooncake.tasks import DestinationRows
 from kv_patches.dcp.layout import Kind, Layout, Pair, Unservable
-from kv_patches.runtime import logger
+from kv_patches.runtime import Inner, logger, state_of, wrap
 from kv_patches.transfer import load_failures
+from kv_patches.transfer.handoff.check import BLOCKS
+from kv_patches.transfer.handoff.fields import BLOCK_TABLES
 from kv_patches.transfer.refusals import REFUSED
 
 
@@ -22,14 +24,20 @@ class Scope(Enum):
     NO_DCP = "DCP on neither side"
 
 
+SCOPES: set[Scope] = set()
+"""Those whose patch is on."""
+_PLANNING_ERRORS = (AssertionError, ArithmeticError, LookupError, NotImplementedError, TypeError, ValueError)
+
+
 class Puller:
-    def __init__(self, worker: ConnectorWorker, tasks: TaskMaker, scopes: Collection[Scope]) -> None:
-        self._worker = worker
-        self._scopes = scopes
+    def __init__(self, worker: ConnectorWorker) -> None:
         self._decode = Layout(worker.tp_size, worker.dcp_size, 1, worker.pcp_size, worker.block_size)
         self._configured = Layout(worker._prefill_tp_size, 1, worker._prefill_pp_size, 1, worker.block_size)
         self._warned: set[str] = set()
-        self._tasks = tasks
+        tasks = (flat_thread.FlatTasks if releases.has_flat_thread(worker) else grouped_thread.GroupedTasks)(
+            worker
+        )
+        self._worker, self._tasks = worker, tasks
         try:
             tasks.read_caches()
         except groups.UnknownCache as cache:
@@ -59,12 +67,11 @@ class Puller:
             except TypeError:
                 # A list where a number or a name belongs cannot be looked up. The checks name it.
                 server = self._new_server(*params.of_server(meta))
-            if type(meta.remote_request_id) is not str:
-                raise params.malformed("remote_request_id", meta.remote_request_id, "a string")
+            params.require("remote_request_id", meta.remote_request_id)
             if server is None or not server.has_block_sizes(releases.prefill_block_sizes(meta)):
                 params.nodes(meta)
                 if meta.num_external_tokens > 0:
-                    params.check_block_ids(meta.remote_block_ids)
+                    params.require(BLOCKS, meta.remote_block_ids, BLOCK_TABLES)
                 return False
             server.pull(request_id, meta, {} if meta.num_external_tokens > 0 else self._unawaited(request_id))
         except Unservable as reason:
@@ -74,7 +81,7 @@ class Puller:
     def _new_server(self, *server: object) -> PrefillServer | None:
         prefill = params.prefill_layout(self._configured, *server)
         scope = Scope.DCP if prefill.dcp > 1 or self._decode.dcp > 1 else Scope.NO_DCP
-        if not self._groups or scope not in self._scopes:
+        if not self._groups or scope not in SCOPES:
             return None
         if not releases.dcp_spans_pcp(self._worker) and (prefill.pcp > 1 or self._decode.pcp > 1):
             self._warn_once("on this release, the stock code plans transfers with PCP, unchanged")
@@ -153,3 +160,47 @@ class Puller:
         if message not in self._warned and self._worker.tp_rank == self._worker.pcp_rank == 0:
             self._warned.add(message)
             logger.warning("kv-patches: %s", message)
+
+
+def _puller(worker: ConnectorWorker) -> Puller | None:
+    return None if worker.kv_recv_thread is None or releases.is_another_connector(worker) else Puller(worker)
+
+
+def start_up(register: Inner[None], worker: ConnectorWorker) -> None:
+    register()
+    if puller := state_of(worker, _puller):
+        puller.start_up()
+
+
+def start_loads(start: Inner[None], worker: ConnectorWorker, metadata: StepMetadata) -> None:
+    if not metadata.requests or (puller := state_of(worker, _puller)) is None:
+        return start(metadata)
+    start(_replace(metadata, requests={}))
+    for request_id, meta in metadata.requests.items():
+        if releases.is_virtual(meta) or not puller.start(request_id, meta):
+            alone = _replace(metadata, requests={request_id: meta}, reqs_in_batch=set(), requests_to_send={})
+            try:
+                _queue_all_or_none(worker, functools.partial(start, alone))
+            except _PLANNING_ERRORS as error:
+                puller.refuse(request_id, meta, f"the stock planner cannot serve its layout: {error!r}")
+    return None
+
+
+def _queue_all_or_none(worker: ConnectorWorker, plan: Callable[[], None]) -> None:
+    """A refused request's blocks are freed at once, so no task of a plan that fails halfway may run."""
+    planned: list[Callable[[], None]] = []
+
+    def hold(add: Inner[None], *args: object, **kwargs: object) -> None:
+        planned.append(functools.partial(add, *args, **kwargs))
+
+    with wrap(worker.kv_recv_thread, "add_request", hold):
+        plan()
+    for add in planned:
+        add()
+
+
+def _replace(metadata: StepMetadata, **changes: object) -> StepMetadata:
+    """`copy.copy` would take a third as long as planning a short prompt."""
+    other = object.__new__(type(metadata))
+    other.__dict__ = metadata.__dict__ | changes
+    return other

@@ -5,28 +5,33 @@ Every name that is probed here is a seam, so a rename stops start-up.
 
 import sys
 from collections.abc import Sequence
-from types import ModuleType
 
-from kv_patches.connectors.ascend_mooncake.protocols import (
-    CacheSpec,
-    ConnectorWorker,
-    ReceivingThread,
-    ReqMeta,
-)
+from kv_patches.connectors.ascend_mooncake.protocols import CacheSpec, ConnectorWorker, ReqMeta
 from kv_patches.runtime import ASCEND, VLLM, defines, mentions, release
-from kv_patches.scheduler.releases import expects
 
-MODULE = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_connector"
+FOLDER = "vllm_ascend.distributed.kv_transfer.kv_p2p"
+MODULE, HYBRID = f"{FOLDER}.mooncake_connector", f"{FOLDER}.mooncake_hybrid_connector"
+LAYERWISE = f"{FOLDER}.mooncake_layerwise_connector"
+PULL, PULL_HALF = f"{FOLDER}.mooncake.connector", f"{FOLDER}.mooncake.pull_scheduler"
+PULL_METADATA = f"{FOLDER}.mooncake.metadata"
 _THREAD = f"{MODULE}:KVCacheRecvingThread"
 _SPECS = "vllm.v1.kv_cache_interface"
 _ASCEND_SPECS = "vllm_ascend.core.kv_cache_interface"
 _FROM_0_26, _FROM_0_35 = release(ASCEND, ">=0.26"), release(ASCEND, ">=0.35")
 _OWN_SLOTS = "transfer_groups_need_independent_block_ids"
 
+HAS_HYBRID = defines(HYBRID) | release(ASCEND, ">=0.20")
+HAS_PULL = defines(PULL) | release(ASCEND, ">=0.28")
 HAS_FLAT_THREAD = defines(f"{_THREAD}._transfer_kv_cache") & ~defines(f"{MODULE}:GroupPull")
 _HAS_SHARED_SLOTS = ~HAS_FLAT_THREAD & ~defines(f"{MODULE}:{_OWN_SLOTS}")
 FORGETS_REJECTIONS = (HAS_FLAT_THREAD | _HAS_SHARED_SLOTS) & ~mentions(
     f"{MODULE}:MooncakeConnectorScheduler.request_finished", "_reqs_need_recv"
+)
+HYBRID_FORGETS = ~mentions(
+    f"{HYBRID}:MooncakeConnectorScheduler.request_finished_all_groups", "_reqs_need_recv"
+)
+PULL_FORGETS = defines(PULL_HALF) & ~mentions(
+    f"{PULL_HALF}:MooncakePullConnectorScheduler.request_finished", "_recving_thread"
 )
 UNSUPPORTED = {
     "this release candidate's receiving thread maps blocks to kernel blocks itself, so it takes no plan": (
@@ -49,19 +54,20 @@ GROUPED_SEAMS = (
     f"{_OWN_SLOTS}(kv_group2layeridx, block_size_scale)"
     " | KVCacheRecvingThread.enable_sfa_dcp_replicated_indexer",
 )
-HOOKS = (
-    expects(f"{MODULE}:{_OWN_SLOTS}", where=_FROM_0_26),
-    expects(f"{_THREAD}._reformat_pending_kv_caches", where=mentions(f"{_THREAD}.add_request", "shard_idx")),
-    expects(f"{_THREAD}.block_size_scale", where=_HAS_SHARED_SLOTS),
-    expects(f"{MODULE}:MooncakeConnectorScheduler.kv_cache_groups", where=_HAS_SHARED_SLOTS),
-    expects(f"{_ASCEND_SPECS}:AscendMLAAttentionSpec.sparse_head_dim", where=release(ASCEND, "==0.23.*")),
-    expects(f"{MODULE}:ReqMeta.do_virtual", where=release(ASCEND, ">=0.27.1")),
-    expects(f"{MODULE}:ReqMeta.remote_group_page_tokens", where=_FROM_0_35),
-    expects(f"{MODULE}:GroupTransferInfo.dcp_sharded", where=_FROM_0_35),
-    expects(f"{_ASCEND_SPECS}:AscendSFAIndexerCacheSpec.indexer_cp_size", _FROM_0_35),
-    expects(f"{_SPECS}:MambaSpec.tp_replicated", where=release(VLLM, ">=0.35")),
-    expects(f"{_SPECS}:KVCacheGroup.manager_cls", where=release(VLLM, ">=0.35")),
-)
+PROBED = {
+    _OWN_SLOTS: _FROM_0_26,
+    f"{_THREAD}._reformat_pending_kv_caches": mentions(f"{_THREAD}.add_request", "shard_idx"),
+    f"{_THREAD}.block_size_scale": _HAS_SHARED_SLOTS,
+    "MooncakeConnectorScheduler.kv_cache_groups": _HAS_SHARED_SLOTS,
+    f"{_ASCEND_SPECS}:AscendMLAAttentionSpec.sparse_head_dim": release(ASCEND, "==0.23.*"),
+    "ReqMeta.do_virtual": release(ASCEND, ">=0.27.1"),
+    "ReqMeta.remote_group_page_tokens": _FROM_0_35,
+    "GroupTransferInfo.dcp_sharded": _FROM_0_35,
+    f"{_ASCEND_SPECS}:AscendSFAIndexerCacheSpec.indexer_cp_size": _FROM_0_35,
+    f"{_SPECS}:MambaSpec.tp_replicated": release(VLLM, ">=0.35"),
+    f"{_SPECS}:KVCacheGroup.manager_cls": release(VLLM, ">=0.35"),
+}
+"""The names that the planner's adapter probes, each with the builds that must have it."""
 
 # The values at which the rules in `layout` hold.
 _PLAIN_ROWS = {"compress_ratio": 1, "tokens_per_state": 1, "indexer_cp_size": 1}
@@ -80,29 +86,43 @@ def has_flat_thread(worker: ConnectorWorker) -> bool:
 
 def no_blocks(scheduler: object) -> tuple[Sequence[object], ...]:
     """The block ids in the scheduler half's note of a load of nothing. From 0.21 they are by cache group."""
-    cache_groups = vars(scheduler).get("kv_cache_groups")
+    cache_groups = getattr(scheduler, "kv_cache_groups", None)
     return ([],) if cache_groups is None else (tuple([] for _ in cache_groups),) * 2
 
 
-def has_slot_for_each_group(module: ModuleType, worker: ConnectorWorker) -> bool:
+def is_clean_up(request: object) -> bool:
+    """From vLLM 0.21, the API server sends a request that only releases the hand-off of a rejected leg."""
+    return getattr(request, "abort_immediately", False)
+
+
+def has_virtual_loads(module: str) -> bool:
+    return hasattr(sys.modules[module].ReqMeta, "do_virtual")
+
+
+def lease_duration(pull_half: object) -> int | None:
+    """From 0.35, the two sides of the pull connector must agree on it."""
+    return getattr(pull_half, "_kv_lease_duration", None)
+
+
+def has_slot_for_each_group(worker: ConnectorWorker) -> bool:
     """From 0.26, a task can have rows for each transfer group, and not just for each block table."""
-    ask = vars(module).get(_OWN_SLOTS)
+    ask = vars(sys.modules[MODULE]).get(_OWN_SLOTS)
     return ask is not None and ask(worker.kv_group2layeridx, worker.block_size_scale)
 
 
-def indexer_is_in_attention_layers(module: ModuleType) -> bool:
+def indexer_is_in_attention_layers() -> bool:
     """Whether the thread reads the indexer as more tensors of the attention layers, as up to 0.25."""
-    return _OWN_SLOTS not in vars(module)
+    return _OWN_SLOTS not in vars(sys.modules[MODULE])
 
 
-def joins_heads_last(thread: ReceivingThread) -> bool:
+def joins_heads_last(thread: object) -> bool:
     """Some release candidates do it after one read, while the reads of other heads may still run."""
     return hasattr(thread, "_reformat_pending_kv_caches")
 
 
 def can_split_state(worker: ConnectorWorker) -> bool:
     """Whether the thread can split Mamba state between ranks. Up to 0.25 it can only for GDN layers."""
-    if not indexer_is_in_attention_layers(sys.modules[MODULE]):
+    if not indexer_is_in_attention_layers():
         return True
     return "linear_key_head_dim" in dir(worker.vllm_config.model_config.hf_text_config)
 

@@ -5,6 +5,7 @@ That thread has two forms, each with a file: `grouped_thread`, and `flat_thread`
 
 import functools
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kv_patches.connectors.ascend_mooncake.protocols import BlockIds, ConnectorWorker, ReqMeta
@@ -44,6 +45,16 @@ class DestinationRows(tuple[list[int], ...]):
     pair: Pair
     new_blocks: BlockIds
     """The request's own block ids, which are what the scheduler knows."""
+
+
+@dataclass
+class ThreadNotes:
+    """What the rules on a receiving thread know of its worker, through `state_of`."""
+
+    thread: object
+    worker: object = None
+    splits_indexer: bool = False
+    """Whether the planner has made the thread read the indexer by rows of its own."""
 
 
 class TaskMaker(ABC):

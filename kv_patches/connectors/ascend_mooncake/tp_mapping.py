@@ -8,8 +8,7 @@ Rule: the planner of `dcp.block-mapping` plans these transfers too. They are mos
 only kind, so this is a patch of its own, which can be turned off alone.
 """
 
-from kv_patches.connectors.ascend_mooncake import adapter, releases
-from kv_patches.connectors.ascend_mooncake.puller import Scope
+from kv_patches.connectors.ascend_mooncake import releases
 from kv_patches.runtime import ASCEND, Patch, Side
 from kv_patches.transfer import load_failures
 
@@ -22,9 +21,8 @@ PATCH = Patch(
     tested=ASCEND.tested(),
     not_needed={},
     unsupported=releases.UNSUPPORTED,
-    hooks=adapter.hooks(Scope.NO_DCP),
     needs=load_failures.NEEDS,
-    connector=adapter.CONNECTOR,
+    connector="MooncakeConnectorV1",
     messages=("Got invalid KVTransferParams. params=", "assert num_external_tokens == 0"),
     cause="The request's kv_transfer_params name no blocks or no server, and the connector expects a load",
     side=Side.DECODE,

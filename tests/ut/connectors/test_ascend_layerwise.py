@@ -305,7 +305,7 @@ def test_a_queued_write_holds_its_blocks_by_the_schedulers_ids_and_not_the_kerne
     prefill.add("load", PROMPT, decode.ask("load", PROMPT), max_tokens=2)
     prefill.run(1)
     [table] = prefill.scheduler.kv_cache_manager.get_block_ids("load" + prefill.suffix)
-    queued = state_of(prefill.worker.kv_send_layer_thread, preemptions._QueuedWrites)
+    queued = state_of(prefill.worker.kv_send_layer_thread.send_queue, preemptions.QueuedWrites)
     assert list(queued.step_blocks.values()) == [set(table)]
 
 
@@ -422,7 +422,7 @@ def test_a_prefill_leg_that_is_sent_again_writes_nothing_after_the_first_has_sig
 @failures
 def test_a_stock_decode_rank_under_a_patched_scheduler_takes_the_signal_of_a_named_load(servers, monkeypatch):
     monkeypatch.setattr(loads, "_SignalSocket", lambda listener, socket: socket)
-    monkeypatch.setattr(loads._AwaitedLoads, "start", lambda *_: None)
+    monkeypatch.setattr(loads.AwaitedLoads, "_await", lambda *_: None)
     prefill, decode = servers.start("kv_producer"), servers.start("kv_consumer")
     prefill.add("load", PROMPT, decode.ask("load", PROMPT))
     prefill.run()

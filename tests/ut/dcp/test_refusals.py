@@ -9,7 +9,7 @@ pytest.importorskip("vllm_ascend")
 
 import zmq
 
-from kv_patches.connectors.ascend_mooncake import adapter
+from kv_patches.connectors.ascend_mooncake import puller
 from kv_patches.connectors.ascend_mooncake.puller import Scope
 from kv_patches.dcp.layout import Unservable
 from kv_patches.transfer.refusals import REFUSED
@@ -122,7 +122,7 @@ def test_what_the_stock_planner_cannot_serve_fails_the_request_alone(monkeypatch
 
 @with_cache_groups
 def test_a_stock_plan_that_fails_halfway_writes_to_no_block(monkeypatch):
-    monkeypatch.setattr(adapter, "_scopes", {Scope.NO_DCP})
+    monkeypatch.setattr(puller, "SCOPES", {Scope.NO_DCP})
     with deploy(MLA, side(2, 2), side(1)) as deployment:
         worker = deployment.decode.ranks[0].worker
         plan_pulls = worker._get_group_pulls_metadata
@@ -135,7 +135,7 @@ def test_a_stock_plan_that_fails_halfway_writes_to_no_block(monkeypatch):
 
 
 def test_missing_block_ids_never_reach_the_stock_planner(monkeypatch):
-    monkeypatch.setattr(adapter, "_scopes", {Scope.DCP})
+    monkeypatch.setattr(puller, "SCOPES", {Scope.DCP})
     with deploy(MLA, side(2), side(2)) as deployment:
         audit = deployment.transfer(40, edit_params=setting("remote_block_ids", MISSING))
     assert (audit.problems, audit.refused, audit.held) == ([], True, 0)

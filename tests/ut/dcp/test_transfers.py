@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("vllm_ascend")
 
-from kv_patches.connectors.ascend_mooncake import adapter, groups
+from kv_patches.connectors.ascend_mooncake import groups, puller
 from kv_patches.connectors.ascend_mooncake.puller import Scope
 from kv_patches.dcp.layout import Group, Kind
 from kv_patches.verify.harness.dcp.caches import EMPTY, INDEXER_IS_A_LAYER, ONE_CACHE_GROUP, Model
@@ -169,7 +169,7 @@ def test_a_block_that_the_prefill_side_took_for_draft_tokens_shifts_nothing():
 def test_the_stock_planners_tasks_still_bring_an_indexer_that_is_in_the_attention_layers(
     scope, dcp, monkeypatch
 ):
-    monkeypatch.setattr(adapter, "_scopes", {scope})
+    monkeypatch.setattr(puller, "SCOPES", {scope})
     check(SPARSE, side(2, dcp), side(2, dcp))
 
 
@@ -246,7 +246,7 @@ def test_pcp_plans_equal_stock_with_one_warning(model, prefill, log):
 
 @pytest.mark.parametrize(("scope", "dcp"), [(Scope.DCP, 2), (Scope.NO_DCP, 1)])
 def test_each_patch_can_be_turned_off_alone(scope, dcp, monkeypatch):
-    monkeypatch.setattr(adapter, "_scopes", {*Scope} - {scope})
+    monkeypatch.setattr(puller, "SCOPES", {*Scope} - {scope})
     with deploy(MLA, side(2, dcp), side(2, dcp)) as off, deploy(MLA, side(2, 3 - dcp), side(2)) as on:
         assert is_stock(off)
         assert not is_stock(on)

@@ -168,7 +168,7 @@ class Deployment:
 def _finish(connector: Any, request: Any, tables: list[list[int]]) -> Any:
     if ONE_CACHE_GROUP:
         return connector.request_finished(request, tables[0] if tables else [])
-    return connector.request_finished_all_groups(request, tuple(tables))
+    return connector.request_finished(request, tuple(tables))
 
 
 def _request(request_id: str, tokens: int, params: Params) -> Any:

@@ -20,6 +20,7 @@ import zmq
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
+from kv_patches.connectors.ascend_mooncake import hold_answers
 from kv_patches.dcp.layout import Layout
 from kv_patches.verify.harness.dcp.caches import LAYERS, ONE_CACHE_GROUP, Caches, Model
 from kv_patches.verify.harness.dcp.copy_engine import CopyEngine
@@ -36,6 +37,8 @@ DCP_SPANS_PCP = hasattr(engine.MooncakeConnectorWorker, "_get_selected_pcp_rank"
 @contextlib.contextmanager
 def scripted_host(transport: CopyEngine) -> Iterator[None]:
     settings = SimpleNamespace(enable_kv_nz=False, enable_transpose_kv_cache_by_block=False)
+    # A rank sleeps for 3 s if its thread is not ready at once.
+    clock = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: time.sleep(0.0005)})
     with (
         mock.patch.multiple(
             engine,
@@ -43,9 +46,9 @@ def scripted_host(transport: CopyEngine) -> Iterator[None]:
             get_ascend_config=lambda: settings,
             enable_custom_op=lambda: False,
             global_te=transport.as_global_engine(),
-            # A rank sleeps for 3 s if its thread is not ready at once.
-            time=SimpleNamespace(**vars(time) | {"sleep": lambda seconds: time.sleep(0.0005)}),
+            time=clock,
         ),
+        mock.patch.object(hold_answers, "time", clock),
         mock.patch.multiple(torch_npu, npu_gather_pa_kv_cache=_gather, npu_scatter_pa_kv_cache=_scatter),
         # The names of those two up to 0.24.
         mock.patch.object(torch_npu.atb, "npu_paged_cache_load", _gather),
@@ -172,12 +175,12 @@ class AscendServer:
             for tensors in caches.tensors.values():
                 for tensor in tensors:
                     transport.add(tensor, self.ranks[-1])
-        self.scheduler = engine.MooncakeConnector(
-            config, KVConnectorRole.SCHEDULER, self.ranks[0].caches.config()
-        )
-        self.scheduler.set_xfer_handshake_metadata(
+        connector = engine.MooncakeConnector(config, KVConnectorRole.SCHEDULER, self.ranks[0].caches.config())
+        connector.set_xfer_handshake_metadata(
             {index: rank.connector.get_handshake_metadata() for index, rank in enumerate(self.ranks)}
         )
+        self.scheduler = connector.connector_scheduler
+        """The scheduler half, behind the hand-off check, so that the ranks meet malformed requests too."""
 
     def close(self) -> None:
         for rank in self.ranks:
