@@ -37,10 +37,6 @@ TREES = {
 NOT_THE_ENGINES = {
     "add_argument_group",  # argparse's
     *("is_healthy", "enable_blending", "free_lookup_locks", "mm_hash_to_token_values"),  # LMCache's
-    *("check_xfer_state", "make_prepped_xfer", "prep_xfer_dlist"),  # NIXL's
-    *("release_dlist_handle", "release_xfer_handle", "transfer", "get_xfer_telemetry"),  # NIXL's
-    *("get_new_notifs", "send_notif", "remove_remote_agent"),  # NIXL's
-    *("register_memory", "deregister_memory"),  # NIXL's
     "openapi",  # FastAPI's
     "submit",  # concurrent.futures'
     "with_soft_pin",  # Mooncake's

@@ -10,20 +10,10 @@ not wait for a handshake, which can take seconds. So:
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from kv_patches.connectors.nixl.protocols import NixlAgent, NixlWorker
-from kv_patches.runtime import wrap
-
-_OTHER_CALLS = (
-    "get_new_notifs",
-    "send_notif",
-    "get_xfer_telemetry",
-    "remove_remote_agent",
-    "register_memory",
-    "deregister_memory",
-)
-"""What the stepping thread calls, apart from the methods that `reads` wraps and locks."""
+from kv_patches.connectors.nixl.protocols import NixlWorker
+from kv_patches.runtime import Inner
 
 
 class AgentLocks:
@@ -31,12 +21,15 @@ class AgentLocks:
         self.adding = threading.RLock()
         """A handshake holds it while it adds an agent."""
         self.calling = threading.RLock()
-        """Any other thread holds it for each call."""
-        wrap(worker, "add_remote_agent", self._add)
+        """Any other thread holds it while it may call the agent."""
 
-    def guard(self, agent: NixlAgent) -> None:
-        for name in _OTHER_CALLS:
-            wrap(agent, name, self._call)
+    def add(self, inner: Inner[object]) -> object:
+        with self.adding:
+            return inner()
+
+    def call(self, inner: Inner[object], *args: object, **kwargs: object) -> object:
+        with self.calling:
+            return inner(*args, **kwargs)
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[bool]:
@@ -48,11 +41,3 @@ class AgentLocks:
             finally:
                 if is_alone:
                     self.adding.release()
-
-    def _add(self, inner: Callable[[], object]) -> object:
-        with self.adding:
-            return inner()
-
-    def _call(self, inner: Callable[..., object], *args: object, **kwargs: object) -> object:
-        with self.calling:
-            return inner(*args, **kwargs)

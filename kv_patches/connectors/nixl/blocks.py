@@ -12,12 +12,11 @@ Rules:
 2. That code gets a view of the cache in the order that it takes.
 """
 
-from collections.abc import Callable
+from typing import Any
 
-from kv_patches.connectors.nixl import mamba, releases
-from kv_patches.connectors.nixl.protocols import LayerCache, NixlLoad, NixlWorker, RemoteRank
-from kv_patches.runtime import VLLM, Patch, Side, defines, mentions, release, wrap
-from kv_patches.scheduler.releases import expects
+from kv_patches.connectors.nixl import releases
+from kv_patches.connectors.nixl.protocols import NixlLoad, NixlWorker, RemoteRank
+from kv_patches.runtime import VLLM, Inner, Patch, Side
 
 
 class SmallerBlocks:
@@ -25,14 +24,11 @@ class SmallerBlocks:
         self._worker = worker
         self._ratios: dict[str, int] = {}
         """For each engine whose blocks are smaller, how many fill one here."""
-        wrap(worker, "add_remote_agent", self._note_size)
-        wrap(worker, "_read_blocks_for_req", self._skip_the_hit)
 
-    def _note_size(self, inner: Callable[[RemoteRank], object], nixl_agent_meta: RemoteRank) -> object:
+    def note_size(self, inner: Inner[object], nixl_agent_meta: RemoteRank) -> object:
         agent, peer, worker = inner(nixl_agent_meta), nixl_agent_meta, self._worker
         # Where a kernel splits the scheduler's blocks, a list has padding of its own.
-        splits = [getattr(peer, "physical_blocks_per_logical_kv_block", 1)]
-        splits.append(worker._physical_blocks_per_logical_kv_block)
+        splits = [releases.kernel_blocks(peer), worker._physical_blocks_per_logical_kv_block]
         is_sharded = worker.vllm_config.parallel_config.decode_context_parallel_size > 1
         if peer.block_size < worker.block_size and splits == [1, 1] and not is_sharded:
             self._ratios[peer.engine_id] = worker.block_size // peer.block_size
@@ -40,11 +36,11 @@ class SmallerBlocks:
             self._ratios.pop(peer.engine_id, None)
         return agent
 
-    def _skip_the_hit(self, inner: Callable[[str, NixlLoad], None], req_id: str, meta: NixlLoad) -> None:
+    def skip_the_hit(self, inner: Inner[None], req_id: str, meta: NixlLoad) -> None:
         ratio = self._ratios.get(meta.remote.engine_id)
         if (
             ratio
-            and getattr(meta, "dcp_size", 1) == 1
+            and not releases.has_dcp(meta)
             and len(meta.local_block_ids) == len(meta.remote.block_ids) == 1
         ):
             [local], [remote] = meta.local_block_ids, meta.remote.block_ids
@@ -53,29 +49,22 @@ class SmallerBlocks:
         inner(req_id, meta)
 
 
-def _rearrange_tokens_first(worker: NixlWorker) -> None:
-    def view(cache: LayerCache) -> LayerCache:
+def rearrange_tokens_first(inner: Inner[None], worker: NixlWorker) -> None:
+    def view(cache: Any) -> object:
         return cache.transpose(1, 2) if not isinstance(cache, list) and cache.ndim == 4 else cache
 
-    def rearrange(inner: Callable[[], None]) -> None:
-        views: dict[str, object]
-        if hasattr(worker, "_attention_kv_caches"):
-            views = {"_attention_kv_caches": list(map(view, worker._attention_kv_caches))}
-        else:
-            views = {"device_kv_caches": {name: view(each) for name, each in worker.device_kv_caches.items()}}
-        caches = {name: vars(worker)[name] for name in views}
-        vars(worker).update(views)
-        try:
-            inner()
-        finally:
-            vars(worker).update(caches)
-
-    wrap(worker, "post_process_device_kv_on_receive", rearrange)
+    name = releases.rearranged_caches(worker)
+    caches = vars(worker)[name]
+    views = (
+        {layer: view(caches[layer]) for layer in caches} if isinstance(caches, dict) else map(view, caches)
+    )
+    setattr(worker, name, type(caches)(views))
+    try:
+        inner()
+    finally:
+        setattr(worker, name, caches)
 
 
-_REARRANGE = "vllm.distributed.kv_transfer.kv_connector.utils:kv_postprocess_blksize_and_layout_on_receive"
-_TAKES_THE_OLD_ORDER = release(VLLM, ">=0.26") & ~mentions(_REARRANGE, "transpose")
-_PAIRS_BY_TOKEN = defines(f"{releases.METADATA}:ReqMeta.covered_sub_blocks")
 PATCH = Patch(
     name="worker.nixl-blocks",
     symptom="With NIXL, unequal block sizes or a hybrid model's states yield wrong tokens or a dead engine",
@@ -83,31 +72,7 @@ PATCH = Patch(
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.34"),
-    not_needed={"the NIXL worker pairs blocks by their tokens": _PAIRS_BY_TOKEN},
-    hooks=(
-        *releases.on_each(
-            "worker",
-            SmallerBlocks,
-            "add_remote_agent(nixl_agent_meta)",
-            "_read_blocks_for_req(req_id, meta)",
-            "block_size",
-            "vllm_config",
-            "_physical_blocks_per_logical_kv_block",
-        ),
-        expects(
-            f"{releases.METADATA}:NixlAgentMetadata.physical_blocks_per_logical_kv_block",
-            where=release(VLLM, ">=0.22"),
-        ),
-        expects(f"{releases.METADATA}:ReqMeta.dcp_size", where=release(VLLM, ">=0.29")),
-        *releases.on_each(
-            "worker",
-            _rearrange_tokens_first,
-            "post_process_device_kv_on_receive(...)",
-            "_attention_kv_caches | device_kv_caches",
-            when=_TAKES_THE_OLD_ORDER,
-        ),
-        *mamba.HOOKS,
-    ),
+    not_needed={"the NIXL worker pairs blocks by their tokens": releases.PAIRS_BY_TOKEN},
     connector="NixlConnector",
     messages=("AssertionError: SSM can only have one local block",),
     cause="The worker paired the slots of a Mamba state with those that are kept for draft tokens",

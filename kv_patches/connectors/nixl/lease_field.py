@@ -3,32 +3,19 @@
 It is text, since some routers turn numbers into floats: a random id, then a digest of each rank's NIXL agent.
 """
 
-import functools
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
-from types import ModuleType
-from typing import Protocol
 
-from kv_patches.connectors.nixl import releases
-from kv_patches.connectors.nixl.protocols import NixlLoad, NixlStep, NixlWorker
-from kv_patches.runtime import Hook, own_class, wrap
+from kv_patches.connectors.nixl.protocols import NixlLoad, NixlScheduler, NixlStep, NixlWorker
+from kv_patches.engine.added_fields import FINISHED, LEASE
+from kv_patches.engine.protocols import SchedulerOutput
+from kv_patches.runtime import Inner
 
-FIELD = "kv_patches_lease"
-_FINISHED = "kv_patches_finished"
 _MAX_LENGTH = 16384
-
-
-class _Batch(Protocol):
-    finished_req_ids: set[str]
 
 
 def digest(agent_metadata: bytes) -> str:
     """A short digest of a NIXL agent, which differs for each start of a worker."""
     return hashlib.blake2b(agent_metadata, digest_size=6).hexdigest()
-
-
-def write(lease_id: str, agents: Iterable[str]) -> str:
-    return ".".join((lease_id, *agents))
 
 
 class LeasedId(str):
@@ -45,60 +32,29 @@ def lease_of(load: NixlLoad) -> LeasedId | None:
     return load.remote.request_id if isinstance(load.remote.request_id, LeasedId) else None
 
 
-def _add_to_step(
-    inner: Callable[[str, object, Mapping[str, object]], None],
-    step: NixlStep,
-    request_id: str,
-    local_block_ids: object,
-    kv_transfer_params: Mapping[str, object],
-) -> None:
-    inner(request_id, local_block_ids, kv_transfer_params)
-    if isinstance(text := kv_transfer_params.get(FIELD), str) and text:
-        vars(step).setdefault(FIELD, {})[request_id] = text[:_MAX_LENGTH]
-
-
-def _add_finished(inner: Callable[[_Batch], NixlStep], scheduler_output: _Batch) -> NixlStep:
+def add_to_step(inner: Inner[NixlStep], half: NixlScheduler, scheduler_output: SchedulerOutput) -> NixlStep:
+    leases = {
+        request_id: text[:_MAX_LENGTH]
+        for request_id, (request, *_) in half._reqs_need_recv.items()
+        if isinstance(text := (request.kv_transfer_params or {}).get(LEASE), str) and text
+    }
     step = inner(scheduler_output)
+    if leases:
+        vars(step)[LEASE] = leases
     if scheduler_output.finished_req_ids:
-        vars(step)[_FINISHED] = scheduler_output.finished_req_ids
+        vars(step)[FINISHED] = scheduler_output.finished_req_ids
     return step
 
 
-def _take_from_step(worker: NixlWorker, inner: Callable[[NixlStep], None], metadata: NixlStep) -> None:
+def take_from_step(inner: Inner[None], worker: NixlWorker, metadata: NixlStep) -> None:
     # Before the worker has the step's own loads, since a new request may have a finished one's id.
-    for request_id in vars(metadata).get(_FINISHED, ()):
+    for request_id in vars(metadata).get(FINISHED, ()):
         load = worker._recving_metadata.get(request_id)
         if load is not None and (lease := lease_of(load)) is not None:
             lease.is_unwanted = True
-    for request_id, text in vars(metadata).get(FIELD, {}).items():
+    for request_id, text in vars(metadata).get(LEASE, {}).items():
         remote = metadata.reqs_to_recv[request_id].remote
         remote.request_id = lease = LeasedId(remote.request_id)
         lease.lease_id, *agents = text.split(".")
         lease.agents = frozenset(agents)
     inner(metadata)
-
-
-def _in_worker(worker: NixlWorker) -> None:
-    wrap(worker, "start_load_kv", functools.partial(_take_from_step, worker))
-
-
-def _in_scheduler(half: object) -> None:
-    wrap(half, "build_connector_meta", _add_finished)
-
-
-def _in_step(module: ModuleType) -> None:
-    wrap(own_class(module, "NixlConnectorMetadata"), "add_new_req_to_recv", _add_to_step)
-
-
-_STEP_SEAMS = (
-    "NixlConnectorMetadata.add_new_req_to_recv(request_id, local_block_ids, kv_transfer_params)",
-    "NixlConnectorMetadata.reqs_to_recv",
-    *(f"RemoteMeta.{name}" for name in ("block_ids", "engine_id", "request_id", "host", "port")),
-    "ReqMeta.local_block_ids",
-    "ReqMeta.remote",
-)
-HOOKS = (
-    *(Hook(home.step.partition(":")[0], _in_step, _STEP_SEAMS, home.when) for home in releases.HOMES),
-    *releases.on_each("worker", _in_worker, "start_load_kv(metadata)", "_recving_metadata"),
-    *releases.on_each("scheduler", _in_scheduler, "build_connector_meta(scheduler_output)"),
-)

@@ -9,25 +9,19 @@ Rule: `check`. NIXL lets a server of any role do either half. The push connector
 """
 
 import functools
-import sys
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
-from kv_patches.connectors.nixl import lease_field
-from kv_patches.connectors.nixl import unlike_dcp as nixl_dcp
-from kv_patches.runtime import VLLM, Hook, Message, Patch, Side, Sign, defines, members, release
-from kv_patches.scheduler.releases import expects
+from kv_patches.connectors.nixl import releases
+from kv_patches.connectors.nixl.protocols import NixlScheduler
+from kv_patches.connectors.nixl.side_channel import BlockSizeQuestion
+from kv_patches.connectors.nixl.unlike_dcp import TokenShares
+from kv_patches.engine.added_fields import DCP, LEASE
+from kv_patches.runtime import VLLM, Message, Patch, Side
 from kv_patches.transfer.handoff import fields, fingerprint, gate
-from kv_patches.transfer.handoff.block_sizes import BlockSizeQuestion
 from kv_patches.transfer.handoff.check import BLOCKS, Action, Decision, Extent, Pairing, Terms
 from kv_patches.transfer.handoff.fields import COUNT, NUMBER, TEXT, Params, omissible, optional
 from kv_patches.transfer.handoff.prompts import HandedRequest
-
-_PACKAGE = "vllm.distributed.kv_transfer.kv_connector.v1"
-_SINGLE, _CONNECTOR = f"{_PACKAGE}.nixl_connector", f"{_PACKAGE}.nixl.connector"
-_METADATA = f"{_PACKAGE}.nixl.metadata"
-_PACKAGED = f"{_PACKAGE}.nixl.scheduler:NixlConnectorScheduler"
-_PULLING = f"{_PACKAGE}.nixl.pull_scheduler:NixlPullConnectorScheduler"
 
 _RANKS = omissible(fields.RANKS)
 FIELDS = {
@@ -46,16 +40,8 @@ _HINTS = {
     "remote_block_size": optional(COUNT),
     "remote_blocks_expiry_time": optional(NUMBER),
     "remote_lease_extension": optional(NUMBER),
-    nixl_dcp.FIELD: optional(TEXT),
+    DCP: optional(TEXT),
 }
-
-
-class _NixlSchedulerHalf(Protocol):
-    vllm_config: Any
-    block_size: int
-    use_host_buffer: bool
-    _is_hma_required: bool
-    blocks_per_sw: list[int]
 
 
 @functools.cache
@@ -63,12 +49,11 @@ def _divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if number % each == 0]
 
 
-class _NixlGate(gate.Gate):
+class NixlGate(gate.Gate):
     def __init__(self, connector: gate.GatedConnector) -> None:
         half = self._half = connector.connector_scheduler
-        read = (sys.modules.get(_METADATA) or sys.modules[_SINGLE]).ReqMeta.__annotations__
-        self._first_rank = (0, 0) if "pp_size" in read else (0,)
-        self._dcp = nixl_dcp.TokenShares(half.vllm_config.parallel_config, is_mapped="dcp_size" in read)
+        read = releases.load_fields()
+        self._dcp = TokenShares(half.vllm_config.parallel_config, is_mapped="dcp_size" in read)
         self._questions: dict[int, BlockSizeQuestion] = {}
         """By the identity of a request's `kv_transfer_params`, until the request ends."""
         # With a buffer on the host, the connector saves for a hand-off in place of starting the load.
@@ -85,7 +70,7 @@ class _NixlGate(gate.Gate):
             hints=_HINTS,
             extent=self._extent,
             loads_and_hands_off=does_both,
-            loads_last_turn=does_both and getattr(half, "is_bidirectional_kv_xfer_enabled", False),
+            loads_last_turn=does_both and releases.loads_last_turn(half),
         )
         super().__init__(connector, terms)
 
@@ -99,7 +84,7 @@ class _NixlGate(gate.Gate):
 
     def _extent(self, params: Params, wanted: int) -> Extent:
         """How much KV the hand-off names. It gives no block size, and that may be a fraction of ours."""
-        half: _NixlSchedulerHalf = self._half
+        half: NixlScheduler = self._half
         tokens, [table, *others] = params.get("remote_num_tokens") or None, params[BLOCKS]
         if half._is_hma_required or others or half.vllm_config.model_config.is_attention_free:
             return Extent(tokens)
@@ -126,7 +111,7 @@ class _NixlGate(gate.Gate):
             if smaller.misfit(wanted) and smaller.misfit(wanted - 1):
                 return False
             address = params["remote_host"], int(params["remote_port"])
-            self._questions[id(params)] = BlockSizeQuestion(*address, self._first_rank)
+            self._questions[id(params)] = BlockSizeQuestion(address)
         return self._questions[id(params)].is_open()
 
     def may_be_read_again(self, request: HandedRequest, params: Params) -> bool:
@@ -135,7 +120,7 @@ class _NixlGate(gate.Gate):
             request.status.name == "FINISHED_ERROR"
             and len(request.all_token_ids) == request.num_prompt_tokens
         )
-        return has_failed and bool(params.get(lease_field.FIELD))
+        return has_failed and bool(params.get(LEASE))
 
     def finish(
         self, inner: gate.Finisher, request: HandedRequest, blocks: Sequence[Any], hands_off: bool
@@ -148,14 +133,6 @@ class _NixlGate(gate.Gate):
         return holds, answer
 
 
-def _hook(module: str, connector: str, half: str, when: Sign) -> Hook:
-    seams = members(half, "vllm_config", "block_size", "use_host_buffer", "_is_hma_required", "blocks_per_sw")
-    read = f"{_METADATA}:ReqMeta | {_SINGLE}:ReqMeta"
-    return gate.hook(module, connector, _NixlGate, (*seams, read, *nixl_dcp.SEAMS), when)
-
-
-_SPLIT = defines(f"{_PACKAGE}.nixl.pull_scheduler")
-
 PATCH = Patch(
     name="worker.nixl-parameters",
     symptom="With NIXL, a request gets another prompt's KV, or its kv_transfer_params kill the engine",
@@ -164,14 +141,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
-    hooks=(
-        _hook(_CONNECTOR, "NixlPullConnector", _PULLING, when=_SPLIT),
-        _hook(_CONNECTOR, "NixlConnector", _PACKAGED, when=defines(_CONNECTOR) & ~_SPLIT),
-        _hook(_SINGLE, "NixlConnector", "NixlConnectorScheduler", when=~defines(_CONNECTOR)),
-        expects(f"{_PULLING}.is_bidirectional_kv_xfer_enabled", where=_SPLIT),
-        expects(f"{_PACKAGED}.is_bidirectional_kv_xfer_enabled", where=release(VLLM, ">=0.21") & ~_SPLIT),
-        *gate.SHARED_HOOKS,
-    ),
     needs=(*gate.NEEDS, "worker.nixl-failures"),
     connector="NixlConnector",
     messages=(

@@ -15,18 +15,16 @@ Rules, beside those of `time_limit`:
 """
 
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kv_patches.connectors.nixl import lease_field, releases, time_limit
+from kv_patches.connectors.nixl import lease_field, releases
 from kv_patches.connectors.nixl.agent_locks import AgentLocks
 from kv_patches.connectors.nixl.lease_field import LeasedId
 from kv_patches.connectors.nixl.protocols import NixlLoad, NixlStep, NixlWorker, RemoteRank
 from kv_patches.connectors.nixl.side_channel import Address
-from kv_patches.runtime import VLLM, Intervention, Patch, Side, logger, state_of, wrap
-from kv_patches.scheduler.releases import expects
+from kv_patches.runtime import VLLM, Inner, Intervention, Patch, Side, logger, state_of
 
 RECONNECTED = Intervention("reconnected_peers", "Second NIXL handshakes with a restarted or cut-off server")
 HANDSHAKE_THREADS = 32
@@ -55,18 +53,9 @@ class PrefillPeers:
         """The agents that the first handshake found, for each engine that has had a second."""
         self._locks = state_of(worker, AgentLocks)
         _add_handshake_threads(worker)
-        wrap(worker, "_nixl_handshake", self._shake_hands)
-        wrap(worker, "add_remote_agent", self._add_agent)
-        wrap(worker, "_read_blocks_for_req", self._post)
-        wrap(worker, "start_load_kv", self._start)
 
-    def _shake_hands(
-        self,
-        inner: Callable[[str, int, int, str], object],
-        host: str,
-        port: int,
-        remote_tp_size: int,
-        expected_engine_id: str,
+    def shake_hands(
+        self, inner: Inner[object], host: str, port: int, remote_tp_size: int, expected_engine_id: str
     ) -> object:
         if expected_engine_id in self._engines:
             # The worker itself has evicted the engine, after which stock reads from its new start too.
@@ -85,16 +74,16 @@ class PrefillPeers:
             self._replaced.discard(expected_engine_id)
         return agents
 
-    def _add_agent(self, inner: Callable[[RemoteRank], object], nixl_agent_meta: RemoteRank) -> object:
+    def add_agent(self, inner: Inner[object], nixl_agent_meta: RemoteRank) -> object:
         if engine := self._engines.get(nixl_agent_meta.engine_id):
             engine.agents.add(lease_field.digest(nixl_agent_meta.agent_metadata))
         return inner(nixl_agent_meta)
 
-    def _post(self, inner: Callable[[str, NixlLoad], None], req_id: str, meta: NixlLoad) -> None:
+    def post(self, inner: Inner[None], req_id: str, meta: NixlLoad) -> None:
         worker, engine_id, lease = self._worker, meta.remote.engine_id, lease_field.lease_of(meta)
         if lease is None and self._has_restarted(engine_id):
             self._refuse(req_id, meta)
-        elif engine_id not in worker._remote_agents and not hasattr(worker, "_mark_remote_engine_invalid"):
+        elif engine_id not in worker._remote_agents and not releases.reconnects(worker):
             self._connect(req_id, meta)
         elif lease is None or engine_id not in worker._remote_agents or self._reaches(engine_id, lease):
             inner(req_id, meta)
@@ -127,7 +116,7 @@ class PrefillPeers:
         with self._worker._handshake_lock:
             self._worker._background_nixl_handshake(request_id, load.remote.engine_id, load)
 
-    def _start(self, inner: Callable[[NixlStep], None], metadata: NixlStep) -> None:
+    def start(self, inner: Inner[None], metadata: NixlStep) -> None:
         inner(metadata)
         if self._parked or self._replaced:
             with self._locks.turn() as is_alone:
@@ -144,8 +133,7 @@ class PrefillPeers:
         for engine_id in wanted | (self._replaced - busy):
             self._replaced.discard(engine_id)
             engine = self._engines.pop(engine_id, None)
-            # The newest releases connect again by themselves, and read any hand-off afterwards.
-            if engine and engine_id in wanted and not hasattr(worker, "_mark_remote_engine_invalid"):
+            if engine and engine_id in wanted and not releases.reconnects(worker):
                 self._first_agents.setdefault(engine_id, engine.agents)
             if engine_id in worker._remote_agents:
                 releases.disconnect(worker, engine_id)
@@ -168,35 +156,32 @@ def _add_handshake_threads(worker: NixlWorker) -> None:
     worker._handshake_initiation_executor = ThreadPoolExecutor(HANDSHAKE_THREADS, "nixl-handshake")
 
 
-def _end_handshakes_before_a_restore(worker: NixlWorker) -> None:
-    def restore(inner: Callable[[], None]) -> None:
-        """Waits for every handshake. The worker's own wait works only with a single handshake thread."""
-        worker._handshake_initiation_executor.shutdown(wait=True)
-        _add_handshake_threads(worker)
-        inner()
-
-    wrap(worker, "checkpoint_restore", restore)
+def end_handshakes_first(inner: Inner[None], worker: NixlWorker) -> None:
+    """Waits for every handshake. The worker's own wait works only with a single handshake thread."""
+    worker._handshake_initiation_executor.shutdown(wait=True)
+    _add_handshake_threads(worker)
+    inner()
 
 
-def _keep_busy_engines(worker: NixlWorker) -> None:
-    def touch(engine_ids: set[str]) -> None:
-        known = worker._engine_last_active
-        known.update(dict.fromkeys(filter(known.__contains__, engine_ids), time.perf_counter()))
-
-    def evict(inner: Callable[[], None]) -> None:
-        touch({load.remote.engine_id for load in worker._recving_metadata.values()})
-        inner()
-
-    def send_heartbeats(inner: Callable[[NixlStep], None], metadata: NixlStep) -> None:
-        if metadata.heartbeat_by_engine:
-            touch(set(metadata.heartbeat_by_engine))
-        inner(metadata)
-
-    wrap(worker, "_evict_stale_engines", evict)
-    wrap(worker, "_send_heartbeats", send_heartbeats)
+def keep_loading_engines(inner: Inner[None], worker: NixlWorker) -> None:
+    """The worker looks for idle engines once for each engine in a heartbeat, and seldom finds one."""
+    known = worker._engine_last_active.copy()
+    if known and time.perf_counter() - min(known.values()) > worker._engine_ttl - 1:
+        _touch(worker, {load.remote.engine_id for load in worker._recving_metadata.copy().values()})
+    inner()
 
 
-_RECONNECTS = releases.has("worker", "_mark_remote_engine_invalid")
+def keep_renewed_engines(inner: Inner[None], worker: NixlWorker, metadata: NixlStep) -> None:
+    if metadata.heartbeat_by_engine:
+        _touch(worker, set(metadata.heartbeat_by_engine))
+    inner(metadata)
+
+
+def _touch(worker: NixlWorker, engine_ids: set[str]) -> None:
+    known = worker._engine_last_active
+    known.update(dict.fromkeys(filter(known.__contains__, engine_ids), time.perf_counter()))
+
+
 PATCH = Patch(
     name="worker.nixl-peers",
     symptom="With NIXL, requests hang on a frozen prefill server, or keep failing after it has restarted",
@@ -205,36 +190,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
-    hooks=(
-        *releases.on_each(
-            "worker",
-            PrefillPeers,
-            "_nixl_handshake(host, port, remote_tp_size, expected_engine_id)",
-            "add_remote_agent(nixl_agent_meta)",
-            "_read_blocks_for_req(req_id, meta)",
-            "start_load_kv(metadata)",
-            "_background_nixl_handshake(req_id, remote_engine_id, meta)",
-            "_handshake_initiation_executor",
-            "_handshake_futures",
-            "_handshake_lock",
-            "_recving_transfers",
-            *releases.FAILING,
-            *releases.FORGETTING,
-        ),
-        expects(releases.TOPOLOGY, where=releases.has("worker", "transfer_topo")),
-        *releases.on_each(
-            "worker",
-            _keep_busy_engines,
-            "_evict_stale_engines()",
-            "_send_heartbeats(metadata)",
-            "_engine_last_active",
-            when=releases.has("worker", "_evict_stale_engines") & ~_RECONNECTS,
-        ),
-        *releases.on_each(
-            "worker", _end_handshakes_before_a_restore, "checkpoint_restore(...)", when=releases.RESTORES
-        ),
-        *time_limit.HOOKS,
-    ),
     needs=("worker.nixl-leases",),
     connector="NixlConnector",
     messages=("NIXL_ERR_NOT_FOUND",),

@@ -4,10 +4,12 @@ import queue
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from typing import Protocol
+from typing import Any, Protocol
 
-from kv_patches.runtime.patch import ServerConfig
+from kv_patches.transfer.handoff.prompts import HandedRequest
 
+Tables = Sequence[Sequence[int]]
+"""Block ids, by cache group."""
 AgentName = str | bytes
 RankKey = int | tuple[int, int]
 """A TP rank, or from 0.26 a PP rank and a TP rank."""
@@ -18,7 +20,7 @@ IN_PROGRESS, DONE = "PROC", "DONE"
 
 
 class RemoteKV(Protocol):
-    block_ids: Sequence[Sequence[int]]
+    block_ids: Tables
     engine_id: str
     request_id: str
     host: str
@@ -26,7 +28,7 @@ class RemoteKV(Protocol):
 
 
 class NixlLoad(Protocol):
-    local_block_ids: Sequence[Sequence[int]]
+    local_block_ids: Tables
     """Empty if it only tells the prefill server to free its blocks."""
     remote: RemoteKV
 
@@ -56,18 +58,18 @@ class NixlAgent(Protocol):
     def send_notif(self, remote_agent_name: AgentName, notif_msg: bytes) -> None: ...
 
 
-class NixlSettings(Protocol):
-    def get_from_extra_config(self, key: str, default: object) -> object: ...
+class NixlScheduler(Protocol):
+    """The connector's half in the scheduler."""
 
-
-class NixlTopology(Protocol):
-    _engines: dict[str | tuple[str, int], object]
-
-
-class LayerCache(Protocol):
-    ndim: int
-
-    def transpose(self, dim0: int, dim1: int) -> "LayerCache": ...
+    vllm_config: Any
+    kv_cache_config: Any
+    block_size: int
+    blocks_per_sw: list[int]
+    use_host_buffer: bool
+    _is_hma_required: bool
+    _reqs_need_recv: dict[str, tuple[HandedRequest, Tables]]
+    _heartbeat_interval: float
+    _last_heartbeat_time: float
 
 
 class NixlWorker(Protocol):
@@ -75,17 +77,16 @@ class NixlWorker(Protocol):
     block_size: int
     device_id: int
     use_host_buffer: bool
-    kv_transfer_config: NixlSettings
-    vllm_config: ServerConfig
+    vllm_config: Any
     nixl_wrapper: NixlAgent
-    transfer_topo: NixlTopology
-    device_kv_caches: dict[str, LayerCache]
+    transfer_topo: Any
     dst_num_blocks: dict[str, int]
     dst_xfer_side_handles: dict[str, dict[int, object]]
     _tp_size: dict[str, int]
     _block_size: dict[str, int]
     _physical_blocks_per_logical_kv_block: int
     _remote_agents: dict[str, dict[RankKey, AgentName]]
+    _engine_ttl: float
     _engine_last_active: dict[str, float]
     _handshake_initiation_executor: Executor
     _handshake_futures: dict[str, object]

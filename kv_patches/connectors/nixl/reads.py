@@ -14,10 +14,10 @@ import contextlib
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from threading import Timer
-from typing import Protocol
+from typing import Any
 
 from kv_patches.connectors.nixl import lease_field, releases
 from kv_patches.connectors.nixl.agent_locks import AgentLocks
@@ -27,13 +27,13 @@ from kv_patches.connectors.nixl.protocols import (
     IN_PROGRESS,
     AgentName,
     Handles,
+    NixlAgent,
     NixlLoad,
     NixlWorker,
-    RankKey,
 )
-from kv_patches.connectors.nixl.side_channel import ASK_AGAIN_SECONDS, Questions, address_of
-from kv_patches.runtime import Intervention, logger, state_of, wrap
-from kv_patches.transfer import abandoned_loads, load_failures
+from kv_patches.connectors.nixl.side_channel import ASK_AGAIN_SECONDS, IDLE_SECONDS, Questions, address_of
+from kv_patches.runtime import Inner, Intervention, logger, state_of, wrap
+from kv_patches.transfer import load_failures
 
 LAPSED = Intervention("lapsed_leases", "NIXL reads that were discarded because their KV was no longer held")
 FENCED = Intervention(
@@ -46,17 +46,12 @@ RECENT_SECONDS = 1
 NOT_HELD, UNANSWERED = "KV_NO_LONGER_HELD", "LEASE_NOT_CONFIRMED"
 
 
-class _ReadingConnector(Protocol):
-    connector_worker: NixlWorker | None
-
-
 @dataclass
 class _TrackedRead:
     number: int
     request_id: str
     load: NixlLoad
     source: AgentName
-    rank: RankKey
     descriptors: Descriptors
     lease: lease_field.LeasedId | None
     notification: bytes
@@ -70,6 +65,8 @@ class _TrackedRead:
 
 
 class Reads:
+    """Every call but those of the timer and the layers comes with `AgentLocks.calling` held."""
+
     def __init__(self, worker: NixlWorker) -> None:
         self._worker, self._limit = worker, releases.load_limit(worker)
         self._locks = state_of(worker, AgentLocks)
@@ -89,45 +86,27 @@ class Reads:
         """The wrapper on the connector's layers, which is on only while there are recent reads."""
         self.delivering: set[str] = set()
         """The engines from which a read without a lease has landed since `time_limit` emptied this set."""
-        wrap(worker, "_read_blocks_for_req", self._post)
-        wrap(worker, "_pop_done_transfers", self._pop_done)
-        wrap(worker, "shutdown", self._shut_down)
-        # A worker that is built for a checkpoint has no agent until it is restored.
-        if hasattr(worker, "nixl_wrapper"):
-            self.wrap_agent()
+        self.state_in_nixl: Inner[str]
 
-    def wrap_agent(self) -> None:
-        agent = self._worker.nixl_wrapper
-        self._locks.guard(agent)
-        self._state_in_nixl = agent.check_xfer_state
-        wrap(agent, "prep_xfer_dlist", self._note_source)
-        wrap(agent, "release_dlist_handle", self._forget_source)
-        wrap(agent, "make_prepped_xfer", self._make)
-        wrap(agent, "transfer", self._transfer)
-        wrap(agent, "check_xfer_state", self._check)
-        wrap(agent, "release_xfer_handle", self._forget_read)
+    def post(self, inner: Inner[None], req_id: str, meta: NixlLoad) -> None:
+        self._posting = req_id, meta
+        try:
+            inner(req_id, meta)
+        finally:
+            self._posting = None
 
-    def _post(self, inner: Callable[[str, NixlLoad], None], req_id: str, meta: NixlLoad) -> None:
-        with self._locks.calling:
-            self._posting = req_id, meta
-            try:
-                inner(req_id, meta)
-            finally:
-                self._posting = None
-
-    def _note_source(self, inner: Callable[[AgentName], object], agent_name: AgentName) -> object:
+    def note_source(self, inner: Inner[object], agent_name: AgentName) -> object:
         descriptors = inner(agent_name)
         self._sources[descriptors] = agent_name
         return descriptors
 
-    def _forget_source(self, inner: Callable[[object], None], handle: object) -> None:
-        with self._locks.calling:
-            self._sources.pop(handle, None)
-            inner(handle)
+    def forget_source(self, inner: Inner[None], handle: object) -> None:
+        self._sources.pop(handle, None)
+        inner(handle)
 
-    def _make(
+    def make(
         self,
-        inner: Callable[..., object],
+        inner: Inner[object],
         operation: str,
         local_xfer_side: object,
         local_indices: Sequence[int],
@@ -140,16 +119,15 @@ class Reads:
             return inner(*descriptors, notif_msg=notif_msg)
         request_id, load = self._posting
         lease, source = lease_field.lease_of(load), self._sources.get(remote_xfer_side, "")
-        rank = releases.first_rank(self._worker, load.remote.engine_id) or 0
         if lease is not None and not self._has_timer:
             self._start_timer()
         handle = inner(*descriptors, notif_msg=notif_msg if lease is None else b"")
         self._reads[handle] = _TrackedRead(
-            next(self._numbers), request_id, load, source, rank, descriptors, lease, notif_msg
+            next(self._numbers), request_id, load, source, descriptors, lease, notif_msg
         )
         return handle
 
-    def _transfer(self, inner: Callable[[object], str], handle: object) -> str:
+    def transfer(self, inner: Inner[str], handle: object) -> str:
         if (read := self._reads.get(handle)) is None:
             return inner(handle)
         if read.lease is not None:
@@ -164,28 +142,25 @@ class Reads:
             self._end_flight(handle, read, error)
             return IN_PROGRESS
 
-    def _pop_done(self, inner: Callable[[Handles], object], transfers: Handles) -> object:
+    def pop_done(self, inner: Inner[object], transfers: Handles) -> object:
         """Keeps loads that are still in flight from the worker, whose every poll passes through a wrapper."""
         if not self._reads:
             return inner(transfers)
-        with self._locks.calling:
-            self._was_polled = True
-            in_flight = {
-                name: each for name, each in transfers.items() if each and all(map(self._flies, each))
-            }
-            for name in in_flight:
-                del transfers[name]
-            try:
-                return inner(transfers)
-            finally:
-                transfers.update(in_flight)
+        self._was_polled = True
+        in_flight = {name: each for name, each in transfers.items() if each and all(map(self._flies, each))}
+        for name in in_flight:
+            del transfers[name]
+        try:
+            return inner(transfers)
+        finally:
+            transfers.update(in_flight)
 
     def _flies(self, handle: object) -> bool:
         """Asks NIXL whether a read is still in flight, and records its end."""
         if (read := self._reads.get(handle)) is None or not read.is_in_flight:
             return False
         try:
-            if (state := self._state_in_nixl(handle)) == IN_PROGRESS:
+            if (state := self.state_in_nixl(handle)) == IN_PROGRESS:
                 return True
         except Exception as error:
             self._end_flight(handle, read, error)
@@ -193,17 +168,16 @@ class Reads:
             self._end_flight(handle, read, state)
         return False
 
-    def _check(self, inner: Callable[[object], str], handle: object) -> str:
-        with self._locks.calling:
-            if (read := self._reads.get(handle)) is None:
-                return inner(handle)
-            if self._flies(handle) or (read.fence is not None and self._may_still_land(read, read.fence)):
-                return IN_PROGRESS
-            if read.lease is not None and read.number in self._unanswered:
-                self._confirm(read, read.lease)
-            if isinstance(read.outcome, Exception):
-                raise read.outcome
-            return read.outcome
+    def check(self, inner: Inner[str], handle: object) -> str:
+        if (read := self._reads.get(handle)) is None:
+            return inner(handle)
+        if self._flies(handle) or (read.fence is not None and self._may_still_land(read, read.fence)):
+            return IN_PROGRESS
+        if read.lease is not None and read.number in self._unanswered:
+            self._confirm(read, read.lease)
+        if isinstance(read.outcome, Exception):
+            raise read.outcome
+        return read.outcome
 
     def _end_flight(self, handle: object, read: _TrackedRead, state: str | Exception) -> None:
         read.is_in_flight = False
@@ -248,7 +222,7 @@ class Reads:
             read.outcome = UNANSWERED
         else:
             read.questions, read.next_question = read.questions + 1, now + ASK_AGAIN_SECONDS
-            self._questions.ask(address, read.rank, read.number, lease.lease_id)
+            self._questions.ask(address, read.number, lease.lease_id)
 
     def _settle(self, read: _TrackedRead, is_sound: bool) -> None:
         read.outcome, address = DONE if is_sound else NOT_HELD, address_of(read.load)
@@ -260,20 +234,19 @@ class Reads:
             except Exception as error:
                 logger.warning("kv-patches: %r will keep a read's blocks for the lease: %r", address, error)
 
-    def _forget_read(self, inner: Callable[[object], None], handle: object) -> None:
-        with self._locks.calling:
-            inner(handle)
-            if read := self._reads.pop(handle, None):
-                self._in_flight.discard(handle)
-                self._recent.pop(handle, None)
-                self._unanswered.pop(read.number, None)
+    def forget_read(self, inner: Inner[None], handle: object) -> None:
+        inner(handle)
+        if read := self._reads.pop(handle, None):
+            self._in_flight.discard(handle)
+            self._recent.pop(handle, None)
+            self._unanswered.pop(read.number, None)
 
     def _poll(self, handle: object) -> None:
         """Polls a read for the worker. Its outcome, even an error, is kept until the worker polls."""
         with contextlib.suppress(Exception):
             self._worker.nixl_wrapper.check_xfer_state(handle)
 
-    def _between_layers(self, inner: Callable[..., None], *args: object, **kwargs: object) -> None:
+    def _between_layers(self, inner: Inner[None], *args: object, **kwargs: object) -> None:
         """Polls reads in turn until one is still in flight. Any other leaves the queue."""
         inner(*args, **kwargs)
         with self._locks.turn() as is_alone:
@@ -301,7 +274,7 @@ class Reads:
         finally:
             with self._locks.calling:
                 self._has_timer = self._was_polled = False
-                if self._questions.close_idle() or self._in_flight or self._unanswered:
+                if self._questions.close(IDLE_SECONDS) or self._in_flight or self._unanswered:
                     self._start_timer()
 
     def _poll_for_the_worker(self) -> None:
@@ -315,69 +288,28 @@ class Reads:
                 if is_alone and (handle in self._in_flight or read.number in self._unanswered):
                     self._poll(handle)
 
-    def _shut_down(self, inner: Callable[[], None]) -> None:
-        with self._locks.calling:
-            self._in_flight.clear()
-            self._unanswered.clear()
-            self._questions.close()
+    def shut_down(self, inner: Inner[None]) -> None:
+        self._in_flight.clear()
+        self._unanswered.clear()
+        self._questions.close()
         inner()
 
 
-def reads_of(worker: NixlWorker) -> Reads:
-    return state_of(worker, Reads)
+def through(agent: NixlAgent, worker: NixlWorker) -> Reads:
+    """The state for the rows on a worker's agent. It is made before they wrap the agent."""
+    reads = state_of(worker, Reads)
+    reads.state_in_nixl = agent.check_xfer_state
+    return reads
 
 
-def _poll_between_layers(connector: _ReadingConnector) -> None:
+def poll_between_layers(connector: Any) -> None:
     if connector.connector_worker is not None:
-        reads_of(connector.connector_worker).connector = connector
+        state_of(connector.connector_worker, Reads).connector = connector
 
 
-def _wrap_restored_agents(worker: NixlWorker) -> None:
-    def restore(inner: Callable[[], None]) -> None:
-        inner()
-        reads_of(worker).wrap_agent()
-
-    wrap(worker, "checkpoint_restore", restore)
-
-
-def _prefer_answers_to_clocks(worker: NixlWorker) -> None:
-    def lapsed(inner: Callable[[set[str]], set[str]], done_recving: set[str]) -> set[str]:
-        """Exempts reads with a lease from the worker's check by the clock, which a pause would fail."""
-        loads = worker._recving_metadata
-        return inner(
-            {name for name in done_recving if name not in loads or lease_field.lease_of(loads[name]) is None}
-        )
-
-    wrap(worker, "_get_lease_lapsed_recvs", lapsed)
-
-
-HOOKS = (
-    *releases.on_each(
-        "worker",
-        reads_of,
-        "_read_blocks_for_req(req_id, meta)",
-        "add_remote_agent(...)",
-        "_pop_done_transfers(transfers)",
-        "shutdown()",
-        "nixl_wrapper",
-        "_remote_agents",
-        "use_host_buffer",
-        "device_id",
-        "kv_transfer_config",
-    ),
-    *releases.on_each("connector", _poll_between_layers, "connector_worker", "save_kv_layer(...)"),
-    *releases.on_each("worker", _wrap_restored_agents, "checkpoint_restore(...)", when=releases.RESTORES),
-    *releases.on_each(
-        "worker",
-        _prefer_answers_to_clocks,
-        "_get_lease_lapsed_recvs(done_recving)",
-        "_recving_metadata",
-        when=releases.has("worker", "_get_lease_lapsed_recvs"),
-    ),
-    *releases.reporting_failures(),
-    *(
-        hook
-        for home in releases.HOMES
-        for hook in abandoned_loads.hooks(*releases.connector_of(home), when=home.when)
-    ),
-)
+def prefer_answers_to_clocks(inner: Inner[set[str]], worker: NixlWorker, done_recving: set[str]) -> set[str]:
+    """Exempts reads with a lease from the worker's check by the clock, which a pause would fail."""
+    loads = worker._recving_metadata
+    return inner(
+        {name for name in done_recving if name not in loads or lease_field.lease_of(loads[name]) is None}
+    )

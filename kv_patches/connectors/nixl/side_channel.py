@@ -6,12 +6,15 @@ A patched one sends the frame back with its answer, from the listener's thread a
 """
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
+from kv_patches.connectors.nixl import releases
 from kv_patches.connectors.nixl.protocols import NixlLoad, RankKey
 from kv_patches.runtime import Forwarder, logger
 
@@ -20,9 +23,12 @@ if TYPE_CHECKING:
 
 _HELD, _NOT_HELD = b"held", b"not held"
 ASK_AGAIN_SECONDS = 1
-_IDLE_SECONDS = 20
-_MOST_CONNECTIONS = 6
-"""To one server. So an answer may take as long as vLLM allows for a handshake's, which is 5 s."""
+IDLE_SECONDS = 20
+"""A connection is closed after this long, before anything on the way forgets it."""
+_HANDSHAKE_SECONDS = 5
+"""How long vLLM waits for a handshake."""
+_MOST_CONNECTIONS = 1 + _HANDSHAKE_SECONDS // ASK_AGAIN_SECONDS
+"""To one server. So an answer may take as long as a handshake."""
 
 Address = tuple[str, int]
 
@@ -82,12 +88,10 @@ class Questions:
     def __init__(self) -> None:
         self._servers: dict[Address, _Connections] = {}
 
-    def ask(self, address: Address, rank: RankKey, number: int, lease_id: str) -> None:
-        """Asks the server whether it holds a lease, without waiting. `rank` is any that the server has."""
-        import msgspec
+    def ask(self, address: Address, number: int, lease_id: str) -> None:
+        """Asks the server whether it holds a lease, without waiting."""
         import zmq
 
-        handshake = msgspec.msgpack.encode((b"get_meta_msg", *((rank,) if isinstance(rank, int) else rank)))
         server = self._servers.setdefault(address, _Connections())
         server.last_asked = now = time.monotonic()
         # The address comes from a client, and may be none.
@@ -97,7 +101,7 @@ class Questions:
                 server.silent_since = now
                 _connect(server.sockets, address)
             server.silent_since = min(server.silent_since, now)
-            server.sockets[-1].send_multipart([f"{number} {lease_id}".encode(), handshake], zmq.NOBLOCK)
+            server.sockets[-1].send_multipart([f"{number} {lease_id}".encode(), _handshake()], zmq.NOBLOCK)
 
     def addresses(self) -> list[Address]:
         return list(self._servers)
@@ -120,16 +124,59 @@ class Questions:
             _keep_newest(server.sockets, 1)
         return answers
 
-    def close_idle(self) -> bool:
-        """Closes connections before anything on the way forgets them, and returns whether any is left."""
+    def close(self, idle_seconds: float = -math.inf) -> bool:
+        """Closes the connections that have been idle so long, and returns whether any is left."""
         for address, server in list(self._servers.items()):
-            if time.monotonic() - server.last_asked > _IDLE_SECONDS:
+            if time.monotonic() - server.last_asked > idle_seconds:
                 _keep_newest(self._servers.pop(address).sockets, 0)
         return bool(self._servers)
 
+
+class BlockSizeQuestion:
+    """A handshake that asks only for a prefill server's block size. The scheduler polls it.
+
+    A hand-off that gives no number of tokens may have more blocks than the prompt needs here. Then it is
+    either another prompt's, or from a server with smaller blocks, which the connector can read.
+    """
+
+    def __init__(self, address: Address) -> None:
+        import zmq
+
+        self.size: int | None = None
+        """None if the server has not said."""
+        self._deadline = time.monotonic() + _HANDSHAKE_SECONDS
+        self._sockets: list[zmq.Socket[bytes]] = []
+        try:
+            _connect(self._sockets, address)
+            self._sockets[0].send_multipart([b"", _handshake()], zmq.NOBLOCK)
+        except (zmq.ZMQError, ValueError):
+            self.close()
+
+    def is_open(self) -> bool:
+        import msgspec
+        import zmq
+
+        try:
+            handshake = msgspec.msgpack.decode(self._sockets[0].recv_multipart(zmq.NOBLOCK)[1])
+            rank = SimpleNamespace(**msgspec.msgpack.decode(handshake["agent_metadata_bytes"]))
+            self.size = int(rank.block_size * releases.kernel_blocks(rank))
+        except zmq.Again:
+            if time.monotonic() < self._deadline:
+                return True
+        except (msgspec.DecodeError, AttributeError, LookupError, TypeError, ValueError):
+            pass  # It has been closed, or the answer is not a handshake.
+        self.close()
+        return False
+
     def close(self) -> None:
-        while self._servers:
-            _keep_newest(self._servers.popitem()[1].sockets, 0)
+        _keep_newest(self._sockets, 0)
+
+
+@functools.cache
+def _handshake() -> bytes:
+    import msgspec
+
+    return msgspec.msgpack.encode((b"get_meta_msg", *releases.first_rank()))
 
 
 def _keep_newest(sockets: list["zmq.Socket[bytes]"], count: int) -> None:

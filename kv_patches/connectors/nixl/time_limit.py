@@ -11,14 +11,13 @@
 
 import itertools
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from kv_patches.connectors.nixl import lease_field, releases
 from kv_patches.connectors.nixl.protocols import NixlLoad, NixlStep, NixlWorker
-from kv_patches.connectors.nixl.reads import reads_of
+from kv_patches.connectors.nixl.reads import Reads
 from kv_patches.connectors.nixl.side_channel import ASK_AGAIN_SECONDS, Questions, address_of
-from kv_patches.runtime import Intervention, logger, wrap
+from kv_patches.runtime import Inner, Intervention, logger, state_of
 from kv_patches.transfer import load_failures
 
 TIMED_OUT = Intervention("timed_out_loads", "NIXL loads whose prefill server was silent for kv_load_timeout")
@@ -38,10 +37,8 @@ class LoadDeadlines:
         self._questions, self._numbers = Questions(), itertools.count()
         self._waits: dict[int, _Wait] = {}
         self._last_look = 0.0
-        wrap(worker, "start_load_kv", self._start)
-        wrap(worker, "_read_blocks_for_req", self._post)
 
-    def _start(self, inner: Callable[[NixlStep], None], metadata: NixlStep) -> None:
+    def start(self, inner: Inner[None], metadata: NixlStep) -> None:
         if self._waits or metadata.reqs_to_recv:
             if (elapsed := time.monotonic() - self._last_look) >= ASK_AGAIN_SECONDS:
                 self._last_look += elapsed
@@ -57,7 +54,7 @@ class LoadDeadlines:
             for number, is_held in self._questions.answers(address):
                 if is_held and number in self._waits:
                     self._waits[number].silent_seconds = 0
-        delivering = reads_of(self._worker).delivering
+        delivering = state_of(self._worker, Reads).delivering
         if delivering and releases.renews_leases(self._worker):
             for wait in self._waits.values():
                 if wait.load.remote.engine_id in delivering and lease_field.lease_of(wait.load) is None:
@@ -81,9 +78,9 @@ class LoadDeadlines:
             self._questions.close()
 
     def _ask(self, number: int, load: NixlLoad) -> None:
-        lease, rank = lease_field.lease_of(load), releases.first_rank(self._worker, load.remote.engine_id)
-        if lease is not None and rank is not None:
-            self._questions.ask(address_of(load), rank, number, lease.lease_id)
+        lease = lease_field.lease_of(load)
+        if lease is not None and self._worker._remote_agents.get(load.remote.engine_id):
+            self._questions.ask(address_of(load), number, lease.lease_id)
 
     def _fail(self, wait: _Wait) -> None:
         TIMED_OUT.record("request %r", wait.request_id)
@@ -93,20 +90,9 @@ class LoadDeadlines:
         )
         load_failures.report(self._worker, wait.request_id, wait.load.local_block_ids)
 
-    def _post(self, inner: Callable[[str, NixlLoad], None], req_id: str, meta: NixlLoad) -> None:
+    def post(self, inner: Inner[None], req_id: str, meta: NixlLoad) -> None:
         try:
             inner(req_id, meta)
         except Exception:
             logger.exception("kv-patches: the load of request %r has failed, since it cannot be read", req_id)
             releases.fail(self._worker, req_id, meta)
-
-
-HOOKS = releases.on_each(
-    "worker",
-    LoadDeadlines,
-    "start_load_kv(metadata)",
-    "_read_blocks_for_req(req_id, meta)",
-    "kv_transfer_config",
-    "_remote_agents",
-    *releases.FAILING,
-)

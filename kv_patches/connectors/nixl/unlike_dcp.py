@@ -5,28 +5,14 @@ patched server says what it has. Of a stock one, the hand-off shows the TP, and 
 the DCP once the server has given its block size. Nothing shows its interleave.
 """
 
-from typing import Protocol
+from typing import Any
 
-from kv_patches.runtime import members
+from kv_patches.engine.added_fields import DCP
 from kv_patches.transfer.handoff.fields import Params
-
-FIELD = "kv_patches_dcp"
-SEAMS = members(
-    "vllm.config.parallel:ParallelConfig",
-    "tensor_parallel_size",
-    "decode_context_parallel_size",
-    "cp_kv_cache_interleave_size",
-)
-
-
-class _Parallelism(Protocol):
-    tensor_parallel_size: int
-    decode_context_parallel_size: int
-    cp_kv_cache_interleave_size: int
 
 
 class TokenShares:
-    def __init__(self, parallel: _Parallelism, is_mapped: bool) -> None:
+    def __init__(self, parallel: Any, is_mapped: bool) -> None:
         """`is_mapped` holds on the releases whose connector maps one DCP to another itself."""
         self._tp, self._is_mapped = parallel.tensor_parallel_size, is_mapped
         self._dcp = 1 if is_mapped else parallel.decode_context_parallel_size
@@ -34,13 +20,13 @@ class TokenShares:
         self._own = shares if self._dcp > 1 else "no DCP"
 
     def statement(self) -> Params:
-        return {} if self._is_mapped else {FIELD: self._own}
+        return {} if self._is_mapped else {DCP: self._own}
 
     def mismatch(self, params: Params) -> str | None:
-        theirs, tp = params.get(FIELD) or self._own, params.get("tp_size") or self._tp
+        theirs, tp = params.get(DCP) or self._own, params.get("tp_size") or self._tp
         if self._is_mapped or (theirs == self._own and (self._dcp == 1 or tp == self._tp)):
             return None
-        peer = f"TP {tp} and {theirs}" if params.get(FIELD) else f"TP {tp}"
+        peer = f"TP {tp} and {theirs}" if params.get(DCP) else f"TP {tp}"
         return (
             f"its server has {peer}, and this one TP {self._tp} and {self._own}. "
             "Give both the same, or use vLLM 0.29 or later, where NIXL maps DCP"
@@ -48,7 +34,7 @@ class TokenShares:
 
     def is_in_doubt(self, params: Params) -> bool:
         """Whether more blocks than this server would need may be those of a smaller DCP."""
-        return self._dcp > 1 and not params.get(FIELD)
+        return self._dcp > 1 and not params.get(DCP)
 
     def tokens_per_block(self, size_on_a_rank: int) -> int:
         """Of a peer with this server's DCP."""
