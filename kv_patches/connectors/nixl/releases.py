@@ -77,7 +77,7 @@ def probed(home: Home) -> Iterator[tuple[str, Sign]]:
     yield home.scheduler.seam("is_bidirectional_kv_xfer_enabled"), release(VLLM, ">=0.21")
     yield (
         home.metadata.seam("NixlAgentMetadata.physical_blocks_per_logical_kv_block"),
-        release(VLLM, ">=0.22"),
+        release(VLLM, ">=0.22,<0.36"),
     )
     yield home.metadata.seam("ReqMeta.dcp_size"), release(VLLM, ">=0.29")
     yield f"{_CONNECTORS}.utils:TransferTopology._engines", _has("worker", "transfer_topo")
