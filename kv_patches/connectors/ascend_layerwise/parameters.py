@@ -59,12 +59,11 @@ class LayerwiseGate(gate.Gate):
             hand_off_fields=FIELDS,
             virtual_fields={},
         )
-        self._is_hybrid = releases.cuts_prompts(self._half)
         super().__init__(connector, terms)
 
     def _length(self, request: HandedRequest) -> int:
         """How many tokens of KV are sent. A hybrid model's KV lacks the prompt's last token."""
-        is_cut = self._is_hybrid and request.num_prompt_tokens > 1
+        is_cut = releases.cuts_prompts(self._half) and request.num_prompt_tokens > 1
         return request.num_prompt_tokens - is_cut
 
     def decide(self, request: HandedRequest, params: Params) -> Decision:
@@ -88,7 +87,7 @@ class LayerwiseGate(gate.Gate):
         for table, size in zip(tables, sizes, strict=False):
             spare = len(table) - math.ceil(length / (size * ranks))
             # The decode server drops a block of a hybrid model's table, and takes more for draft tokens.
-            is_short = spare < -self._is_hybrid
+            is_short = spare < -releases.cuts_prompts(self._half)
             is_long = groups == ranks == 1 and spare > 1 + (drafts.num_speculative_tokens if drafts else 0)
             if is_short or is_long:
                 return f"the hand-off has {len(table)} blocks, which does not fit a prompt of {length} tokens"
