@@ -12,37 +12,20 @@ import asyncio
 import contextlib
 import copy
 from collections import Counter, OrderedDict
-from collections.abc import Awaitable, Callable, Collection, Iterator
-from typing import Protocol
+from collections.abc import Awaitable, Collection, Iterator
+
+from kv_patches.connectors.mooncake.protocols import SendMeta, VllmMooncakeStep, VllmMooncakeWorker
+from kv_patches.runtime import Inner
 
 REMEMBERED = 1 << 15
 _OUT_OF_REACH = 1 << 30
 _NOTHING_TO_SEND = float("-inf")
 
 
-class SendMeta(Protocol):
-    p_req_id: str
-    transfer_id: str
-    ready: asyncio.Event
-    need_send: int
-    sent: int
-    sending: int
-
-
-class HoldingWorker(Protocol):
-    reqs_need_send: dict[str, SendMeta]
-    finished_sending_reqs: set[str]
-
-
-class SendNews(Protocol):
-    reqs_to_send: dict[str, tuple[str, list[int] | list[list[int]]]]
-    reqs_not_processed: set[str]
-
-
 class HeldRequests:
     """The finished requests whose KV one prefill worker holds. Only its sender loop uses this."""
 
-    def __init__(self, worker: HoldingWorker) -> None:
+    def __init__(self, worker: VllmMooncakeWorker) -> None:
         self._worker = worker
         self._writes: Counter[int] = Counter()
         self._used: OrderedDict[str, float] = OrderedDict()
@@ -68,7 +51,7 @@ class HeldRequests:
         if len(self._used) > REMEMBERED:
             self._used.popitem(last=False)
 
-    async def record(self, stock: Callable[[SendNews], Awaitable[None]], news: SendNews) -> None:
+    async def record(self, stock: Inner[Awaitable[None]], news: VllmMooncakeStep) -> None:
         """`stock` is the worker's `record_send_reqs`, which never yields to the loop."""
         table, one = self._worker.reqs_need_send, copy.copy(news)
         one.reqs_not_processed = set()

@@ -14,13 +14,12 @@ import asyncio
 import functools
 import re
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
-from kv_patches.connectors.mooncake.pull_fields import MODULE, WORKER
-from kv_patches.runtime import Hook, Intervention, defines, logger, members, own_class, state_of, wrap
-from kv_patches.scheduler.releases import expects
+from kv_patches.connectors.mooncake import releases
+from kv_patches.connectors.mooncake.protocols import VllmMooncakeWorker
+from kv_patches.runtime import Inner, Intervention, logger, state_of, wrap
 from kv_patches.transfer.replaceable_engine import ReplaceableEngine
 
 FAILED_WRITE = re.compile("Mooncake transfer engine|TENT range .* TIMEOUT")
@@ -36,13 +35,9 @@ CLOSED = Intervention(
 )
 
 
-class ReceivingWorker(Protocol):
-    rpc_port: int
-
-
 class OpenPull(Protocol):
-    is_cut_off: asyncio.Event
-    """Set when the engine that it names has been closed."""
+    is_cut_off: asyncio.Future[None]
+    """Done when the engine that it names has been closed."""
 
     def is_in_doubt(self) -> bool: ...
 
@@ -64,7 +59,7 @@ async def is_refused(address: str) -> bool:
 class LateWrites:
     """One decode rank's transfer engines and the pulls that name each. Only its receiver loop uses this."""
 
-    def __init__(self, worker: ReceivingWorker) -> None:
+    def __init__(self, worker: VllmMooncakeWorker) -> None:
         self._worker = worker
         self.engine: ReplaceableEngine | None = None
         self.ports: dict[OpenPull, int] = {}
@@ -106,46 +101,27 @@ class LateWrites:
         await in_thread(None, self._on_device, engine.close_old)
         CLOSED.record("port %d has taken the place of port %d", self._worker.rpc_port, old)
         for pull, port in self.ports.items():
-            if port == old and pull.is_in_doubt():
-                pull.is_cut_off.set()
+            if port == old and pull.is_in_doubt() and not pull.is_cut_off.done():
+                pull.is_cut_off.set_result(None)
 
     def _on_device(self, call: Callable[[], Any]) -> Any:
-        """Binds this thread to the rank's device (from 0.20) and calls. A new thread starts on device 0."""
-        getattr(self._worker, "_bind_sender_thread_device", bool)()
+        releases.bind_thread_to_device(self._worker)
         return call()
 
 
-def _make_replaceable(
-    module: ModuleType, inner: Callable[[Any], None], worker: ReceivingWorker, vllm_config: Any
-) -> None:
+def make_engine_replaceable(inner: Inner[None], worker: VllmMooncakeWorker, vllm_config: Any) -> None:
     def make(engine_class: Callable[[], object]) -> object:
         engine = state_of(worker, LateWrites).engine = ReplaceableEngine(engine_class)
         return engine
 
     def load(stock: Callable[[], Any]) -> object:
-        """From 0.36 the connector imports the class only if it uses it."""
         return (engine_class := stock()) and functools.partial(make, engine_class)
 
-    name = "TransferEngine" if "TransferEngine" in vars(module) else "_load_transfer_engine"
-    if vllm_config.kv_transfer_config.kv_role == "kv_producer" or vars(module)[name] is None:
-        inner(vllm_config)
-        return
-    with wrap(module, name, make if name == "TransferEngine" else load):
-        inner(vllm_config)
-
-
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, WORKER), "__init__", functools.partial(_make_replaceable, module))
-
-
-HOOKS = (
-    Hook(
-        MODULE,
-        _apply,
-        (
-            *members(WORKER, "__init__(vllm_config, ...)", "rpc_port"),
-            "TransferEngine | _load_transfer_engine()",
-        ),
-    ),
-    expects(f"{MODULE}:{WORKER}._bind_sender_thread_device", where=defines(f"{MODULE}:{WORKER}.device_id")),
-)
+    name, rule = (
+        ("_load_transfer_engine", load) if releases.imports_engine_late() else ("TransferEngine", make)
+    )
+    is_written_to = vllm_config.kv_transfer_config.kv_role != "kv_producer"
+    if not is_written_to or releases.reads_by_itself(worker) or vars(releases.module())[name] is None:
+        return inner(vllm_config)
+    with wrap(releases.module(), name, rule):
+        return inner(vllm_config)

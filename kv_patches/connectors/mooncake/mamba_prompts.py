@@ -1,10 +1,10 @@
 """The rule of `transfer/mamba_prompts.py`, for vLLM's `MooncakeConnector`."""
 
-from kv_patches.connectors.mooncake.pull_fields import MODULE
-from kv_patches.runtime import VLLM, Cure, Patch, Side, defines, release
+from kv_patches.connectors.mooncake.releases import HALF
+from kv_patches.runtime import VLLM, Cure, Patch, Side, Target, defines, release
 from kv_patches.transfer import mamba_prompts
 
-_CUT = "_truncate_mamba_request_for_prefill"
+CUT = "_truncate_mamba_request_for_prefill"
 
 PATCH = Patch(
     name="worker.mooncake-mamba-prompts",
@@ -15,10 +15,11 @@ PATCH = Patch(
     tested=VLLM.tested(">=0.25,<0.29"),
     not_needed={
         "its MooncakeConnector does not take hybrid models": release(VLLM, ">=0.18,<0.25")
-        & ~defines(f"{MODULE}:MooncakeConnectorScheduler.{_CUT}"),
-        "its MooncakeConnector cuts the prompt on arrival": mamba_prompts.cuts_on_arrival(MODULE, _CUT),
+        & ~defines(f"{HALF}.{CUT}"),
+        "its MooncakeConnector cuts the prompt on arrival": mamba_prompts.is_cut_on_arrival(
+            Target(HALF), CUT
+        ),
     },
-    hooks=(mamba_prompts.hook(MODULE, "_has_mamba", _CUT),),
     connector="MooncakeConnector",
     messages=mamba_prompts.MESSAGES,
     cause=mamba_prompts.CAUSE,

@@ -14,20 +14,19 @@ Rules: those of `handoff/check.py`, and for the prefill server:
 4. The router passes no answer on, so the fingerprints meet in the worker: see `pulled_prompts.py`.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
-from kv_patches.connectors.mooncake import pulled_prompts
-from kv_patches.connectors.mooncake.pull_fields import MODULE
-from kv_patches.runtime import VLLM, Message, Patch, members, release, wrap
-from kv_patches.scheduler.releases import expects
+from kv_patches.connectors.mooncake import releases
+from kv_patches.engine.added_fields import PROMPT
+from kv_patches.engine.protocols import KVConnectorOutput
+from kv_patches.runtime import VLLM, Inner, Message, Patch
 from kv_patches.transfer.handoff import check, fields, fingerprint, gate
 from kv_patches.transfer.handoff.check import LISTED, Claims, Decision, Pairing, Terms
 from kv_patches.transfer.handoff.fields import TEXT, FieldType, Params
 from kv_patches.transfer.handoff.fingerprint import Fingerprint
 from kv_patches.transfer.handoff.prompts import HandedRequest
 
-SCHEDULER = "MooncakeConnectorScheduler"
 PULL_FIELDS = {
     "transfer_id": TEXT,
     "remote_engine_id": FieldType("text", lambda value: isinstance(value, str)),
@@ -36,11 +35,7 @@ PULL_FIELDS = {
 }
 
 
-class _SendReport(Protocol):
-    finished_sending: set[str] | None
-
-
-class _MooncakeGate(gate.Gate):
+class MooncakeGate(gate.Gate):
     def __init__(self, connector: gate.GatedConnector) -> None:
         half = self._half = connector.connector_scheduler
         terms = Terms(
@@ -56,8 +51,6 @@ class _MooncakeGate(gate.Gate):
         self._senders = Claims[HandedRequest]()
         self._held: dict[str, Params] = {}
         self._for_workers: dict[str, Fingerprint] = {}
-        wrap(connector, "build_connector_meta", self._tell_workers)
-        wrap(connector, "update_connector_output", self._on_report)
 
     def decide(self, request: HandedRequest, params: Params) -> Decision:
         decision = super().decide(request, params)
@@ -93,7 +86,7 @@ class _MooncakeGate(gate.Gate):
         """The blocks that hold the prompt. None if a sliding window has moved past it."""
         if request.max_tokens == 1:
             return blocks
-        if getattr(self._half, "_is_hma_required", False):
+        if releases.has_windows(self._half):
             return blocks if request.num_computed_tokens <= request.num_prompt_tokens else None
         parallel = self.config.parallel_config
         shards = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
@@ -104,25 +97,19 @@ class _MooncakeGate(gate.Gate):
     def _end_send(self, params: Params) -> None:
         self._senders.end(check.name_of(self.terms, params), stays_taken=LISTED in params)
 
-    def _on_report(self, inner: Callable[[_SendReport], None], connector_output: _SendReport) -> None:
+    def on_report(self, inner: Inner[None], connector_output: KVConnectorOutput) -> None:
         inner(connector_output)
         for request_id in connector_output.finished_sending or ():
             if params := self._held.pop(request_id, None):
                 self._end_send(params)
 
-    def _tell_workers(self, inner: Callable[[], object]) -> object:
+    def tell_workers(self, inner: Inner[object]) -> object:
         metadata = inner()
         if self._for_workers:
-            pulled_prompts.attach(metadata, self._for_workers)
+            setattr(metadata, PROMPT, self._for_workers)
             self._for_workers = {}
         return metadata
 
-
-_SEAMS = (
-    *members(SCHEDULER, "vllm_config", "is_kv_producer", "is_kv_consumer"),
-    *members("MooncakeConnector", "build_connector_meta(...)", "update_connector_output(connector_output)"),
-    *members("vllm.v1.request:RequestStatus", "FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"),
-)
 
 PATCH = Patch(
     name="worker.mooncake-parameters",
@@ -135,12 +122,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
-    hooks=(
-        gate.hook(MODULE, "MooncakeConnector", _MooncakeGate, _SEAMS),
-        expects(f"{MODULE}:{SCHEDULER}._is_hma_required", where=release(VLLM, ">=0.21")),
-        *pulled_prompts.HOOKS,
-        *gate.SHARED_HOOKS,
-    ),
     needs=(*gate.NEEDS, "worker.mooncake-failures"),
     connector="MooncakeConnector",
     messages=(

@@ -11,8 +11,8 @@
 import asyncio
 import re
 from collections.abc import Iterable
-from typing import Protocol
 
+from kv_patches.connectors.mooncake.protocols import PullMetas, VllmMooncakeWorker, Workers
 from kv_patches.runtime import Forwarder, Intervention, logger, state_of
 
 SLOW_SERVER_S = 14.0
@@ -22,21 +22,11 @@ RESTARTED = Intervention(
     "restarted_prefill_workers", "Mooncake pulls that found their worker at a new address"
 )
 
-Workers = dict[int, dict[int, str]]
-"""An engine's addresses, by TP rank and PP rank."""
-
-
-class AskingWorker(Protocol):
-    _remote_agents: dict[str, Workers]
-    _tp_size: dict[str, int]
-
-    async def _connect_to_prefiller_bootstrap(self, remote_bootstrap_addr: str) -> None: ...
-
 
 class _Listing(Forwarder):
     """Stands in for the worker in its own query, which would put the result to use unchecked."""
 
-    def __init__(self, worker: AskingWorker, address: str) -> None:
+    def __init__(self, worker: VllmMooncakeWorker, address: str) -> None:
         super().__init__(worker)
         self._remote_agents: dict[str, Workers] = {}
         self._tp_size: dict[str, int] = {}
@@ -54,7 +44,7 @@ def _ranks(workers: Workers) -> set[tuple[int, int]]:
 class PrefillServers:
     """What one decode rank has learned from bootstrap servers. Only its receiver loop uses this."""
 
-    def __init__(self, worker: AskingWorker) -> None:
+    def __init__(self, worker: VllmMooncakeWorker) -> None:
         self._worker = worker
         self._queries: dict[str, asyncio.Task[dict[str, Workers]]] = {}
         self._seen: set[tuple[str, str]] = set()
@@ -118,13 +108,15 @@ class PrefillServers:
 class PrefillAddress:
     """The address of one prefill worker that is being asked, which changes if its server restarts."""
 
-    def __init__(self, worker: AskingWorker, engine_id: str, address: str) -> None:
-        self._worker, self._engine_id, self.now = worker, engine_id, address
-        self._workers = worker._remote_agents.get(engine_id, {})
+    def __init__(self, worker: VllmMooncakeWorker, pulls: PullMetas, address: str) -> None:
+        self._worker, self._pulls, self.now = worker, pulls, address
+        self._engine_id = next((pull.remote_engine_id for pull in pulls.values()), "")
+        self._workers = worker._remote_agents.get(self._engine_id, {})
 
-    async def has_moved(self, bootstrap_addresses: Iterable[str]) -> bool:
+    async def has_moved(self) -> bool:
         """Whether the worker has a new address. False if the ranks differ too, which needs a new plan."""
-        found = await state_of(self._worker, PrefillServers).find(self._engine_id, bootstrap_addresses)
+        addresses = (pull.remote_bootstrap_addr for pull in self._pulls.values())
+        found = await state_of(self._worker, PrefillServers).find(self._engine_id, addresses)
         if not found or _ranks(found) != _ranks(self._workers):
             return False
         for tp, pp in _ranks(found):

@@ -5,102 +5,54 @@ queued from one that has never come. The news is plain data in the step's metada
 """
 
 from collections import Counter
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
-from kv_patches.connectors.mooncake.pull_fields import MODULE
-from kv_patches.runtime import Hook, members, own_class, wrap
-from kv_patches.transfer.abandoned_loads import instances_in
-
-NEWS = "kv_patches_prefill_legs"
-"""On the metadata: each transfer id that has changed, and whether it now has a request."""
-_HALF = "MooncakeConnectorScheduler"
-
-Result = TypeVar("Result")
+from kv_patches.connectors.mooncake.releases import CONNECTOR
+from kv_patches.engine.added_fields import PREFILL_LEGS
+from kv_patches.engine.children import is_instance, leaf_connectors
+from kv_patches.engine.protocols import Request, Scheduler
+from kv_patches.runtime import Inner, state_of
 
 
-class PrefillLeg(Protocol):
-    request_id: str
-    kv_transfer_params: object
-
-
-class _LegScheduler(Protocol):
-    connector: object
-
-
-class _PrefillLegs:
-    def __init__(self) -> None:
-        self.news: dict[str, bool] = {}
+class PrefillLegs:
+    def __init__(self, half: object) -> None:
+        self._news: dict[str, bool] = {}
         self._transfer_ids: dict[str, str] = {}
         self._requests: Counter[str] = Counter()
 
-    def arrives(self, request: PrefillLeg) -> None:
+    def arrive(self, request: Request) -> None:
         params = request.kv_transfer_params
         if isinstance(params, dict) and params.get("do_remote_decode"):
             transfer_id = params.get("transfer_id")
             if isinstance(transfer_id, str) and request.request_id not in self._transfer_ids:
                 self._transfer_ids[request.request_id] = transfer_id
                 self._requests[transfer_id] += 1
-                self.news[transfer_id] = True
+                self._news[transfer_id] = True
 
-    def finishes(self, request: PrefillLeg) -> None:
-        transfer_id = self._transfer_ids.pop(request.request_id, None)
-        if transfer_id is not None:
+    def finish(self, inner: Inner[object], request: Request) -> object:
+        if (transfer_id := self._transfer_ids.pop(request.request_id, None)) is not None:
             self._requests[transfer_id] -= 1
             if not self._requests[transfer_id]:
                 del self._requests[transfer_id]
-                self.news[transfer_id] = False
-
-
-def _watch(half: object, scheduler: _LegScheduler) -> None:
-    legs = _PrefillLegs()
-
-    def add(inner: Callable[[PrefillLeg], Result], request: PrefillLeg) -> Result:
-        legs.arrives(request)
+                self._news[transfer_id] = False
         return inner(request)
 
-    def finish(inner: Callable[[PrefillLeg], Result], request: PrefillLeg) -> Result:
-        legs.finishes(request)
-        return inner(request)
-
-    def tell(inner: Callable[[], Result]) -> Result:
+    def tell_workers(self, inner: Inner[object]) -> object:
         metadata = inner()
-        if legs.news:
-            setattr(metadata, NEWS, legs.news)
-            legs.news = {}
+        if self._news:
+            setattr(metadata, PREFILL_LEGS, self._news)
+            self._news = {}
         return metadata
 
-    # Before 0.22 a connector does not hear of a request until it is first in the queue.
-    wrap(scheduler, "add_request", add)
-    wrap(half, "request_finished", finish)
-    wrap(half, "build_connector_meta", tell)
+
+def of_scheduler(scheduler: Scheduler) -> list[PrefillLegs]:
+    leaves: list[Any] = leaf_connectors(scheduler.connector)
+    halves = [leaf.connector_scheduler for leaf in leaves if is_instance(leaf, CONNECTOR)]
+    return [state_of(half, PrefillLegs) for half in halves if not half.is_kv_consumer]
 
 
-def _on_init(inner: Callable[[], None], scheduler: _LegScheduler) -> None:
-    inner()
-    connectors: list[Any] = instances_in(scheduler.connector, MODULE, "MooncakeConnector")
-    for connector in connectors:
-        if not connector.connector_scheduler.is_kv_consumer:
-            _watch(connector.connector_scheduler, scheduler)
-
-
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "Scheduler"), "__init__", _on_init)
-
-
-HOOK = Hook(
-    "vllm.v1.core.sched.scheduler",
-    _apply,
-    (
-        *members("Scheduler", "__init__(...)", "connector", "add_request(request)"),
-        f"{MODULE}:MooncakeConnector.connector_scheduler",
-        *members(
-            f"{MODULE}:{_HALF}",
-            "is_kv_consumer",
-            "request_finished(request, ...)",
-            "build_connector_meta(...)",
-        ),
-        "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector._connectors",
-    ),
-)
+def add_request(inner: Inner[None], scheduler: Scheduler, request: Request) -> None:
+    """Before 0.22 a connector does not hear of a request until it is first in the queue."""
+    for legs in state_of(scheduler, of_scheduler):
+        legs.arrive(request)
+    inner(request)

@@ -13,8 +13,8 @@ reconnects under the same identity, so that a late answer still finds it.
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Callable
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import msgspec
 import zmq
@@ -22,10 +22,9 @@ import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from kv_patches.connectors.mooncake.late_writes import is_refused
-from kv_patches.connectors.mooncake.pull_fields import WITHDRAWN
+from kv_patches.connectors.mooncake.unsettled import Unsettled
+from kv_patches.engine.added_fields import WITHDRAWN
 
-SOCKETS_PER_PULL = 4
-"""Its own, both ends of its monitor, and the connector's monitor."""
 LOOK_UP_S = 5
 """How often the bootstrap server is asked for a worker whose address neither answers nor refuses."""
 REFUSED_S = 3
@@ -41,42 +40,16 @@ _OPTIONS = {
 }
 
 
-class AskedPulls(Protocol):
-    is_cut_off: asyncio.Event
-
-    def fail(self, reason: str) -> None:
-        """Contact is lost, so the requests fail. Their blocks stay taken."""
-
-    def is_in_doubt(self) -> bool:
-        """Whether a request that has failed has blocks which may still be written."""
-
-    async def worker_has_gone(self) -> bool: ...
-
-    async def new_address(self) -> str | None:
-        """Where the worker is now, if its server has restarted."""
-
-    def departures(self) -> AsyncIterator[list[str]]:
-        """The requests that end before they are answered."""
-
-
 class PullSocket:
     """Use it in a `with` statement, as the socket itself."""
 
-    def __init__(
-        self,
-        context: zmq.asyncio.Context,
-        address: str,
-        pulls: AskedPulls,
-        connect: Callable[[object], object],
-    ) -> None:
+    def __init__(self, context: Any, pulls: Unsettled, connect: Callable[[object], object]) -> None:
         """`connect(context)` is vLLM's way to make the socket and connect it."""
-        self._context, self._address, self._pulls = context, address, pulls
-        self._sent = False
+        self._context, self._address, self._pulls = context, pulls.address.now, pulls
+        self._sent, self._retries = False, True
         self._old_addresses: set[bytes] = set()
-        self._retries = True
-        self._timeout_s = 0.0
-        self._tasks: list[asyncio.Task[str]] = []
-        self._errands: list[asyncio.Task[None]] = []
+        self._withdrawn: set[str] = set()
+        self._errands: list[asyncio.Future[Any] | asyncio.TimerHandle] = []
         self._sockets: list[zmq.asyncio.Socket] = []
         try:
             connect(self)
@@ -86,7 +59,7 @@ class PullSocket:
 
     def socket(self, socket_type: int) -> zmq.asyncio.Socket:
         """Makes the socket in place of the context, since options count only if set before it connects."""
-        self._socket = self._context.socket(socket_type)
+        self._socket: zmq.asyncio.Socket = self._context.socket(socket_type)
         self._sockets.append(self._socket)
         name = f"kv-patches-{uuid.uuid4().hex}"
         self._socket.setsockopt(zmq.IDENTITY, name.encode())
@@ -105,8 +78,9 @@ class PullSocket:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for task in (*self._tasks, *self._errands):
-            task.cancel()
+        self._pulls.departures.listeners.discard(self._withdraw)
+        for errand in self._errands:
+            errand.cancel()
         try:
             # ZeroMQ's I/O thread would block on an event that nobody can receive.
             if len(self._sockets) > 1:
@@ -118,34 +92,41 @@ class PullSocket:
     def get_monitor_socket(self, *events: object) -> zmq.asyncio.Socket:
         """From 0.35 the connector gives up at any event. Here it does so only before the pull is sent."""
         self._retries = False
-        return self._context.socket(zmq.PAIR)
+        monitor: zmq.asyncio.Socket = self._context.socket(zmq.PAIR)
+        return monitor
 
     def disable_monitor(self) -> None:
         """The connector's monitor has no events."""
 
     async def send(self, pull: bytes) -> None:
-        self._timeout_s = self._socket.rcvtimeo / 1000
-        self._tasks = [asyncio.create_task(self._watch(pull)), asyncio.create_task(self._await_cut_off())]
-        self._errands.append(asyncio.create_task(self._look_up_while_silent()))
+        self._pull, loop = pull, asyncio.get_running_loop()
+        self._watching = self._start(self._watch())
+        self._errands.append(loop.call_later(LOOK_UP_S, lambda: self._start(self._look_up_while_silent())))
+
+    def _start(self, errand: Awaitable[Any]) -> asyncio.Future[Any]:
+        self._errands.append(future := asyncio.ensure_future(errand))
+        return future
 
     async def recv(self) -> bytes:
         while True:
-            answer = asyncio.ensure_future(self._socket.recv())
+            answer, watching = asyncio.ensure_future(self._socket.recv()), self._watching
             try:
-                await asyncio.wait((answer, *self._tasks), return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(
+                    (answer, watching, self._pulls.is_cut_off), return_when=asyncio.FIRST_COMPLETED
+                )
                 if answer.done():
                     return answer.result()
-                reason = next(task.result() for task in self._tasks if task.done())
+                reason = watching.result() if watching.done() else f"{self._address} can no longer write"
                 self._pulls.fail(reason)
                 raise ConnectionError(reason)
             except zmq.Again:
-                self._pulls.fail(f"{self._address} has not answered for {self._timeout_s:.0f} s")
+                self._pulls.fail(f"{self._address} has not answered for {self._socket.rcvtimeo // 1000} s")
                 if not (self._sent and self._pulls.is_in_doubt()):
                     raise
             finally:
                 answer.cancel()
 
-    async def _watch(self, pull: bytes) -> str:
+    async def _watch(self) -> str:
         """Sends the pull. Returns, with the reason, if it cannot be sent or the worker has died."""
         now = asyncio.get_running_loop().time
         patient_until = now() + REFUSED_S
@@ -157,8 +138,9 @@ class PullSocket:
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 if not self._sent:
                     self._sent = True
-                    await self._socket.send(pull)
-                    self._errands.append(asyncio.create_task(self._withdraw(pull)))
+                    await self._socket.send(self._pull)
+                    self._pulls.departures.listeners.add(self._withdraw)
+                    self._withdraw()
                 continue
             if not self._sent:
                 is_lost = (not self._retries or await is_refused(self._address)) and not await self._follow()
@@ -173,8 +155,9 @@ class PullSocket:
 
     async def _follow(self) -> bool:
         """Whether the worker has moved. Nothing has been sent to its old address."""
-        old, new = self._address, await self._pulls.new_address()
-        if new and not self._sent:
+        old = self._address
+        if await self._pulls.address.has_moved() and not self._sent:
+            new = self._pulls.address.now
             self._socket.disconnect(self._address)
             self._old_addresses = self._old_addresses - {new.encode()} | {self._address.encode()}
             self._socket.connect(new)
@@ -183,19 +166,15 @@ class PullSocket:
 
     async def _look_up_while_silent(self) -> None:
         """Asks the bootstrap server until the pull is sent, since a server that has moved may not refuse."""
-        while True:
-            await asyncio.sleep(LOOK_UP_S)
-            if self._sent:
-                return
+        while not self._sent:
             await self._follow()
+            await asyncio.sleep(LOOK_UP_S)
 
-    async def _withdraw(self, pull: bytes) -> None:
-        async for names in self._pulls.departures():
-            fields = msgspec.msgpack.decode(pull) | {"req_blocks": {}, WITHDRAWN: names}
+    def _withdraw(self) -> None:
+        """Names the requests that have ended. It is a pull of no request, which stock does not answer."""
+        if names := self._pulls.departed() - self._withdrawn:
+            self._withdrawn |= names
+            fields = msgspec.msgpack.decode(self._pull) | {"req_blocks": {}, WITHDRAWN: list(names)}
             # The layerwise mode of 0.36 would answer it as if the pull were over.
             if not fields.get("protocol_version"):
-                await self._socket.send(msgspec.msgpack.encode(fields))
-
-    async def _await_cut_off(self) -> str:
-        await self._pulls.is_cut_off.wait()
-        return f"{self._address} can no longer write"
+                self._start(self._socket.send(msgspec.msgpack.encode(fields)))

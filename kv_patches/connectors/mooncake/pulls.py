@@ -16,31 +16,21 @@ Rules:
 """
 
 import asyncio
-import contextlib
-import functools
-from collections.abc import Awaitable, Callable, Collection, Iterable
-from types import ModuleType
-from typing import Any, Protocol
+import math
+from collections.abc import Awaitable, Collection, Iterable
+from typing import Any
 
-from kv_patches.connectors.mooncake import prefill_legs
-from kv_patches.connectors.mooncake.failures import PullResponse, reads_by_itself
-from kv_patches.connectors.mooncake.held_requests import HeldRequests, HoldingWorker, SendNews
-from kv_patches.connectors.mooncake.pull_fields import MODULE, WITHDRAWN, WORKER, Encoder, add_field
-from kv_patches.runtime import (
-    VLLM,
-    Hook,
-    Intervention,
-    Message,
-    Patch,
-    Side,
-    defines,
-    logger,
-    members,
-    own_class,
-    state_of,
-    wrap,
+from kv_patches.connectors.mooncake import releases
+from kv_patches.connectors.mooncake.held_requests import HeldRequests
+from kv_patches.connectors.mooncake.protocols import (
+    RouterSocket,
+    VllmMooncakeStep,
+    VllmMooncakeWorker,
+    XferMetadata,
+    XferResponse,
 )
-from kv_patches.scheduler.releases import expects
+from kv_patches.engine.added_fields import PREFILL_LEGS, WITHDRAWN
+from kv_patches.runtime import VLLM, Inner, Intervention, Message, Patch, Side, logger
 
 ENDED = Intervention(
     "ended_transfer_pulls", "Mooncake pulls whose prefill request was aborted or had expired"
@@ -49,25 +39,8 @@ RETRY_S = 3.0
 """How long a pull waits for another prefill request, in place of one that was aborted or has expired."""
 BACKLOG_S = 55.0
 """A stock worker starts a pull's timeout only at its turn, and a decode rank waits 60 s past the timeout."""
-
-Blocks = list[int] | list[list[int]]
-
-
-class ReceivedPull(Protocol):
-    req_blocks: dict[str, tuple[str, Blocks]]
-
-
-class AnswerSocket(Protocol):
-    async def send_multipart(self, frames: tuple[bytes, bytes]) -> None: ...
-
-
-class SendingWorker(HoldingWorker, Protocol):
-    sender_loop: asyncio.AbstractEventLoop
-    _encoder: Encoder
-    _xfer_resp_decoder: Any
-
-
-Send = Callable[[bytes, AnswerSocket, ReceivedPull], Awaitable[None]]
+CHECK_S = 0.5
+"""When the connector is asked to check the layout of a pull that has no request ready yet."""
 
 
 class _CollectedAnswers(list[bytes]):
@@ -75,29 +48,84 @@ class _CollectedAnswers(list[bytes]):
         self.append(frames[1])
 
 
-class _WaitingPulls:
-    """The pulls that wait on one prefill worker. Only its sender loop uses this."""
+class WaitingPulls:
+    """The pulls that wait on one prefill worker. But for `start_step`, only its sender loop uses this."""
 
-    def __init__(self, worker: SendingWorker) -> None:
-        self.held = HeldRequests(worker)
-        self.by_asker: dict[bytes, _WaitingPull] = {}
-        self.by_transfer: dict[str, set[_WaitingPull]] = {}
-        self.tasks: set[asyncio.Task[None]] = set()
+    def __init__(self, worker: VllmMooncakeWorker) -> None:
+        self.worker, self.held = worker, HeldRequests(worker)
         self.scheduled: set[str] = set()
         """The transfer ids that have a request in the scheduler."""
+        self._by_asker: dict[bytes, _WaitingPull] = {}
+        self._by_transfer: dict[str, set[_WaitingPull]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
 
-    def wake(self, transfer_ids: Iterable[str]) -> None:
+    async def listen(self, inner: Inner[Awaitable[None]]) -> None:
+        await inner()
+        for task in self._tasks:
+            task.cancel()
+
+    async def take(
+        self, inner: Inner[Awaitable[None]], identity: bytes, sock: RouterSocket, meta: XferMetadata
+    ) -> None:
+        """Starts a task for a pull, or notes a withdrawal. It returns at once, which frees the sender."""
+        if not (withdrawn := getattr(meta, WITHDRAWN, None)):
+            pull = self._by_asker[identity] = _WaitingPull(self, inner, identity, sock, meta)
+            self._tasks.add(task := asyncio.create_task(self._serve(identity, pull)))
+            task.add_done_callback(self._tasks.discard)
+        elif asked := self._by_asker.get(identity):
+            asked.withdrawn.update(withdrawn)
+            asked.has_news.set()
+
+    async def _serve(self, asker: bytes, pull: "_WaitingPull") -> None:
+        for transfer_id in pull.transfer_ids:
+            self._by_transfer.setdefault(transfer_id, set()).add(pull)
+        try:
+            await pull.serve()
+        finally:
+            if self._by_asker.get(asker) is pull:
+                del self._by_asker[asker]
+            for transfer_id in pull.transfer_ids:
+                self._by_transfer[transfer_id].remove(pull)
+                if not self._by_transfer[transfer_id]:
+                    del self._by_transfer[transfer_id]
+
+    def start_step(self, inner: Inner[None], metadata: VllmMooncakeStep) -> None:
+        """The connector passes a step to its sender loop only if it has news of its own."""
+        inner(metadata)
+        if hasattr(metadata, PREFILL_LEGS) and not (metadata.reqs_to_send or metadata.reqs_not_processed):
+            asyncio.run_coroutine_threadsafe(self.worker.record_send_reqs(metadata), self.worker.sender_loop)
+
+    async def record(self, inner: Inner[Awaitable[None]], metadata: VllmMooncakeStep) -> None:
+        await self.held.record(inner, metadata)
+        self._wake(transfer_id for transfer_id, blocks in metadata.reqs_to_send.values() if blocks)
+        for transfer_id, has_request in getattr(metadata, PREFILL_LEGS, {}).items():
+            (self.scheduled.add if has_request else self.scheduled.discard)(transfer_id)
+            if has_request or not self.held.was_used(transfer_id):
+                self.held.note_use(transfer_id)
+            for pull in self._by_transfer.get(transfer_id, ()):
+                # Stock never serves a pull that waits at an abort, since it drops the entry that it awaits.
+                if not has_request and transfer_id in metadata.reqs_not_processed:
+                    pull.note_end(transfer_id)
+                pull.has_news.set()
+
+    def _wake(self, transfer_ids: Iterable[str]) -> None:
         for transfer_id in transfer_ids:
-            for pull in self.by_transfer.get(transfer_id, ()):
+            for pull in self._by_transfer.get(transfer_id, ()):
                 pull.has_news.set()
 
 
 class _WaitingPull:
     def __init__(
-        self, module: ModuleType, worker: SendingWorker, asker: bytes, sock: AnswerSocket, pull: ReceivedPull
+        self,
+        others: WaitingPulls,
+        send: Inner[Awaitable[None]],
+        asker: bytes,
+        sock: RouterSocket,
+        pull: XferMetadata,
     ) -> None:
-        self._module, self._worker, self._asker, self._sock, self._pull = module, worker, asker, sock, pull
-        self._all = state_of(worker, _WaitingPulls)
+        self._all, self._send, self._asker, self._sock, self._pull = others, send, asker, sock, pull
+        self._module, self._worker = releases.module(), others.worker
+        self.transfer_ids = {transfer_id for transfer_id, _ in pull.req_blocks.values()}
         self._waiting, self._unanswered = dict(pull.req_blocks), set(pull.req_blocks)
         self._ended: dict[str, float] = {}
         """For each request whose prefill request has ended, when the pull learned of it."""
@@ -108,32 +136,20 @@ class _WaitingPull:
         names = (name for name, (wanted, _) in self._waiting.items() if wanted == transfer_id)
         self._ended.update(dict.fromkeys(names, self._worker.sender_loop.time()))
 
-    async def serve(self, send: Send) -> None:
-        transfer_ids = {transfer_id for transfer_id, _ in self._waiting.values()}
-        for transfer_id in transfer_ids:
-            self._all.by_transfer.setdefault(transfer_id, set()).add(self)
+    async def serve(self) -> None:
         try:
-            await self._serve(send)
+            await self._serve()
         except Exception as error:
             logger.error("Error processing Mooncake xfer request: %s", error)
             status = self._module.MooncakeXferResponseStatus.ERROR
             await self._reply(self._module.MooncakeXferResponse(status, err_msg=str(error)))
-        finally:
-            if self._all.by_asker.get(self._asker) is self:
-                del self._all.by_asker[self._asker]
-            for transfer_id in transfer_ids:
-                self._all.by_transfer[transfer_id].remove(self)
-                if not self._all.by_transfer[transfer_id]:
-                    del self._all.by_transfer[transfer_id]
 
-    async def _serve(self, send: Send) -> None:
+    async def _serve(self) -> None:
         now, timeout = self._worker.sender_loop.time, self._module.envs.VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT
-        for transfer_id, _ in self._waiting.values():
+        for transfer_id in self.transfer_ids:
             if self._all.held.has_expired(transfer_id, timeout):
                 self.note_end(transfer_id)
-        # The connector checks the layout even if nothing is ready.
-        await self._send_ready(send)
-        deadline = now() + timeout
+        deadline, check_at = now() + timeout, now() + CHECK_S
         while self._waiting:
             self.has_news.clear()
             if withdrawn := self.withdrawn & self._unanswered:
@@ -141,13 +157,13 @@ class _WaitingPull:
                     # A pull of no blocks frees the prefill request, if that still comes.
                     self._waiting[name] = self._waiting[name][0], []
                 await self._answer(withdrawn, "The decode server has withdrawn the pull.")
-            elif self._ready():
-                await self._send_ready(send)
-                deadline = now() + timeout
+            elif (ready := self._ready()) or now() >= check_at:
+                await self._send_ready(ready)
+                deadline, check_at = now() + timeout if ready else deadline, math.inf
             else:
-                await self._wait(now(), deadline)
+                await self._wait(now(), deadline, check_at)
 
-    async def _wait(self, now: float, deadline: float) -> None:
+    async def _wait(self, now: float, deadline: float, check_at: float) -> None:
         limits, ended = {}, set()
         for name, (transfer_id, blocks) in self._waiting.items():
             if transfer_id in self._all.scheduled:
@@ -168,21 +184,21 @@ class _WaitingPull:
             logger.warning("Timeout waiting for P side ready: %r", late)
             await self._give_up(late, "Timeout waiting for P side ready.")
         else:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self.has_news.wait(), min(limits.values()) - now)
+            alarm = self._worker.sender_loop.call_at(min(check_at, *limits.values()), self.has_news.set)
+            await self.has_news.wait()
+            alarm.cancel()
 
     def _ready(self) -> dict[str, Any]:
         entries = {name: self._all.held.get(transfer_id) for name, (transfer_id, _) in self._waiting.items()}
         return {name: entry for name, entry in entries.items() if entry}
 
-    async def _send_ready(self, send: Send) -> None:
+    async def _send_ready(self, ready: dict[str, Any]) -> None:
         import msgspec
 
-        ready, collected, pull = self._ready(), _CollectedAnswers(), self._pull
-        part = {name: self._waiting.pop(name) for name in ready}
+        collected, part = _CollectedAnswers(), {name: self._waiting.pop(name) for name in ready}
         with self._all.held.writing(ready.values()):
-            await send(self._asker, collected, msgspec.structs.replace(pull, req_blocks=part))
-        answers: list[PullResponse] = [self._worker._xfer_resp_decoder.decode(each) for each in collected]
+            await self._send(self._asker, collected, msgspec.structs.replace(self._pull, req_blocks=part))
+        answers: list[XferResponse] = [self._worker._xfer_resp_decoder.decode(each) for each in collected]
         statuses = self._module.MooncakeXferResponseStatus
         if answers and answers[-1].status not in (statuses.FINISH, statuses.CONTINUE):
             self._waiting.clear()
@@ -204,7 +220,7 @@ class _WaitingPull:
         failed: Collection[str],
         reason: str | None,
         sent: Collection[str] = (),
-        answer: PullResponse | None = None,
+        answer: XferResponse | None = None,
     ) -> None:
         """Answers for these requests. `answer` is the connector's own, which may have further fields."""
         statuses, make = self._module.MooncakeXferResponseStatus, self._module.MooncakeXferResponse
@@ -221,82 +237,8 @@ class _WaitingPull:
         if answer.err_reqs and not self._unanswered:
             await self._reply(make(statuses.FINISH))
 
-    async def _reply(self, answer: PullResponse) -> None:
+    async def _reply(self, answer: XferResponse) -> None:
         await self._sock.send_multipart((self._asker, self._worker._encoder.encode(answer)))
-
-
-async def _take(
-    module: ModuleType,
-    worker: SendingWorker,
-    send: Send,
-    identity: bytes,
-    sock: AnswerSocket,
-    meta: ReceivedPull,
-) -> None:
-    """Starts a task for a pull, or notes a withdrawal. It returns at once, which frees the sender."""
-    pulls = state_of(worker, _WaitingPulls)
-    if withdrawn := getattr(meta, WITHDRAWN, None):
-        if pull := pulls.by_asker.get(identity):
-            pull.withdrawn.update(withdrawn)
-            pull.has_news.set()
-        return
-    pull = pulls.by_asker[identity] = _WaitingPull(module, worker, identity, sock, meta)
-    task = asyncio.create_task(pull.serve(send))
-    pulls.tasks.add(task)
-    task.add_done_callback(pulls.tasks.discard)
-
-
-def _has_another_protocol(worker: SendingWorker) -> bool:
-    """From 0.36 a worker may push layer by layer, or let the decode rank read."""
-    return getattr(worker, "_layerwise", False) or reads_by_itself(worker)
-
-
-async def _listen(module: ModuleType, inner: Callable[[], Awaitable[None]], worker: SendingWorker) -> None:
-    if _has_another_protocol(worker):
-        await inner()
-        return
-    # On the instance, which puts them outside all other wrappers: none of those waits in a sender either.
-    with (
-        wrap(worker, "send_kv_to_decode", functools.partial(_take, module, worker)),
-        wrap(worker, "record_send_reqs", functools.partial(_record, worker)),
-    ):
-        await inner()
-    for task in state_of(worker, _WaitingPulls).tasks:
-        task.cancel()
-
-
-async def _record(
-    worker: SendingWorker, inner: Callable[[SendNews], Awaitable[None]], metadata: SendNews
-) -> None:
-    pulls = state_of(worker, _WaitingPulls)
-    await pulls.held.record(inner, metadata)
-    pulls.wake(transfer_id for transfer_id, blocks in metadata.reqs_to_send.values() if blocks)
-
-
-async def _note_legs(worker: SendingWorker, news: dict[str, bool], aborted: Collection[str]) -> None:
-    pulls = state_of(worker, _WaitingPulls)
-    for transfer_id, has_request in news.items():
-        (pulls.scheduled.add if has_request else pulls.scheduled.discard)(transfer_id)
-        if has_request or not pulls.held.was_used(transfer_id):
-            pulls.held.note_use(transfer_id)
-        if not has_request and transfer_id in aborted:
-            # Stock never serves a pull that was waiting then, since it drops the entry that the pull awaits.
-            for pull in pulls.by_transfer.get(transfer_id, ()):
-                pull.note_end(transfer_id)
-    pulls.wake(news)
-
-
-def _start_step(inner: Callable[[SendNews], None], worker: SendingWorker, metadata: SendNews) -> None:
-    inner(metadata)
-    if news := getattr(metadata, prefill_legs.NEWS, None):
-        noting = _note_legs(worker, news, metadata.reqs_not_processed)
-        asyncio.run_coroutine_threadsafe(noting, worker.sender_loop)
-
-
-def _apply(module: ModuleType) -> None:
-    worker = own_class(module, WORKER)
-    wrap(worker, "_mooncake_sender_listener", functools.partial(_listen, module))
-    wrap(worker, "start_load_kv", _start_step)
 
 
 PATCH = Patch(
@@ -307,36 +249,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
-    hooks=(
-        add_field(WITHDRAWN, list[str]),
-        Hook(
-            MODULE,
-            _apply,
-            seams=(
-                *members(
-                    WORKER,
-                    "_mooncake_sender_listener(...)",
-                    "send_kv_to_decode(identity, sock, meta)",
-                    "record_send_reqs(metadata)",
-                    "start_load_kv(metadata)",
-                    "reqs_need_send",
-                    "finished_sending_reqs",
-                    "sender_loop",
-                    "_encoder",
-                    "_xfer_resp_decoder",
-                ),
-                *members("SendBlockMeta", "p_req_id", "transfer_id", "ready", "need_send", "sent", "sending"),
-                *members("MooncakeConnectorMetadata", "reqs_to_send", "reqs_not_processed"),
-                *members("MooncakeXferResponse", "status", "ok_reqs", "err_reqs", "err_msg"),
-                *members("MooncakeXferResponseStatus", "FINISH", "CONTINUE", "ERROR"),
-                "MooncakeXferMetadata.req_blocks",
-                "envs",
-                "vllm.envs:VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT",
-            ),
-        ),
-        prefill_legs.HOOK,
-        expects(f"{MODULE}:{WORKER}._layerwise", where=defines(f"{MODULE}:_use_layerwise")),
-    ),
     connector="MooncakeConnector",
     messages=(
         Message(

@@ -8,11 +8,12 @@ from kv_patches.verify import Fault, NotApplicable
 if importlib.util.find_spec("vllm.distributed.kv_transfer.kv_connector.v1.mooncake") is None:
     raise NotApplicable("this release has no MooncakeConnector")
 
-from kv_patches.verify.harness.dcp.vllm_pair import VllmPair
+from kv_patches.verify.harness.mooncake.sharded import ShardedPair
 
 
 def reproduce() -> str:
-    outcome = VllmPair(Sharding(tp=2, dcp=1, interleave=1), Sharding(tp=2, dcp=2, interleave=1)).transfer(64)
+    with ShardedPair(Sharding(tp=2, dcp=1, interleave=1), Sharding(tp=2, dcp=2, interleave=1)) as pair:
+        outcome = pair.transfer()
     if outcome.wrong:
         raise Fault(f"TP2 to TP2/DCP2: {len(outcome.wrong)} decode ranks get other tokens' KV, with no error")
     if len(outcome.finished) < 2 or len(outcome.released) < 2:

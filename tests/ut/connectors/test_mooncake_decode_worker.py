@@ -9,9 +9,9 @@ pytest.importorskip("vllm.utils.hashing")
 
 import zmq
 
-from kv_patches.connectors.mooncake.pull_socket import SOCKETS_PER_PULL
-from kv_patches.verify.harness.reports import mooncake
+from kv_patches.connectors.mooncake.failures import SOCKETS_PER_PULL
 from kv_patches.verify.harness.reports.decoder import Ending
+from tests.ut.connectors import mooncake_sockets as mooncake
 from tests.ut.simulation.stock_limits import before
 
 pytestmark = pytest.mark.patch("worker.mooncake-failures")

@@ -13,8 +13,8 @@ import zmq
 from vllm.v1.request import RequestStatus
 
 from kv_patches.connectors.mooncake import late_writes
-from kv_patches.verify.harness.reports import mooncake
 from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Ending
+from tests.ut.connectors import mooncake_sockets as mooncake
 
 pytestmark = pytest.mark.patch("worker.mooncake-failures")
 not_flat = pytest.mark.skipif(mooncake.FLAT_BLOCKS, reason="0.18 has one group, and one worker for each rank")

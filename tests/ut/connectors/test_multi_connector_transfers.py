@@ -9,8 +9,9 @@ pytest.importorskip("vllm.utils.hashing")
 from vllm.v1.request import RequestStatus
 
 from kv_patches.verify.harness import peer
-from kv_patches.verify.harness.reports import mooncake, stages
+from kv_patches.verify.harness.reports import stages
 from kv_patches.verify.harness.reports.decoder import BLOCK_SIZE, Decoder, Ending
+from tests.ut.connectors import mooncake_sockets as mooncake
 
 pytestmark = pytest.mark.patch("worker.multi-connector-transfers")
 

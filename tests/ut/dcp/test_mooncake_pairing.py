@@ -5,24 +5,21 @@ import pytest
 pytest.importorskip("vllm.distributed.kv_transfer.kv_connector.v1.mooncake")
 
 import msgspec
+from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector as engine
 
 from kv_patches.connectors.mooncake.pairing import Sharding
 from kv_patches.transfer.refusals import REFUSED
-from kv_patches.verify.harness.dcp.vllm_pair import RanksAfterPull, VllmPair, engine
+from kv_patches.verify.harness.mooncake.sharded import RanksAfterPull, ShardedPair
 
 UNEQUAL_TP = pytest.mark.skipif(not hasattr(engine, "_get_tp_ratio"), reason="this release needs equal TP")
 
 
 def transfer(prefill, decode, stock=()):
-    pair = VllmPair(Sharding(*prefill), Sharding(*decode))
-    for side in stock:
-        for rank in getattr(pair, side):
+    with ShardedPair(Sharding(*prefill), Sharding(*decode)) as pair:
+        for rank in (rank for side in stock for rank in getattr(pair, side)):
             rank.worker._encoder = msgspec.msgpack.Encoder()
             rank.worker._xfer_meta_decoder = msgspec.msgpack.Decoder(engine.MooncakeXferMetadata)
-    try:
-        return pair.transfer(64, seconds=5)
-    finally:
-        pair.close()
+        return pair.transfer()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 The engine cores, the model runners, the connectors, the bootstrap server's handlers and the bytes in the
 caches are real. The sockets, the transfer engine, the clock and the forward pass are scripted.
+
+`fleet` has the servers, and `sharded` workers with DCP. `handoff/mooncake.py` puts a router before a pair.
 """
 
 import importlib.util

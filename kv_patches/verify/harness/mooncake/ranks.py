@@ -27,6 +27,8 @@ from kv_patches.verify.harness.server.device import do_nothing
 
 LAYERS = 8
 TAKES_UNEQUAL_TP = hasattr(module, "_get_tp_ratio")
+FLAT_BLOCKS = module.PullReqMeta.__annotations__["local_block_ids"] == list[int]
+"""0.18 knows one cache group and one prefill worker for each rank."""
 TAKES_PP = hasattr(module, "_align_transfer_regions")
 TAKES_STATE = hasattr(module, "MambaSpec")
 _KEYS_APART = __version_tuple__[:2] < (0, 26)

@@ -1,4 +1,7 @@
-"""A decode server with both halves of vLLM's Mooncake connector, and a scripted prefill server."""
+"""A decode server with both halves of vLLM's Mooncake connector, on real sockets to a scripted peer.
+
+The servers of `verify/harness/mooncake` have scripted sockets, which cannot show what ZeroMQ itself does.
+"""
 
 import contextlib
 import itertools
@@ -19,16 +22,15 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector as module
 
-from kv_patches.connectors.mooncake.pull_fields import WITHDRAWN
+from kv_patches.engine.added_fields import WITHDRAWN
 from kv_patches.verify.harness import engine
+from kv_patches.verify.harness.mooncake.ranks import FLAT_BLOCKS
 from kv_patches.verify.harness.mooncake.transport import engine_class
 from kv_patches.verify.harness.reports import stages
 from kv_patches.verify.harness.reports.decoder import BLOCK_SIZE, ONE_GROUP, Decoder, Ending, only_rank, poll
 
 ENGINE_ID = "prefill"
 CONSUMER = {"kv_connector": "MooncakeConnector", "kv_role": "kv_consumer"}
-FLAT_BLOCKS = module.PullReqMeta.__annotations__["local_block_ids"] == list[int]
-"""0.18 knows one cache group and one prefill worker for each rank."""
 
 
 class PrefillWorker:
