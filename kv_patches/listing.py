@@ -62,8 +62,7 @@ HOMES = {
     "worker.offloading-loads": (VLLM, "connectors.offloading.loads"),
     "worker.offloading-failures": (VLLM, "connectors.offloading.failures"),
     "worker.simple-offload": (VLLM, "connectors.simple_offload.copies"),
-    # Before lmcache-mp, whose wrappers then see the scheduler's own requests.
-    "worker.cache-keys": (VLLM, "connectors.cache_keys"),
+    "worker.cache-keys": (VLLM, "connectors.lmcache.keys"),
     "worker.lmcache-mp": (VLLM, "connectors.lmcache.multiprocess"),
     "worker.nixl-failures": (VLLM, "connectors.nixl.failures"),
     "worker.nixl-leases": (VLLM, "connectors.nixl.leases"),
@@ -105,6 +104,7 @@ ADAPTERS = {
     "connectors.offloading.adapter": VLLM,
     "connectors.simple_offload.adapter": VLLM,
     "connectors.lmcache.adapter": VLLM,
+    "connectors.other_caches.adapter": VLLM,
     "connectors.nixl.adapter": VLLM,
     "connectors.ascend_hybrid.adapter": ASCEND,
     "connectors.ascend_layerwise.adapter": ASCEND,

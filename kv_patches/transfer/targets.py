@@ -4,8 +4,11 @@ Every row on a connector is an `each` row, so that it shares one wrapper with th
 """
 
 import functools
+from collections.abc import Iterable
+from operator import attrgetter
 
 from kv_patches.engine import addresses, children
+from kv_patches.engine.protocols import Scheduler
 from kv_patches.engine.targets import SCHEDULER
 from kv_patches.runtime import Target
 
@@ -30,3 +33,13 @@ def around(connector: Target) -> Target:
         lambda scheduler: [scheduler.connector][: len(instances_in(scheduler.connector, connector))],
     )
     return Target(addresses.CONNECTOR, connector.when, inside=inside)
+
+
+def half_of(connector: Target, address: str, path: str) -> Target:
+    """The object of the class `address` that each of those connectors has at `path`, unless that is None."""
+
+    def find(scheduler: Scheduler) -> Iterable[object]:
+        halves = map(attrgetter(path), instances_in(scheduler.connector, connector))
+        return (each for each in halves if each is not None)
+
+    return Target(address, connector.when, inside=(SCHEDULER, find))

@@ -10,69 +10,67 @@ import itertools
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from types import ModuleType
-from typing import Protocol
+from dataclasses import replace
 
-from kv_patches.connectors.ascend_store import releases
+from kv_patches.engine import added_fields
 from kv_patches.engine.protocols import Scheduler, SchedulerOutput
-from kv_patches.runtime import Hook, logger, own_class, state_of, wrap
-from kv_patches.scheduler.releases import POOL, leaf_connectors
+from kv_patches.runtime import Inner, logger, state_of
 from kv_patches.transfer import saves
 from kv_patches.transfer.stores import sync_loads
-from kv_patches.transfer.stores.engine import StoreJob, StoreMetadata, tables_of
-from kv_patches.transfer.stores.sending import THREAD
-from kv_patches.transfer.stores.steps import StoreConnector
+from kv_patches.transfer.stores.protocols import StoreConnector, StoreMetadata
+from kv_patches.transfer.stores.releases import tables_of
 
-_NUMBER, _VERDICTS = "kv_patches_doubtful_save", "kv_patches_sound_saves"
-"""On a job and on a step's metadata. A worker without the package ignores both."""
+_NUMBER = added_fields.DOUBTFUL_SAVE
 
 
-class _WorkerHalf(Protocol):
-    connector_worker: object
-
-
-@dataclass
-class _DoubtfulSave:
-    blocks: set[int]
-    cause: sync_loads.LoadingStep
-
-
-class _Verdicts:
+class Verdicts(saves.Allocations):
     """The scheduler's side."""
 
-    def __init__(self, scheduler: Scheduler, connector: StoreConnector) -> None:
-        self._doubtful: dict[int, _DoubtfulSave] = {}
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__()
+        self._steps = state_of(scheduler, sync_loads.LoadingSteps)
+        self._doubtful: dict[int, tuple[set[int], sync_loads.LoadingStep]] = {}
+        """Each waiting save's blocks, and the step that it depends on."""
         self._numbers = itertools.count()
-        self._given_out = saves.Allocations(scheduler.kv_cache_manager.block_pool)
         # The runner of a Mamba model writes to a step's new blocks before it binds the step's metadata.
         self._writes_early = bool(vars(scheduler)["needs_kv_cache_zeroing"])
-        sync_loads.SyncLoads(scheduler, connector, self._doubt, sync_loads.store_tables)
-        wrap(connector, "build_connector_meta", self._send)
-        wrap(scheduler.kv_cache_manager.block_pool, "reset_prefix_cache", self._reset)
+        state_of(scheduler.kv_cache_manager.block_pool, of_pool).append(self)
 
-    def _reset(self, reset: Callable[[], bool]) -> bool:
-        """Cancels the waiting saves, since a sleep or new weights follow a reset and spoil their blocks."""
-        for save in self._doubtful.values():
-            save.cause = replace(save.cause, is_sound=False)
-        return reset()
-
-    def _doubt(self, job: StoreJob, cause: sync_loads.LoadingStep) -> None:
-        setattr(job, _NUMBER, number := next(self._numbers))
-        self._doubtful[number] = _DoubtfulSave(set().union(*tables_of(job)), cause)
-
-    def _send(self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:
-        given_out = self._given_out.take()
-        verdicts = {}
-        for number, save in list(self._doubtful.items()):
-            is_sound, is_reused = save.cause.is_sound, not save.blocks.isdisjoint(given_out)
-            if is_reused or is_sound is not None:
-                verdicts[number] = bool(is_sound) and not (is_reused and self._writes_early)
+    def tell_workers(self, build: Inner[StoreMetadata], scheduler_output: SchedulerOutput) -> StoreMetadata:
+        given_out, verdicts = self.take(), {}
+        for number, (blocks, cause) in list(self._doubtful.items()):
+            is_reused = not blocks.isdisjoint(given_out)
+            if is_reused or cause.is_sound is not None:
+                verdicts[number] = bool(cause.is_sound) and not (is_reused and self._writes_early)
                 del self._doubtful[number]
         metadata = build(scheduler_output)
+        for job, cause in self._steps.doubtful(scheduler_output, metadata.requests, sync_loads.store_tables):
+            setattr(job, _NUMBER, number := next(self._numbers))
+            self._doubtful[number] = set().union(*tables_of(job)), cause
         if verdicts:
-            setattr(metadata, _VERDICTS, verdicts)
+            setattr(metadata, added_fields.SOUND_SAVES, verdicts)
         return metadata
+
+
+def may_doubt(connector: StoreConnector, scheduler: Scheduler) -> bool:
+    store = connector.connector_scheduler
+    return not (store.use_layerwise or (store.load_async and scheduler.connector is connector))
+
+
+def verdicts(connector: StoreConnector, scheduler: Scheduler) -> Verdicts | None:
+    return Verdicts(scheduler) if may_doubt(connector, scheduler) else None
+
+
+def of_pool(pool: object) -> list[Verdicts]:
+    return []
+
+
+def cancel(reset: Inner[bool], pool: object) -> bool:
+    """Cancels the waiting saves, since a sleep or new weights follow a reset and spoil their blocks."""
+    for each in state_of(pool, of_pool):
+        for number, (blocks, cause) in each._doubtful.items():
+            each._doubtful[number] = blocks, replace(cause, is_sound=False)
+    return reset()
 
 
 class _LatePuts:
@@ -104,77 +102,27 @@ class _LatePuts:
 _running: ContextVar[_LatePuts | None] = ContextVar("running", default=None)
 
 
-def _awaiting_verdicts(connector: _WorkerHalf) -> dict[int, _LatePuts]:
-    return {}
+class AwaitedVerdicts:
+    """A worker's side."""
+
+    def __init__(self, connector: StoreConnector) -> None:
+        self._puts: dict[int, _LatePuts] = {}
+
+    def bind(self, bind: Inner[None], connector_metadata: StoreMetadata) -> None:
+        for number, is_sound in vars(connector_metadata).pop(added_fields.SOUND_SAVES, {}).items():
+            if puts := self._puts.pop(number, None):
+                puts.settle(is_sound)
+        for job in connector_metadata.requests:
+            if _NUMBER in vars(job):
+                self._puts[vars(job)[_NUMBER]] = state_of(job, _LatePuts)
+        bind(connector_metadata)
 
 
-def _bind(
-    bind: Callable[[StoreMetadata], None], connector: _WorkerHalf, connector_metadata: StoreMetadata
-) -> None:
-    awaiting = state_of(connector, _awaiting_verdicts)
-    for number, is_sound in vars(connector_metadata).pop(_VERDICTS, {}).items():
-        if puts := awaiting.pop(number, None):
-            puts.settle(is_sound)
-    for job in connector_metadata.requests:
-        if _NUMBER in vars(job):
-            awaiting[vars(job)[_NUMBER]] = state_of(job, _LatePuts)
-    bind(connector_metadata)
-
-
-def _run(run: Callable[[object], None], thread: object, req_meta: object) -> None:
+def run(inner: Inner[None], thread: object, req_meta: object) -> None:
     _running.set(state_of(req_meta, _LatePuts) if hasattr(req_meta, _NUMBER) else None)
-    run(req_meta)
+    inner(req_meta)
 
 
-def _put(put: Callable[..., object], keys: list[str], *args: object, **kwargs: object) -> object:
-    call, puts = functools.partial(put, keys, *args, **kwargs), _running.get()
+def put(inner: Inner[object], backend: object, keys: list[str], *args: object, **kwargs: object) -> object:
+    call, puts = functools.partial(inner, keys, *args, **kwargs), _running.get()
     return call() if puts is None else puts.put(call, len(keys))
-
-
-def _build_worker(init: Callable[..., None], connector: _WorkerHalf, *args: object, **kwargs: object) -> None:
-    init(*args, **kwargs)
-    if worker := vars(connector).get("connector_worker"):
-        wrap(worker.m_store, "put", _put)
-
-
-def _start(scheduler: Scheduler, connector: StoreConnector) -> None:
-    options = vars(connector.connector_scheduler)
-    is_alone = len(leaf_connectors(scheduler.connector)) == 1
-    if not (options["use_layerwise"] or (options["load_async"] and is_alone)):
-        _Verdicts(scheduler, connector)
-
-
-def _patch_connector(module: ModuleType) -> None:
-    wrap(own_class(module, releases.NAME), "__init__", _build_worker)
-    wrap(own_class(module, releases.NAME), "bind_connector_metadata", _bind)
-
-
-def _patch_thread(module: ModuleType) -> None:
-    wrap(own_class(module, THREAD), "_handle_request", _run)
-
-
-HOOKS = (
-    saves.scheduler_hook(
-        releases.CONNECTOR,
-        _start,
-        (
-            *sync_loads.SEAMS,
-            f"{POOL}.reset_prefix_cache()",
-            "Scheduler.needs_kv_cache_zeroing",
-            f"{releases.SCHEDULER}.use_layerwise",
-            f"{releases.SCHEDULER}.load_async",
-        ),
-    ),
-    Hook(
-        releases.CONNECTOR_MODULE,
-        _patch_connector,
-        (
-            f"{releases.NAME}.__init__(...)",
-            f"{releases.NAME}.bind_connector_metadata(connector_metadata)",
-            f"{releases.NAME}.connector_worker",
-            f"{releases.WORKER}.m_store",
-            f"{releases.BACKEND}.put(keys, ...)",
-        ),
-    ),
-    Hook(releases.THREADS_MODULE, _patch_thread, (f"{THREAD}._handle_request(req_meta)",)),
-)

@@ -6,41 +6,22 @@ layerwise connector still asks the prefill server to write the whole prompt, int
 Rule: beside the layerwise connector, the store offers nothing to a request that a prefill server will fill.
 """
 
-from collections.abc import Callable
-from types import ModuleType
-from typing import Protocol
+from typing import Any
 
 from kv_patches.connectors.ascend_store import releases
-from kv_patches.runtime import ASCEND, Hook, Message, Patch, Side, own_class, wrap
-from kv_patches.scheduler.releases import REQUEST, is_kind
-
-_MULTI = "AscendMultiConnector"
-_Offer = tuple[int | None, bool]
+from kv_patches.engine.children import is_kind
+from kv_patches.engine.protocols import Request
+from kv_patches.runtime import ASCEND, Inner, Message, Patch, Side
 
 
-class _RoutedRequest(Protocol):
-    kv_transfer_params: object
+def stores_beside_it(parent: Any) -> list[object]:
+    has_layerwise = any(is_kind(child, "MooncakeLayerwiseConnector") for child in parent._connectors)
+    return [child for child in parent._connectors if has_layerwise and is_kind(child, releases.NAME)]
 
 
-class _MultiParent(Protocol):
-    _connectors: list[object]
-
-
-def _match(match: Callable[[_RoutedRequest], _Offer], request: _RoutedRequest) -> _Offer:
+def match(inner: Inner[object], store: object, request: Request) -> object:
     params = request.kv_transfer_params
-    return (0, False) if isinstance(params, dict) and params.get("do_remote_prefill") else match(request)
-
-
-def _build(init: Callable[..., None], parent: _MultiParent, *args: object, **kwargs: object) -> None:
-    init(*args, **kwargs)
-    if any(is_kind(child, "MooncakeLayerwiseConnector") for child in parent._connectors):
-        for child in parent._connectors:
-            if is_kind(child, releases.NAME):
-                wrap(child, "get_num_new_matched_tokens", _match)
-
-
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, _MULTI), "__init__", _build)
+    return (0, False) if isinstance(params, dict) and params.get("do_remote_prefill") else inner(request)
 
 
 PATCH = Patch(
@@ -51,19 +32,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=ASCEND.tested(),
     not_needed={},
-    hooks=(
-        Hook(
-            f"{releases.TRANSFER}.ascend_multi_connector",
-            _apply,
-            (
-                f"{_MULTI}.__init__(...)",
-                f"{_MULTI}._connectors",
-                f"{releases.CONNECTOR}.get_num_new_matched_tokens(request, ...)",
-                f"{releases.TRANSFER}.kv_p2p.mooncake_layerwise_connector:MooncakeLayerwiseConnector",
-                f"{REQUEST}.kv_transfer_params",
-            ),
-        ),
-    ),
     connector=releases.NAME,
     other_connectors=("MooncakeLayerwiseConnector",),
     side=Side.DECODE,

@@ -1,6 +1,8 @@
 """Where the connector is, and the signs of what each release has mended."""
 
-from kv_patches.runtime import defines, mentions
+from typing import Any
+
+from kv_patches.runtime import ASCEND, defines, mentions, release
 
 NAME = "AscendStoreConnector"
 TRANSFER = "vllm_ascend.distributed.kv_transfer"
@@ -20,4 +22,30 @@ FILTERS_LOADS = defines(f"{SCHEDULER}._loading_req_ids")
 """The ranks report only the loads that the scheduler's half still lists."""
 FILTERS_SAVES = defines(f"{SCHEDULER}._delayed_free_req_ids")
 HEARS_OF_FAILED_GETS = mentions(WORKER_MODULE, "_invalid_block_ids")
+_YUANRONG = f"{STORE}.backend.yuanrong_backend:YuanrongBackend"
+HIDES_RESULTS = ~HEARS_OF_FAILED_GETS | (
+ defines(f"{_YUANRONG}._hetero_client") & ~mentions(f"{_YUANRONG}.get", "failed_set"))
+"""Some backend's `get` returns nothing: each up to 0.20, and Yuanrong's up to 0.22."""
 BOUNDS_LOOKUPS = mentions(f"{SCHEDULER_MODULE}:LookupKeyClient", "RCVTIMEO")
+FAILS_HYBRID_LOADS = release(ASCEND, ">=0.35") | defines(f"{WORKER_MODULE}:KVCacheStoreRecvingThread._finish_failed_receives")
+"""Its thread has a second method with which a load ends."""
+
+
+def moves_whole_blocks(worker: Any) -> bool:
+    return not worker.use_layerwise and vars(worker).get("shared_pool") is None
+
+
+def block_sizes(worker: Any) -> list[int]:
+    """The tokens in a block of each cache group. A compressed group's tensors have fewer rows."""
+    sizes: list[int] = vars(worker).get("grouped_block_size", [worker.block_size])
+    effective = getattr(worker, "_get_effective_group_block_size", sizes.__getitem__)
+    return [effective(group) for group in range(len(sizes))]
+
+
+def lists_failed_blocks(worker: object) -> bool:
+    return "_invalid_block_ids" in vars(worker)
+
+
+def client_name(backend: object) -> str | None:
+    """Where a backend keeps its client. One that starts lazily has none before its first put."""
+    return next((name for name in ("store", "_hetero_client") if vars(backend).get(name) is not None), None)

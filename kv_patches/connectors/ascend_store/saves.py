@@ -6,22 +6,16 @@ preemption or a reset may have freed them, and another request filled them.
 Rule: a save reads a block only while the block holds the KV of the save's key, as `stores.sending` says.
 """
 
+from typing import Any
+
 from kv_patches.connectors.ascend_store import releases
-from kv_patches.runtime import ASCEND, Forwarder, Patch, state_of, wrap
-from kv_patches.transfer.stores import sending
+from kv_patches.runtime import ASCEND, Inner, Patch
+from kv_patches.transfer.stores.sending import running
 
 
-def _guard(thread: sending.SendingThread) -> None:
-    backend = vars(thread)["m_store"] = Forwarder(vars(thread)["m_store"])
-    wrap(backend, "put", state_of(thread, sending.QueuedSaves).put)
+def put(inner: Inner[object], backend: object, *columns: Any) -> object:
+    return queued.put(inner, *columns) if (queued := running.get()) else inner(*columns)
 
-
-GUARD_PUTS = sending.thread_hook(
-    releases.THREADS_MODULE,
-    _guard,
-    (f"{sending.THREAD}.m_store", f"{releases.BACKEND}.put(keys, ...)"),
-    when=~releases.WAITS_FOR_SAVES,
-)
 
 PATCH = Patch(
     name="worker.ascend-store-saves",
@@ -31,7 +25,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=ASCEND.tested("<0.20"),
     not_needed={"its steps wait for their saves": releases.WAITS_FOR_SAVES},
-    hooks=(*sending.step_hooks(releases.CONNECTOR, releases.THREADS_MODULE, releases.WORKER), GUARD_PUTS),
     needs=("worker.ascend-store-steps",),
     connector=releases.NAME,
 )

@@ -13,99 +13,40 @@ Rules:
 """
 
 import functools
-import inspect
-from collections.abc import Callable, Sequence
-from enum import Enum
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
+from kv_patches.connectors.lmcache import releases
+from kv_patches.engine.addresses import links
 from kv_patches.engine.protocols import KVCacheBlocks, Request, Result, Scheduler, SchedulerOutput
 from kv_patches.ranks.save_holds import NULL_BLOCK, SaveHolds
-from kv_patches.runtime import VLLM, Hook, Message, Patch, Sign, defines, members, mentions, state_of, wrap
-from kv_patches.scheduler import releases
+from kv_patches.runtime import VLLM, Inner, Message, Patch, state_of
+from kv_patches.scheduler.releases import window_groups
 from kv_patches.scheduler.waiting import Offer
 from kv_patches.transfer import cache_hits, saves
-from kv_patches.transfer.stores import sync_loads
-
-_MODULE = f"{releases.CONNECTORS}.lmcache_mp_connector"
+from kv_patches.transfer.stores.sync_loads import LoadingSteps
 
 
-class _Tracker(Protocol):
-    state: Enum
-    allocated_block_ids: list[int]
-    num_stored_blocks: int
-    num_vllm_hit_blocks: int
-    num_lmcache_hit_blocks: int
-
-
-class _Operation(Protocol):
-    block_ids: list[int]
-    start: int
-    end: int
-
-
-class _RequestOperation(Protocol):
-    request_id: str
-    direction: str
-    op: _Operation
-
-
-class _Operations(Protocol):
-    requests: list[_RequestOperation]
-
-
-class _StoreFuture(Protocol):
-    def query(self) -> bool: ...
-
-
-class _WorkerAdapter(Protocol):
-    store_futures: dict[str, _StoreFuture | tuple[_StoreFuture, object]]
-
-
-class _MultiprocessConnector(Protocol):
-    vllm_block_size: int
-    request_trackers: dict[str, _Tracker]
-    scheduler_adapter: Any
-    worker_adapter: _WorkerAdapter
-
-    def _get_or_create_request_tracker(self, request: Request) -> _Tracker: ...
-    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> Offer: ...
-    def _get_connector_metadata(self) -> _Operations: ...
-    def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None: ...
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> _Operations: ...
-
-
-def _is_looking_up(tracker: _Tracker) -> bool:
+def _is_looking_up(tracker: Any) -> bool:
     return tracker.state.name == "PREFETCHING"
 
 
 class LMCacheRequests:
     """The first three rules, for one scheduler."""
 
-    def __init__(self, scheduler: Scheduler, connector: _MultiprocessConnector) -> None:
+    def __init__(self, connector: Any, scheduler: Scheduler) -> None:
         self._scheduler, self._connector = scheduler, connector
-        self._has_window = bool(releases.window_groups(scheduler))
+        self._has_window, self._steps = bool(window_groups(scheduler)), state_of(scheduler, LoadingSteps)
         self._awaiting_lookup: set[Request] = set()
         self._left_during_lookup: list[Request] = []
-        self._doubtful: set[str] = set()
-        if scheduler.connector is not connector:
-            sync_loads.SyncLoads(scheduler, connector, self._doubt, self._saved_tables)
-        wrap(connector, "get_num_new_matched_tokens", self._offer)
-        wrap(connector, "update_state_after_alloc", self._admit)
-        wrap(connector, "request_finished", self._finish)
-        wrap(connector, "build_connector_meta", self._build)
-        saves.allocations(scheduler, connector)
-        # Older versions of the package have no salt, or do not free locks.
-        free = getattr(connector.scheduler_adapter, "free_lookup_locks", None)
-        if free and "cache_salt" in inspect.signature(free).parameters:
-            wrap(connector.scheduler_adapter, "free_lookup_locks", self._free_under_salt)
 
-    def _free_under_salt(self, free: Callable[..., None], *args: object, **kwargs: Any) -> None:
+    def free_under_salt(self, free: Inner[None], *args: object, **kwargs: Any) -> None:
         """From 0.20 a lookup has the request's salt, and this call does not."""
         tracker = self._connector.request_trackers.get(kwargs.get("request_id", ""))
-        free(*args, **{"cache_salt": vars(tracker).get("cache_salt", "") if tracker else "", **kwargs})
+        free(*args, **{"cache_salt": releases.salt_of(tracker), **kwargs})
 
-    def _offer(
-        self, match: Callable[[Request, int], Offer], request: Request, num_computed_tokens: int
+    def offer(
+        self, match: Inner[Offer], request: Request, num_computed_tokens: int
     ) -> Offer:
         trackers = self._connector.request_trackers
         if (tracker := trackers.get(request.request_id)) and not _is_looking_up(tracker):
@@ -120,12 +61,12 @@ class LMCacheRequests:
             self._awaiting_lookup.discard(request)
         return tokens, is_async
 
-    def _admit(
+    def admit(
         self,
-        admit: Callable[[Request, KVCacheBlocks, int], None],
+        admit: Inner[None],
         request: Request,
         blocks: KVCacheBlocks,
-        num_external_tokens: int,
+        num_external_tokens: int
     ) -> None:
         tracker = self._connector.request_trackers[request.request_id]
         if not num_external_tokens and _is_looking_up(tracker):
@@ -135,7 +76,7 @@ class LMCacheRequests:
         tracker.allocated_block_ids.clear()
         admit(request, self._scheduler.kv_cache_manager.get_blocks(request.request_id), num_external_tokens)
 
-    def _finish(self, finish: Callable[[Request], Result], request: Request) -> Result:
+    def finish(self, finish: Inner[Result], request: Request) -> Result:
         tracker = self._connector._get_or_create_request_tracker(request)
         if request in self._awaiting_lookup:
             self._left_during_lookup.append(request)
@@ -160,129 +101,61 @@ class LMCacheRequests:
                 self._free_locks(request)
             del self._connector.request_trackers[request.request_id]
 
-    def _build(
-        self, build: Callable[[SchedulerOutput], _Operations], scheduler_output: SchedulerOutput
-    ) -> _Operations:
+    def build(self, build: Inner[Any], scheduler_output: SchedulerOutput) -> object:
         if self._left_during_lookup:
             self._end_lookups()
-        metadata = build(scheduler_output)
-        if metadata.requests:
-            metadata.requests = self._without_unsound_saves(metadata.requests, scheduler_output)
-            self._doubtful.clear()
+        metadata, step = build(scheduler_output), scheduler_output
+        doubtful = {job.request_id for job, _ in self._steps.doubtful(step, metadata.requests, self._saved_tables)}
+        metadata.requests = [job for job in metadata.requests if job.direction != "STORE" or self._may_save(job, step, doubtful)]
         return metadata
 
-    def _saved_tables(self, job: _RequestOperation) -> Sequence[list[int]]:
-        return (
-            self._scheduler.kv_cache_manager.get_block_ids(job.request_id) if job.direction == "STORE" else ()
-        )
+    def _saved_tables(self, job: Any) -> Sequence[list[int]]:
+        return self._scheduler.kv_cache_manager.get_block_ids(job.request_id) if job.direction == "STORE" else ()
 
-    def _doubt(self, job: _RequestOperation, cause: sync_loads.LoadingStep) -> None:
-        self._doubtful.add(job.request_id)
+    def _may_save(self, save: Any, step: SchedulerOutput, doubtful: set[str]) -> bool:
+        name, size = save.request_id, self._connector.vllm_block_size
+        computed = self._scheduler.requests[name].num_computed_tokens + step.num_scheduled_tokens[name]
+        if save.op.end > computed or name in doubtful:
+            # A later step saves it.
+            self._connector.request_trackers[name].num_stored_blocks = save.op.start // size
+            return False
+        if self._has_window and NULL_BLOCK in self._saved_tables(save)[0][save.op.start // size : save.op.end // size]:
+            saves.SKIPPED.record("blocks of request %r have left its window", name)
+            return False
+        return True
 
-    def _without_unsound_saves(
-        self, jobs: list[_RequestOperation], step: SchedulerOutput
-    ) -> list[_RequestOperation]:
-        kept, requests, scheduled = [], self._scheduler.requests, step.num_scheduled_tokens
-        for job in jobs:
-            name = job.request_id
-            if job.direction != "STORE":
-                kept.append(job)
-            elif job.op.end > requests[name].num_computed_tokens + scheduled[name] or name in self._doubtful:
-                self._leave_for_a_later_step(job)
-            elif self._has_window and self._has_left_window(job):
-                saves.SKIPPED.record("blocks of request %r have left its window", name)
-            else:
-                kept.append(job)
-        return kept
 
-    def _leave_for_a_later_step(self, save: _RequestOperation) -> None:
-        tracker = self._connector.request_trackers[save.request_id]
-        tracker.num_stored_blocks = save.op.start // self._connector.vllm_block_size
-
-    def _has_left_window(self, save: _RequestOperation) -> bool:
-        size, [table, *_] = self._connector.vllm_block_size, self._saved_tables(save)
-        return NULL_BLOCK in table[save.op.start // size : save.op.end // size]
+def salted_locks(adapter: object, connector: object) -> LMCacheRequests | None:
+    return state_of(connector, LMCacheRequests) if releases.frees_by_salt(adapter) else None
 
 
 class LMCacheHolds(SaveHolds):
     """The fourth rule, for one worker. The adapter keeps only a request's latest future."""
 
-    def __init__(self, connector: _MultiprocessConnector) -> None:
+    def __init__(self, connector: Any) -> None:
         super().__init__()
         self._connector = connector
-        wrap(connector, "wait_for_save", self._hold)
 
-    def _hold(self, submit: Callable[[], None]) -> None:
+    def hold(self, submit: Inner[None]) -> None:
         submit()
-        futures = self._connector.worker_adapter.store_futures
-        stores = [
-            each for each in self._connector._get_connector_metadata().requests if each.direction == "STORE"
-        ]
+        adapter, jobs = self._connector.worker_adapter, self._connector._get_connector_metadata().requests
+        stores = [each for each in jobs if each.direction == "STORE"]
         for each in stores:
-            # Some adapters keep one future for the whole batch, under its first request, in a pair.
-            if entry := futures.get(each.request_id) or futures.get(stores[0].request_id):
-                future = entry[0] if isinstance(entry, tuple) else entry
-                self.watch(each.request_id, each.op.block_ids, functools.partial(self._is_over, future))
+            if future := releases.future_of(adapter, each.request_id, stores[0].request_id):
+                self.watch(each.request_id, each.op.block_ids, functools.partial(releases.is_over, adapter, future))
 
-    def _is_over(self, future: _StoreFuture) -> bool:
-        """An adapter that has a heartbeat gives up its saves when the server stops answering."""
-        return future.query() or not getattr(self._connector.worker_adapter, "is_healthy", True)
-
-
-def _holds_of(connector: _MultiprocessConnector) -> SaveHolds:
-    return state_of(connector, LMCacheHolds)
-
-
-def _hooks(name: str, when: Sign) -> tuple[Hook, ...]:
-    connector = f"{_MODULE}:{name}"
-    seams = (
-        *members(
-            connector,
-            "get_num_new_matched_tokens(request, num_computed_tokens)",
-            "update_state_after_alloc(request, blocks, num_external_tokens)",
-            "request_finished(request, ...)",
-            "_get_or_create_request_tracker(request)",
-            "request_trackers",
-            "scheduler_adapter",
-            "vllm_block_size",
-        ),
-        *members(f"{_MODULE}:LMCacheMPRequestTracker", "state", "allocated_block_ids", "num_stored_blocks"),
-        *members(f"{_MODULE}:LMCacheMPRequestTracker", "num_vllm_hit_blocks", "num_lmcache_hit_blocks"),
-        *members(f"{_MODULE}:LMCacheMPRequestMetadata", "request_id", "direction", "op"),
-        f"{_MODULE}:LMCacheMPRequestState.PREFETCHING",
-        f"{_MODULE}:LMCacheMPConnectorMetadata.requests",
-        *members(
-            releases.MANAGER, "get_blocks(request_id)", "get_block_ids(request_id)", "empty_kv_cache_blocks"
-        ),
-        *cache_hits.SEAMS,
-        *sync_loads.SEAMS,
-        *releases.WINDOW_SEAMS,
-    )
-    worker = members(name, "worker_adapter", "wait_for_save()", "_get_connector_metadata()")
-    return (
-        saves.scheduler_hook(connector, LMCacheRequests, seams, when),
-        saves.sessions_hook(connector, when),
-        *saves.worker_hooks(connector, _holds_of, when, worker),
-    )
-
-
-# From 0.22 the first name is that of the `lmcache` package's connector, if it has one.
-_IS_FALLBACK = defines(f"{_MODULE}:LMCacheMPConnectorUpstream")
 
 PATCH = Patch(
     name="worker.lmcache-mp",
     symptom="With vLLM's own LMCacheMPConnector, wrong KV is stored under a key, or chunks stay locked",
-    upstream=releases.links("pull", 47505),
+    upstream=links("pull", 47505),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={
-        "its connector is a copy of the lmcache package's, which waits for a preempted request's saves": (
-            mentions(_MODULE, "need_flush_before_forward")
-        )
+        "its connector is a copy of the lmcache package's, which waits for a preempted request's saves": (releases.IS_THE_PACKAGES)
     },
     needs=("worker.block-ownership",),
-    hooks=(*_hooks("LMCacheMPConnector", ~_IS_FALLBACK), *_hooks("LMCacheMPConnectorUpstream", _IS_FALLBACK)),
     connector="LMCacheMPConnector",
     cause="A request that asked for its count of cached tokens left before its lookup",
     messages=(Message("Request tracker for request_id ... not found", within="in request_finished"),),

@@ -1,20 +1,20 @@
 """Where the connector is, and the signs of what each release has mended."""
 
+from typing import Any
+
+from kv_patches.engine.addresses import CONNECTORS
 from kv_patches.runtime import Sign, defines, mentions
-from kv_patches.scheduler.releases import CONNECTORS
 from kv_patches.transfer.saves import lacks
 
 NAME = "MooncakeStoreConnector"
 STORE = f"{CONNECTORS}.mooncake.store"
-CONNECTOR = f"{STORE}.connector:{NAME}"
-SCHEDULER = f"{STORE}.scheduler:MooncakeStoreScheduler"
 WORKER_MODULE = f"{STORE}.worker"
 WORKER = f"{WORKER_MODULE}:MooncakeStoreWorker"
-_RENAMED = f"{CONNECTORS}.mooncake_store"
+RENAMED = f"{CONNECTORS}.mooncake_store"
 
 
 def _mentions(address: str, identifier: str) -> Sign:
-    return mentions(f"{STORE}.{address}", identifier) | mentions(f"{_RENAMED}.{address}", identifier)
+    return mentions(f"{STORE}.{address}", identifier) | mentions(f"{RENAMED}.{address}", identifier)
 
 
 ABSENT = {f"this build has no {NAME}": lacks(NAME)}
@@ -26,6 +26,31 @@ BOUNDS_LOOKUPS = _mentions("worker", "_lookup_timeout_s")
 RECORDS_PROGRESS = defines(f"{WORKER_MODULE}:KVCacheStoreSendingThread._saved_offset")
 CUTS_WHOLE_HITS = ~_mentions("worker", "usable_length")
 SHARES_KEYS_ACROSS_RANKS = defines(f"{WORKER}.put_step") & defines(f"{WORKER}._kv_cache_groups")
-WAS_RENAMED = defines(_RENAMED)
-RENAMED_CONNECTOR = f"{_RENAMED}.connector:{NAME}"
-RENAMED_WORKER_MODULE = f"{_RENAMED}.worker"
+WAS_RENAMED = defines(RENAMED)
+STATE_PUTS = ("partial_tail_offloads", "boundary_puts")
+"""A job's puts of Mamba states, beside those of its tokens."""
+
+
+def drop_state_puts(job: object) -> None:
+    vars(job).update({name: None for name in STATE_PUTS if name in vars(job)})
+
+
+def block_sizes(worker: object) -> list[int]:
+    groups = vars(worker).get("token_dbs", [worker])
+    return [vars(each).get("store_layout", each).block_size for each in groups]
+
+
+def receiving_threads(worker: object) -> list[Any]:
+    return list(filter(None, vars(worker).get("kv_recv_threads") or [vars(worker).get("kv_recv_thread")]))
+
+
+def client_owners(worker: object) -> list[Any]:
+    """The objects that have Mooncake's client as their `store`."""
+    return list(filter(None, (worker, vars(worker).get("store_service"))))
+
+
+def keep_groups(config: object, keys: list[str], kept: list[str]) -> None:
+    """Trims a put's `ReplicateConfig` to the keys that are kept, if it has a group for each key."""
+    if (groups := getattr(config, "group_ids", None)) and isinstance(groups, list):
+        by_key = dict(zip(keys, groups, strict=True))
+        config.group_ids = [by_key[key] for key in kept]  # type: ignore[attr-defined]

@@ -6,21 +6,17 @@ misses a window that moves, a hit that the scheduler declines, and a request tha
 Rule: it plans from the scheduler's state, as `stores.steps` says.
 """
 
-from kv_patches.connectors.mooncake_store import releases, saves
+from kv_patches.connectors.mooncake_store import releases
 from kv_patches.engine.protocols import Scheduler
 from kv_patches.runtime import VLLM, Message, Patch
-from kv_patches.transfer.saves import scheduler_hook
-from kv_patches.transfer.stores import steps
+from kv_patches.scheduler.releases import window_groups
+from kv_patches.transfer.stores.steps import WholeHits
 
 
-def _start(scheduler: Scheduler, connector: steps.StoreConnector) -> None:
-    steps.StoreSteps(scheduler, connector.connector_scheduler)
-
-
-def _mend_whole_hits(scheduler: Scheduler, connector: steps.StoreConnector) -> None:
+def whole_hits(store: object, scheduler: Scheduler) -> WholeHits | None:
     # With EAGLE, the lookup itself drops the last block of a hit.
-    if not vars(scheduler)["use_eagle"]:
-        steps.end_hits_on_a_block(scheduler, connector.connector_scheduler, cuts_a_block=True)
+    is_needed = window_groups(scheduler) and not vars(scheduler)["use_eagle"]
+    return WholeHits(scheduler, cuts_a_block=True) if is_needed else None
 
 
 PATCH = Patch(
@@ -31,14 +27,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.21,<0.35"),
     not_needed={**releases.ABSENT, "its connector follows the scheduler": releases.KNOWS_READMISSION},
-    hooks=(
-        *steps.hooks(releases.CONNECTOR, releases.SCHEDULER, _start),
-        scheduler_hook(
-            releases.CONNECTOR, _mend_whole_hits, ("Scheduler.use_eagle",), releases.CUTS_WHOLE_HITS
-        ),
-        # The scheduler's tables have the null block for KV that is gone, which no put may read.
-        saves.GUARD_PUTS,
-    ),
     connector=releases.NAME,
     cause="The store connector forgot a request that was preempted between two steps and resumed at once",
     messages=(

@@ -13,166 +13,122 @@ Rules:
 4. `load_budget.py` has the rules for the connector's own loads within a step.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
-from types import ModuleType
-from typing import Protocol
+from typing import Any
 
-from kv_patches.connectors.offloading import engine, load_budget
-from kv_patches.connectors.offloading.engine import (
-    BY_REQUEST,
-    CONNECTOR,
-    PLANNER,
-    STATES,
-    WORKER,
-    CopyResult,
-    EndedCopy,
-    OffloadConnector,
-    OffloadKey,
-    OffloadWorker,
-)
+from kv_patches.connectors.offloading import releases
+from kv_patches.connectors.offloading.copier import Copier, CopyResult
+from kv_patches.connectors.offloading.protocols import OffloadConnector, OffloadKey, OffloadPlanner, OffloadWorker
+from kv_patches.engine.added_fields import FAILED_JOBS, TAKES_FAILURES
+from kv_patches.engine.addresses import links
 from kv_patches.engine.protocols import Scheduler, SchedulerOutput
-from kv_patches.runtime import VLLM, Hook, Message, Patch, defines, logger, members, own_class, state_of, wrap
-from kv_patches.scheduler import releases
+from kv_patches.runtime import VLLM, Inner, Message, Patch, logger, state_of, wrap
 from kv_patches.scheduler.waiting import Offer
 from kv_patches.transfer import load_failures, saves
-from kv_patches.transfer.stores import sync_loads
-
-FAILED = "kv_patches_failed_jobs"
-"""On a worker's metadata: the saves among its completed jobs that have failed."""
-TAKES_FAILURES = "kv_patches_takes_failures"
-"""On a step's metadata. A scheduler without the package would offer what a failed save has written."""
+from kv_patches.transfer.stores.sync_loads import LoadingSteps
 
 
 class FailedCopies:
-    """Wraps one worker's copier, so that a failed copy is reported, and the worker sees it succeed."""
+    """Reports one worker's failed copies, and lets the worker see them succeed."""
 
     def __init__(self, worker: OffloadWorker) -> None:
-        self.can_fail_saves = False
-        self._worker = worker
+        self._worker, self._copier = worker, state_of(worker, Copier)
         self._loads: dict[int, tuple[str, list[int]]] = {}
-        self._refused: list[CopyResult] = []
-        for name in ("transfer_async", "submit_load", "submit_store"):
-            if hasattr(worker.worker, name):
-                wrap(worker.worker, name, self._submit)
-        wrap(worker.worker, "get_finished", self._take_results)
+        self._can_fail_saves = False
+        self._copier.on_submit = self._submit
+        self._copier.on_result.append(self._ended)
 
-    def _submit(self, submit: Callable[..., bool], job_id: int, *specs: object) -> bool:
-        if (request_id := self._loader(job_id)) is not None:
-            self._loads[job_id] = request_id, engine.gpu_blocks(specs, is_save=False)
+    def bind(self, bind: Inner[None], connector_metadata: object) -> None:
+        # A scheduler without the package would offer what a failed save has written.
+        self._can_fail_saves = hasattr(connector_metadata, TAKES_FAILURES)
+        bind(connector_metadata)
+
+    def _submit(self, submit: Inner[bool], job_id: int, *specs: object) -> bool:
+        if (request_id := releases.loads_of(self._worker).get(job_id)) is not None:
+            self._loads[job_id] = request_id, releases.gpu_blocks(specs, is_save=False)
         if not submit(job_id, *specs):
-            self._refused.append(EndedCopy(job_id, success=False))
+            self._copier.refused.append(CopyResult(job_id, success=False))
         return True
-
-    def _loader(self, job_id: int) -> str | None:
-        fields = vars(self._worker)
-        if "_load_jobs" in fields:  # from 0.21
-            return fields["_load_jobs"].get(job_id)
-        request_id, is_save = fields["_jobs"][job_id]
-        return None if is_save else request_id
-
-    def _take_results(self, get_finished: Callable[[], Iterable[CopyResult]]) -> list[CopyResult]:
-        results, self._refused = [*self._refused, *get_finished()], []
-        return [self._ended(result) for result in results]
 
     def _ended(self, result: CopyResult) -> CopyResult:
         load = self._loads.pop(result.job_id, None)
-        is_within_step = not load and result.job_id in getattr(self._worker, "_load_jobs", ())
-        if result.success or is_within_step or not (load or self.can_fail_saves):
+        if result.success:
+            return result
+        if load:
+            load_failures.report(self._worker, load[0], [load[1]])
+        elif self._can_fail_saves and result.job_id not in releases.loads_of(self._worker):
+            report = vars(self._worker)["_connector_worker_meta"]
+            vars(report).setdefault(FAILED_JOBS, set()).add(result.job_id)
+        else:
             return result
         logger.warning("kv-patches: the offloading %s %d failed", "load" if load else "save", result.job_id)
-        if load:
-            request_id, blocks = load
-            load_failures.report(self._worker, request_id, [blocks])
-        else:
-            vars(vars(self._worker)["_connector_worker_meta"]).setdefault(FAILED, set()).add(result.job_id)
-        return EndedCopy(result.job_id)
+        return CopyResult(result.job_id)
 
 
-def _start_step(
-    bind: Callable[[object], None], connector: OffloadConnector, connector_metadata: object
-) -> None:
-    state_of(connector.connector_worker, FailedCopies).can_fail_saves = TAKES_FAILURES in vars(
-        connector_metadata
-    )
-    bind(connector_metadata)
+def failed_copies(connector: OffloadConnector) -> FailedCopies | None:
+    return connector.connector_worker and FailedCopies(connector.connector_worker)
 
 
-def _merge_failures(aggregate: Callable[[object], object], metadata: object, other: object) -> object:
+def merge_failures(aggregate: Inner[object], metadata: object, other: object) -> object:
     merged = aggregate(other)
-    if failed := {*vars(metadata).get(FAILED, ()), *vars(other).get(FAILED, ())}:
-        setattr(merged, FAILED, failed)
+    if failed := {*vars(metadata).get(FAILED_JOBS, ()), *vars(other).get(FAILED_JOBS, ())}:
+        setattr(merged, FAILED_JOBS, failed)
     return merged
 
 
-class _OutputWithFailures(Protocol):
-    invalid_block_ids: set[int]
-    kv_connector_worker_meta: object
-
-
-class _SyncLoadWatch:
+class SyncOffers:
     """Whether any of a scheduler's connectors has ever offered a load within a step."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, connector: object, scheduler: Scheduler) -> None:
         self.has_seen_one = False
-        wrap(scheduler.connector, "get_num_new_matched_tokens", self._match)
 
-    def _match(self, match: Callable[[], Offer]) -> Offer:
+    def match(self, match: Inner[Offer]) -> Offer:
         tokens, is_async = match()
         self.has_seen_one |= bool(tokens) and not is_async
         return tokens, is_async
 
 
 class DiscardedSaves:
-    """For one scheduler: the keys whose save ends as a failure, whatever the workers say of it."""
+    """For one planner: the keys whose save ends as a failure, whatever the workers say of it."""
 
-    def __init__(self, scheduler: Scheduler, connector: OffloadConnector) -> None:
-        self._planner = connector.connector_scheduler
+    def __init__(self, planner: OffloadPlanner, scheduler: Scheduler) -> None:
+        self._planner, self._steps = planner, state_of(scheduler, LoadingSteps)
+        self._offers = state_of(scheduler.connector, SyncOffers, scheduler)
         self._keys: set[OffloadKey] = set()
-        self._sync_loads = _SyncLoadWatch(scheduler)
-        wrap(self._planner, "update_connector_output", self._note_failures)
-        wrap(self._planner, "build_connector_meta", self._build)
-        self._by_job = engine.reports_by_job(self._planner)
-        can_miss_a_failure = not self._by_job and scheduler.connector is not connector
-        self._loading_steps = (
-            sync_loads.LoadingSteps(scheduler, connector).in_flight if can_miss_a_failure else []
-        )
 
-    def _build(self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:
-        if not self._by_job:
-            for request_id in (scheduler_output.preempted_req_ids or ()) if self._loading_steps else ():
-                self._keys.update(vars(self._planner)["_reqs_being_stored"].get(request_id, ()))
-            with self._discarding():  # It completes a preempted request's saves here.
-                return build(scheduler_output)
-        metadata = build(scheduler_output)
-        setattr(metadata, TAKES_FAILURES, True)
+    def ask_for_failures(self, build: Inner[object]) -> object:
+        setattr(metadata := build(), TAKES_FAILURES, True)
         return metadata
 
-    def _note_failures(
-        self, update: Callable[[_OutputWithFailures], None], connector_output: _OutputWithFailures
-    ) -> None:
-        reports = connector_output.kv_connector_worker_meta
-        if connector_output.invalid_block_ids and self._sync_loads.has_seen_one:
-            self._keys.update(*self._open_saves())
-        elif reports is not None and (failed := getattr(reports, FAILED, None)):
-            jobs = engine.open_jobs(self._planner)
-            self._keys.update(*(jobs[job_id].keys for job_id in failed if job_id in jobs))
-        if not self._keys:
-            return update(connector_output)
+    def discard_preempted(self, build: Inner[object], scheduler_output: SchedulerOutput) -> object:
+        """A connector that reports by request completes a preempted request's saves as it plans a step."""
+        for request_id in (scheduler_output.preempted_req_ids or ()) if self._steps.in_flight else ():
+            self._keys.update(vars(self._planner)["_reqs_being_stored"].get(request_id, ()))
+        self._steps.plan(scheduler_output)
         with self._discarding():
-            return update(connector_output)
+            return build(scheduler_output)
+
+    def note_failures(self, update: Inner[None], connector_output: Any) -> None:
+        if connector_output.invalid_block_ids and self._offers.has_seen_one:
+            self._keys.update(*releases.open_saves(self._planner))
+        elif failed := getattr(connector_output.kv_connector_worker_meta, FAILED_JOBS, None):
+            jobs = releases.open_jobs(self._planner)
+            self._keys.update(*(jobs[job_id].keys for job_id in failed if job_id in jobs))
+        with self._discarding():
+            update(connector_output)
+
+    def mark_failures(self, update: Inner[None], connector_output: Any) -> None:
+        """Does the same by the mark that the connector's own jobs have from 0.34."""
+        if connector_output.invalid_block_ids and self._offers.has_seen_one:
+            for job in releases.open_jobs(self._planner).values():
+                job.failed |= job.is_store
+        update(connector_output)
 
     def _discarding(self) -> AbstractContextManager[None]:
         return wrap(self._planner.manager, "complete_store", self._complete) if self._keys else nullcontext()
 
-    def _open_saves(self) -> Iterable[Collection[OffloadKey]]:
-        if self._by_job:
-            return [job.keys for job in engine.open_jobs(self._planner).values() if job.is_store]
-        return vars(self._planner)["_reqs_being_stored"].values()
-
-    def _complete(
-        self, complete: Callable[..., None], keys: Collection[OffloadKey], *args: object, **kwargs: object
-    ) -> None:
+    def _complete(self, complete: Inner[None], keys: Collection[OffloadKey], *args: object, **kwargs: object) -> None:
         if not self._keys.isdisjoint(keys):
             saves.SKIPPED.record("%d chunks are discarded after a failed copy", len(keys))
             self._keys.difference_update(keys)
@@ -180,90 +136,15 @@ class DiscardedSaves:
         complete(keys, *args, **kwargs)
 
 
-def _use_own_failures(scheduler: Scheduler, connector: OffloadConnector) -> None:
-    """Discards the saves under way when a sync load fails, by the failure mark that jobs have from 0.34."""
-    planner, watch = connector.connector_scheduler, _SyncLoadWatch(scheduler)
-
-    def note(update: Callable[[_OutputWithFailures], None], connector_output: _OutputWithFailures) -> None:
-        if connector_output.invalid_block_ids and watch.has_seen_one:
-            for job in engine.open_jobs(planner).values():
-                job.failed |= job.is_store
-        update(connector_output)
-
-    wrap(planner, "update_connector_output", note)
-
-
-def _patch_worker(module: ModuleType) -> None:
-    wrap(own_class(module, "OffloadingConnector"), "bind_connector_metadata", _start_step)
-
-
-def _patch_metadata(module: ModuleType) -> None:
-    wrap(own_class(module, "OffloadingWorkerMetadata"), "aggregate", _merge_failures)
-
-
-_ASSERTS_SUCCESS = ~defines(f"{engine.COMMON}:OffloadingWorkerMetadata.failed_jobs")
-_COPIER = f"{releases.CONNECTORS}.offloading.worker:OffloadingWorker"
-_PLANNER_SEAMS = (
-    *members(CONNECTOR, "connector_scheduler", "get_num_new_matched_tokens(...)"),
-    f"{PLANNER}.update_connector_output(connector_output)",
-    *members("vllm.v1.outputs:KVConnectorOutput", "invalid_block_ids", "kv_connector_worker_meta"),
-)
-_DISCARDING_SEAMS = (
-    *_PLANNER_SEAMS,
-    *sync_loads.SEAMS,
-    f"{releases.OUTPUT}:SchedulerOutput.preempted_req_ids",
-    f"{PLANNER}.manager",
-    f"{engine.JOBS_SEAM} | {PLANNER}._reqs_being_stored",
-    " | ".join(f"{home}:OffloadingManager.complete_store" for home in (STATES, engine.MODULE)),
-)
-
 PATCH = Patch(
     name="worker.offloading-failures",
     symptom="With --kv-offloading-size, a failed copy kills the engine, or a failed load is offloaded",
-    upstream=releases.links("issues", 39732),
+    upstream=links("issues", 39732),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
     needs=load_failures.NEEDS,
-    hooks=(
-        saves.scheduler_hook(CONNECTOR, DiscardedSaves, _DISCARDING_SEAMS, when=_ASSERTS_SUCCESS),
-        saves.scheduler_hook(
-            CONNECTOR,
-            _use_own_failures,
-            (
-                *_PLANNER_SEAMS,
-                engine.JOBS_SEAM,
-                *members(f"{STATES}:TransferJobStatus", "failed", "is_store"),
-            ),
-            when=~_ASSERTS_SUCCESS,
-        ),
-        Hook(
-            engine.MODULE,
-            _patch_worker,
-            (
-                "OffloadingConnector.bind_connector_metadata(connector_metadata)",
-                f"{WORKER}.worker",
-                f"{WORKER}._load_jobs | {WORKER}._jobs",
-                f"{_COPIER}.submit_load | {_COPIER}.transfer_async | OffloadingWorker.transfer_async",
-                f"{_COPIER}.submit_store | {_COPIER}.transfer_async | OffloadingWorker.transfer_async",
-                f"{_COPIER}.get_finished() | OffloadingWorker.get_finished()",
-            ),
-            when=_ASSERTS_SUCCESS,
-        ),
-        Hook(
-            engine.COMMON,
-            _patch_metadata,
-            (
-                "OffloadingWorkerMetadata.aggregate(other)",
-                f"{WORKER}._connector_worker_meta",
-                *members(f"{STATES}:TransferJobStatus", "keys", "is_store"),
-            ),
-            when=_ASSERTS_SUCCESS & ~BY_REQUEST,
-        ),
-        *load_failures.hooks(engine.MODULE, "OffloadingConnector", when=_ASSERTS_SUCCESS),
-        *load_budget.HOOKS,
-    ),
     connector="OffloadingConnector",
     cause="A copy to or from the offloading medium failed, and the worker asserts that none does",
     messages=(

@@ -5,56 +5,37 @@
 2. One that fails is reported by its blocks, in its own step. The worker would raise.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from types import ModuleType
-from typing import Protocol
+from typing import Any
 
-from kv_patches.connectors.offloading import engine
-from kv_patches.connectors.offloading.engine import (
-    CONNECTOR,
-    PLANNER,
-    STATES,
-    CopyResult,
-    EndedCopy,
-    OffloadConnector,
-    OffloadWorker,
-)
-from kv_patches.engine.protocols import Scheduler
-from kv_patches.runtime import Hook, defines, logger, members, own_class, state_of, wrap
-from kv_patches.scheduler import releases
-from kv_patches.transfer import load_failures, saves
+from kv_patches.connectors.offloading import releases
+from kv_patches.connectors.offloading.copier import Copier, CopyResult
+from kv_patches.connectors.offloading.protocols import OffloadConnector, OffloadWorker
+from kv_patches.runtime import Inner, logger, state_of
+from kv_patches.transfer import load_failures
 
 
-class _PlannedLoad(Protocol):
-    sync: bool
-    src_spec: object
-    dst_spec: object
+class NoSyncLoads:
+    def reserve(self, reserve: Inner[bool]) -> bool:
+        return False
 
 
-class _PlannedLoads(Protocol):
-    load_jobs: Mapping[int, _PlannedLoad]
-
-
-def _keep_states_asynchronous(scheduler: Scheduler, connector: OffloadConnector) -> None:
-    if vars(scheduler)["need_mamba_block_aligned_split"]:
-        wrap(connector.connector_scheduler, "_reserve_sync_load", lambda reserve: False)
+def no_sync_loads(planner: object, scheduler: Any) -> NoSyncLoads | None:
+    return NoSyncLoads() if scheduler.need_mamba_block_aligned_split else None
 
 
 class FailedSyncLoads:
     """Collects the blocks of one worker's failed sync loads, and lets the worker see them succeed."""
 
-    def __init__(self, worker: OffloadWorker) -> None:
+    def __init__(self, worker: OffloadWorker, connector: object) -> None:
         self.blocks: set[int] = set()
         self._by_job: dict[int, list[int]] = {}
-        wrap(worker.worker, "get_finished", self._take_results)
+        state_of(worker, Copier).on_result.append(self._ended)
 
-    def note(self, metadata: _PlannedLoads) -> None:
+    def start(self, start: Inner[None], metadata: Any) -> None:
         for job_id, load in metadata.load_jobs.items():
             if load.sync:
-                self._by_job[job_id] = engine.gpu_blocks((load.src_spec, load.dst_spec), is_save=False)
-
-    def _take_results(self, get_finished: Callable[[], Iterable[CopyResult]]) -> list[CopyResult]:
-        return [self._ended(result) for result in get_finished()]
+                self._by_job[job_id] = releases.gpu_blocks((load.src_spec, load.dst_spec), is_save=False)
+        start(metadata)
 
     def _ended(self, result: CopyResult) -> CopyResult:
         blocks = self._by_job.pop(result.job_id, None)
@@ -63,53 +44,10 @@ class FailedSyncLoads:
         logger.warning("kv-patches: the offloading load %d failed", result.job_id)
         load_failures.REPORTED.record("the synchronous load %d failed", result.job_id)
         self.blocks.update(blocks)
-        return EndedCopy(result.job_id)
+        return CopyResult(result.job_id)
 
 
-def _start_loads(
-    start: Callable[[_PlannedLoads], None], worker: OffloadWorker, metadata: _PlannedLoads
-) -> None:
-    state_of(worker, FailedSyncLoads).note(metadata)
-    start(metadata)
-
-
-def _add_failed_blocks(inner: Callable[[], set[int]], connector: OffloadConnector) -> set[int]:
+def add_failed_blocks(inner: Inner[set[int]], connector: OffloadConnector) -> set[int]:
     failed = state_of(connector.connector_worker, FailedSyncLoads)
     blocks, failed.blocks = failed.blocks, set()
     return inner() | blocks
-
-
-def _patch_worker(module: ModuleType) -> None:
-    wrap(own_class(module, "OffloadingConnectorWorker"), "start_kv_transfers", _start_loads)
-
-
-def _patch_connector(module: ModuleType) -> None:
-    wrap(own_class(module, "OffloadingConnector"), "get_block_ids_with_load_errors", _add_failed_blocks)
-
-
-_HAS_SYNC_LOADS = defines(f"{STATES}:SchedulerOffloadConfig.sync_load_budget_bytes")
-
-HOOKS = (
-    saves.scheduler_hook(
-        CONNECTOR,
-        _keep_states_asynchronous,
-        ("Scheduler.need_mamba_block_aligned_split", f"{PLANNER}._reserve_sync_load(...)"),
-        when=_HAS_SYNC_LOADS,
-    ),
-    Hook(
-        engine.MODULE,
-        _patch_connector,
-        ("OffloadingConnector.get_block_ids_with_load_errors()",),
-        when=_HAS_SYNC_LOADS,
-    ),
-    Hook(
-        f"{releases.CONNECTORS}.offloading.worker",
-        _patch_worker,
-        (
-            *members("OffloadingConnectorWorker", "worker", "start_kv_transfers(metadata)"),
-            *members(f"{engine.COMMON}:TransferJob", "sync", "src_spec", "dst_spec"),
-            f"{engine.COMMON}:OffloadingConnectorMetadata.load_jobs",
-        ),
-        when=_HAS_SYNC_LOADS,
-    ),
-)

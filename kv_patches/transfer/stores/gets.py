@@ -9,46 +9,28 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Protocol
 
-from kv_patches.runtime import logger, wrap
-from kv_patches.transfer.stores.engine import StoreJob, Tables, tables_of
+from kv_patches.runtime import Inner, logger
+from kv_patches.transfer.stores.protocols import Results, StoreJob, Tables, TransferThread
+from kv_patches.transfer.stores.releases import tables_of
 
-Results = Sequence[int] | None
-_on_failure: ContextVar[Callable[[], None] | None] = ContextVar("on_failure", default=None)
-"""For the load that this thread is running."""
-
-
-class LoadingThread(Protocol):
-    def set_finished_request(self, req_id: str) -> None: ...
+on_failure: ContextVar[Callable[[], None] | None] = ContextVar("on_failure", default=None)
+"""Notes a failure of the load that this thread is running."""
 
 
-def any_negative(results: Results) -> bool:
-    return results is None or any(result < 0 for result in results)
-
-
-def any_but_zero(results: Results) -> bool:
-    return results is None or any(results)
-
-
-def watch(client: object, name: str, has_failed: Callable[[Results], bool]) -> None:
-    """Wraps the client's get, whose method is `name`, so that a failure reaches the running load."""
-
-    def get(inner: Callable[..., Results], *args: object, **kwargs: object) -> Results:
-        results = None
-        try:
-            return (results := inner(*args, **kwargs))
-        finally:
-            if has_failed(results) and (note := _on_failure.get()):
-                note()
-
-    wrap(client, name, get)
+def watch(get: Callable[[], Results], is_failure: Callable[[int], bool]) -> Results:
+    """Runs one get, and tells the running load if it raises or gives a code that `is_failure`."""
+    results = None
+    try:
+        return (results := get())
+    finally:
+        if (results is None or any(map(is_failure, results))) and (note := on_failure.get()):
+            note()
 
 
 def run(load: Callable[[], None], request_id: str, note_failure: Callable[[], None]) -> bool:
     """Runs a load, and calls `note_failure` once if any of its gets fails. False if `load` raised."""
-    note_once = functools.cache(note_failure)
-    token = _on_failure.set(note_once)
+    token = on_failure.set(note_once := functools.cache(note_failure))
     try:
         load()
     except Exception:
@@ -56,16 +38,22 @@ def run(load: Callable[[], None], request_id: str, note_failure: Callable[[], No
         note_once()
         return False
     finally:
-        _on_failure.reset(token)
+        on_failure.reset(token)
     return True
 
 
-def follow(thread: LoadingThread, note_failure: Callable[[StoreJob], None]) -> None:
-    def handle(load: Callable[[StoreJob], None], req_meta: StoreJob) -> None:
-        if not run(lambda: load(req_meta), req_meta.req_id, lambda: note_failure(req_meta)):
-            thread.set_finished_request(req_meta.req_id)
+class ThreadLoads:
+    """The loads of one receiving thread. Its worker sets `note_failure` when it has started the thread."""
 
-    wrap(thread, "_handle_request", handle)
+    def __init__(self, thread: TransferThread) -> None:
+        self.note_failure: Callable[[StoreJob], None] | None = None
+        self._thread = thread
+
+    def handle(self, load: Inner[None], req_meta: StoreJob) -> None:
+        if (note := self.note_failure) is None:
+            load(req_meta)
+        elif not run(lambda: load(req_meta), req_meta.req_id, lambda: note(req_meta)):
+            self._thread.set_finished_request(req_meta.req_id)
 
 
 def blocks_of(load: StoreJob, block_sizes: Sequence[int]) -> Tables:

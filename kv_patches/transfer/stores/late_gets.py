@@ -10,15 +10,13 @@ handle. An error that comes sooner comes when every read has ended.
    A synchronous load has no such mark, so its step waits.
 """
 
-import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from kv_patches.runtime import Intervention, logger, state_of, wrap
+from kv_patches.runtime import Inner, Intervention, logger, state_of
 from kv_patches.transfer.ascend_timeouts import longest_transfer_s
-from kv_patches.transfer.stores.gets import Results
+from kv_patches.transfer.stores.protocols import Results
 
 HELD = Intervention(
     "timed_out_gets", "Gets from a store that timed out, and whose blocks were held meanwhile"
@@ -29,8 +27,6 @@ GIVES_UP_S = 60.0
 TRANSFER_FAILED = -800
 """Mooncake's code."""
 _REPEAT_S = 5.0
-_FINISH_AS_FAILED = "_finish_failed_receives"
-"""vllm-ascend 0.35 ends a hybrid model's failed load with it."""
 
 _Columns = Sequence[Sequence[object]]
 """A get's keys, addresses and sizes."""
@@ -41,7 +37,7 @@ def _in_transfer(columns: _Columns, results: Results) -> _Columns:
     return [[column[index] for index in failed] for column in columns]
 
 
-def _outlast(get: Callable[..., Results], columns: _Columns) -> None:
+def _outlast(get: Inner[Results], columns: _Columns) -> None:
     while columns[0]:
         time.sleep(_REPEAT_S)
         try:
@@ -52,16 +48,13 @@ def _outlast(get: Callable[..., Results], columns: _Columns) -> None:
     time.sleep(max(GIVES_UP_S, longest_transfer_s()))
 
 
-class _LateFinishes:
+class LateFinishes:
     """Puts off the end of a load whose get has timed out, for a thread that runs one load at a time."""
 
     def __init__(self, thread: threading.Thread) -> None:
         self.waits: list[Callable[[], None]] = []
-        wrap(thread, "set_finished_request", self._finish)
-        if hasattr(thread, _FINISH_AS_FAILED):
-            wrap(thread, _FINISH_AS_FAILED, self._finish)
 
-    def _finish(self, finish: Callable[[], None]) -> None:
+    def finish(self, finish: Inner[None]) -> None:
         waits, self.waits = self.waits, []
 
         def finish_late() -> None:
@@ -74,28 +67,23 @@ class _LateFinishes:
         return threading.Thread(target=finish_late, name="kv-patches-late-get", daemon=True).start()
 
 
-def follow(client: object, name: str, set_device: Callable[[], object] = lambda: None) -> None:
-    """`client.name(keys, addresses, sizes)` gets blocks, and gives Mooncake's code for a key that fails."""
-
-    def get(inner: Callable[..., Results], *columns: Any, **options: object) -> Results:
-        start, ask = time.monotonic(), functools.partial(inner, **options)
-        results = ask(*columns)
-        # The client goes by the wall clock, in whole milliseconds.
-        if time.monotonic() < start + GIVES_UP_S - 1 or TRANSFER_FAILED not in (results or ()):
-            return results
-        late = _in_transfer(columns, results)
-        HELD.record("%d keys", len(late[0]))
-        logger.warning("kv-patches: a get from the KV store timed out, and keeps its blocks until it ends")
-
-        def wait() -> None:
-            set_device()
-            _outlast(ask, late)
-
-        thread = threading.current_thread()
-        if type(thread).__name__ == THREAD:
-            state_of(thread, _LateFinishes).waits.append(wait)
-        else:
-            wait()
+def get(ask: Inner[Results], columns: _Columns, set_device: Callable[[], object] = lambda: None) -> Results:
+    """`ask(keys, addresses, sizes)` gets blocks, and gives Mooncake's code for a key that fails."""
+    start = time.monotonic()
+    results = ask(*columns)
+    # The client goes by the wall clock, in whole milliseconds.
+    if time.monotonic() < start + GIVES_UP_S - 1 or TRANSFER_FAILED not in (results or ()):
         return results
+    late = _in_transfer(columns, results)
+    HELD.record("%d keys", len(late[0]))
+    logger.warning("kv-patches: a get from the KV store timed out, and keeps its blocks until it ends")
 
-    wrap(client, name, get)
+    def wait() -> None:
+        set_device()
+        _outlast(ask, late)
+
+    if type(thread := threading.current_thread()).__name__ == THREAD:
+        state_of(thread, LateFinishes).waits.append(wait)
+    else:
+        wait()
+    return results

@@ -12,10 +12,9 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
-from kv_patches.runtime import Forwarder, Hook, Intervention, Sign, logger, members, own_class, wrap
+from kv_patches.runtime import Forwarder, Inner, Intervention, logger
 
 UNANSWERED = Intervention(
     "unanswered_lookups", "Lookups that counted as misses, since the store did not answer"
@@ -27,23 +26,13 @@ _NO_HIT = bytes(4)
 _LONGEST_POLL_MS = 2**31 - 1
 
 
-class _ReqSocket(Protocol):
-    """ZeroMQ's REQ, which must take the answer to one message before it sends the next."""
-
-    def send(self, data: bytes) -> None: ...
-    def send_multipart(self, frames: Sequence[bytes], **options: object) -> None: ...
-    def poll(self, timeout: int) -> int: ...
-    def recv(self) -> bytes: ...
-
-
-class _LookupClient(Protocol):
-    socket: object
-
-
 class LookupSocket(Forwarder):
-    """The client sends a lookup in several frames, and a reset in one. A reset takes as long as it takes."""
+    """Stands for ZeroMQ's REQ socket, which must take the answer to one message before it sends the next.
 
-    def __init__(self, socket: _ReqSocket, seconds: float) -> None:
+    The client sends a lookup in several frames, and a reset in one. A reset takes as long as it takes.
+    """
+
+    def __init__(self, socket: Any, seconds: float) -> None:
         super().__init__(socket)
         self._socket, self._seconds = socket, seconds
         self._receive: Callable[[], bytes] = socket.recv
@@ -106,14 +95,7 @@ def timeout(options: dict[str, Any]) -> float:
     return DEFAULT_SECONDS
 
 
-def _connect(init: Callable[[Any], None], client: _LookupClient, vllm_config: Any) -> None:
+def connect(init: Inner[None], client: Any, vllm_config: Any) -> None:
     init(vllm_config)
     seconds = timeout(vllm_config.kv_transfer_config.kv_connector_extra_config)
-    client.socket = LookupSocket(vars(client)["socket"], seconds)
-
-
-def hook(module: str, when: Sign) -> Hook:
-    def apply(imported: ModuleType) -> None:
-        wrap(own_class(imported, "LookupKeyClient"), "__init__", _connect)
-
-    return Hook(module, apply, members("LookupKeyClient", "__init__(vllm_config)", "socket"), when)
+    client.socket = LookupSocket(client.socket, seconds)

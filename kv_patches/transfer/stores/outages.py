@@ -8,9 +8,9 @@ Rule: after a lookup that is slow and fails for every key, lookups and puts fail
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from kv_patches.runtime import Intervention, logger, wrap
+from kv_patches.runtime import Inner, Intervention, logger
 from kv_patches.transfer.stores.lookups import PAUSE_SECONDS
 
 OUTAGES = Intervention("store_outages", "Times that a worker left a store alone, since it did not answer")
@@ -20,15 +20,15 @@ RPC_FAILED = -900
 
 
 class StoreOutages:
-    """Any of a worker's threads may call the two methods of `client`."""
+    """For one client, which any of a worker's threads may call."""
 
-    def __init__(self, client: object, look_up: str, put: str, failed_put: object) -> None:
-        """`failed_put` is what `put` gives for a key that it has not stored."""
-        self._paused_until, self._failed_put = -math.inf, failed_put
-        wrap(client, look_up, self._look_up)
-        wrap(client, put, self._put)
+    FAILED_PUT: object = RPC_FAILED
+    """What a put gives for a key that it has not stored."""
 
-    def _look_up(self, look_up: Callable[[list[str]], Sequence[int]], keys: list[str]) -> Sequence[int]:
+    def __init__(self, client: object, worker: object) -> None:
+        self._paused_until = -math.inf
+
+    def look_up(self, look_up: Inner[Sequence[int]], keys: list[str]) -> Sequence[int]:
         if (start := time.monotonic()) < self._paused_until:
             return [RPC_FAILED] * len(keys)
         states, end = look_up(keys), time.monotonic()
@@ -40,5 +40,5 @@ class StoreOutages:
             )
         return states
 
-    def _put(self, put: Callable[[list[str]], object], keys: list[str]) -> object:
-        return [self._failed_put] * len(keys) if time.monotonic() < self._paused_until else put(keys)
+    def put(self, put: Inner[object], keys: list[str]) -> object:
+        return [self.FAILED_PUT] * len(keys) if time.monotonic() < self._paused_until else put(keys)

@@ -6,164 +6,83 @@
 """
 
 import bisect
-import contextlib
-import functools
-import queue
-from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Protocol
+from collections.abc import Sequence
+from contextvars import ContextVar
 
-from kv_patches.engine.protocols import Scheduler, SchedulerOutput
+from kv_patches.engine.protocols import SchedulerOutput
 from kv_patches.ranks.save_holds import SaveHolds
-from kv_patches.runtime import Hook, Sign, members, own_class, state_of, wrap
+from kv_patches.runtime import Inner, state_of
 from kv_patches.transfer import saves
-from kv_patches.transfer.stores.engine import StoreJob, StoreMetadata
-
-THREAD = "KVCacheStoreSendingThread"
-_COUNT_OFF = "dec_stored_request"
+from kv_patches.transfer.stores import releases
+from kv_patches.transfer.stores.protocols import StoreConnector, StoreJob, StoreMetadata, TransferThread
 
 Addresses = Sequence[Sequence[int]]
 """For each key of a put, where its block lies in each of the cache's tensors."""
-
-
-class _CacheLayout(Protocol):
-    """The connector's `ChunkedTokenDatabase`."""
-
-    kv_caches_base_addr: list[int]
-    block_len: list[int]
-
-
-class SendingThread(Protocol):
-    request_queue: "queue.Queue[StoreJob]"
-
-    def dec_stored_request(self, req_id: str) -> None: ...
-    def delete_finished_stored_request(self, req_id: str) -> None: ...
-
-
-class _SavingWorker(Protocol):
-    kv_send_thread: SendingThread | None
-
-
-class _SavingConnector(Protocol):
-    connector_worker: _SavingWorker
-
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> object: ...
+running: ContextVar["QueuedSaves | None"] = ContextVar("running", default=None)
+"""Set on a sending thread, so that the client's rules find its saves."""
 
 
 class QueuedSaves:
-    """One sending thread's, which runs them in order."""
+    """The saves of one sending thread, which runs them in order."""
 
-    def __init__(self, thread: SendingThread) -> None:
+    def __init__(self, thread: TransferThread) -> None:
         self.holds = SaveHolds()
-        self.is_counted_off = False
-        self._thread = thread
+        self.lookup_error = 0
+        """The code with which the thread's last lookup failed for every key."""
+        self._thread, self._is_counted_off = thread, False
 
-    @property
-    def is_cancelled(self) -> bool:
-        return bool(self.holds.saves) and self.holds.saves[0].cancelled
+    def queue(self, add: Inner[None], request: StoreJob) -> None:
+        self.holds.queue(request.req_id)
+        add(request)
 
-    def put(
-        self, put: Callable[..., object], keys: list[str], addresses: Addresses, sizes: Addresses
-    ) -> dict[int, int]:
+    def run(self, run: Inner[None], req_meta: StoreJob) -> None:
+        running.set(self)
+        self._is_counted_off = not releases.counts_saves(self._thread)
+        try:
+            if self.holds.saves[0].cancelled:
+                self._thread.request_queue.task_done()
+            else:
+                run(req_meta)
+        except Exception:
+            if not self._is_counted_off:
+                self._thread.dec_stored_request(req_meta.req_id)
+            raise
+        finally:
+            self.holds.end(self.holds.saves[0])
+
+    def count_off(self, count_off: Inner[None]) -> None:
+        self._is_counted_off = True
+        self.unless_cancelled(count_off)
+
+    def unless_cancelled(self, record: Inner[None]) -> None:
+        with self.holds.lock:
+            if not any(save.cancelled for save in self.holds.saves[:1]):
+                record()
+
+    def put(self, put: Inner[object], keys: list[str], places: Addresses, sizes: Addresses) -> dict[int, int]:
         """The store's result for each key that was not left out, by index, if it gives results."""
-        saving = self.holds.saves
-        everything = contextlib.nullcontext(list(range(len(keys))))
-        with self.holds.reading(saving[0], self._blocks(addresses)) if saving else everything as readable:
+        with self.holds.reading(self.holds.saves[0], self._blocks(places)) as readable:
             if len(readable) < len(keys):
                 saves.SKIPPED.record("%d of %d blocks are not stored", len(keys) - len(readable), len(keys))
-            columns: tuple[Sequence[object], ...] = (keys, addresses, sizes)
+            columns: tuple[Sequence[object], ...] = (keys, places, sizes)
             results = readable and put(*([column[index] for index in readable] for column in columns))
         return dict(zip(readable, results, strict=True)) if isinstance(results, list) else {}
 
-    def _blocks(self, addresses: Addresses) -> list[int]:
-        """Every cache group has the same addresses. A key for a later PP stage starts in a later tensor."""
-        fields = vars(self._thread)
-        cache: _CacheLayout = fields.get("token_database") or fields["token_databases"][0]
-        lengths = cache.block_len
-        tensors = sorted(
-            (base, lengths[i % len(lengths)]) for i, base in enumerate(cache.kv_caches_base_addr)
-        )
-        found = (
-            tensors[bisect.bisect(tensors, each[0], key=lambda tensor: tensor[0]) - 1] for each in addresses
-        )
-        return [(each[0] - base) // length for each, (base, length) in zip(addresses, found, strict=True)]
+    def _blocks(self, places: Addresses) -> list[int]:
+        """The block at each place. A key for a later PP stage starts in a later tensor."""
+        cache = releases.cache_layout(self._thread)
+        lengths, bases = cache.block_len, cache.kv_caches_base_addr
+        tensors = sorted((base, lengths[index % len(lengths)]) for index, base in enumerate(bases))
+        found = (tensors[bisect.bisect(tensors, each[0], key=lambda tensor: tensor[0]) - 1] for each in places)
+        return [(each[0] - base) // length for each, (base, length) in zip(places, found, strict=True)]
 
 
-def _queue(add: Callable[[StoreJob], None], thread: SendingThread, request: StoreJob) -> None:
-    state_of(thread, QueuedSaves).holds.queue(request.req_id)
-    add(request)
-
-
-def _run(run: Callable[[StoreJob], None], thread: SendingThread, req_meta: StoreJob) -> None:
-    queued = state_of(thread, QueuedSaves)
-    if not queued.holds.saves:
-        run(req_meta)  # The engines' own tests run a job that was never queued.
-        return
-    queued.is_counted_off = not hasattr(thread, _COUNT_OFF)
-    try:
-        if queued.is_cancelled:
-            thread.request_queue.task_done()
-        else:
-            run(req_meta)
-    except Exception:
-        if not queued.is_counted_off:
-            thread.dec_stored_request(req_meta.req_id)
-        raise
-    finally:
-        queued.holds.end(queued.holds.saves[0])
-
-
-def unless_cancelled(record: Callable[..., None], thread: SendingThread, *args: object) -> None:
-    queued = state_of(thread, QueuedSaves)
-    with queued.holds.lock:
-        if not queued.is_cancelled:
-            record(*args)
-
-
-def _count_off(count_off: Callable[[str], None], thread: SendingThread, req_id: str) -> None:
-    state_of(thread, QueuedSaves).is_counted_off = True
-    unless_cancelled(count_off, thread, req_id)
-
-
-def thread_hook(
-    module: str, guard: Callable[[SendingThread], object], seams: tuple[str, ...], when: Sign
-) -> Hook:
-    """A hook that guards the sending thread's puts and counts its saves off. Patches may share it.
-
-    `guard` sends a new thread's puts through its `QueuedSaves`.
-    """
-
-    def start(init: Callable[..., None], thread: SendingThread, *args: object, **kwargs: object) -> None:
-        init(*args, **kwargs)
-        guard(thread)
-
-    @functools.cache
-    def apply(imported: ModuleType) -> None:
-        thread = own_class(imported, THREAD)
-        wrap(thread, "__init__", start)
-        wrap(thread, "add_request", _queue)
-        wrap(thread, "_handle_request", _run)
-        if hasattr(thread, _COUNT_OFF):
-            wrap(thread, _COUNT_OFF, _count_off)
-
-    own = (
-        *members(THREAD, "__init__(...)", "add_request(request)", "_handle_request(req_meta)"),
-        f"{THREAD}.request_queue",
-        f"{THREAD}.{_COUNT_OFF}(req_id) | {THREAD}.finish_store_job",
-        f"{THREAD}.token_databases | {THREAD}.token_database",
-        *members("ChunkedTokenDatabase", "kv_caches_base_addr", "block_len"),
-    )
-    return Hook(module, apply, (*own, *seams), when)
-
-
-def _holds_of(connector: _SavingConnector) -> SaveHolds | None:
+def holds_of(connector: StoreConnector) -> SaveHolds | None:
     thread = connector.connector_worker.kv_send_thread
     return None if thread is None else state_of(thread, QueuedSaves).holds
 
 
-def _cancel(
-    bind: Callable[[StoreMetadata], None], connector: _SavingConnector, connector_metadata: StoreMetadata
-) -> None:
+def cancel(bind: Inner[None], connector: StoreConnector, connector_metadata: StoreMetadata) -> None:
     """Cancels preempted requests' saves before the step queues its own, which stock would cancel too."""
     metadata, thread = connector_metadata, connector.connector_worker.kv_send_thread
     if metadata.preempted_req_ids and thread is not None:
@@ -176,37 +95,8 @@ def _cancel(
     bind(metadata)
 
 
-def _start(scheduler: Scheduler, connector: _SavingConnector) -> None:
-    given_out = saves.Allocations(scheduler.kv_cache_manager.block_pool)
-
-    def name_blocks_and_preemptions(
-        build: Callable[[SchedulerOutput], StoreMetadata], scheduler_output: SchedulerOutput
-    ) -> StoreMetadata:
-        metadata = build(scheduler_output)
-        setattr(metadata, saves.GIVEN_OUT, given_out.take())
-        metadata.preempted_req_ids = scheduler_output.preempted_req_ids or set()
-        return metadata
-
-    wrap(connector, "build_connector_meta", name_blocks_and_preemptions)
-
-
-def step_hooks(connector: str, module: str, worker: str) -> tuple[Hook, ...]:
-    """Hooks that cancel a preempted request's saves, and make a step wait for puts that read its blocks.
-
-    They go with a `thread_hook` for `module`.
-    """
-    home, _, name = connector.partition(":")
-
-    def apply(imported: ModuleType) -> None:
-        wrap(own_class(imported, name), "bind_connector_metadata", _cancel)
-
-    seams = (
-        *members(name, "bind_connector_metadata(connector_metadata)", "connector_worker"),
-        f"{worker}.kv_send_thread",
-        f"{module}:{THREAD}.delete_finished_stored_request(req_id)",
-    )
-    return (
-        saves.scheduler_hook(connector, _start, ()),
-        *saves.worker_hooks(connector, _holds_of),
-        Hook(home, apply, seams),
-    )
+def name_preemptions(build: Inner[StoreMetadata], _: object, scheduler_output: SchedulerOutput) -> object:
+    """Tells the workers of every preemption, also one that `steps.py` has hidden from the connector."""
+    metadata = build(scheduler_output)
+    metadata.preempted_req_ids = scheduler_output.preempted_req_ids or set()
+    return metadata

@@ -7,136 +7,78 @@ every TP rank and of the later PP stages, and only the scheduler hears of it, wh
 2. A doubtful save is sound once all those steps have come back, and none has brought a failed load.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from kv_patches.engine.protocols import Request, Scheduler, SchedulerOutput
 from kv_patches.ranks.save_holds import NULL_BLOCK
-from kv_patches.runtime import members, wrap
-from kv_patches.scheduler import releases
-from kv_patches.transfer.stores.engine import StoreJob, tables_of
-
-SEAMS = (
-    "Scheduler.update_from_output(scheduler_output, model_runner_output)",
-    f"{releases.CONNECTORS}.base:KVConnectorBase_V1"
-    ".update_state_after_alloc(request, blocks, num_external_tokens)",
-    f"{releases.MANAGER}.get_block_ids(request_id)",
-    *members(f"{releases.OUTPUT}:SchedulerOutput", "num_scheduled_tokens", "kv_connector_metadata"),
-    "vllm.v1.outputs:ModelRunnerOutput.kv_connector_output",
-    "vllm.v1.outputs:KVConnectorOutput.invalid_block_ids",
-    "vllm.v1.outputs:KVConnectorOutput.failed_recving | vllm.v1.outputs:KVConnectorOutput",
-)
-
+from kv_patches.runtime import Inner, state_of
+from kv_patches.scheduler.places import Places
+from kv_patches.transfer.stores.protocols import StoreJob, Tables
+from kv_patches.transfer.stores.releases import has_failed_loads, tables_of
 
 Planned = TypeVar("Planned")
-Listed = TypeVar("Listed", covariant=True)
-
-
-class _PlannedJobs(Protocol[Listed]):
-    @property
-    def requests(self) -> Sequence[Listed]: ...
-
-
-class _FailedBlocks(Protocol):
-    invalid_block_ids: set[int]
-
-
-class _StepOutput(Protocol):
-    kv_connector_output: _FailedBlocks | None
 
 
 @dataclass
 class LoadingStep:
-    step: SchedulerOutput
-    blocks: set[int] = field(default_factory=set)
+    step: Any
+    blocks: set[int]
     """The blocks of the requests that are in doubt because of this step."""
     is_sound: bool | None = None
     """None while it is in flight."""
 
 
-def store_tables(job: StoreJob) -> Iterable[Iterable[int]]:
+def store_tables(job: StoreJob) -> Tables:
     return tables_of(job) if job.can_save else ()
 
 
 class LoadingSteps:
-    """The steps in flight in which any of the scheduler's connectors loads. `connector` is the cache."""
+    """The steps in flight in which any of one scheduler's connectors loads. Its caches share this."""
 
-    def __init__(self, scheduler: Scheduler, connector: object) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._before_output = scheduler, state_of(scheduler, Places).before_output
         self.in_flight: list[LoadingStep] = []
-        self._scheduler = scheduler
-        self._hits: list[str] = []
-        wrap(scheduler.connector, "update_state_after_alloc", self._admit)
-        wrap(connector, "build_connector_meta", self._build)
-        wrap(scheduler, "update_from_output", self._land)
+        self._hits: set[str] = set()
 
-    def _admit(
-        self, admit: Callable[..., None], request: Request, blocks: object, num_external_tokens: int
-    ) -> None:
+    def admit(self, admit: Inner[None], request: Request, blocks: object, num_external_tokens: int) -> None:
         if num_external_tokens:
-            self._hits.append(request.request_id)
+            self._hits.add(request.request_id)
         admit(request, blocks, num_external_tokens)
 
-    def _build(self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:
-        metadata, hits, self._hits = build(scheduler_output), self._hits, []
-        # A request whose load is asynchronous sits the step out.
-        if loading := [name for name in hits if name in scheduler_output.num_scheduled_tokens]:
-            tables = chain.from_iterable(map(self._scheduler.kv_cache_manager.get_block_ids, loading))
-            self.in_flight.append(LoadingStep(scheduler_output, set().union(*tables)))
-        if self.in_flight:
-            self._note_saves(metadata)
-        return metadata
+    def plan(self, step: SchedulerOutput) -> bool:
+        """A cache calls this as each step is planned. It says whether any step in flight loads."""
+        if self._hits:
+            # A request whose load is asynchronous sits the step out.
+            loading, self._hits = self._hits & step.num_scheduled_tokens.keys(), set()
+            if tables := [*chain.from_iterable(map(self._scheduler.kv_cache_manager.get_block_ids, loading))]:
+                if not self.in_flight:
+                    self._before_output.append(self._land)
+                self.in_flight.append(LoadingStep(step, set().union(*tables)))
+        return bool(self.in_flight)
 
-    def _note_saves(self, metadata: Any) -> None:
-        """Is called with the metadata of a step that is planned while some step has a sync load."""
-
-    def _land(
-        self,
-        update: Callable[..., object],
-        scheduler_output: SchedulerOutput,
-        model_runner_output: _StepOutput,
-    ) -> object:
-        if self.in_flight:
-            report = model_runner_output.kv_connector_output
-            if report and (report.invalid_block_ids or getattr(report, "failed_recving", None)):
-                self._settle(len(self.in_flight), is_sound=False)
-            # The step may have been copied on its way here, but not its metadata.
-            elif _metadata(self.in_flight[0].step) is _metadata(scheduler_output):
-                self._settle(1, is_sound=True)
-        return update(scheduler_output, model_runner_output)
-
-    def _settle(self, count: int, is_sound: bool) -> None:
-        for each in self.in_flight[:count]:
-            each.is_sound = is_sound
-        del self.in_flight[:count]
-
-
-class SyncLoads(LoadingSteps, Generic[Planned]):
-    """Follows the saves that depend on a sync load, for a cache whose metadata lists its jobs."""
-
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        connector: object,
-        on_doubt: Callable[[Planned, LoadingStep], None],
-        saved_tables: Callable[[Planned], Iterable[Iterable[int]]],
-    ) -> None:
-        """`on_doubt` gets each doubtful save as it is planned, with the last step that it depends on.
+    def doubtful(
+        self, step: SchedulerOutput, jobs: Iterable[Planned], saved_tables: Callable[[Planned], Tables]
+    ) -> Iterator[tuple[Planned, LoadingStep]]:
+        """Calls `plan`, and gives each doubtful save with the last step that it depends on.
 
         `saved_tables` gives the block tables of a job's request, or none if the job saves nothing.
         """
-        super().__init__(scheduler, connector)
-        self._on_doubt, self._saved_tables = on_doubt, saved_tables
-
-    def _note_saves(self, metadata: _PlannedJobs[Planned]) -> None:
-        for job in metadata.requests:
-            blocks = set().union(*self._saved_tables(job)) - {NULL_BLOCK}
-            causes = [each for each in self.in_flight if not blocks.isdisjoint(each.blocks)]
-            if causes:
+        for job in jobs if self.plan(step) else ():
+            blocks = set().union(*saved_tables(job)) - {NULL_BLOCK}
+            if causes := [each for each in self.in_flight if not blocks.isdisjoint(each.blocks)]:
                 causes[-1].blocks |= blocks
-                self._on_doubt(job, causes[-1])
+                yield job, causes[-1]
 
-
-def _metadata(step: SchedulerOutput) -> object:
-    return vars(step)["kv_connector_metadata"]
+    def _land(self, step: Any, output: Any) -> Any:
+        report = output.kv_connector_output
+        has_failed = report and has_failed_loads(report)
+        # The step may have been copied on its way here, but not its metadata.
+        is_oldest = self.in_flight[0].step.kv_connector_metadata is step.kv_connector_metadata
+        for _ in range(len(self.in_flight) if has_failed else is_oldest):
+            self.in_flight.pop(0).is_sound = not has_failed
+        if not self.in_flight:
+            self._before_output.remove(self._land)
+        return output

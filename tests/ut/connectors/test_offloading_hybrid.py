@@ -4,6 +4,7 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
+from kv_patches.runtime import wrap
 from kv_patches.transfer import cache_hits
 from kv_patches.verify.harness.cache.offloading import OffloadingSimulation
 from kv_patches.verify.harness.cache.simulation import CacheOptions
@@ -30,7 +31,8 @@ def test_the_rule_for_schedulers_that_cannot_load_a_recurrent_state_declines_onl
     setup = Setup(async_scheduling=False, recurrent=recurrent, prefix_caching=True)
     scenario = Scenario(setup, (first, job("b", 0, 2, prompt=first.prompt, arrives=8)), resets=(7,))
     run, declined = OffloadingSimulation(scenario, CacheOptions()), cache_hits.DECLINED.count
-    # The hook lands by itself only up to 0.22.
-    cache_hits._start(run.scheduler, run.cache)
+    # The row lands by itself only up to 0.22.
+    if rule := cache_hits._no_hits(run.cache, run.scheduler):
+        wrap(run.cache, "get_num_new_matched_tokens", rule.match)
     assert bool(run.run().loaded_blocks) != recurrent
     assert cache_hits.DECLINED.count == declined + recurrent

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 from vllm.v1.kv_offload import cpu
 
-from kv_patches.connectors.offloading.engine import reports_by_job
+from kv_patches.connectors.offloading.releases import reports_by_job
 from kv_patches.runtime import state_of, wrap
 from kv_patches.scheduler.releases import CONNECTORS
 from kv_patches.verify.harness import engine

@@ -1,8 +1,6 @@
-"""Symptom: a request is answered from the KV of another adapter, image, prompt embedding or salt.
+"""Gives each request keys of its own in a cache that makes its keys from token ids.
 
-Cause: some caches make their keys from token ids, and those do not say all that decides the KV.
-
-Rule: where a cache's key would leave out a part of a request, the connector is shown other token ids for it.
+Where a cache's key would leave out a part of a request, the connector is shown other token ids for it.
 A digest of that part is mixed into the first few ids that it bears on. A key depends on every id before it,
 so the request's lookups, saves and locks all move to keys of its own. Other requests are shown as they are.
 """
@@ -11,30 +9,21 @@ import copy
 import hashlib
 import re
 import struct
-import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 
+from kv_patches.engine.addresses import OUTPUT, REQUEST
 from kv_patches.engine.protocols import Result, Scheduler, SchedulerOutput
-from kv_patches.runtime import VLLM, Hook, Intervention, Patch, activity, members, own_class, state_of, wrap
-from kv_patches.runtime.wrapping import Forwarder
-from kv_patches.scheduler import releases
-from kv_patches.transfer.handoff.prompts import HandedRequest
+from kv_patches.engine.targets import LEAF_CONNECTOR, SCHEDULER
+from kv_patches.runtime import Forwarder, Inner, Intervention, Patch, Row, Target, members, state_of
 
-NAME = "worker.cache-keys"
 OWN_KEYS = Intervention("own_cache_keys", "Requests that got cache keys for their adapter, media or salt")
 
-_KEYED_BY_TOKENS = ("LMCacheMPConnector", "LMCacheConnectorV1", "HF3FSKVConnector", "ExampleConnector")
 _TAKE_A_REQUEST = (
-    "on_new_request",
-    "get_num_new_matched_tokens",
-    "update_state_after_alloc",
-    "request_finished",
-    "request_finished_all_groups",
-    "_get_or_create_request_tracker",
+    *("on_new_request", "get_num_new_matched_tokens", "update_state_after_alloc"),
+    *("request_finished", "request_finished_all_groups", "_get_or_create_request_tracker"),
 )
 _MIXED_IDS = 4
 """Each takes 31 bits of a digest, and so stays a positive int32."""
@@ -92,34 +81,17 @@ class _Mixture:
             self.masks[place] = self.masks.get(place, 0) ^ (word >> 1)
 
 
-def _digest_of_embeddings(request: HandedRequest) -> str | None:
+def _digest_of_embeddings(request: Any) -> str | None:
     from vllm.v1.utils import tensor_data
 
     embeddings = request.prompt_embeds
     return None if embeddings is None else hashlib.sha256(tensor_data(embeddings)).hexdigest()
 
 
-def _what_keys_hold(connector: object) -> tuple[bool, bool]:
-    """Whether the connector's own keys have the salt, and whether they have the whole hash of each medium."""
-    # Older versions of the package keep 16 bits of that hash.
-    has_media = hasattr(sys.modules.get("lmcache.integration.vllm.utils"), "mm_hash_to_token_values")
-    if releases.is_kind(connector, "LMCacheMPConnector"):
-        tracker = getattr(sys.modules[type(connector).__module__], "LMCacheMPRequestTracker", None)
-        fields = getattr(tracker, "__annotations__", {})
-        return "cache_salt" in fields, has_media and "mm_adjusted_prompt_ids" in fields
-    if releases.is_kind(connector, "LMCacheConnectorV1"):
-        return False, has_media
-    return False, releases.is_kind(connector, "ExampleConnector")
-
-
 class CacheKeys:
-    def __init__(self, scheduler: Scheduler, connector: object) -> None:
-        self._requests = scheduler.requests
-        self._has_salt, self._has_media = _what_keys_hold(connector)
-        for method in _TAKE_A_REQUEST:
-            if hasattr(connector, method):
-                wrap(connector, method, self._show)
-        wrap(connector, "build_connector_meta", self._show_new_requests)
+    def __init__(self, scheduler: Scheduler, has_salt: bool, has_media: bool) -> None:
+        """The last two say whether the cache's own keys have the salt, and the whole hash of each medium."""
+        self._requests, self._has_salt, self._has_media = scheduler.requests, has_salt, has_media
 
     def _mix(self, request: Any) -> _Mixture:
         """What bears on the whole request."""
@@ -147,11 +119,11 @@ class CacheKeys:
         state_of(request, _count)
         return _KeyedRequest(request, mixture.masks)
 
-    def _show(self, inner: Callable[[Any], Result], request: Any) -> Result:
+    def show(self, inner: Inner[Result], request: Any) -> Result:
         return inner(self._as_shown(request))
 
-    def _show_new_requests(
-        self, build: Callable[[SchedulerOutput], Result], scheduler_output: SchedulerOutput
+    def show_new_requests(
+        self, build: Inner[Result], scheduler_output: SchedulerOutput
     ) -> Result:
         """The workers get the same batch, so the connector has a copy."""
         batch: Any = scheduler_output
@@ -166,51 +138,27 @@ class CacheKeys:
         return build(batch)
 
 
-def _count(request: HandedRequest) -> None:
+def _count(request: Any) -> None:
     """For `state_of`, so once for each request."""
     OWN_KEYS.record("request %r", request.request_id)
 
 
-def _blends(connector: object) -> bool:
-    """LMCache then runs the model on the ids that it is shown."""
-    config = getattr(vars(connector).get("_lmcache_engine"), "config", None)
-    return bool(getattr(config, "enable_blending", False))
+def rows(rule: Callable[[Any, Scheduler], CacheKeys | None], patch: Patch) -> tuple[Row, ...]:
+    """`rule` is asked about each of a scheduler's connectors, which may be from any package."""
+    uses = (
+        SCHEDULER.seam("requests"),
+        *members(REQUEST, "all_token_ids", "num_prompt_tokens", "prompt_embeds", "mm_features"),
+        *members(REQUEST, "lora_request", "cache_salt"),
+        *members(f"{OUTPUT}:NewRequestData", "req_id", "prompt_token_ids", "mm_features"),
+        f"{OUTPUT}:SchedulerOutput.scheduled_new_reqs",
+        *members("vllm.multimodal.inputs:MultiModalFeatureSpec", "identifier", "mm_position"),
+        *members("vllm.multimodal.inputs:PlaceholderRange", "offset", "length"),
+        *("vllm.lora.request:LoRARequest.lora_name", "vllm.v1.utils:tensor_data(tensor)"),
+    )
+    cache = Target(LEAF_CONNECTOR.address, inside=LEAF_CONNECTOR.inside, is_foreign=True)
 
+    def showing(method: str) -> Row:
+        return cache.each(method, CacheKeys.show, patch, rule=rule, only_if=lambda each: hasattr(each, method))
 
-def _build(init: Callable[[], None], scheduler: Scheduler) -> None:
-    init()
-    for leaf in releases.leaf_connectors(scheduler.connector):
-        if releases.is_kind(leaf, *_KEYED_BY_TOKENS) and not _blends(leaf):
-            activity.mark(NAME)
-            CacheKeys(scheduler, leaf)
-
-
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "Scheduler"), "__init__", _build)
-
-
-_SEAMS = (
-    *members("Scheduler", "__init__(...)", "connector", "requests"),
-    *releases.CHILDREN_SEAMS,
-    *members(releases.REQUEST, "all_token_ids", "num_prompt_tokens", "prompt_embeds", "mm_features"),
-    *members(releases.REQUEST, "lora_request", "cache_salt"),
-    *members(f"{releases.OUTPUT}:NewRequestData", "req_id", "prompt_token_ids", "mm_features"),
-    f"{releases.OUTPUT}:SchedulerOutput.scheduled_new_reqs",
-    f"{releases.CONNECTOR}.build_connector_meta(scheduler_output)",
-    *members("vllm.multimodal.inputs:MultiModalFeatureSpec", "identifier", "mm_position"),
-    *members("vllm.multimodal.inputs:PlaceholderRange", "offset", "length"),
-    "vllm.lora.request:LoRARequest.lora_name",
-    "vllm.v1.utils:tensor_data(tensor)",
-)
-
-PATCH = Patch(
-    name=NAME,
-    symptom="With LMCache or HF3FS, a request gets the KV of another adapter, image or salt",
-    upstream=releases.links("issues", 44250),
-    engine=VLLM,
-    offered=">=0.18",
-    tested=VLLM.tested(">=0.18"),
-    not_needed={},
-    hooks=(Hook(releases.MODULE, _apply, _SEAMS),),
-    active_if=activity.when_marked,
-)
+    build = "build_connector_meta(scheduler_output)"
+    return (LEAF_CONNECTOR.each(build, CacheKeys.show_new_requests, patch, rule=rule, uses=uses), *map(showing, _TAKE_A_REQUEST))

@@ -1,0 +1,101 @@
+"""The rows that both stores have, for their adapters to place."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kv_patches.engine.addresses import MANAGER, OUTPUT, REPORT, REQUEST, RUNNER_OUTPUT
+from kv_patches.engine.targets import SCHEDULER
+from kv_patches.runtime import Patch, Row, Sign, Target, defines, members, state_of
+from kv_patches.runtime.signs import ALWAYS
+from kv_patches.scheduler.adapter import step_rows
+from kv_patches.scheduler.releases import WINDOW_SEAMS
+from kv_patches.transfer import saves, targets
+from kv_patches.transfer.stores import sending, steps
+from kv_patches.transfer.stores.releases import JOB_SEAMS
+from kv_patches.transfer.stores.sending import QueuedSaves
+from kv_patches.transfer.stores.steps import StoreSteps
+from kv_patches.transfer.stores.sync_loads import LoadingSteps
+
+_STEP = f"{OUTPUT}:SchedulerOutput"
+_MATCH = "get_num_new_matched_tokens(request, ...)"
+
+
+def for_whole_hits(store: Target, rule: Callable[..., object], patch: Patch, when: Sign) -> Row:
+    uses = (*map(SCHEDULER.seam, WINDOW_SEAMS), *members(REQUEST, "num_tokens", "prompt_token_ids"))
+    return store.each(_MATCH, steps.WholeHits.match, patch, rule=rule, uses=uses, when=when)
+
+
+def for_steps(store: Target, patch: Patch) -> tuple[Row, ...]:
+    """`store` is the connector's half in a scheduler."""
+    module = store.address.partition(":")[0]
+    uses = (
+        *map(SCHEDULER.seam, (*WINDOW_SEAMS, "requests")),
+        *("load_specs", "_request_trackers", "_preempted_req_ids | load_specs"),
+        f"{MANAGER}.get_block_ids(request_id)",
+        *members(REQUEST, "request_id", "num_computed_tokens", "num_tokens"),
+        *members(_STEP, "num_scheduled_tokens", "preempted_req_ids", "make_empty()"),
+        f"{REQUEST}.skip_reading_prefix_cache | {REQUEST}.skip_reading_external_kv",
+    )
+    of_jobs = (*JOB_SEAMS, *members("RequestTracker", "req_id", "token_len"), "LoadSpec.can_load")
+    return (
+        store.each(_MATCH, StoreSteps.match, patch, rule=StoreSteps, uses=uses),
+        store.each("update_state_after_alloc(request, ...)", StoreSteps.admit, patch, rule=StoreSteps),
+        store.each("build_connector_meta(scheduler_output)", StoreSteps.build, patch, rule=StoreSteps),
+        *(
+            store.each(f"{name}(request, ...)", StoreSteps.finish, patch, rule=StoreSteps, when=has)
+            for name in ("request_finished", "request_finished_all_groups")
+            for has in [defines(f"{store.address}.{name}")]
+        ),
+        Target(f"{module}:ReqMeta").wrap("from_request_tracker(tracker, ...)", steps.make_job, patch),
+        Target(module).used(patch, uses=of_jobs),
+    )
+
+
+def for_sending(thread: Target, *patches: Patch) -> tuple[Row, ...]:
+    """They go with a rule that sends the client's puts through `sending.running`."""
+    layout = thread.address.partition(":")[0] + ":ChunkedTokenDatabase"
+    uses = (
+        *("request_queue", "token_databases | token_database", "dec_stored_request | finish_store_job"),
+        *members(layout, "kv_caches_base_addr", "block_len"),
+    )
+    counts = defines(f"{thread.address}.dec_stored_request")
+    return (
+        thread.each("add_request(request)", QueuedSaves.queue, *patches, rule=QueuedSaves, uses=uses),
+        thread.each("_handle_request(req_meta)", QueuedSaves.run, *patches, rule=QueuedSaves),
+        thread.each("dec_stored_request(req_id)", QueuedSaves.count_off, *patches, rule=QueuedSaves, when=counts),
+    )
+
+
+def for_holds(connector: Target, worker: Target, thread: Target, patch: Patch) -> tuple[Row, ...]:
+    """They cancel a preempted request's saves, and make a step wait for the puts that read its blocks."""
+    uses = worker.seam("kv_send_thread"), thread.seam("delete_finished_stored_request(req_id)")
+    leaf = targets.in_scheduler(connector)
+    return (
+        leaf.each("build_connector_meta(scheduler_output)", sending.name_preemptions, patch),
+        *saves.allocation_rows(connector, patch),
+        connector.each("bind_connector_metadata(connector_metadata)", sending.cancel, patch, uses=uses),
+        *saves.worker_rows(connector, sending.holds_of, patch, uses=["connector_worker"]),
+    )
+
+
+def for_sync_loads(
+    connector: Target, is_wanted: Callable[[Any, Any], object], patch: Patch, when: Sign = ALWAYS
+) -> tuple[Row, ...]:
+    """They keep a scheduler's `LoadingSteps`, if `is_wanted(connector, scheduler)` for a cache of that class."""
+
+    def loading_steps(outer: object, scheduler: object) -> LoadingSteps | None:
+        caches = targets.instances_in(outer, connector)
+        return state_of(scheduler, LoadingSteps) if any(is_wanted(each, scheduler) for each in caches) else None
+
+    uses = (
+        f"{MANAGER}.get_block_ids(request_id)",
+        *members(_STEP, "num_scheduled_tokens", "kv_connector_metadata"),
+        f"{RUNNER_OUTPUT}.kv_connector_output",
+        f"{REPORT}.invalid_block_ids",
+        f"{REPORT}.failed_recving | {REPORT}",
+    )
+    admit = "update_state_after_alloc(request, blocks, num_external_tokens)"
+    return (
+        targets.around(connector).each(admit, LoadingSteps.admit, patch, rule=loading_steps, uses=uses, when=when),
+        *step_rows(patch, when=connector.when & when),
+    )
