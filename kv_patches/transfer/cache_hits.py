@@ -4,20 +4,18 @@
 2. Up to vLLM 0.22, none with `--mamba-cache-mode align`. The scheduler asserts that there are none.
 """
 
-from collections.abc import Callable
-
+from kv_patches.engine.addresses import REQUEST, SCHEDULER
 from kv_patches.engine.protocols import Request, Scheduler
-from kv_patches.runtime import VLLM, Hook, Intervention, Patch, Row, Sign, Target, release, wrap
+from kv_patches.runtime import VLLM, Inner, Intervention, Patch, Row, Sign, Target, release
 from kv_patches.runtime.signs import ALWAYS
-from kv_patches.scheduler import releases
 from kv_patches.scheduler.waiting import Offer
-from kv_patches.transfer import saves, targets
+from kv_patches.transfer import targets
 
 DECLINED = Intervention(
     "declined_loads", "Hits in a cache that were computed, since their load would go wrong"
 )
 
-SEAMS = (f"{releases.REQUEST}.skip_reading_prefix_cache | {releases.REQUEST}.skip_reading_external_kv",)
+SEAMS = (f"{REQUEST}.skip_reading_prefix_cache | {REQUEST}.skip_reading_external_kv",)
 
 
 def computes_whole_prompt(request: Request) -> bool:
@@ -30,27 +28,8 @@ def decline(request: Request, tokens: int) -> Offer:
     return 0, False
 
 
-def _offer_nothing(match: Callable[[Request], Offer], request: Request) -> Offer:
-    offer = match(request)
-    return decline(request, offer[0]) if offer[0] else offer
-
-
-def _start(scheduler: Scheduler, connector: object) -> None:
-    if vars(scheduler)["need_mamba_block_aligned_split"]:
-        wrap(connector, "get_num_new_matched_tokens", _offer_nothing)
-
-
-def recurrent_states_hook(connector: str, when: Sign = ALWAYS) -> Hook:
-    """Before 0.23, declines the loads of a model with recurrent states. `connector` is "module:Name"."""
-    seams = (
-        "Scheduler.need_mamba_block_aligned_split",
-        f"{connector}.get_num_new_matched_tokens(request, ...)",
-    )
-    return saves.scheduler_hook(connector, _start, seams, when & release(VLLM, "<0.23"))
-
-
 class _NoHits:
-    def match(self, match: Callable[[Request], Offer], request: Request) -> Offer:
+    def match(self, match: Inner[Offer], request: Request) -> Offer:
         offer = match(request)
         return decline(request, offer[0]) if offer[0] else offer
 
@@ -66,6 +45,6 @@ def recurrent_states_row(connector: Target, *patches: Patch | str, when: Sign = 
         _NoHits.match,
         *patches,
         rule=_no_hits,
-        uses=[f"{releases.SCHEDULER}.need_mamba_block_aligned_split"],
+        uses=[f"{SCHEDULER}.need_mamba_block_aligned_split"],
         when=when & release(VLLM, "<0.23"),
     )

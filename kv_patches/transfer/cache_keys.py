@@ -122,9 +122,7 @@ class CacheKeys:
     def show(self, inner: Inner[Result], request: Any) -> Result:
         return inner(self._as_shown(request))
 
-    def show_new_requests(
-        self, build: Inner[Result], scheduler_output: SchedulerOutput
-    ) -> Result:
+    def show_new_requests(self, build: Inner[Result], scheduler_output: SchedulerOutput) -> Result:
         """The workers get the same batch, so the connector has a copy."""
         batch: Any = scheduler_output
         for index, new in enumerate(scheduler_output.scheduled_new_reqs):
@@ -158,7 +156,12 @@ def rows(rule: Callable[[Any, Scheduler], CacheKeys | None], patch: Patch) -> tu
     cache = Target(LEAF_CONNECTOR.address, inside=LEAF_CONNECTOR.inside, is_foreign=True)
 
     def showing(method: str) -> Row:
-        return cache.each(method, CacheKeys.show, patch, rule=rule, only_if=lambda each: hasattr(each, method))
+        return cache.each(
+            method, CacheKeys.show, patch, rule=rule, only_if=lambda each: hasattr(each, method)
+        )
 
     build = "build_connector_meta(scheduler_output)"
-    return (LEAF_CONNECTOR.each(build, CacheKeys.show_new_requests, patch, rule=rule, uses=uses), *map(showing, _TAKE_A_REQUEST))
+    return (
+        LEAF_CONNECTOR.each(build, CacheKeys.show_new_requests, patch, rule=rule, uses=uses),
+        *map(showing, _TAKE_A_REQUEST),
+    )

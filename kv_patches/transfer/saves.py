@@ -4,80 +4,46 @@ The scheduler waits only for the saves of finished requests. Any other block can
 its save: at a preemption, at a cache reset, or when it leaves a window. So each step names the blocks that
 the pool has given out, and before the step writes to any block, each worker applies them to its `SaveHolds`.
 
-A connector's patch has a `scheduler_hook` that calls `allocations`, and `worker_hooks`. The blocks travel
-as a list on the step's metadata, which a worker without the package ignores.
+A connector's adapter has `allocation_rows` and `worker_rows`. The blocks travel as a list on the step's
+metadata, which a worker without the package ignores.
 """
 
 import ast
 from collections.abc import Callable, Sequence
-from operator import attrgetter
-from types import ModuleType
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
+from kv_patches.engine.added_fields import ALLOCATED_BLOCKS
+from kv_patches.engine.addresses import MANAGER, POOL
+from kv_patches.engine.children import CHILDREN_SEAMS
 from kv_patches.engine.protocols import Block, BlockPool, Scheduler, SchedulerOutput
 from kv_patches.engine.targets import SCHEDULER
 from kv_patches.ranks import preemption_order
 from kv_patches.ranks.save_holds import SaveHolds
-from kv_patches.runtime import (
-    Hook,
-    Intervention,
-    Patch,
-    Row,
-    Sign,
-    Target,
-    logger,
-    members,
-    own_class,
-    state_of,
-    wrap,
-)
+from kv_patches.runtime import Inner, Intervention, Patch, Row, Sign, Target, logger, state_of
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.signs import ALWAYS
-from kv_patches.scheduler import releases, sessions
+from kv_patches.scheduler import sessions
 from kv_patches.transfer import targets
 
-GIVEN_OUT = "kv_patches_allocated_blocks"
 WAITS = Intervention("save_waits", "Steps that waited for a save to a cache, which was reading their blocks")
 SKIPPED = Intervention("skipped_saves", "Saves to a cache that left out blocks which did not hold their KV")
 _WARN_EVERY = 10.0
-_BLOCK_ID = attrgetter("block_id")
-
-Leaf = TypeVar("Leaf")
-
-
-class _Saver(Protocol):
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> object: ...
 
 
 class Allocations:
     """The blocks that the pool has given out since the last step was planned, for one connector."""
 
-    def __init__(self, pool: BlockPool | None = None) -> None:
-        self.blocks: list[Block] = []
-        if pool is not None:
-            wrap(pool, "get_new_blocks", self._note)
-
-    def _note(self, give_out: Callable[[int], list[Block]], num_blocks: int) -> list[Block]:
-        blocks = give_out(num_blocks)
-        self.blocks += blocks
-        return blocks
+    def __init__(self) -> None:
+        self.blocks: list[int] = []
 
     def take(self) -> list[int]:
-        block_ids = list(map(_BLOCK_ID, self.blocks))
-        self.blocks.clear()
-        return block_ids
+        blocks, self.blocks = self.blocks, []
+        return blocks
 
-    def send(self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput) -> object:
+    def send(self, build: Inner[object], scheduler_output: SchedulerOutput) -> object:
         metadata = build(scheduler_output)
-        setattr(metadata, GIVEN_OUT, self.take())
+        setattr(metadata, ALLOCATED_BLOCKS, self.take())
         return metadata
-
-
-def allocations(scheduler: Scheduler, connector: _Saver) -> Allocations:
-    """Makes each step's metadata for `connector` name the blocks that the pool has given out."""
-    given_out = Allocations(scheduler.kv_cache_manager.block_pool)
-    wrap(connector, "build_connector_meta", given_out.send)
-    return given_out
 
 
 def before_writes(holds: SaveHolds, metadata: object) -> None:
@@ -87,7 +53,7 @@ def before_writes(holds: SaveHolds, metadata: object) -> None:
     """
     if not holds.saves:
         return
-    blocks: list[int] | None = vars(metadata).get(GIVEN_OUT)
+    blocks: list[int] | None = vars(metadata).get(ALLOCATED_BLOCKS)
     holds.give_out(blocks or ())
     if not holds.wait(blocks, seconds=0):
         WAITS.record("a step waits for a save that reads its blocks")
@@ -105,68 +71,11 @@ def lacks(connector: str) -> Sign:
     return Sign(holds)
 
 
-def scheduler_hook(
-    connector: str, start: Callable[[Scheduler, Leaf], object], seams: tuple[str, ...], when: Sign = ALWAYS
-) -> Hook:
-    """Calls `start` for each scheduler's connector of the class "module:Name", and for such children."""
-
-    def build(init: Callable[..., None], scheduler: Scheduler, *args: object, **kwargs: object) -> None:
-        init(*args, **kwargs)
-        for leaf in releases.leaf_connectors(scheduler.connector):
-            if releases.is_instance(leaf, connector):
-                start(scheduler, leaf)  # type: ignore[arg-type]
-
-    def apply(module: ModuleType) -> None:
-        wrap(own_class(module, "Scheduler"), "__init__", build)
-
-    own = (
-        *members("Scheduler", "__init__(...)", "connector", "kv_cache_manager"),
-        f"{releases.MULTI_CONNECTOR}._connectors",
-        f"{releases.MANAGER}.block_pool",
-        f"{releases.POOL}.get_new_blocks(num_blocks)",
-        f"{connector}.build_connector_meta(scheduler_output)",
-    )
-    return Hook(releases.MODULE, apply, (*own, *seams), when)
-
-
-def sessions_hook(connector: str, when: Sign = ALWAYS) -> Hook:
-    """Lets `scheduler.queued-session` act, as `connector` will not save from blocks that were given up."""
-    return Hook(releases.MODULE, lambda module: sessions.FORGETTING_CONNECTORS.add(connector), (), when)
-
-
-def worker_hooks(
-    connector: str,
-    holds_of: Callable[[Leaf], SaveHolds | None],
-    when: Sign = ALWAYS,
-    seams: tuple[str, ...] = (),
-) -> tuple[Hook, ...]:
-    """Hooks that call `before_writes` ahead of each step, for a connector of the class "module:Name"."""
-    home, _, name = connector.partition(":")
-
-    def hold(call: Callable[[object], None], leaf: Leaf, *args: object, **kwargs: object) -> None:
-        call(*args, **kwargs)
-        if holds := holds_of(leaf):
-            before_writes(holds, metadata=(*args, *kwargs.values())[0])
-
-    def before(method: str, seam: str, where: Sign) -> Hook:
-        def apply(module: ModuleType) -> None:
-            wrap(own_class(module, name), method, hold)
-
-        return Hook(home, apply, (f"{name}.{method}({seam})", *seams), when & where)
-
-    early = preemption_order.TAKES_METADATA
-    return (
-        before("handle_preemptions", "kv_connector_metadata", early),
-        before("bind_connector_metadata", "connector_metadata", ~early),
-        preemption_order.HOOK,
-    )
-
-
 class _PoolListeners(list[Allocations]):
-    def note(self, give_out: Callable[[int], list[Block]], num_blocks: int) -> list[Block]:
+    def note(self, give_out: Inner[list[Block]], num_blocks: int) -> list[Block]:
         blocks = give_out(num_blocks)
         for listener in self:
-            listener.blocks += blocks
+            listener.blocks += [block.block_id for block in blocks]
         return blocks
 
 
@@ -185,8 +94,8 @@ def pool_row(
         return _PoolListeners(filter(None, states)) or None
 
     inside = SCHEDULER, lambda scheduler: [scheduler.kv_cache_manager.block_pool]
-    uses = (f"{releases.MANAGER}.block_pool", *releases.CHILDREN_SEAMS)
-    pool = Target(releases.POOL, connector.when & when, inside=inside)
+    uses = (f"{MANAGER}.block_pool", *CHILDREN_SEAMS)
+    pool = Target(POOL, connector.when & when, inside=inside)
     return pool.each("get_new_blocks(num_blocks)", _PoolListeners.note, *patches, rule=listeners, uses=uses)
 
 

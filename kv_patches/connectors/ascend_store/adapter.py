@@ -40,18 +40,34 @@ _OF_REPORTS = ("_loading_req_ids", f"{releases.SCHEDULER_MODULE}:AscendConnector
 
 ROWS = (
     # The connector in a scheduler. A save gets its verdict's number after every other rule has planned it.
-    BESIDE_LAYERWISE.each("get_num_new_matched_tokens(request, ...)", layerwise.match, layerwise.PATCH, uses=_OF_LAYERWISE),
-    targets.in_scheduler(CONNECTOR).each(_BUILD, late_puts.Verdicts.tell_workers, FAILURES, rule=late_puts.verdicts, uses=_OF_VERDICTS),
+    BESIDE_LAYERWISE.each(
+        "get_num_new_matched_tokens(request, ...)", layerwise.match, layerwise.PATCH, uses=_OF_LAYERWISE
+    ),
+    targets.in_scheduler(CONNECTOR).each(
+        _BUILD, late_puts.Verdicts.tell_workers, FAILURES, rule=late_puts.verdicts, uses=_OF_VERDICTS
+    ),
     pool_row(CONNECTOR, late_puts.verdicts, FAILURES),
-    BLOCK_POOL.each("reset_prefix_cache()", late_puts.cancel, FAILURES, only_if=lambda pool: state_of(pool, late_puts.of_pool)),
+    BLOCK_POOL.each(
+        "reset_prefix_cache()",
+        late_puts.cancel,
+        FAILURES,
+        only_if=lambda pool: state_of(pool, late_puts.of_pool),
+    ),
     *rows.for_sync_loads(CONNECTOR, late_puts.may_doubt, FAILURES),
     # Its half there. The releases that follow the scheduler still need the rule for whole hits.
     rows.for_whole_hits(STORE, steps.whole_hits, STEPS, ~releases.KNOWS_READMISSION),
     rows.for_whole_hits(STORE, steps.whole_hits, FAILURES, releases.KNOWS_READMISSION),
     *rows.for_steps(STORE, STEPS),
-    STORE.each("update_state_after_alloc(request, blocks, num_external_tokens)", UnreportedLoads.admit, LOADS, rule=UnreportedLoads),
+    STORE.each(
+        "update_state_after_alloc(request, blocks, num_external_tokens)",
+        UnreportedLoads.admit,
+        LOADS,
+        rule=UnreportedLoads,
+    ),
     STORE.each(_BUILD, UnreportedLoads.build, LOADS, rule=UnreportedLoads, uses=_OF_REPORTS),
-    STORE.each("update_connector_output(connector_output)", UnreportedLoads.take_reports, LOADS, rule=UnreportedLoads),
+    STORE.each(
+        "update_connector_output(connector_output)", UnreportedLoads.take_reports, LOADS, rule=UnreportedLoads
+    ),
     *(
         STORE.each(f"{name}(request, ...)", loads.hold_nothing, LOADS, when=releases.FILTERS_SAVES)
         for name in ("request_finished", "request_finished_all_groups")
@@ -60,7 +76,12 @@ ROWS = (
         "__init__(vllm_config)", lookups.connect, FAILURES, uses=["socket"]
     ),
     # A worker's saves. STEPS needs the guard too: the scheduler's tables have the null block for KV that is gone.
-    CONNECTOR.each("bind_connector_metadata(connector_metadata)", late_puts.AwaitedVerdicts.bind, FAILURES, rule=late_puts.AwaitedVerdicts),
+    CONNECTOR.each(
+        "bind_connector_metadata(connector_metadata)",
+        late_puts.AwaitedVerdicts.bind,
+        FAILURES,
+        rule=late_puts.AwaitedVerdicts,
+    ),
     *rows.for_holds(CONNECTOR, WORKER, SENDER, SAVES),
     SENDER.each("_handle_request(req_meta)", late_puts.run, FAILURES),
     *rows.for_sending(Target(SENDER.address, _SAVES_LATE), STEPS, SAVES),
@@ -78,6 +99,12 @@ ROWS = (
     Target(releases.WORKER_MODULE).used(FAILURES, uses=JOB_SEAMS),
     RECEIVER.each("_handle_request(req_meta)", gets.ThreadLoads.handle, FAILURES, rule=gets.ThreadLoads),
     RECEIVER.each("set_finished_request(req_id)", LateFinishes.finish, FAILURES, rule=LateFinishes),
-    RECEIVER.each("_finish_failed_receives(...)", LateFinishes.finish, FAILURES, rule=LateFinishes, when=releases.FAILS_HYBRID_LOADS),
+    RECEIVER.each(
+        "_finish_failed_receives(...)",
+        LateFinishes.finish,
+        FAILURES,
+        rule=LateFinishes,
+        when=releases.FAILS_HYBRID_LOADS,
+    ),
     *load_failures.rows(CONNECTOR, FAILURES, when=~releases.HEARS_OF_FAILED_GETS),
 )

@@ -44,7 +44,9 @@ def _note_failure(worker: Any, load: StoreJob) -> None:
 def follow_loads(register: Inner[None], worker: Any) -> None:
     register()
     if releases.moves_whole_blocks(worker) and worker.load_async and worker.kv_recv_thread is not None:
-        state_of(worker.kv_recv_thread, gets.ThreadLoads).note_failure = functools.partial(_note_failure, worker)
+        state_of(worker.kv_recv_thread, gets.ThreadLoads).note_failure = functools.partial(
+            _note_failure, worker
+        )
 
 
 def load_one_by_one(start: Inner[None], worker: Any, metadata: StoreMetadata) -> None:

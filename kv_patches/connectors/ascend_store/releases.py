@@ -24,10 +24,13 @@ FILTERS_SAVES = defines(f"{SCHEDULER}._delayed_free_req_ids")
 HEARS_OF_FAILED_GETS = mentions(WORKER_MODULE, "_invalid_block_ids")
 _YUANRONG = f"{STORE}.backend.yuanrong_backend:YuanrongBackend"
 HIDES_RESULTS = ~HEARS_OF_FAILED_GETS | (
- defines(f"{_YUANRONG}._hetero_client") & ~mentions(f"{_YUANRONG}.get", "failed_set"))
+    defines(f"{_YUANRONG}._hetero_client") & ~mentions(f"{_YUANRONG}.get", "failed_set")
+)
 """Some backend's `get` returns nothing: each up to 0.20, and Yuanrong's up to 0.22."""
 BOUNDS_LOOKUPS = mentions(f"{SCHEDULER_MODULE}:LookupKeyClient", "RCVTIMEO")
-FAILS_HYBRID_LOADS = release(ASCEND, ">=0.35") | defines(f"{WORKER_MODULE}:KVCacheStoreRecvingThread._finish_failed_receives")
+FAILS_HYBRID_LOADS = release(ASCEND, ">=0.35") | defines(
+    f"{WORKER_MODULE}:KVCacheStoreRecvingThread._finish_failed_receives"
+)
 """Its thread has a second method with which a load ends."""
 
 

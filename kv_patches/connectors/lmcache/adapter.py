@@ -24,7 +24,11 @@ _OF_MODULE = (
 
 def _for_vllms_own(connector: Target) -> tuple[Row, ...]:
     leaf = targets.in_scheduler(connector)
-    adapter = Target("lmcache:LMCacheMPSchedulerAdapter", inside=(leaf, lambda each: [each.scheduler_adapter]), is_foreign=True)
+    adapter = Target(
+        "lmcache:LMCacheMPSchedulerAdapter",
+        inside=(leaf, lambda each: [each.scheduler_adapter]),
+        is_foreign=True,
+    )
     rules = {
         "get_num_new_matched_tokens(request, num_computed_tokens)": LMCacheRequests.offer,
         "update_state_after_alloc(request, blocks, num_external_tokens)": LMCacheRequests.admit,
@@ -37,7 +41,9 @@ def _for_vllms_own(connector: Target) -> tuple[Row, ...]:
         *saves.allocation_rows(connector, PATCH),
         *(leaf.each(seam, rule, PATCH, rule=LMCacheRequests) for seam, rule in rules.items()),  # type: ignore[arg-type]
         *for_sync_loads(connector, lambda each, scheduler: scheduler.connector is not each, PATCH),
-        adapter.each("free_lookup_locks(...)", LMCacheRequests.free_under_salt, PATCH, rule=multiprocess.salted_locks),
+        adapter.each(
+            "free_lookup_locks(...)", LMCacheRequests.free_under_salt, PATCH, rule=multiprocess.salted_locks
+        ),
         *saves.worker_rows(connector, lambda each: state_of(each, LMCacheHolds), PATCH),
         connector.each("wait_for_save()", LMCacheHolds.hold, PATCH, rule=LMCacheHolds),
     )

@@ -45,9 +45,7 @@ class LMCacheRequests:
         tracker = self._connector.request_trackers.get(kwargs.get("request_id", ""))
         free(*args, **{"cache_salt": releases.salt_of(tracker), **kwargs})
 
-    def offer(
-        self, match: Inner[Offer], request: Request, num_computed_tokens: int
-    ) -> Offer:
+    def offer(self, match: Inner[Offer], request: Request, num_computed_tokens: int) -> Offer:
         trackers = self._connector.request_trackers
         if (tracker := trackers.get(request.request_id)) and not _is_looking_up(tracker):
             del trackers[request.request_id]  # It has lost its blocks, as after a failed load.
@@ -62,11 +60,7 @@ class LMCacheRequests:
         return tokens, is_async
 
     def admit(
-        self,
-        admit: Inner[None],
-        request: Request,
-        blocks: KVCacheBlocks,
-        num_external_tokens: int
+        self, admit: Inner[None], request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         tracker = self._connector.request_trackers[request.request_id]
         if not num_external_tokens and _is_looking_up(tracker):
@@ -105,12 +99,20 @@ class LMCacheRequests:
         if self._left_during_lookup:
             self._end_lookups()
         metadata, step = build(scheduler_output), scheduler_output
-        doubtful = {job.request_id for job, _ in self._steps.doubtful(step, metadata.requests, self._saved_tables)}
-        metadata.requests = [job for job in metadata.requests if job.direction != "STORE" or self._may_save(job, step, doubtful)]
+        doubtful = {
+            job.request_id for job, _ in self._steps.doubtful(step, metadata.requests, self._saved_tables)
+        }
+        metadata.requests = [
+            job
+            for job in metadata.requests
+            if job.direction != "STORE" or self._may_save(job, step, doubtful)
+        ]
         return metadata
 
     def _saved_tables(self, job: Any) -> Sequence[list[int]]:
-        return self._scheduler.kv_cache_manager.get_block_ids(job.request_id) if job.direction == "STORE" else ()
+        return (
+            self._scheduler.kv_cache_manager.get_block_ids(job.request_id) if job.direction == "STORE" else ()
+        )
 
     def _may_save(self, save: Any, step: SchedulerOutput, doubtful: set[str]) -> bool:
         name, size = save.request_id, self._connector.vllm_block_size
@@ -119,7 +121,10 @@ class LMCacheRequests:
             # A later step saves it.
             self._connector.request_trackers[name].num_stored_blocks = save.op.start // size
             return False
-        if self._has_window and NULL_BLOCK in self._saved_tables(save)[0][save.op.start // size : save.op.end // size]:
+        if (
+            self._has_window
+            and NULL_BLOCK in self._saved_tables(save)[0][save.op.start // size : save.op.end // size]
+        ):
             saves.SKIPPED.record("blocks of request %r have left its window", name)
             return False
         return True
@@ -142,7 +147,9 @@ class LMCacheHolds(SaveHolds):
         stores = [each for each in jobs if each.direction == "STORE"]
         for each in stores:
             if future := releases.future_of(adapter, each.request_id, stores[0].request_id):
-                self.watch(each.request_id, each.op.block_ids, functools.partial(releases.is_over, adapter, future))
+                self.watch(
+                    each.request_id, each.op.block_ids, functools.partial(releases.is_over, adapter, future)
+                )
 
 
 PATCH = Patch(
@@ -153,7 +160,9 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={
-        "its connector is a copy of the lmcache package's, which waits for a preempted request's saves": (releases.IS_THE_PACKAGES)
+        "its connector is a copy of the lmcache package's, which waits for a preempted request's saves": (
+            releases.IS_THE_PACKAGES
+        )
     },
     needs=("worker.block-ownership",),
     connector="LMCacheMPConnector",

@@ -36,9 +36,16 @@ def _in_every_release(package: str, when: Sign) -> tuple[Row, ...]:
     puts = " | ".join(f"{package}.data:ReqMeta.{name}" for name in (*releases.STATE_PUTS, "token_len_chunk"))
     build, doubts = "build_connector_meta(scheduler_output)", failures.doubtful_saves
     return (
-        targets.in_scheduler(connector).each(build, failures.DoubtfulSaves.leave_out, FAILURES, rule=doubts, uses=[puts]),
+        targets.in_scheduler(connector).each(
+            build, failures.DoubtfulSaves.leave_out, FAILURES, rule=doubts, uses=[puts]
+        ),
         *rows.for_sync_loads(connector, doubts, FAILURES),
-        receiver.each("set_finished_request(req_id)", late_gets.LateFinishes.finish, FAILURES, rule=late_gets.LateFinishes),
+        receiver.each(
+            "set_finished_request(req_id)",
+            late_gets.LateFinishes.finish,
+            FAILURES,
+            rule=late_gets.LateFinishes,
+        ),
         worker.used(FAILURES, uses=("store", "store_service | store")),
         client.each(_LOOK_UP, StoreOutages.look_up, FAILURES, rule=StoreOutages),
         client.each(_PUT, StoreOutages.put, FAILURES, rule=StoreOutages),
@@ -48,7 +55,9 @@ def _in_every_release(package: str, when: Sign) -> tuple[Row, ...]:
 
 _MODULE = releases.WORKER_MODULE
 CONNECTOR = Target(f"{releases.STORE}.connector:{releases.NAME}")
-STORE = targets.half_of(CONNECTOR, f"{releases.STORE}.scheduler:MooncakeStoreScheduler", "connector_scheduler")
+STORE = targets.half_of(
+    CONNECTOR, f"{releases.STORE}.scheduler:MooncakeStoreScheduler", "connector_scheduler"
+)
 WORKER = Target(releases.WORKER)
 CLIENT = _client_of(WORKER)
 _OWN_TABLES, _HIDES_FAILURES = ~releases.READS_CURRENT_TABLES, ~releases.REPORTS_EVERY_FAILURE
@@ -80,11 +89,20 @@ ROWS = (
     *rows.for_holds(CONNECTOR, WORKER, SENDER, SAVES),
     *rows.for_sending(SENDER, STEPS, SAVES),
     SENDER.each(
-        "_record_saved(req_id, token_len)", QueuedSaves.unless_cancelled, SAVES, rule=QueuedSaves, when=releases.RECORDS_PROGRESS
+        "_record_saved(req_id, token_len)",
+        QueuedSaves.unless_cancelled,
+        SAVES,
+        rule=QueuedSaves,
+        when=releases.RECORDS_PROGRESS,
     ),
     # A worker's lookups and loads.
     WORKER.each(
-        "lookup(...)", failures.miss, FAILURES, only_if=failures.mixes_states, uses=("put_step", "_kv_cache_groups"), when=releases.SHARES_KEYS_ACROSS_RANKS
+        "lookup(...)",
+        failures.miss,
+        FAILURES,
+        only_if=failures.mixes_states,
+        uses=("put_step", "_kv_cache_groups"),
+        when=releases.SHARES_KEYS_ACROSS_RANKS,
     ),
     WORKER.each("lookup(...)", failures.look_up, FAILURES, when=_HIDES_FAILURES),
     WORKER.each("register_kv_caches(...)", failures.follow_loads, FAILURES, when=_HIDES_FAILURES),

@@ -49,7 +49,9 @@ def look_up(inner: Inner[object], worker: StoreWorker, *args: object) -> object:
 
 def mixes_states(worker: Any) -> bool:
     """Ranks that share a KV head share their keys, and so would all load one rank's recurrent state."""
-    if worker.put_step == 1 or not any(is_kind(each.kv_cache_spec, "Mamba") for each in worker._kv_cache_groups):
+    if worker.put_step == 1 or not any(
+        is_kind(each.kv_cache_spec, "Mamba") for each in worker._kv_cache_groups
+    ):
         return False
     logger.warning(
         "kv-patches: nothing is loaded from the store. With more TP ranks than KV heads, this release "

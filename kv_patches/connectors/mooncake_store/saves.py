@@ -22,7 +22,12 @@ def look_up(inner: Inner[list[int]], client: object, keys: list[str]) -> list[in
 
 
 def put(
-    inner: Inner[object], client: object, keys: list[str], addresses: Addresses, sizes: Addresses, *config: object
+    inner: Inner[object],
+    client: object,
+    keys: list[str],
+    addresses: Addresses,
+    sizes: Addresses,
+    *config: object,
 ) -> object:
     if (queued := running.get()) is None:
         return inner(keys, addresses, sizes, *config)

@@ -19,7 +19,12 @@ from typing import Any
 
 from kv_patches.connectors.offloading import releases
 from kv_patches.connectors.offloading.copier import Copier, CopyResult
-from kv_patches.connectors.offloading.protocols import OffloadConnector, OffloadKey, OffloadPlanner, OffloadWorker
+from kv_patches.connectors.offloading.protocols import (
+    OffloadConnector,
+    OffloadKey,
+    OffloadPlanner,
+    OffloadWorker,
+)
 from kv_patches.engine.added_fields import FAILED_JOBS, TAKES_FAILURES
 from kv_patches.engine.addresses import links
 from kv_patches.engine.protocols import Scheduler, SchedulerOutput
@@ -128,7 +133,9 @@ class DiscardedSaves:
     def _discarding(self) -> AbstractContextManager[None]:
         return wrap(self._planner.manager, "complete_store", self._complete) if self._keys else nullcontext()
 
-    def _complete(self, complete: Inner[None], keys: Collection[OffloadKey], *args: object, **kwargs: object) -> None:
+    def _complete(
+        self, complete: Inner[None], keys: Collection[OffloadKey], *args: object, **kwargs: object
+    ) -> None:
         if not self._keys.isdisjoint(keys):
             saves.SKIPPED.record("%d chunks are discarded after a failed copy", len(keys))
             self._keys.difference_update(keys)

@@ -59,12 +59,18 @@ class OffloadLoads:
             return False
         if not self._by_job:
             # The connector counts local blocks by their hashes, and those outside a window have none.
-            return not local or all(each.get_num_skipped_tokens(end) < each.block_size for each in self._windows)
+            return not local or all(
+                each.get_num_skipped_tokens(end) < each.block_size for each in self._windows
+            )
         chunk = releases.blocks_per_chunk(self._planner)
-        return releases.covers_windows(self._planner) or all(lookup_covers(each, chunk, local, end) for each in self._windows)
+        return releases.covers_windows(self._planner) or all(
+            lookup_covers(each, chunk, local, end) for each in self._windows
+        )
 
 
-def hide_preemptions(build: Inner[Result], planner: OffloadPlanner, scheduler_output: SchedulerOutput) -> Result:
+def hide_preemptions(
+    build: Inner[Result], planner: OffloadPlanner, scheduler_output: SchedulerOutput
+) -> Result:
     """Hides the preemption of a request that loads in this step, at which the connector asserts."""
     step, preempted = scheduler_output, scheduler_output.preempted_req_ids
     if preempted and (loads := planner._current_batch_load_jobs):

@@ -22,7 +22,9 @@ BY_REQUEST = defines(f"{PLANNER}._reqs_being_stored")
 SAVES_AT_FINISH = mentions(f"{PLANNER}._build_store_jobs", "finished_req_ids")
 SIGNALS_FINISH = defines(f"{STATES}:RequestOffloadState.finished_signaled")
 CAN_RESET = defines(f"{PLANNER}.reset_cache") | defines(f"{PLANNER}._stale_job_threshold")
-TAKES_RESETS = defines(f"{PLANNER}._reset_fence") & ~mentions(f"{PLANNER}.reset_cache", "_current_batch_jobs_to_flush")
+TAKES_RESETS = defines(f"{PLANNER}._reset_fence") & ~mentions(
+    f"{PLANNER}.reset_cache", "_current_batch_jobs_to_flush"
+)
 TAKES_WHOLE_TABLES = mentions(f"{PLANNER}._update_req_states", "is_full_table")
 """Holds from 0.33, where the connector itself saves only computed tokens, from the real block table."""
 HAS_SYNC_LOADS = defines(f"{STATES}:SchedulerOffloadConfig.sync_load_budget_bytes")

@@ -19,7 +19,10 @@ class ReusedOffloadIds:
 
     def add(self, add: Inner[Result], request: Request) -> Result:
         for planner in self.planners:
-            if request.request_id in planner._req_status and request.request_id not in self._scheduler.requests:
+            if (
+                request.request_id in planner._req_status
+                and request.request_id not in self._scheduler.requests
+            ):
                 _set_aside(planner, request.request_id)
         return add(request)
 
@@ -46,7 +49,9 @@ def _set_aside(planner: OffloadPlanner, request_id: str) -> None:
 def hide_finishes(build: Inner[Result], planner: OffloadPlanner, scheduler_output: SchedulerOutput) -> Result:
     """Hides the old request's finish from the connector, which would take it for the new one's."""
     step, states = scheduler_output, planner._req_status
-    if live := {name for name in step.finished_req_ids if name in states and not states[name].req.is_finished()}:
+    if live := {
+        name for name in step.finished_req_ids if name in states and not states[name].req.is_finished()
+    }:
         step = copy.copy(step)
         step.finished_req_ids = scheduler_output.finished_req_ids - live
     return build(step)

@@ -108,7 +108,11 @@ class WindowStarts:
     """Up to 0.19, starts each request's saves after the chunks that have left its sliding window."""
 
     def __init__(self, planner: Any, scheduler: Scheduler) -> None:
-        self._planner, self._requests, self._window = planner, scheduler.requests, window_groups(scheduler).get(0)
+        self._planner, self._requests, self._window = (
+            planner,
+            scheduler.requests,
+            window_groups(scheduler).get(0),
+        )
 
     def build(self, build: Inner[Result], scheduler_output: SchedulerOutput) -> Result:
         if window := self._window:

@@ -16,7 +16,13 @@ PLANNER = targets.half_of(CONNECTOR, f"{_PACKAGE}.manager:SimpleCPUOffloadSchedu
 WORKER = Target(f"{_PACKAGE}.worker:SimpleCPUOffloadWorker", ZEROES_LOADED_BLOCKS)
 
 _OF_PLANNER = (
-    *("cpu_block_pool", "has_pending_stores()", "_lazy_mode", "_target_free", CONNECTOR.seam("scheduler_manager")),
+    *(
+        "cpu_block_pool",
+        "has_pending_stores()",
+        "_lazy_mode",
+        "_target_free",
+        CONNECTOR.seam("scheduler_manager"),
+    ),
     *(*BLOCK_SIZE_SEAMS, *cache_hits.SEAMS, f"{POOL}.free_blocks(ordered_blocks)"),
     *members(BLOCK, "block_hash", "reset_hash()"),
     *members(f"{OUTPUT}:SchedulerOutput", "num_scheduled_tokens", "finished_req_ids"),
@@ -30,9 +36,29 @@ _OF_WORKER = (
 ROWS = (
     cache_hits.recurrent_states_row(CONNECTOR, PATCH),
     PLANNER.used(PATCH, uses=_OF_PLANNER),
-    PLANNER.each("get_num_new_matched_tokens(request, num_computed_tokens)", SimpleOffload.offer, PATCH, rule=SimpleOffload),
-    PLANNER.each("_process_store_completion(gpu_block_ids, cpu_block_ids)", SimpleOffload.publish, PATCH, rule=SimpleOffload),
-    PLANNER.each("prepare_store_specs(scheduler_output)", copies.save_lazily, PATCH, only_if=lambda each: each._lazy_mode),
-    SCHEDULER.each("has_finished_requests()", copies.needs_a_step, PATCH, only_if=lambda each: state_of(each, copies.planners)),
+    PLANNER.each(
+        "get_num_new_matched_tokens(request, num_computed_tokens)",
+        SimpleOffload.offer,
+        PATCH,
+        rule=SimpleOffload,
+    ),
+    PLANNER.each(
+        "_process_store_completion(gpu_block_ids, cpu_block_ids)",
+        SimpleOffload.publish,
+        PATCH,
+        rule=SimpleOffload,
+    ),
+    PLANNER.each(
+        "prepare_store_specs(scheduler_output)",
+        copies.save_lazily,
+        PATCH,
+        only_if=lambda each: each._lazy_mode,
+    ),
+    SCHEDULER.each(
+        "has_finished_requests()",
+        copies.needs_a_step,
+        PATCH,
+        only_if=lambda each: state_of(each, copies.planners),
+    ),
     WORKER.each("get_finished(...)", copies.after_the_model, PATCH, uses=_OF_WORKER),
 )

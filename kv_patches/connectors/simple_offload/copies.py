@@ -35,20 +35,14 @@ class SimpleOffload:
         self._aligned_to = math.lcm(*block_sizes(scheduler), *map(releases.attention_chunk, groups))
         state_of(scheduler, planners).append(planner)
 
-    def offer(
-        self, match: Inner[Offer], request: Request, num_computed_tokens: int
-    ) -> Offer:
+    def offer(self, match: Inner[Offer], request: Request, num_computed_tokens: int) -> Offer:
         if cache_hits.computes_whole_prompt(request) or num_computed_tokens % self._aligned_to:
             # A hit past the end finds nothing, and still lets go of what an earlier lookup has pinned.
             return match(request, request.num_tokens)
         return match(request, num_computed_tokens)
 
     def publish(
-        self,
-        publish: Inner[None],
-        gpu_block_ids: list[int],
-        cpu_block_ids: list[int],
-        *details: Any
+        self, publish: Inner[None], gpu_block_ids: list[int], cpu_block_ids: list[int], *details: Any
     ) -> None:
         gpu, cpu = self._pool.blocks, self._planner.cpu_block_pool.blocks
         are_right = []

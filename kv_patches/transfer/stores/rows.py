@@ -62,7 +62,9 @@ def for_sending(thread: Target, *patches: Patch) -> tuple[Row, ...]:
     return (
         thread.each("add_request(request)", QueuedSaves.queue, *patches, rule=QueuedSaves, uses=uses),
         thread.each("_handle_request(req_meta)", QueuedSaves.run, *patches, rule=QueuedSaves),
-        thread.each("dec_stored_request(req_id)", QueuedSaves.count_off, *patches, rule=QueuedSaves, when=counts),
+        thread.each(
+            "dec_stored_request(req_id)", QueuedSaves.count_off, *patches, rule=QueuedSaves, when=counts
+        ),
     )
 
 
@@ -85,7 +87,9 @@ def for_sync_loads(
 
     def loading_steps(outer: object, scheduler: object) -> LoadingSteps | None:
         caches = targets.instances_in(outer, connector)
-        return state_of(scheduler, LoadingSteps) if any(is_wanted(each, scheduler) for each in caches) else None
+        return (
+            state_of(scheduler, LoadingSteps) if any(is_wanted(each, scheduler) for each in caches) else None
+        )
 
     uses = (
         f"{MANAGER}.get_block_ids(request_id)",
@@ -96,6 +100,8 @@ def for_sync_loads(
     )
     admit = "update_state_after_alloc(request, blocks, num_external_tokens)"
     return (
-        targets.around(connector).each(admit, LoadingSteps.admit, patch, rule=loading_steps, uses=uses, when=when),
+        targets.around(connector).each(
+            admit, LoadingSteps.admit, patch, rule=loading_steps, uses=uses, when=when
+        ),
         *step_rows(patch, when=connector.when & when),
     )

@@ -73,7 +73,9 @@ class QueuedSaves:
         cache = releases.cache_layout(self._thread)
         lengths, bases = cache.block_len, cache.kv_caches_base_addr
         tensors = sorted((base, lengths[index % len(lengths)]) for index, base in enumerate(bases))
-        found = (tensors[bisect.bisect(tensors, each[0], key=lambda tensor: tensor[0]) - 1] for each in places)
+        found = (
+            tensors[bisect.bisect(tensors, each[0], key=lambda tensor: tensor[0]) - 1] for each in places
+        )
         return [(each[0] - base) // length for each, (base, length) in zip(places, found, strict=True)]
 
 
