@@ -171,7 +171,7 @@ def _counts_local_tokens() -> bool:
 
 WINDOW_SEAMS = (
     *BLOCK_SIZE_SEAMS,
-    "Scheduler.max_model_len",
+    f"{SCHEDULER}.max_model_len",
     f"{GROUP_MANAGER}.get_num_skipped_tokens(num_computed_tokens)",
 )
 

@@ -53,7 +53,7 @@ ROWS = (
         FAILURES,
         only_if=lambda pool: state_of(pool, late_puts.of_pool),
     ),
-    *rows.for_sync_loads(CONNECTOR, late_puts.may_doubt, FAILURES),
+    *rows.for_sync_loads(CONNECTOR, FAILURES, late_puts.may_doubt),
     # Its half there. The releases that follow the scheduler still need the rule for whole hits.
     rows.for_whole_hits(STORE, steps.whole_hits, STEPS, ~releases.KNOWS_READMISSION),
     rows.for_whole_hits(STORE, steps.whole_hits, FAILURES, releases.KNOWS_READMISSION),
@@ -75,7 +75,7 @@ ROWS = (
     Target(f"{releases.SCHEDULER_MODULE}:LookupKeyClient", ~releases.BOUNDS_LOOKUPS).wrap(
         "__init__(vllm_config)", lookups.connect, FAILURES, uses=["socket"]
     ),
-    # A worker's saves. STEPS needs the guard too: the scheduler's tables have the null block for KV that is gone.
+    # A worker's saves. STEPS needs their guard too, since the scheduler's tables have the null block.
     CONNECTOR.each(
         "bind_connector_metadata(connector_metadata)",
         late_puts.AwaitedVerdicts.bind,

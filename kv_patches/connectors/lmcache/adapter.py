@@ -40,7 +40,7 @@ def _for_vllms_own(connector: Target) -> tuple[Row, ...]:
         saves.sessions_row(connector, PATCH),
         *saves.allocation_rows(connector, PATCH),
         *(leaf.each(seam, rule, PATCH, rule=LMCacheRequests) for seam, rule in rules.items()),  # type: ignore[arg-type]
-        *for_sync_loads(connector, lambda each, scheduler: scheduler.connector is not each, PATCH),
+        *for_sync_loads(connector, PATCH),
         adapter.each(
             "free_lookup_locks(...)", LMCacheRequests.free_under_salt, PATCH, rule=multiprocess.salted_locks
         ),

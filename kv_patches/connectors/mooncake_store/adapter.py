@@ -7,6 +7,7 @@ from kv_patches.engine.targets import SCHEDULER
 from kv_patches.runtime import Forwarder, Row, Sign, Target, state_of
 from kv_patches.transfer import load_failures, targets
 from kv_patches.transfer.stores import gets, late_gets, lookups, rows
+from kv_patches.transfer.stores.late_gets import LateFinishes
 from kv_patches.transfer.stores.outages import StoreOutages
 from kv_patches.transfer.stores.releases import JOB_SEAMS
 from kv_patches.transfer.stores.sending import QueuedSaves
@@ -39,13 +40,8 @@ def _in_every_release(package: str, when: Sign) -> tuple[Row, ...]:
         targets.in_scheduler(connector).each(
             build, failures.DoubtfulSaves.leave_out, FAILURES, rule=doubts, uses=[puts]
         ),
-        *rows.for_sync_loads(connector, doubts, FAILURES),
-        receiver.each(
-            "set_finished_request(req_id)",
-            late_gets.LateFinishes.finish,
-            FAILURES,
-            rule=late_gets.LateFinishes,
-        ),
+        *rows.for_sync_loads(connector, FAILURES),
+        receiver.each("set_finished_request(req_id)", LateFinishes.finish, FAILURES, rule=LateFinishes),
         worker.used(FAILURES, uses=("store", "store_service | store")),
         client.each(_LOOK_UP, StoreOutages.look_up, FAILURES, rule=StoreOutages),
         client.each(_PUT, StoreOutages.put, FAILURES, rule=StoreOutages),
@@ -63,6 +59,8 @@ CLIENT = _client_of(WORKER)
 _OWN_TABLES, _HIDES_FAILURES = ~releases.READS_CURRENT_TABLES, ~releases.REPORTS_EVERY_FAILURE
 SENDER = Target(f"{_MODULE}:KVCacheStoreSendingThread", _OWN_TABLES)
 RECEIVER = Target(f"{_MODULE}:{late_gets.THREAD}", _HIDES_FAILURES)
+_PROGRESS = Target(SENDER.address, releases.RECORDS_PROGRESS)
+_SHARED_KEYS = Target(WORKER.address, releases.SHARES_KEYS_ACROSS_RANKS)
 _OF_LOADS = (
     *JOB_SEAMS,
     WORKER.seam("kv_recv_threads | kv_recv_thread"),
@@ -72,7 +70,7 @@ _OF_LOADS = (
 )
 
 ROWS = (
-    # A put is outside the outage's rule, so that a key which it leaves out is no failure.
+    # The guard of the puts is outermost, so that it sees the lookups that fail in an outage.
     # STEPS needs it too: the scheduler's tables have the null block for KV that is gone.
     CLIENT.each(_LOOK_UP, saves.look_up, STEPS, SAVES, uses=[WORKER.seam("store")], when=_OWN_TABLES),
     CLIENT.each(_PUT, saves.put, STEPS, SAVES, when=_OWN_TABLES),
@@ -88,22 +86,10 @@ ROWS = (
     # A worker's saves.
     *rows.for_holds(CONNECTOR, WORKER, SENDER, SAVES),
     *rows.for_sending(SENDER, STEPS, SAVES),
-    SENDER.each(
-        "_record_saved(req_id, token_len)",
-        QueuedSaves.unless_cancelled,
-        SAVES,
-        rule=QueuedSaves,
-        when=releases.RECORDS_PROGRESS,
-    ),
+    _PROGRESS.each("_record_saved(...)", QueuedSaves.unless_cancelled, SAVES, rule=QueuedSaves),
     # A worker's lookups and loads.
-    WORKER.each(
-        "lookup(...)",
-        failures.miss,
-        FAILURES,
-        only_if=failures.mixes_states,
-        uses=("put_step", "_kv_cache_groups"),
-        when=releases.SHARES_KEYS_ACROSS_RANKS,
-    ),
+    _SHARED_KEYS.used(FAILURES, uses=("put_step", "_kv_cache_groups")),
+    _SHARED_KEYS.each("lookup(...)", failures.miss, FAILURES, only_if=failures.mixes_states),
     WORKER.each("lookup(...)", failures.look_up, FAILURES, when=_HIDES_FAILURES),
     WORKER.each("register_kv_caches(...)", failures.follow_loads, FAILURES, when=_HIDES_FAILURES),
     Target(_MODULE, _HIDES_FAILURES).used(FAILURES, uses=_OF_LOADS),

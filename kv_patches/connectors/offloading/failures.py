@@ -72,7 +72,7 @@ class FailedCopies:
 
 
 def failed_copies(connector: OffloadConnector) -> FailedCopies | None:
-    return connector.connector_worker and FailedCopies(connector.connector_worker)
+    return FailedCopies(connector.connector_worker) if connector.connector_worker else None
 
 
 def merge_failures(aggregate: Inner[object], metadata: object, other: object) -> object:

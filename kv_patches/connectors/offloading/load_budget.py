@@ -19,7 +19,7 @@ class NoSyncLoads:
         return False
 
 
-def no_sync_loads(planner: object, scheduler: Any) -> NoSyncLoads | None:
+def for_states(planner: object, scheduler: Any) -> NoSyncLoads | None:
     return NoSyncLoads() if scheduler.need_mamba_block_aligned_split else None
 
 

@@ -21,6 +21,7 @@ BY_DICTIONARIES = defines(f"{PLANNER}._request_block_ids")
 BY_REQUEST = defines(f"{PLANNER}._reqs_being_stored")
 SAVES_AT_FINISH = mentions(f"{PLANNER}._build_store_jobs", "finished_req_ids")
 SIGNALS_FINISH = defines(f"{STATES}:RequestOffloadState.finished_signaled")
+FORGETS_AT_FINISH = SAVES_AT_FINISH & ~SIGNALS_FINISH
 CAN_RESET = defines(f"{PLANNER}.reset_cache") | defines(f"{PLANNER}._stale_job_threshold")
 TAKES_RESETS = defines(f"{PLANNER}._reset_fence") & ~mentions(
     f"{PLANNER}.reset_cache", "_current_batch_jobs_to_flush"

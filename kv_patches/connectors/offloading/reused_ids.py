@@ -12,27 +12,23 @@ from kv_patches.engine.protocols import Request, Result, Scheduler, SchedulerOut
 from kv_patches.runtime import Inner, state_of
 
 
-class ReusedOffloadIds:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self.planners: list[OffloadPlanner] = []
-
-    def add(self, add: Inner[Result], request: Request) -> Result:
-        for planner in self.planners:
-            if (
-                request.request_id in planner._req_status
-                and request.request_id not in self._scheduler.requests
-            ):
-                _set_aside(planner, request.request_id)
-        return add(request)
-
-
 def follow(planner: OffloadPlanner, scheduler: Scheduler) -> None:
-    state_of(scheduler, ReusedOffloadIds).planners.append(planner)
+    followed(scheduler).append(planner)
 
 
-def is_followed(scheduler: Scheduler) -> bool:
-    return bool(state_of(scheduler, ReusedOffloadIds).planners)
+def followed(scheduler: Scheduler) -> list[OffloadPlanner]:
+    return state_of(scheduler, _planners)
+
+
+def _planners(scheduler: Scheduler) -> list[OffloadPlanner]:
+    return []
+
+
+def add(inner: Inner[Result], scheduler: Scheduler, request: Request) -> Result:
+    for planner in followed(scheduler):
+        if request.request_id in planner._req_status and request.request_id not in scheduler.requests:
+            _set_aside(planner, request.request_id)
+    return inner(request)
 
 
 def _set_aside(planner: OffloadPlanner, request_id: str) -> None:

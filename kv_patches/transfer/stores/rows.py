@@ -21,7 +21,7 @@ _MATCH = "get_num_new_matched_tokens(request, ...)"
 
 
 def for_whole_hits(store: Target, rule: Callable[..., object], patch: Patch, when: Sign) -> Row:
-    uses = (*map(SCHEDULER.seam, WINDOW_SEAMS), *members(REQUEST, "num_tokens", "prompt_token_ids"))
+    uses = (*WINDOW_SEAMS, *members(REQUEST, "num_tokens", "prompt_token_ids"))
     return store.each(_MATCH, steps.WholeHits.match, patch, rule=rule, uses=uses, when=when)
 
 
@@ -29,7 +29,7 @@ def for_steps(store: Target, patch: Patch) -> tuple[Row, ...]:
     """`store` is the connector's half in a scheduler."""
     module = store.address.partition(":")[0]
     uses = (
-        *map(SCHEDULER.seam, (*WINDOW_SEAMS, "requests")),
+        *(*WINDOW_SEAMS, SCHEDULER.seam("requests")),
         *("load_specs", "_request_trackers", "_preempted_req_ids | load_specs"),
         f"{MANAGER}.get_block_ids(request_id)",
         *members(REQUEST, "request_id", "num_computed_tokens", "num_tokens"),
@@ -80,10 +80,14 @@ def for_holds(connector: Target, worker: Target, thread: Target, patch: Patch) -
     )
 
 
+def _has_siblings(cache: object, scheduler: Any) -> bool:
+    return scheduler.connector is not cache
+
+
 def for_sync_loads(
-    connector: Target, is_wanted: Callable[[Any, Any], object], patch: Patch, when: Sign = ALWAYS
+    connector: Target, patch: Patch, is_wanted: Callable[..., bool] = _has_siblings, when: Sign = ALWAYS
 ) -> tuple[Row, ...]:
-    """They keep a scheduler's `LoadingSteps`, if `is_wanted(connector, scheduler)` for a cache of that class."""
+    """They feed a scheduler's `LoadingSteps`, if `is_wanted(cache, scheduler)` for a cache of that class."""
 
     def loading_steps(outer: object, scheduler: object) -> LoadingSteps | None:
         caches = targets.instances_in(outer, connector)

@@ -19,7 +19,7 @@ from kv_patches.transfer.stores.protocols import StoreConnector, StoreJob, Store
 Addresses = Sequence[Sequence[int]]
 """For each key of a put, where its block lies in each of the cache's tensors."""
 running: ContextVar["QueuedSaves | None"] = ContextVar("running", default=None)
-"""Set on a sending thread, so that the client's rules find its saves."""
+"""Set while a sending thread runs a save, so that the rules on the store's client find it."""
 
 
 class QueuedSaves:
@@ -36,7 +36,7 @@ class QueuedSaves:
         add(request)
 
     def run(self, run: Inner[None], req_meta: StoreJob) -> None:
-        running.set(self)
+        token = running.set(self)
         self._is_counted_off = not releases.counts_saves(self._thread)
         try:
             if self.holds.saves[0].cancelled:
@@ -49,6 +49,7 @@ class QueuedSaves:
             raise
         finally:
             self.holds.end(self.holds.saves[0])
+            running.reset(token)
 
     def count_off(self, count_off: Inner[None]) -> None:
         self._is_counted_off = True
