@@ -2,44 +2,44 @@
 
 import importlib
 from collections.abc import Collection
+from dataclasses import replace
 
 from kv_patches.runtime.engines import ASCEND, OMNI, VLLM, Engine
 from kv_patches.runtime.patch import Patch
 from kv_patches.runtime.rows import Row, with_rows
 
 HOMES = {
-    "scheduler.stale-output": (VLLM, "scheduler.stale_output"),
-    "scheduler.kv-delivery": (VLLM, "scheduler.stale_output:KV_DELIVERY_PATCH"),
-    "scheduler.kv-both-livelock": (VLLM, "scheduler.waiting:LIVELOCK_PATCH"),
-    "scheduler.parked-request": (VLLM, "scheduler.waiting:PARKED_REQUEST_PATCH"),
-    "scheduler.prompt-logprobs": (VLLM, "scheduler.stale_output:PROMPT_LOGPROBS_PATCH"),
-    "scheduler.streaming-input": (VLLM, "scheduler.sessions:STREAMING_INPUT_PATCH"),
-    "scheduler.queued-session": (VLLM, "scheduler.sessions:QUEUED_SESSION_PATCH"),
-    "scheduler.session-hashes": (VLLM, "scheduler.session_hashes"),
-    "scheduler.reused-id": (VLLM, "scheduler.stale_output:REUSED_ID_PATCH"),
-    "scheduler.unwritten-blocks": (VLLM, "scheduler.unwritten_blocks"),
+    "scheduler.stale-output": (VLLM, "scheduler.general.stale_output"),
+    "scheduler.kv-delivery": (VLLM, "scheduler.general.stale_output:KV_DELIVERY_PATCH"),
+    "scheduler.kv-both-livelock": (VLLM, "scheduler.general.progress:LIVELOCK_PATCH"),
+    "scheduler.parked-request": (VLLM, "scheduler.general.progress:PARKED_REQUEST_PATCH"),
+    "scheduler.prompt-logprobs": (VLLM, "scheduler.general.stale_output:PROMPT_LOGPROBS_PATCH"),
+    "scheduler.streaming-input": (VLLM, "scheduler.general.sessions:STREAMING_INPUT_PATCH"),
+    "scheduler.queued-session": (VLLM, "scheduler.general.sessions:QUEUED_SESSION_PATCH"),
+    "scheduler.session-hashes": (VLLM, "scheduler.general.session_hashes"),
+    "scheduler.reused-id": (VLLM, "scheduler.general.stale_output:REUSED_ID_PATCH"),
+    "scheduler.unwritten-blocks": (VLLM, "scheduler.general.unwritten_blocks"),
     "scheduler.hybrid-hits": (VLLM, "scheduler.hybrid_hits"),
     "scheduler.negative-counter": (VLLM, "scheduler.negative_counter"),
-    "scheduler.runner-state": (VLLM, "scheduler.runner_state"),
-    "scheduler.ascend-stale-output": (ASCEND, "scheduler.stale_output:ASCEND_PATCH"),
-    "scheduler.ascend-copies": (ASCEND, "scheduler.ascend_copies"),
-    "scheduler.ascend-producer-preemption": (ASCEND, "scheduler.producer_preemption"),
-    "scheduler.ascend-job-queue": (ASCEND, "scheduler.waiting:ASCEND_JOB_QUEUE_PATCH"),
-    "scheduler.omni-deferred-frees": (OMNI, "scheduler.deferred_frees:OMNI_PATCH"),
+    "scheduler.runner-state": (VLLM, "scheduler.general.runner_state"),
+    "scheduler.ascend-stale-output": (ASCEND, "scheduler.ascend.stale_output"),
+    "scheduler.ascend-copies": (ASCEND, "scheduler.ascend.copies"),
+    "scheduler.ascend-producer-preemption": (ASCEND, "scheduler.ascend.producer_preemption"),
+    "scheduler.ascend-job-queue": (ASCEND, "scheduler.ascend.job_queue"),
+    "scheduler.omni-deferred-frees": (OMNI, "scheduler.omni.deferred_frees"),
     "worker.block-ownership": (VLLM, "scheduler.block_ownership"),
     "worker.deferred-free": (VLLM, "scheduler.deferred_frees"),
     "worker.producer-deferred-free": (VLLM, "scheduler.deferred_frees:PRODUCER_PATCH"),
     "worker.window-deferred-free": (VLLM, "scheduler.deferred_frees:WINDOW_PATCH"),
-    "worker.ascend-deferred-free": (ASCEND, "scheduler.deferred_frees:ASCEND_PATCH"),
+    "worker.ascend-deferred-free": (ASCEND, "scheduler.ascend.deferred_frees"),
     "worker.preemption-storm": (VLLM, "scheduler.deferred_frees:STORM_PATCH"),
     "worker.failed-loads": (VLLM, "scheduler.failed_loads"),
     "worker.load-deadlock": (VLLM, "scheduler.load_deadlock"),
-    "worker.ascend-decode-only": (ASCEND, "scheduler.decode_only"),
+    "worker.ascend-decode-only": (ASCEND, "scheduler.ascend.decode_only"),
     "worker.cpu-reports": (VLLM, "ranks.cpu_reports"),
     "worker.pipeline-reports": (VLLM, "ranks.pipeline_reports"),
     "worker.ascend-reports": (ASCEND, "ranks.ascend_reports"),
     "worker.rank-count": (VLLM, "ranks.rank_count"),
-    # After rank-count, so that it wraps the aggregator from outside and the stages it adds count as ranks.
     "worker.ray-reports": (VLLM, "ranks.ray_reports"),
     "worker.multi-connector-count": (VLLM, "connectors.multi.count"),
     "worker.multi-connector-transfers": (VLLM, "connectors.multi.transfers"),
@@ -96,6 +96,8 @@ HOMES = {
 """Each patch's engine and module, with the declaration's name if that is not `PATCH`."""
 
 ADAPTERS = {
+    "scheduler.ascend.adapter": ASCEND,
+    "scheduler.omni.adapter": OMNI,
     "scheduler.adapter": VLLM,
     "ranks.adapter": VLLM,
     "transfer.adapter": VLLM,
@@ -120,6 +122,16 @@ ADAPTERS = {
 A later adapter is given a new object after the earlier ones, and its rules run outside theirs.
 """
 
+NEEDS_FROM_ABOVE = {
+    "scheduler.ascend-producer-preemption": ("worker.ascend-store-steps",),
+    "worker.block-ownership": ("worker.ascend-store-loads",),
+    "worker.deferred-free": ("worker.store-saves",),
+    "worker.window-deferred-free": ("worker.store-saves",),
+    "worker.preemption-storm": ("worker.store-saves",),
+    "worker.load-deadlock": ("worker.stand-in-media",),
+}
+"""What a patch needs of a higher layer, which its own declaration may not name."""
+
 
 def load(engines: Collection[Engine]) -> tuple[Patch, ...]:
     """A patch of any other engine has only its name, which KV_PATCHES and other patches may mention."""
@@ -138,4 +150,4 @@ def rows_of(adapter: str) -> tuple[Row, ...]:
 def _declared(home: str) -> Patch:
     module, _, name = home.partition(":")
     patch: Patch = vars(importlib.import_module(f"kv_patches.{module}"))[name or "PATCH"]
-    return patch
+    return replace(patch, needs=(*patch.needs, *NEEDS_FROM_ABOVE.get(patch.name, ())))

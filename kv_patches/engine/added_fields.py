@@ -67,9 +67,9 @@ UPDATES = "kv_patches_updates"
 EARLIER_REPORTS = "kv_patches_earlier_reports"
 """On a step between PP stages under Ray, and on the last stage's output: the earlier stages' reports."""
 STEP_LIMIT = "kv_patches_step_limit"
-"""On a worker's KV cache spec: the most tokens of a step, if the worker has freed its prefill weights."""
+"""On a worker, read by its engine core: the most tokens of a step, if it has freed its prefill weights."""
 PARTIAL_LOGPROBS = "kv_patches_partial_logprobs"
-"""On a request that a runner is sent again: the prompt logprobs that it had computed."""
+"""On the V1 runner's record of a request: the prompt logprobs of its prefill's earlier chunks."""
 
 # Within vllm-omni.
 

@@ -16,6 +16,7 @@ BLOCK = "vllm.v1.core.kv_cache_utils:KVCacheBlock"
 CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 CONNECTOR = f"{CONNECTORS}.base:KVConnectorBase_V1"
 MULTI_CONNECTOR = f"{CONNECTORS}.multi_connector:MultiConnector"
+ASCEND_CONNECTORS = "vllm_ascend.distributed.kv_transfer"
 
 
 def links(kind: str, *numbers: int) -> tuple[str, ...]:

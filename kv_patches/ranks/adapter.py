@@ -1,3 +1,71 @@
-"""What the package wraps here, and in which order."""
+"""What the package wraps on the workers and in the aggregator, and in which order."""
 
-ROWS = ()
+from kv_patches.engine.addresses import RUNNER_OUTPUT
+from kv_patches.engine.targets import AGGREGATOR, SCHEDULER, V2_RUNNER
+from kv_patches.ranks import (
+    cpu_reports,
+    pipeline_reports,
+    preemption_order,
+    rank_count,
+    ray_reports,
+    releases,
+)
+from kv_patches.runtime import Patch, Row, Target, members
+
+WORKER = Target("vllm.v1.worker.gpu_worker:Worker")
+RAY = Target("vllm.v1.executor.ray_utils")
+_COUNT, _PIPELINE, _RAY = rank_count.PATCH, pipeline_reports.PATCH, ray_reports.PATCH
+EXECUTE = "execute_model(scheduler_output)"
+_EMPTY = "vllm.v1.outputs:EMPTY_MODEL_RUNNER_OUTPUT"
+
+
+def preemption_order_rows(*patches: Patch | str) -> tuple[Row, ...]:
+    """For the patches that count on `handle_preemptions` being called before a step writes to any block."""
+    seam, rule = "update_requests(scheduler_output)", preemption_order.update_requests
+    return (V2_RUNNER.wrap(seam, rule, *patches, uses=preemption_order.SEAMS, when=releases.TAKES_METADATA),)
+
+
+def stage_report_rows(target: Target, patch: Patch) -> tuple[Row, ...]:
+    """Declares what `releases.take_stage_report` touches in the two runners."""
+    in_v1 = members(f"{releases.V1_RUNNER}:GPUModelRunner", "kv_connector_output", "is_pooling_model")
+    return target.used(patch, uses=releases.STAGE_REPORT_SEAMS), target.used(
+        patch, uses=in_v1, when=releases.HAS_V1_RUNNER
+    )
+
+
+ROWS = (
+    # Ray's is outermost, so that the stages that it adds count as ranks.
+    AGGREGATOR.wrap("aggregate(outputs, ...)", ray_reports.aggregate, _RAY),
+    AGGREGATOR.wrap(
+        "aggregate(outputs, output_rank)", rank_count.aggregate, _COUNT, uses=(_EMPTY, *rank_count.SEAMS)
+    ),
+    AGGREGATOR.imported(rank_count.turn_on, _COUNT),
+    AGGREGATOR.used(_COUNT, uses=["_failed_recving_pending"], when=releases.NAMES_FAILED_REQUESTS),
+    SCHEDULER.each(
+        "_update_from_kv_xfer_finished(kv_connector_output)",
+        rank_count.after_report,
+        _COUNT,
+        only_if=lambda scheduler: scheduler.connector is not None,
+        uses=("connector", "requests", "finished_recving_kv_req_ids"),
+    ),
+    WORKER.wrap(EXECUTE, pipeline_reports.execute_model, _PIPELINE, uses=["model_runner"]),
+    *stage_report_rows(WORKER, _PIPELINE),
+    V2_RUNNER.wrap(
+        "sample_tokens(grammar_output)",
+        pipeline_reports.sample_tokens,
+        _PIPELINE,
+        when=releases.V2_ASKS_EARLY,
+    ),
+    Target("vllm.v1.worker.cpu_worker:CPUWorker").wrap(
+        EXECUTE,
+        cpu_reports.execute_model,
+        cpu_reports.PATCH,
+        uses=(
+            "model_runner",
+            _EMPTY,
+            f"{RUNNER_OUTPUT}.finished_sending | {RUNNER_OUTPUT}.kv_connector_output",
+        ),
+    ),
+    RAY.imported(ray_reports.patch_actor, _RAY, uses=["RayWorkerWrapper.execute_model_ray"]),
+    *stage_report_rows(RAY, _RAY),
+)

@@ -9,17 +9,12 @@ drops one that has only failed blocks, statistics or events. On the V2 runner it
 Rule: a stage's report is returned whole, whatever it holds.
 """
 
-from collections.abc import Callable
-from types import ModuleType
-
-from kv_patches.ranks import runners
+from kv_patches.ranks import releases, runners
 from kv_patches.ranks.runners import RankOutput, RankWorker
-from kv_patches.runtime import ASCEND, Hook, Patch, activity, own_class, wrap
-
-MODULE = "vllm_ascend.worker.worker"
+from kv_patches.runtime import ASCEND, Inner, Patch, activity
 
 
-def _execute_model(inner: Callable[[], RankOutput | None], worker: RankWorker) -> RankOutput | None:
+def execute_model(inner: Inner[RankOutput | None], worker: RankWorker) -> RankOutput | None:
     from vllm.sequence import IntermediateTensors
 
     if not runners.has_connector(worker):
@@ -30,15 +25,10 @@ def _execute_model(inner: Callable[[], RankOutput | None], worker: RankWorker) -
     if output is None:
         # Other models report when they are asked to sample.
         pooling = worker.model_runner.is_pooling_model
-        return runners.output_with(runners.take_stage_report(worker.model_runner)) if pooling else None
+        return runners.output_with(releases.take_stage_report(worker.model_runner)) if pooling else None
     if output.kv_connector_output is None:
-        # The V1 runner puts the report on the stage's tensors.
-        return runners.output_with(getattr(tensors, "kv_connector_output", None))
+        return runners.output_with(releases.report_on(tensors))
     return output
-
-
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "NPUWorker"), "execute_model", _execute_model)
 
 
 PATCH = Patch(
@@ -49,18 +39,5 @@ PATCH = Patch(
     offered=">=0.18",
     tested=ASCEND.tested(),
     not_needed={},
-    hooks=(
-        Hook(
-            MODULE,
-            _apply,
-            seams=(
-                "NPUWorker.execute_model(scheduler_output)",
-                "NPUWorker.model_runner",
-                "vllm.sequence:IntermediateTensors",
-                *runners.STAGE_REPORT_SEAMS,
-            ),
-        ),
-        runners.v1_runner_check(MODULE),
-    ),
     active_if=activity.has_pipeline,
 )

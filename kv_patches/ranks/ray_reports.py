@@ -11,17 +11,13 @@ its output, and the aggregator takes each as the report of one more rank.
 
 import copy
 import functools
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.ranks import runners
+from kv_patches.engine.added_fields import EARLIER_REPORTS
+from kv_patches.ranks import releases, runners
 from kv_patches.ranks.runners import RankOutput, RankWorker
-from kv_patches.runtime import VLLM, Hook, Patch, activity, defines, own_class, wrap
-
-MODULE = "vllm.v1.executor.ray_utils"
-EARLIER = "kv_patches_earlier_reports"
-"""An attribute of the step between stages, and of the last stage's output. Stock code ignores it."""
+from kv_patches.runtime import VLLM, Inner, Patch, activity, defines, own_class, wrap
 
 StageMessage = tuple[Any, ...]
 """The step, its grammar output and, after the first stage, the tensors."""
@@ -32,28 +28,26 @@ class RayActor(Protocol):
 
 
 def _run_stage(
-    inner: Callable[[StageMessage], StageMessage | RankOutput],
-    actor: RayActor,
-    execute_model_input: StageMessage,
+    inner: Inner[StageMessage | RankOutput], actor: RayActor, execute_model_input: StageMessage
 ) -> StageMessage | RankOutput:
     from vllm.sequence import IntermediateTensors
 
     if not runners.has_connector(actor.worker):
         return inner(execute_model_input)
-    earlier = vars(execute_model_input[0]).get(EARLIER, ())
+    earlier = vars(execute_model_input[0]).get(EARLIER_REPORTS, ())
     result, from_runner = runners.with_runner_output(actor.worker, lambda: inner(execute_model_input))
     if isinstance(result, tuple):
         if isinstance(from_runner, IntermediateTensors):
-            report = runners.take_stage_report(actor.worker.model_runner)
+            report = releases.take_stage_report(actor.worker.model_runner)
         else:
             report = from_runner and from_runner.kv_connector_output
         step = copy.copy(result[0])
-        setattr(step, EARLIER, (*earlier, report))
+        setattr(step, EARLIER_REPORTS, (*earlier, report))
         return (step, *result[1:])
     if earlier:
         # It may be the shared empty output.
         result = copy.copy(result)
-        setattr(result, EARLIER, earlier)
+        setattr(result, EARLIER_REPORTS, earlier)
     return result
 
 
@@ -82,17 +76,13 @@ def patch_actor(module: ModuleType) -> None:
             wrap(derived, "execute_model_ray", _run_stage)
 
 
-def _aggregate(
-    inner: Callable[[list[RankOutput]], RankOutput | None], aggregator: object, outputs: list[RankOutput]
+def aggregate(
+    inner: Inner[RankOutput | None], aggregator: object, outputs: list[RankOutput]
 ) -> RankOutput | None:
-    if outputs[0] is None or EARLIER not in vars(outputs[0]):
+    if outputs[0] is None or EARLIER_REPORTS not in vars(outputs[0]):
         return inner(outputs)
-    earlier = [report for output in outputs for report in vars(output).pop(EARLIER, ())]
+    earlier = [report for output in outputs for report in vars(output).pop(EARLIER_REPORTS, ())]
     return inner([*outputs, *map(runners.output_with, earlier)])
-
-
-def _patch_aggregator(module: ModuleType) -> None:
-    wrap(own_class(module, "KVOutputAggregator"), "aggregate", _aggregate)
 
 
 PATCH = Patch(
@@ -106,22 +96,6 @@ PATCH = Patch(
         "Ray's executor uses no compiled graph": defines("vllm.v1.executor.ray_executor_v2")
         & ~defines("vllm.v1.executor.ray_executor")
     },
-    hooks=(
-        Hook(
-            MODULE,
-            patch_actor,
-            seams=(
-                "RayWorkerWrapper.execute_model_ray",
-                *runners.STAGE_REPORT_SEAMS,
-            ),
-        ),
-        runners.v1_runner_check(MODULE),
-        Hook(
-            "vllm.distributed.kv_transfer.kv_connector.utils",
-            _patch_aggregator,
-            seams=("KVOutputAggregator.aggregate(outputs, ...)",),
-        ),
-    ),
     active_if=lambda config: (
         activity.has_pipeline(config) and config.parallel_config.distributed_executor_backend == "ray"
     ),

@@ -1,15 +1,11 @@
-"""Gets at the report of a rank whose worker does not pass it on. The model runners' differences end here."""
+"""Gets at the report of a rank whose worker does not pass it on."""
 
 import copy
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
-from kv_patches.runtime import Hook, defines, members, wrap
-
-V1_RUNNER = "vllm.v1.worker.gpu_model_runner"
-V2_RUNNER = "vllm.v1.worker.gpu.model_runner"
-
-Result = TypeVar("Result")
+from kv_patches.engine.protocols import Result
+from kv_patches.runtime import Inner, wrap
 
 
 class RankReport(Protocol):
@@ -46,7 +42,7 @@ def with_runner_output(worker: RankWorker, call: Callable[[], Result]) -> tuple[
     """What `call` returns, and what the runner's `execute_model` returned to it."""
     seen = [None]
 
-    def record(inner: Callable[[], Any]) -> Any:
+    def record(inner: Inner[Any]) -> Any:
         seen[0] = inner()
         return seen[0]
 
@@ -66,37 +62,3 @@ def output_with(report: RankReport | None) -> RankOutput:
     output = copy.copy(EMPTY_MODEL_RUNNER_OUTPUT)
     output.kv_connector_output = report
     return output
-
-
-def take_stage_report(runner: RankRunner) -> RankReport | None:
-    """The report of a non-last PP stage that has run its layers, and will not be asked to sample."""
-    if hasattr(runner, "kv_connector_output"):
-        # The V1 runner keeps it for `sample_tokens`.
-        report, runner.kv_connector_output = runner.kv_connector_output, None
-        return report
-    state = runner.execute_model_state
-    if hasattr(state, "kv_connector_output"):
-        # The V2 runner of 0.18 has asked the connector already.
-        if runner.is_pooling_model:
-            runner.pool()
-        return state.kv_connector_output
-    if runner.is_pooling_model:
-        return runner.pool().kv_connector_output
-    return runner.kv_connector.post_forward(state.finished_req_ids)
-
-
-STAGE_REPORT_SEAMS = (
-    *members(
-        f"{V2_RUNNER}:GPUModelRunner", "execute_model_state", "is_pooling_model", "kv_connector", "pool()"
-    ),
-    f"{V2_RUNNER}:ExecuteModelState.kv_connector_output | {V2_RUNNER}:ExecuteModelState.finished_req_ids",
-    f"{V2_RUNNER}:ExecuteModelState.kv_connector_output"
-    " | vllm.v1.worker.gpu.kv_connector:KVConnector.post_forward(finished_req_ids)",
-)
-"""The seams of `take_stage_report` in the V2 runner, which every release has."""
-
-
-def v1_runner_check(module: str) -> Hook:
-    """A hook that only checks the seams of `take_stage_report` in the V1 runner, if the build has one."""
-    seams = members(f"{V1_RUNNER}:GPUModelRunner", "kv_connector_output", "is_pooling_model")
-    return Hook(module, lambda _: None, seams, when=defines(V1_RUNNER))

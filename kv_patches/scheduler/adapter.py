@@ -1,17 +1,17 @@
-"""Connects the rules to one scheduler: one wrapper on each engine method, which calls them in order.
+"""Connects the rules to one scheduler. `ROWS`, at the end, has every method that is wrapped.
 
-The wrappers are on the *instance*. vllm-ascend and vllm-omni derive schedulers that override a method
-without calling vLLM's, and replace methods at any time. A wrapper on the instance is outermost
-whatever the class does.
-
+`Adapter.schedule` and `Adapter.update_from_output` are the two halves of a step, and call the rules in order.
 A rule that is off, or whose fault this server cannot have, is None. A method that no rule needs is
 not wrapped.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from kv_patches.engine import proved, targets, traits
+from kv_patches.engine.addresses import CONNECTOR, MULTI_CONNECTOR, OUTPUT
+from kv_patches.engine.children import CHILDREN_SEAMS
 from kv_patches.engine.protocols import (
     ModelRunnerOutput,
     OutputsByClient,
@@ -20,22 +20,48 @@ from kv_patches.engine.protocols import (
     Scheduler,
     SchedulerOutput,
 )
-from kv_patches.engine.targets import SCHEDULER
-from kv_patches.runtime import Patch, Row, Sign, activity, state_of, wrap
+from kv_patches.engine.targets import BLOCK_POOL, CACHE_MANAGER, SCHEDULER, V1_RUNNER
+from kv_patches.ranks.adapter import preemption_order_rows
+from kv_patches.runtime import Inner, Patch, Row, Sign, Target, activity, defines, state_of, wrap
 from kv_patches.runtime.signs import ALWAYS
-from kv_patches.scheduler import local_prefill, proved, releases, runner_state, sessions, skipped_adapters
-from kv_patches.scheduler.attach import ENABLED
+from kv_patches.scheduler import (
+    block_ownership,
+    deferred_frees,
+    error_messages,
+    failed_loads,
+    hybrid_hits,
+    hybrid_loads,
+    kv_delivery,
+    load_deadlock,
+    local_prefill,
+    negative_counter,
+    releases,
+)
 from kv_patches.scheduler.block_ownership import POLLING, BlockOwnership
 from kv_patches.scheduler.deferred_frees import PRODUCER_RULE, DeferredFrees, Shortage, producer_loads
 from kv_patches.scheduler.failed_loads import FailedLoads
 from kv_patches.scheduler.flight import Fate, Flight
+from kv_patches.scheduler.general import (
+    covered_media,
+    dropped_samples,
+    partial_logprobs,
+    progress,
+    recurrent_index,
+    runner_state,
+    session_hashes,
+    sessions,
+    skipped_adapters,
+    stale_output,
+    unwritten_blocks,
+)
+from kv_patches.scheduler.general.stale_output import DROPPING_SEAMS, Cause, PromptLogprobs, StaleOutputs
 from kv_patches.scheduler.held_transfers import HeldTransfers
+from kv_patches.scheduler.hybrid_loads import HybridLoads
 from kv_patches.scheduler.load_deadlock import RESERVING, LoadOrder
 from kv_patches.scheduler.places import Places
 from kv_patches.scheduler.request_errors import RequestErrors
-from kv_patches.scheduler.stale_output import Cause, PromptLogprobs, StaleOutputs
-from kv_patches.scheduler.unwritten_blocks import evict_unwritten_blocks
-from kv_patches.scheduler.waiting import Parking, Progress, Restarts, Unloading, skipping
+from kv_patches.scheduler.rules import ENABLED
+from kv_patches.scheduler.waiting import Restarts, Unloading, skipping
 
 
 def steps_overlap(scheduler: Scheduler) -> bool:
@@ -77,6 +103,7 @@ def rules_for(scheduler: Scheduler) -> dict[str, bool]:
         ),
         "scheduler.unwritten-blocks": lambda: scheduler.policy.name == "PRIORITY",
         "scheduler.runner-state": lambda: is_async_pipeline(scheduler) or has_drafts_in_one_stage(scheduler),
+        covered_media.RULE: lambda: covered_media.may_be_computed_later(scheduler),
         "worker.block-ownership": lambda: transfers,
         POLLING: lambda: transfers,
         "worker.deferred-free": lambda: on_consumer,
@@ -109,8 +136,8 @@ class Adapter:
             return make(scheduler, *args) if rules[rule] else None
 
         self.logprobs = on("scheduler.prompt-logprobs", PromptLogprobs)
-        self.progress = on("scheduler.kv-both-livelock", Progress, flight)
-        self.parking = on("scheduler.parked-request", Parking, flight)
+        self.progress = on("scheduler.kv-both-livelock", progress.Progress, flight)
+        self.parking = on("scheduler.parked-request", progress.Parking, flight)
         self.turn_ends = on("scheduler.streaming-input", sessions.TurnEnds, stale, unloading)
         self.sessions = on("scheduler.queued-session", sessions.QueuedSessions, flight, unloading)
         self.ownership = on("worker.block-ownership", BlockOwnership)
@@ -126,80 +153,41 @@ class Adapter:
         self.shortage = Shortage(scheduler, self.frees) if self.frees else None
         self.resumes_as_new = rules["scheduler.runner-state"] and is_async_pipeline(scheduler)
         self.sat_out = on("scheduler.runner-state", runner_state.SatOut, restarts)
-        self._wrap_methods()
-
-    def _wrap_methods(self) -> None:
-        scheduler, rules, stale = self.scheduler, self.rules, self.stale
-        manager = scheduler.kv_cache_manager
+        self.keeps_output, self.sends_media = rules["scheduler.stale-output"], rules[covered_media.RULE]
         follows_steps = self.overlap and any(rules[r] for r in rules if r != "scheduler.unwritten-blocks")
-        may_fail_requests = scheduler.connector is not None
-        if follows_steps or may_fail_requests or self.sessions or self.sat_out:
-            wrap(scheduler, "schedule", self._schedule)
-        if follows_steps or may_fail_requests or self.ownership or self.turn_ends:
-            wrap(scheduler, "update_from_output", self._update_from_output)
-        if self.progress or self.parking or rules["scheduler.unwritten-blocks"]:
-            wrap(scheduler, "_preempt_request", self._preempt_request)
-        if self.turn_ends or self.sessions:
-            wrap(scheduler, "_update_request_as_session", self._update_request_as_session)
-        if self.failed_loads or self.prefills:
-            wrap(scheduler, "_handle_invalid_blocks", self._handle_invalid_blocks)
+        self.takes_part_in_steps = follows_steps or scheduler.connector is not None
 
-        # The other methods concern one rule each.
-        if rules["scheduler.stale-output"]:
-            wrap(scheduler, "reset_prefix_cache", stale.reset_prefix_cache)
-            wrap(scheduler, "_is_blocked_waiting_status", stale.may_be_blocked)
-            wrap(scheduler, "_try_promote_blocked_waiting_request", stale.may_resume)
-            wrap(scheduler, "update_draft_token_ids", stale.take_fresh_drafts)
-        if rules["scheduler.reused-id"]:
-            wrap(scheduler, "add_request", stale.add_request)
-        if self.turn_ends:
-            wrap(scheduler, "_handle_stopped_request", self.turn_ends.handle_stop)
-        if self.ownership:
-            wrap(scheduler, "_free_request", self.ownership.finish)
-            wrap(scheduler, "_connector_finished", self.ownership.ask_connector)
-            wrap(scheduler, "_free_blocks", self.ownership.free)
-            wrap(scheduler, "_update_from_kv_xfer_finished", self.ownership.take_reports)
-            if rules[POLLING]:
-                wrap(scheduler, "has_finished_requests", self.ownership.needs_a_step)
-        if self.failed_loads and releases.names_failed_requests(scheduler):
-            wrap(scheduler, "_handle_failed_recving", self.failed_loads.on_failed_requests)
-        if self.frees:
-            wrap(manager, "reset_prefix_cache", self.frees.reset_prefix_cache)
-            if rules["worker.deferred-free"] or rules[PRODUCER_RULE]:
-                wrap(manager, "free", self.frees.free_request)
-            if rules["worker.window-deferred-free"]:
-                wrap(manager.block_pool, "free_blocks", self.frees.free_blocks)
-
-    def _schedule(
-        self, schedule: Callable[..., SchedulerOutput], *args: Any, **kwargs: Any
-    ) -> SchedulerOutput:
+    def schedule(self, schedule: Inner[SchedulerOutput], *args: Any, **kwargs: Any) -> SchedulerOutput:
         if self.places.before_pass:
             for rule in self.places.before_pass[:]:
                 rule()
         if self.errors.pending:  # A session can fail as its next input arrives, and must then be in no step.
             self.errors.end_pending()
-        progress, restarts = self.progress, self.restarts
+        pacing, restarts = self.progress, self.restarts
         loads = self.load_order if self.load_order and self.load_order.has_work() else None
         shortage = self.shortage if self.shortage and self.shortage.is_possible() else None
         prefills = self.prefills if self.prefills and self.prefills.has_work() else None
         skipped = shortage.finishing() if shortage else []
         if self.sat_out and self.sat_out.awaiting_tokens:
             skipped += self.sat_out.still_awaiting_tokens()
-        is_empty = bool(progress and progress.one_at_a_time and self.flight.steps)
-        if progress:
+        is_empty = bool(pacing and pacing.one_at_a_time and self.flight.steps)
+        if pacing:
             # A cache reset can preempt everything too, but outside a pass, and only once.
-            progress.emptied = False
+            pacing.emptied = False
 
         starts_again = restarts.pending or self.unloading.without_load
-        if is_empty or loads or shortage or prefills or skipped or starts_again:
+        awaits_output = self.flight.stale and self.keeps_output
+        if is_empty or loads or shortage or prefills or skipped or starts_again or awaits_output:
             manager = self.scheduler.kv_cache_manager
             with ExitStack() as for_this_pass:
                 if restarts.pending:
                     for_this_pass.enter_context(restarts.around_pass())
-                    if progress:
-                        progress.emptied = False  # So can a restart.
+                    if pacing:
+                        pacing.emptied = False  # So can a restart.
                 if self.unloading.without_load:
                     for_this_pass.enter_context(self.unloading.declining_loads())
+                if awaits_output:
+                    for_this_pass.enter_context(self.stale.holding_back())
                 if loads:
                     for_this_pass.enter_context(loads.serving_loaded_first())
                 if shortage:
@@ -209,20 +197,22 @@ class Adapter:
                 if skipped:
                     for_this_pass.enter_context(skipping(skipped))
                     for_this_pass.enter_context(skipped_adapters.keeping_their_places(self.scheduler))
-                if progress and is_empty:
-                    for_this_pass.enter_context(progress.empty_step())
+                if pacing and is_empty:
+                    for_this_pass.enter_context(pacing.empty_step())
                 batch = schedule(*args, **kwargs)
                 restarts.announce(batch)
         else:
             batch = schedule(*args, **kwargs)
 
-        if progress and progress.emptied:
-            progress.stop_overlapping()
+        if pacing and pacing.emptied:
+            pacing.stop_overlapping()
         if self.sat_out:
             if self.resumes_as_new and batch.scheduled_cached_reqs.resumed_req_ids:
                 self.sat_out.after_resuming(batch)
                 runner_state.resume_as_new(self.scheduler, batch)
             self.sat_out.after_pass(batch)
+        if self.sends_media:
+            covered_media.send_all(self.scheduler, batch)
         if self.frees and releases.has_common_prefix(batch):
             self.frees.hide_common_prefix(batch)
         if self.overlap:
@@ -241,11 +231,9 @@ class Adapter:
                 rule_after(batch)
         return batch
 
-    def _preempt_request(
-        self, preempt: Callable[..., Result], request: Request, *args: Any, **kwargs: Any
-    ) -> Result:
+    def preempt_request(self, preempt: Inner[Result], request: Request, *args: Any, **kwargs: Any) -> Result:
         if self.rules["scheduler.unwritten-blocks"]:
-            evict_unwritten_blocks(self.scheduler, request)
+            unwritten_blocks.evict_unwritten_blocks(self.scheduler, request)
         result = preempt(request, *args, **kwargs)
         # vLLM's own fix, and vllm-ascend's backport of it, say in this argument what they want.
         engine_drops = kwargs.get("drop_stale_output")
@@ -256,7 +244,7 @@ class Adapter:
             self.progress.note_preemption(request, dropped=fate is Fate.DROP or bool(engine_drops))
         return result
 
-    def _update_request_as_session(self, update: Callable[[Request], Result], session: Request) -> Result:
+    def start_turn(self, update: Inner[Result], session: Request) -> Result:
         result = update(session)
         if self.turn_ends:
             self.turn_ends.start_turn(session)
@@ -264,18 +252,16 @@ class Adapter:
             self.sessions.start_turn()
         return result
 
-    def _handle_invalid_blocks(
-        self, handle: Callable[[set[int]], set[str]], invalid_block_ids: set[int]
-    ) -> set[str]:
+    def handle_invalid_blocks(self, handle: Inner[set[str]], invalid_block_ids: set[int]) -> set[str]:
         loads = self.failed_loads
         damaged = loads.on_failed_blocks(handle, invalid_block_ids) if loads else handle(invalid_block_ids)
         if self.prefills:
             self.prefills.check_moved_back(damaged)
         return damaged
 
-    def _update_from_output(
+    def update_from_output(
         self,
-        update: Callable[[SchedulerOutput, ModelRunnerOutput], OutputsByClient],
+        update: Inner[OutputsByClient],
         scheduler_output: SchedulerOutput,
         model_runner_output: ModelRunnerOutput,
     ) -> OutputsByClient:
@@ -314,8 +300,8 @@ class Adapter:
         if self.ownership and self.ownership.holds.by_request:
             if self.ownership.holds.deadlines:
                 self.ownership.end_overdue_holds()
-            if not batch.total_num_scheduled_tokens:
-                self.ownership.rest_while_polling(is_ours=self.rules[POLLING])
+            if not batch.total_num_scheduled_tokens and self.rules[POLLING]:
+                self.ownership.rest_while_polling()
         if self.frees and self.frees.pending:
             self.frees.release_landed()
         if self.held:
@@ -326,13 +312,303 @@ class Adapter:
         return results
 
 
-def _attach(scheduler: Scheduler) -> None:
-    state_of(scheduler, Adapter)
+def _state(pick: Callable[[Adapter], object], *rules: str) -> Callable[..., object]:
+    """A row's `rule`: a part of the scheduler's adapter, if that is not None and one of any `rules` is on."""
+
+    def state(*objects: Any) -> object:
+        adapter = state_of(objects[-1], Adapter)
+        return (pick(adapter) or None) if not rules or any(map(adapter.rules.get, rules)) else None
+
+    return state
+
+
+_PLANS = _state(lambda a: (a.takes_part_in_steps or a.sessions or a.sat_out or a.sends_media) and a)
+_TAKES_OUTPUT = _state(lambda a: (a.takes_part_in_steps or a.turn_ends) and a)
+_CHECKS_LOADS = _state(lambda a: (a.failed_loads or a.prefills) and a)
+_OWNERSHIP = _state(lambda a: a.ownership)
+_KEEPING = _state(lambda a: a.stale, "scheduler.stale-output")
+_STEP_SEAMS = (
+    *("connector", "kv_cache_manager", "requests", "running", "vllm_config"),
+    f"{OUTPUT}:SchedulerOutput.num_scheduled_tokens",
+    "vllm.config.scheduler:SchedulerConfig.async_scheduling",
+    "vllm.config.parallel:ParallelConfig.pipeline_parallel_size",
+)
+PREEMPTS_WITH_FATE = "_preempt_request(request, timestamp, drop_stale_output)"
 
 
 def step_rows(*patches: Patch | str, when: Sign = ALWAYS) -> tuple[Row, ...]:
-    """The rows that make a scheduler call the rules in its `Places`."""
-    return (SCHEDULER.built(_attach, *patches, when=when),)
+    """The rows for the two halves of a step. They also make a scheduler call the rules in its `Places`."""
+    update = "update_from_output(scheduler_output, model_runner_output)"
+    return (
+        SCHEDULER.each("schedule(...)", Adapter.schedule, *patches, rule=_PLANS, uses=_STEP_SEAMS, when=when),
+        SCHEDULER.each(update, Adapter.update_from_output, *patches, rule=_TAKES_OUTPUT, when=when),
+    )
 
 
-ROWS = ()
+def _turns_on(
+    rules: Sequence[str], *patches: Patch | str, uses: Sequence[str] = (), when: Sign = ALWAYS
+) -> Row:
+    def turn_on(scheduler_class: type) -> None:
+        ENABLED.update(rules)
+
+    return SCHEDULER.imported(turn_on, *patches, uses=uses, when=when)
+
+
+def _expected(seams: Mapping[str, Sign], *patches: Patch | str) -> list[Row]:
+    """Stops start-up if a build lacks a seam although it has the seam's sign."""
+    return [SCHEDULER.used(*patches, uses=[seam], when=sign & ~defines(seam)) for seam, sign in seams.items()]
+
+
+def rule_rows(patch: Patch, uses: Sequence[str], *in_some_releases: Mapping[str, Sign]) -> tuple[Row, ...]:
+    """Turns on a patch's rule, and those that it brings."""
+    expected = (row for seams in in_some_releases for row in _expected(seams, patch))
+    return _turns_on((patch.name, *patch.brings), patch, uses=uses), *step_rows(patch), *expected
+
+
+def _failure_rows(*patches: Patch | str) -> tuple[Row, ...]:
+    """For the patches that act on a failed load, and tell a client why its request has failed."""
+    handle, keep = "_handle_invalid_blocks(invalid_block_ids, ...)", error_messages.keep_reason
+    return (
+        SCHEDULER.each(handle, Adapter.handle_invalid_blocks, *patches, rule=_CHECKS_LOADS),
+        targets.OUTPUT_PROCESSOR.wrap(
+            "_finish_request(req_state)", keep, *patches, uses=error_messages.SEAMS
+        ),
+        *(
+            Target(*serving).wrap(
+                "_raise_if_error(finish_reason, request_id)", error_messages.give_reason, *patches
+            )
+            for serving in releases.SERVING_CLASSES.items()
+        ),
+    )
+
+
+def local_prefill_rows(*patches: Patch | str) -> tuple[Row, ...]:
+    """For the patches that know of a request which this server cannot compute."""
+    turn_on = _turns_on([local_prefill.RULE], *patches, uses=local_prefill.SEAMS)
+    return turn_on, *step_rows(*patches), *_expected(releases.PREFILLS, *patches), *_failure_rows(*patches)
+
+
+_STALE, _DELIVERY = stale_output.PATCH, stale_output.KV_DELIVERY_PATCH
+_REUSED, _RUNNER = stale_output.REUSED_ID_PATCH, runner_state.PATCH
+_TURNS, _QUEUED = sessions.STREAMING_INPUT_PATCH, sessions.QUEUED_SESSION_PATCH
+_HOLDS, _FAILED, _HYBRID = block_ownership.PATCH, failed_loads.PATCH, hybrid_hits.PATCH
+_CONSUMER, _PRODUCER = deferred_frees.PATCH, deferred_frees.PRODUCER_PATCH
+_WINDOW, _STORM = deferred_frees.WINDOW_PATCH, deferred_frees.STORM_PATCH
+_DECLARING = (_DELIVERY, "scheduler.ascend-stale-output")
+_PREEMPTING = (
+    _STALE,
+    *_DECLARING,
+    _TURNS,
+    progress.LIVELOCK_PATCH,
+    progress.PARKED_REQUEST_PATCH,
+    unwritten_blocks.PATCH,
+)
+_PREEMPTS = _state(lambda a: (a.progress or a.parking or a.rules["scheduler.unwritten-blocks"]) and a)
+_START_TURN, _UPDATE_STATES = "_update_request_as_session(session, ...)", "_update_states(scheduler_output)"
+_ALLOCATE = (
+    "allocate_new_computed_blocks"
+    "(request_id, new_computed_blocks, num_local_computed_tokens, num_external_computed_tokens)"
+)
+_ZEROES = releases.ZEROES_LOADED_BLOCKS
+
+ROWS = (
+    # The rules that `Adapter` calls in each step, with the engine's names that each touches.
+    *rule_rows(_STALE, (*DROPPING_SEAMS, *stale_output.KEEPING_SEAMS)),
+    *rule_rows(_DELIVERY, DROPPING_SEAMS, releases.NEXT_STAGE),
+    *rule_rows(stale_output.PROMPT_LOGPROBS_PATCH, PromptLogprobs.SEAMS, releases.PROMPT_LOGPROBS),
+    *rule_rows(_REUSED, (*StaleOutputs.SEAMS, "finished_req_ids_dict"), releases.NEXT_STAGE),
+    *rule_rows(progress.LIVELOCK_PATCH, (*progress.Progress.SEAMS, PREEMPTS_WITH_FATE)),
+    *rule_rows(progress.PARKED_REQUEST_PATCH, progress.Parking.SEAMS),
+    *rule_rows(_TURNS, sessions.TurnEnds.SEAMS, releases.WAITING, releases.CHUNKS, releases.COUNTERS),
+    *rule_rows(_QUEUED, sessions.QueuedSessions.SEAMS, releases.WAITING, releases.CHUNKS),
+    *rule_rows(unwritten_blocks.PATCH, unwritten_blocks.SEAMS),
+    *rule_rows(_RUNNER, runner_state.SEAMS, releases.RUNNERS, releases.COUNTERS),
+    *rule_rows(_HOLDS, BlockOwnership.SEAMS, releases.ABORTED_LOADS, releases.EXTRACTIONS),
+    *rule_rows(_CONSUMER, DeferredFrees.SEAMS, releases.CASCADE),
+    *rule_rows(_PRODUCER, DeferredFrees.SEAMS, releases.CASCADE, releases.DEFERRING),
+    *rule_rows(_WINDOW, (*DeferredFrees.SEAMS, *releases.WINDOW_SEAMS), releases.CASCADE),
+    *rule_rows(_STORM, (*DeferredFrees.SEAMS, "defer_block_free", "deferred_frees"), releases.CASCADE),
+    *rule_rows(
+        _FAILED,
+        FailedLoads.SEAMS,
+        releases.COUNTERS,
+        releases.WAITING,
+        releases.RUNNERS,
+        releases.CACHED_TOKENS,
+    ),
+    *rule_rows(load_deadlock.PATCH, LoadOrder.SEAMS, releases.WAITING),
+    _turns_on([RESERVING], load_deadlock.PATCH, when=releases.COPIES_RESERVE_NOTHING),
+    _turns_on([POLLING], _HOLDS, uses=block_ownership.POLLING_SEAMS, when=releases.SLEEPS_ON_HOLDS),
+    _turns_on(
+        [covered_media.RULE],
+        _RUNNER,
+        uses=["vllm.config.model:ModelConfig.is_multimodal_model"],
+        when=releases.STRIPS_COVERED_MEDIA,
+    ),
+    # The scheduler: output in flight, and sessions.
+    SCHEDULER.each("_preempt_request(request, ...)", Adapter.preempt_request, *_PREEMPTING, rule=_PREEMPTS),
+    SCHEDULER.each(
+        "reset_prefix_cache(reset_running_requests, ...)",
+        StaleOutputs.reset_prefix_cache,
+        _STALE,
+        rule=_KEEPING,
+    ),
+    SCHEDULER.each(
+        "update_draft_token_ids(draft_token_ids)", StaleOutputs.take_fresh_drafts, _STALE, rule=_KEEPING
+    ),
+    SCHEDULER.each(
+        "add_request(request)",
+        StaleOutputs.add_request,
+        _REUSED,
+        rule=_state(lambda a: a.stale, _REUSED.name),
+    ),
+    SCHEDULER.each(
+        "_handle_stopped_request(request)",
+        sessions.TurnEnds.handle_stop,
+        _TURNS,
+        rule=_state(lambda a: a.turn_ends),
+    ),
+    # The first can take a session's blocks, which must come after the second has read its counts.
+    SCHEDULER.each(
+        _START_TURN,
+        Adapter.start_turn,
+        _TURNS,
+        _QUEUED,
+        rule=_state(lambda a: (a.turn_ends or a.sessions) and a),
+    ),
+    SCHEDULER.each(_START_TURN, session_hashes.start_turn, session_hashes.PATCH, uses=session_hashes.SEAMS),
+    # The scheduler: who holds a finished request's blocks, and failed loads.
+    SCHEDULER.each(
+        "_free_request(request, delay_free_blocks)", BlockOwnership.finish, _HOLDS, rule=_OWNERSHIP
+    ),
+    SCHEDULER.each("_connector_finished(request)", BlockOwnership.ask_connector, _HOLDS, rule=_OWNERSHIP),
+    SCHEDULER.each("_free_blocks(request)", BlockOwnership.free, _HOLDS, rule=_OWNERSHIP),
+    SCHEDULER.each(
+        "_update_from_kv_xfer_finished(kv_connector_output)",
+        BlockOwnership.take_reports,
+        _HOLDS,
+        rule=_OWNERSHIP,
+    ),
+    SCHEDULER.each(
+        "has_finished_requests()",
+        BlockOwnership.needs_a_step,
+        _HOLDS,
+        rule=_OWNERSHIP,
+        when=releases.SLEEPS_ON_HOLDS,
+    ),
+    *_failure_rows(_FAILED),
+    SCHEDULER.each(
+        "_handle_failed_recving",
+        FailedLoads.on_failed_requests,
+        _FAILED,
+        rule=_state(lambda a: a.failed_loads),
+        when=releases.NAMES_FAILED_REQUESTS,
+    ),
+    # Its cache: deferred frees.
+    CACHE_MANAGER.each(
+        "reset_prefix_cache()",
+        DeferredFrees.reset_prefix_cache,
+        _CONSUMER,
+        _PRODUCER,
+        _WINDOW,
+        _STORM,
+        rule=_state(lambda a: a.frees),
+    ),
+    CACHE_MANAGER.each(
+        "free(request)",
+        DeferredFrees.free_request,
+        _CONSUMER,
+        _PRODUCER,
+        rule=_state(lambda a: a.frees, _CONSUMER.name, _PRODUCER.name),
+    ),
+    BLOCK_POOL.each(
+        "free_blocks(ordered_blocks)",
+        DeferredFrees.free_blocks,
+        _WINDOW,
+        rule=_state(lambda a: a.frees, _WINDOW.name),
+    ),
+    # A step can now write to the blocks of a request that it preempts, which a connector may be saving.
+    *preemption_order_rows(_STORM),
+    # Its cache: hybrid models.
+    Target(
+        "vllm.v1.core.kv_cache_coordinator:HybridKVCacheCoordinator",
+        ~releases.TAKES_COMMON_HITS,
+        inside=targets.COORDINATOR.inside,
+    ).each(
+        f"{releases.PER_GROUP}(block_hashes, max_cache_hit_length)",
+        hybrid_hits.HybridHits.look_up,
+        _HYBRID,
+        rule=hybrid_hits.if_needed,
+        uses=hybrid_hits.SEAMS,
+    ),
+    SCHEDULER.used(
+        _HYBRID,
+        uses=hybrid_loads.SEAMS,
+        when=_ZEROES | releases.LOADS_GROUP_BY_GROUP | releases.RUNS_PAST_BLOCK_ENDS,
+    ),
+    targets.COORDINATOR.each(
+        _ALLOCATE, HybridLoads.note_load, _HYBRID, rule=hybrid_loads.with_zeroing, when=_ZEROES
+    ),
+    targets.COORDINATOR.each(
+        _ALLOCATE,
+        HybridLoads.take_hits_first,
+        _HYBRID,
+        rule=hybrid_loads.with_several_groups,
+        when=releases.LOADS_GROUP_BY_GROUP,
+    ),
+    CACHE_MANAGER.each(
+        "take_new_block_ids()",
+        HybridLoads.zero_no_loaded_block,
+        _HYBRID,
+        rule=hybrid_loads.with_zeroing,
+        when=_ZEROES,
+    ),
+    SCHEDULER.each(
+        "_mamba_block_aligned_split(request, num_new_tokens, num_new_local_computed_tokens, "
+        "num_external_computed_tokens, ...)",
+        HybridLoads.stop_at_block_ends,
+        _HYBRID,
+        rule=hybrid_loads.with_aligned_chunks,
+        when=releases.RUNS_PAST_BLOCK_ENDS,
+    ),
+    # The connectors' `requires_kv_delivery`.
+    Target(CONNECTOR).imported(
+        kv_delivery.declare, *_DECLARING, uses=("_kv_transfer_config", *traits.SENDER_SEAMS)
+    ),
+    Target(MULTI_CONNECTOR).imported(kv_delivery.declare, *_DECLARING, uses=CHILDREN_SEAMS),
+    *_expected(traits.SENDERS_IN_SOME_RELEASES, *_DECLARING),
+    *(
+        Target(cache, defines(cache.partition(":")[0])).imported(kv_delivery.declare, _DELIVERY, uses=[cache])
+        for cache in traits.BEST_EFFORT
+    ),
+    # The V1 runner. vllm-omni's overrides `_update_states` without calling vLLM's, so those rows are `each`.
+    V1_RUNNER.used(_RUNNER, uses=runner_state.V1_SEAMS),
+    V1_RUNNER.each(
+        _UPDATE_STATES,
+        dropped_samples.DroppedSamples.update_states,
+        _RUNNER,
+        rule=dropped_samples.if_needed,
+        uses=dropped_samples.SEAMS,
+    ),
+    V1_RUNNER.each(
+        _UPDATE_STATES,
+        recurrent_index.forget_new_requests,
+        _RUNNER,
+        _REUSED,
+        _QUEUED,
+        uses=["mamba_state_idx"],
+    ),
+    V1_RUNNER.wrap(
+        "_get_prompt_logprobs_dict(...)",
+        partial_logprobs.lend_to_the_batch,
+        _RUNNER,
+        uses=partial_logprobs.SEAMS,
+        when=releases.KEEPS_LOGPROBS_IN_BATCH,
+    ),
+    # The API server's statistics.
+    Target(f"{negative_counter.STATS}:PromptTokenStats").wrap(
+        "update_from_output(num_cached_tokens, num_external_computed_tokens, prompt_len)",
+        negative_counter.count_prompt,
+        negative_counter.PATCH,
+    ),
+)

@@ -2,7 +2,7 @@
 
 Cause: the scheduler frees a finished request on the first report that names it, and asserts that no
 other comes. But a request that is aborted during its load can be saved as well, and connectors
-report transfers that the scheduler never waited for, such as Mooncake's empty clean-up pull.
+report transfers that the scheduler never waited for, such as an empty pull that only releases a hand-off.
 
 Rule: a finished request's blocks are freed once, when the last of its transfers has ended. `Holds`
 judges each report, and the scheduler sees only those that it should act on. The connector sees all.
@@ -11,11 +11,12 @@ judges each report, and the scheduler sees only those that it should act on. The
 import math
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import ExitStack
 from enum import Enum, auto
-from typing import Any
 
+from kv_patches.engine import traits
+from kv_patches.engine.addresses import BLOCK, CONNECTOR, MANAGER, REPORT, REQUEST, STATUS, links
+from kv_patches.engine.children import CHILDREN_SEAMS, loader_of
 from kv_patches.engine.protocols import (
     KVConnectorOutput,
     ModelRunnerOutput,
@@ -24,9 +25,9 @@ from kv_patches.engine.protocols import (
     SaveAnswer,
     Scheduler,
 )
-from kv_patches.runtime import VLLM, Intervention, Message, logger, members, wrap
-from kv_patches.scheduler import proved, releases
-from kv_patches.scheduler.attach import enables, rule
+from kv_patches.runtime import VLLM, Inner, Intervention, Message, logger, members, wrap
+from kv_patches.scheduler import releases
+from kv_patches.scheduler.rules import rule
 
 LATE_REPORTS = Intervention("late_reports", "Transfer reports that no request was waiting for")
 HELD_FREES = Intervention("held_frees", "Frees that waited for another transfer of the same request")
@@ -34,9 +35,9 @@ HELD_FREES = Intervention("held_frees", "Frees that waited for another transfer 
 
 POLLING = "polling"
 """The part of the rule that only older releases need."""
+POLLING_SEAMS = ("pause_state", "vllm.v1.core.sched.interface:PauseState.UNPAUSED")
 
 PATIENCE_SECONDS = 60
-_REPORT_EVERY_LOAD = ("Nixl", "Mooncake", "Offloading", "SimpleCPUOffload", "AscendStore", "HF3FS")
 
 
 class Hold(Enum):
@@ -101,9 +102,8 @@ class Holds:
 class Patience:
     """How long to wait for the second report about a request that was aborted during its load.
 
-    NIXL, Mooncake, HF3FS and the offloading connectors report the load, and ask for no save that they do
-    not make. vllm-ascend's store does so with `worker.ascend-store-loads`. Stock dies of a second report,
-    so any other connector is taken to send one, until it has been seen to send two.
+    `engine/traits.py` says which connectors report both. Stock dies of a second report, so any other
+    connector is taken to send one, until it has been seen to send two.
     """
 
     def __init__(self) -> None:
@@ -112,12 +112,9 @@ class Patience:
 
     def seconds(self, holds: Holds, request_id: str, awaited: Hold) -> float:
         loader = holds.loaders.pop(request_id)
-        if releases.is_kind(loader, "LMCacheMP"):
-            # It asks to save every request, but loads one only when no connector has anything to save.
-            # It gives up its loads when its server stops answering.
+        if traits.may_give_up_loads(loader):
             return PATIENCE_SECONDS if awaited is Hold.LOAD else 0
-        is_known = releases.is_kind(loader, *_REPORT_EVERY_LOAD) or proved.is_among(loader, proved.DECLINED)
-        if is_known or self._has_seen_two or request_id in holds.saved_by_sibling:
+        if traits.reports_every_load(loader) or self._has_seen_two or request_id in holds.saved_by_sibling:
             return math.inf if awaited is Hold.LOAD else PATIENCE_SECONDS
         self._not_awaited.append((request_id, awaited))
         return 0
@@ -134,56 +131,47 @@ class Patience:
 
 class BlockOwnership:
     SEAMS = (
-        "Scheduler._free_request(request, delay_free_blocks)",
-        "Scheduler._connector_finished(request)",
-        "Scheduler._free_blocks(request)",
-        "Scheduler._update_from_kv_xfer_finished(kv_connector_output)",
-        "Scheduler.finished_recving_kv_req_ids",
-        *releases.CHILDREN_SEAMS,
-        f"{releases.MANAGER}.remove_skipped_blocks(...)",
-        f"{releases.CONNECTOR}.update_connector_output(connector_output)",
-        *members("vllm.v1.outputs:KVConnectorOutput", "finished_recving", "finished_sending"),
-        f"{releases.STATUS}.WAITING_FOR_REMOTE_KVS",
+        "finished_recving_kv_req_ids",
+        *CHILDREN_SEAMS,
+        f"{MANAGER}.remove_skipped_blocks(...)",
+        f"{CONNECTOR}.update_connector_output(connector_output)",
+        *members(REPORT, "finished_recving", "finished_sending"),
+        f"{STATUS}.WAITING_FOR_REMOTE_KVS",
         *releases.WAITING_SEAMS,
-        f"{releases.MANAGER}.get_blocks(request_id)",
-        f"{releases.REQUEST}.kv_transfer_params",
-        "vllm.v1.core.kv_cache_utils:KVCacheBlock.is_null",
-        "Scheduler.has_unfinished_requests()",
+        f"{MANAGER}.get_blocks(request_id)",
+        f"{REQUEST}.kv_transfer_params",
+        f"{BLOCK}.is_null",
+        "has_unfinished_requests()",
         "vllm.config.parallel:ParallelConfig.world_size",
-        f"{releases.CONNECTOR}.request_finished(...)",
+        f"{CONNECTOR}.request_finished(...)",
     )
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.holds = Holds()
         self._scheduler = scheduler
         self._patience = Patience()
-        self._on_connector = ExitStack()
-        self._outermost: object = None
-        self._is_judging = False
 
-    def finish(
-        self, finish: Callable[[Request, bool], Result], request: Request, delay_free_blocks: bool = False
-    ) -> Result:
+    def finish(self, finish: Inner[Result], request: Request, delay_free_blocks: bool = False) -> Result:
         request_id = request.request_id
         if delay_free_blocks:
             self.holds.add(request_id, Hold.LOAD)
-            self.holds.loaders[request_id] = releases.loader_of(self._scheduler.connector, request_id)
+            self.holds.loaders[request_id] = loader_of(self._scheduler.connector, request_id)
         result = finish(request, delay_free_blocks)
         if request_id in self.holds.by_request and releases.awaits_extraction(self._scheduler, request_id):
             self.holds.add(request_id, Hold.EXTRACTION)
         return result
 
-    def ask_connector(self, ask: Callable[[Request], SaveAnswer], request: Request) -> SaveAnswer:
+    def ask_connector(self, ask: Inner[SaveAnswer], request: Request) -> SaveAnswer:
         is_loading = request.request_id in self.holds.loaders
         answer = self._ask_during_load(ask, request) if is_loading else ask(request)
         if answer[0]:
             self.holds.add(request.request_id, Hold.SAVE)
         return answer
 
-    def _ask_during_load(self, ask: Callable[[Request], SaveAnswer], request: Request) -> SaveAnswer:
+    def _ask_during_load(self, ask: Inner[SaveAnswer], request: Request) -> SaveAnswer:
         loader, loader_saves = self.holds.loaders[request.request_id], []
 
-        def listen(finish: Callable[[], SaveAnswer]) -> SaveAnswer:
+        def listen(finish: Inner[SaveAnswer]) -> SaveAnswer:
             loader_saves.append((answer := finish())[0])
             return answer
 
@@ -198,39 +186,27 @@ class BlockOwnership:
             self.holds.saved_by_sibling.add(request.request_id)
         return answer
 
-    def free(self, free: Callable[[Request], None], request: Request) -> None:
+    def free(self, free: Inner[None], request: Request) -> None:
         self.holds.forget(request.request_id)
         releases.end_aborted_load(self._scheduler, request.request_id)
         return free(request)
 
-    def take_reports(
-        self, take: Callable[[KVConnectorOutput], None], kv_connector_output: KVConnectorOutput
-    ) -> None:
+    def take_reports(self, take: Inner[None], kv_connector_output: KVConnectorOutput) -> None:
         output = kv_connector_output
         loaded, saved = output.finished_recving, output.finished_sending
         if not (loaded or saved or self.holds.by_request):
             return take(output)
-        self._wrap_connector(self._scheduler.connector)
-        self._is_judging = True
         try:
-            return take(output)
+            # Put on now, it is outermost, and so also sees the reports that other rules add.
+            with wrap(self._scheduler.connector, "update_connector_output", self._judge):
+                return take(output)
         finally:
-            self._is_judging = False
             output.finished_recving, output.finished_sending = loaded, saved
 
-    def _wrap_connector(self, connector: Any) -> None:
-        """Keeps our wrapper outermost, so that it also sees the reports that other wrappers add."""
-        if connector.update_connector_output is not self._outermost:
-            self._on_connector.close()
-            self._on_connector.enter_context(wrap(connector, "update_connector_output", self._judge))
-            self._outermost = connector.update_connector_output
-
-    def _judge(
-        self, update: Callable[[KVConnectorOutput], None], connector_output: KVConnectorOutput
-    ) -> None:
+    def _judge(self, update: Inner[None], connector_output: KVConnectorOutput) -> None:
         output = connector_output
         update(output)
-        if not (self._is_judging and (output.finished_recving or output.finished_sending)):
+        if not (output.finished_recving or output.finished_sending):
             return
         loaded = dict.fromkeys(output.finished_recving or ())
         saved = dict.fromkeys(output.finished_sending or ())
@@ -297,7 +273,7 @@ class BlockOwnership:
                 HELD_FREES.record("request %r keeps its blocks after its extraction", request_id)
                 releases.stop_awaiting_extraction(self._scheduler, request_id)
 
-    def needs_a_step(self, has_finished_requests: Callable[[], bool]) -> bool:
+    def needs_a_step(self, has_finished_requests: Inner[bool]) -> bool:
         """Reports come back only with a step, so an engine with nothing else to do steps for them.
 
         A paused one does not: a pause, and so a sleep, waits until the engine has no work.
@@ -306,29 +282,17 @@ class BlockOwnership:
             return True
         return bool(self.holds.by_request) and self._scheduler.pause_state.name == "UNPAUSED"
 
-    def rest_while_polling(self, is_ours: bool) -> None:
+    def rest_while_polling(self) -> None:
         """Sleeps after an empty step. Up to 0.21 the engine does so only while it has unfinished requests."""
-        if is_ours and not self._scheduler.has_unfinished_requests():
+        if not self._scheduler.has_unfinished_requests():
             time.sleep(0.001)
 
-
-_POLLING_SEAMS = (
-    *members("Scheduler", "has_finished_requests()", "pause_state"),
-    "vllm.v1.core.sched.interface:PauseState.UNPAUSED",
-)
 
 PATCH = rule(
     name="worker.block-ownership",
     symptom="An abort during a transfer, or a late report, kills the engine or frees blocks that are in use",
-    upstream=releases.links("issues", 46240, 43226, 49089, 50565),
+    upstream=links("issues", 46240, 43226, 49089, 50565),
     tested=VLLM.tested(">=0.18"),
-    seams=BlockOwnership.SEAMS,
-    needs=("worker.ascend-store-loads",),
-    hooks=(
-        *releases.ABORTED_LOAD_HOOKS,
-        *releases.EXTRACTION_HOOKS,
-        enables(POLLING, seams=_POLLING_SEAMS, when=releases.SLEEPS_ON_HOLDS),
-    ),
     messages=(
         "assert req_id in self.requests",
         "assert RequestStatus.is_finished(req.status)",

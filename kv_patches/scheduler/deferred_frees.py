@@ -7,48 +7,27 @@ is planned. They are freed at once, and a load, which is not ordered with that s
 Rule: on a consumer, a block returns to the pool only when the steps that were in flight at its free
 have come back. `Shortage` opens with the fault that this causes in turn. The rule also holds on a
 producer that can load, as one with a store does.
-
-From 0.24 vLLM has that rule for a consumer's requests, and counts steps for it. vllm-ascend's
-profiling-chunk scheduler counts no step that it plans, so every free is immediate. vllm-omni's counts
-no step that comes back, so no deferred block ever returns. Each gets the count that it lacks.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
-from kv_patches.engine.protocols import Block, KVCacheBlocks, Request, Result, Scheduler, SchedulerOutput
-from kv_patches.ranks import preemption_order
-from kv_patches.runtime import (
-    ASCEND,
-    OMNI,
-    VLLM,
-    Cure,
-    Hook,
-    Intervention,
-    Patch,
-    Side,
-    activity,
-    defines,
-    members,
-    mentions,
-    own_class,
-    release,
-    wrap,
-)
-from kv_patches.scheduler import proved, releases, skipped_adapters, waiting
-from kv_patches.scheduler.attach import rule
+from kv_patches.engine import proved
+from kv_patches.engine.addresses import MANAGER, MULTI_CONNECTOR, POOL
+from kv_patches.engine.protocols import Block, KVCacheBlocks, Request, Scheduler, SchedulerOutput
+from kv_patches.runtime import VLLM, Cure, Inner, Intervention, Side, members, mentions
+from kv_patches.scheduler import releases, waiting
 from kv_patches.scheduler.flight import Flight
-from kv_patches.scheduler.releases import MANAGER, POOL, SCHEDULER
+from kv_patches.scheduler.general import skipped_adapters
+from kv_patches.scheduler.rules import rule
 
 DEFERRED_FREES = Intervention("deferred_frees", "Frees that waited for a step in flight")
 REUSED = Intervention(
     "shortage_waits", "Allocations that took blocks whose free was deferred, in place of preempting in vain"
 )
 
-PROFILING_CHUNK_MODULE = "vllm_ascend.core.scheduler_profiling_chunk"
 PRODUCER_RULE = "worker.producer-deferred-free"
 
 
@@ -76,11 +55,15 @@ class DeferredFrees:
         *waiting.SKIPPING_SEAMS,
         *skipped_adapters.SEAMS,
         *releases.BLOCK_SIZE_SEAMS,
-        *members("Scheduler", "max_num_scheduled_tokens", "num_lookahead_tokens"),
-        "vllm.config.kv_transfer:KVTransferConfig.is_kv_consumer",
-        *members("vllm.config.kv_transfer:KVTransferConfig", "kv_role", "kv_connector_extra_config"),
-        f"{releases.MULTI_CONNECTOR}._connectors",
-        *members(MANAGER, "allocate_slots(request, ...)", "reset_prefix_cache()"),
+        *("max_num_scheduled_tokens", "num_lookahead_tokens"),
+        *members(
+            "vllm.config.kv_transfer:KVTransferConfig",
+            "is_kv_consumer",
+            "kv_role",
+            "kv_connector_extra_config",
+        ),
+        f"{MULTI_CONNECTOR}._connectors",
+        *members(MANAGER, "allocate_slots(request, ...)", "get_blocks(request_id)"),
         *members(POOL, "get_num_free_blocks()", "touch(blocks)", "free_blocks(ordered_blocks)"),
     )
 
@@ -90,13 +73,13 @@ class DeferredFrees:
         self.pending: deque[tuple[SchedulerOutput, list[Block]]] = deque()
         """The last batch that may use some blocks, and the blocks in the order in which to free them."""
 
-    def free_request(self, free: Callable[[Request], None], request: Request) -> None:
+    def free_request(self, free: Inner[None], request: Request) -> None:
         if self._flight.carries(request.request_id):
             groups = self._manager.get_blocks(request.request_id).blocks
             self._defer(block for group in groups for block in reversed(group))
         free(request)
 
-    def free_blocks(self, free: Callable[[Iterable[Block]], None], ordered_blocks: Iterable[Block]) -> None:
+    def free_blocks(self, free: Inner[None], ordered_blocks: Iterable[Block]) -> None:
         if ordered_blocks and self._flight.steps:
             ordered_blocks = list(ordered_blocks)
             self._defer(ordered_blocks)
@@ -128,7 +111,7 @@ class DeferredFrees:
             for blocks in deferred:
                 self._take(blocks)
 
-    def reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
+    def reset_prefix_cache(self, reset: Inner[bool]) -> bool:
         """Resets the prefix cache with the deferred blocks in the pool, which would otherwise refuse."""
         with self.in_the_pool():
             return reset()
@@ -173,9 +156,7 @@ class Shortage:
             and 0 < request.max_tokens - request.num_output_tokens <= request.num_output_placeholders
         ]
 
-    def allocate_slots(
-        self, allocate: Callable[[Request], KVCacheBlocks | None], request: Request
-    ) -> KVCacheBlocks | None:
+    def allocate_slots(self, allocate: Inner[KVCacheBlocks | None], request: Request) -> KVCacheBlocks | None:
         blocks = allocate(request)
         if blocks is None and request.status.name == "RUNNING" and self._frees.deferred():
             with self._frees.in_the_pool():
@@ -185,58 +166,13 @@ class Shortage:
         return blocks
 
 
-class _StepCounts(Protocol):
-    defer_block_free: bool
-    sched_step_seq: int
-    processed_step_seq: int
-
-    def _drain_deferred_frees(self) -> None: ...
-
-
-def _count_planned_step(
-    inner: Callable[[SchedulerOutput], Result], scheduler: _StepCounts, scheduler_output: SchedulerOutput
-) -> Result:
-    if scheduler.defer_block_free and scheduler_output.total_num_scheduled_tokens > 0:
-        scheduler.sched_step_seq += 1
-    return inner(scheduler_output)
-
-
-def _count_landed_step(
-    inner: Callable[[SchedulerOutput], Result], scheduler: _StepCounts, scheduler_output: SchedulerOutput
-) -> Result:
-    if scheduler.defer_block_free and scheduler_output.total_num_scheduled_tokens > 0:
-        scheduler.processed_step_seq += 1
-        scheduler._drain_deferred_frees()
-    return inner(scheduler_output)
-
-
-def _patch_ascend(module: ModuleType) -> None:
-    wrap(own_class(module, "ProfilingChunkScheduler"), "_update_after_schedule", _count_planned_step)
-
-
-def _patch_omni(module: ModuleType) -> None:
-    wrap(own_class(module, "OmniARScheduler"), "update_from_output", _count_landed_step)
-
-
-_ASCEND_SEAMS = (
-    "ProfilingChunkScheduler._update_after_schedule(scheduler_output)",
-    *members(SCHEDULER, "defer_block_free", "sched_step_seq"),
-)
-_OMNI_SEAMS = (
-    "OmniARScheduler.update_from_output(scheduler_output, ...)",
-    *members(SCHEDULER, "defer_block_free", "processed_step_seq", "_drain_deferred_frees()"),
-)
-
 PATCH = rule(
     name="worker.deferred-free",
     symptom="A decode server answers from wrong KV: a load landed in blocks that a step still wrote to",
     upstream=(Cure(releases.DEFERRED_FREE_FIX),),
     tested=VLLM.tested(">=0.18,<0.24"),
     not_needed={"this build defers such frees itself": releases.DEFERS_FREES},
-    needs=("worker.store-saves",),
     brings=("worker.preemption-storm",),
-    seams=(*DeferredFrees.SEAMS, f"{MANAGER}.free(request)", f"{MANAGER}.get_blocks(request_id)"),
-    hooks=(releases.CASCADE_HOOK,),
     side=Side.DECODE,
 )
 
@@ -245,11 +181,6 @@ PRODUCER_PATCH = rule(
     symptom="On a prefill server with a cache or a store, a load lands in blocks that a step still writes to",
     upstream=(releases.DEFERRED_FREE_FIX,),
     tested=VLLM.tested(">=0.18"),
-    seams=(*DeferredFrees.SEAMS, f"{MANAGER}.free(request)", f"{MANAGER}.get_blocks(request_id)"),
-    hooks=(
-        releases.expects(f"{SCHEDULER}.defer_block_free", where=releases.DEFERS_FREES),
-        releases.CASCADE_HOOK,
-    ),
     side=Side.PREFILL,
 )
 
@@ -261,10 +192,7 @@ WINDOW_PATCH = rule(
     not_needed={
         "this build moves a window only past finished steps": mentions(MANAGER, "num_in_flight_tokens")
     },
-    needs=("worker.store-saves",),
     brings=("worker.preemption-storm",),
-    seams=(*DeferredFrees.SEAMS, *releases.WINDOW_SEAMS),
-    hooks=(releases.CASCADE_HOOK,),
     side=Side.DECODE,
 )
 
@@ -281,47 +209,5 @@ STORM_PATCH = rule(
         "only worker.deferred-free defers frees here, and it brings this rule": releases.FREES_AT_ONCE,
         "this build preempts no request whose blocks are in flight": releases.SPARES_BLOCKS_IN_FLIGHT,
     },
-    needs=("worker.store-saves",),
-    seams=(*DeferredFrees.SEAMS, "Scheduler.defer_block_free", "Scheduler.deferred_frees"),
-    # A step can now write to the blocks of a request that it preempts, which a connector may be saving.
-    hooks=(preemption_order.HOOK, releases.CASCADE_HOOK),
     side=Side.DECODE,
-)
-
-ASCEND_PATCH = Patch(
-    name="worker.ascend-deferred-free",
-    symptom="With the profiling-chunk scheduler, a load lands in blocks that a step still writes to",
-    upstream=(releases.DEFERRED_FREE_FIX,),
-    engine=ASCEND,
-    offered=">=0.18",
-    tested=ASCEND.tested(">=0.26,<0.35"),
-    not_needed={
-        "this build has no profiling-chunk scheduler": ~defines(PROFILING_CHUNK_MODULE)
-        & ~release(ASCEND, ">=0.26,<0.29"),
-        "this build's scheduler counts its steps": mentions(
-            f"{PROFILING_CHUNK_MODULE}:ProfilingChunkScheduler", "sched_step_seq"
-        ),
-        "worker.deferred-free covers every scheduler of this vllm": releases.FREES_AT_ONCE,
-    },
-    needs=("worker.preemption-storm",),
-    hooks=(Hook(PROFILING_CHUNK_MODULE, _patch_ascend, _ASCEND_SEAMS),),
-    side=Side.DECODE,
-    active_if=activity.is_consumer,
-)
-
-OMNI_PATCH = Patch(
-    name="scheduler.omni-deferred-frees",
-    symptom="A vllm-omni stage with a KV consumer role loses blocks until it stalls",
-    upstream=(releases.DEFERRED_FREE_FIX,),
-    engine=OMNI,
-    offered=">=0.18",
-    tested=("0.26.0",),
-    not_needed={
-        "this vllm defers no frees": ~mentions(SCHEDULER, "defer_block_free") & ~releases.DEFERS_FREES,
-        "this build's scheduler drains its deferred frees": mentions(
-            f"{releases.OMNI_SCHEDULER}.update_from_output", "_drain_deferred_frees"
-        ),
-    },
-    hooks=(Hook(releases.OMNI_MODULE, _patch_omni, _OMNI_SEAMS),),
-    active_if=activity.is_consumer,
 )

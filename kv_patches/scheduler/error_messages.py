@@ -4,13 +4,10 @@ The scheduler gives the reason as the output's `stop_reason`. The API server rea
 and would answer "Internal server error".
 """
 
-import functools
 from collections import deque
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any, Protocol
 
-from kv_patches.runtime import Hook, defines, members, own_class, wrap
+from kv_patches.runtime import Inner, members
 from kv_patches.scheduler.request_errors import PREFIX
 
 _reasons: deque[tuple[str, str]] = deque(maxlen=1024)
@@ -22,7 +19,7 @@ class _EndedState(Protocol):
     queue: Any
 
 
-def _keep_reason(finish: Callable[[_EndedState], None], processor: object, req_state: _EndedState) -> None:
+def keep_reason(finish: Inner[None], processor: object, req_state: _EndedState) -> None:
     """Keeps a patch's reason from the request's last output, which is in its queue if it has one."""
     from vllm.outputs import RequestOutput
 
@@ -33,9 +30,7 @@ def _keep_reason(finish: Callable[[_EndedState], None], processor: object, req_s
     finish(req_state)
 
 
-def _give_reason(
-    check: Callable[[str | None, str], None], serving: object, finish_reason: str | None, request_id: str
-) -> None:
+def give_reason(check: Inner[None], serving: object, finish_reason: str | None, request_id: str) -> None:
     try:
         check(finish_reason, request_id)
     except Exception as error:
@@ -47,32 +42,5 @@ def _give_reason(
         raise
 
 
-@functools.cache
-def _patch_outputs(module: ModuleType) -> None:
-    wrap(own_class(module, "OutputProcessor"), "_finish_request", _keep_reason)
-
-
-def _serving(module_name: str, name: str) -> Hook:
-    """A build that has moved the method only loses the message, which is no reason to refuse it."""
-
-    @functools.cache
-    def apply(module: ModuleType) -> None:
-        wrap(own_class(module, name), "_raise_if_error", _give_reason)
-
-    seam = f"{name}._raise_if_error"
-    return Hook(module_name, apply, (f"{seam}(finish_reason, request_id)",), defines(f"{module_name}:{seam}"))
-
-
-HOOKS = (
-    Hook(
-        "vllm.v1.engine.output_processor",
-        _patch_outputs,
-        (
-            "OutputProcessor._finish_request(req_state)",
-            "RequestOutputCollector.output",
-            *members("RequestState", "external_req_id", "queue"),
-        ),
-    ),
-    _serving("vllm.entrypoints.openai.engine.serving", "OpenAIServing"),
-    _serving("vllm.entrypoints.generate.base.serving", "GenerateBaseServing"),
-)
+SEAMS = members("vllm.v1.engine.output_processor:RequestState", "external_req_id", "queue")
+SEAMS += ("vllm.v1.engine.output_processor:RequestOutputCollector.output",)

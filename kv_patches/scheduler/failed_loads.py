@@ -12,17 +12,19 @@ Rules:
    happens where the connector is not proved to bear a restart or a declined offer.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from weakref import WeakSet
 
+from kv_patches.engine import proved
+from kv_patches.engine.addresses import MANAGER, OUTPUT, POOL, REQUEST, STATUS, links
 from kv_patches.engine.protocols import Request, Scheduler, SchedulerOutput
-from kv_patches.runtime import VLLM, Intervention, Message, Side, logger, members, state_of
-from kv_patches.scheduler import error_messages, proved, releases
-from kv_patches.scheduler.attach import rule
+from kv_patches.runtime import VLLM, Inner, Intervention, Message, Side, logger, members, state_of
+from kv_patches.scheduler import releases
 from kv_patches.scheduler.flight import Flight
+from kv_patches.scheduler.general.stale_output import Cause, PromptLogprobs, StaleOutputs
 from kv_patches.scheduler.request_errors import RequestErrors
-from kv_patches.scheduler.stale_output import Cause, PromptLogprobs, StaleOutputs
+from kv_patches.scheduler.rules import rule
 from kv_patches.scheduler.waiting import Restarts, Unloading
 
 FAILED_LOADS = Intervention(
@@ -136,15 +138,14 @@ class FailedLoads:
         *Unloading.SEAMS,
         *Restarts.SEAMS,
         *releases.BLOCK_SIZE_SEAMS,
-        "Scheduler._handle_invalid_blocks(invalid_block_ids, ...)",
-        *members("Scheduler", "failed_recving_kv_req_ids", "recompute_kv_load_failures"),
-        *members(f"{releases.OUTPUT}:NewRequestData", "block_ids", "num_computed_tokens"),
-        *members(f"{releases.OUTPUT}:CachedRequestData", "new_block_ids", "num_computed_tokens"),
-        *members(releases.MANAGER, "get_block_ids(request_id)", "evict_blocks(block_ids)"),
-        *members(releases.STATUS, "RUNNING", "WAITING_FOR_REMOTE_KVS"),
+        *("failed_recving_kv_req_ids", "recompute_kv_load_failures"),
+        *members(f"{OUTPUT}:NewRequestData", "block_ids", "num_computed_tokens"),
+        *members(f"{OUTPUT}:CachedRequestData", "new_block_ids", "num_computed_tokens"),
+        *members(MANAGER, "get_block_ids(request_id)", "evict_blocks(block_ids)"),
+        *members(STATUS, "RUNNING", "WAITING_FOR_REMOTE_KVS"),
         "vllm.config.model:ModelConfig.runner_type",
-        f"{releases.POOL}.null_block",
-        f"{releases.REQUEST}.is_prefill_chunk",
+        f"{POOL}.null_block",
+        f"{REQUEST}.is_prefill_chunk",
     )
 
     def __init__(
@@ -170,9 +171,7 @@ class FailedLoads:
             )
             scheduler.recompute_kv_load_failures = True
 
-    def on_failed_requests(
-        self, handle: Callable[[set[str]], set[str]], failed_req_ids: set[str]
-    ) -> set[str]:
+    def on_failed_requests(self, handle: Inner[set[str]], failed_req_ids: set[str]) -> set[str]:
         """Notes the async loads that failed by request. The releases that have those handle them rightly."""
         for request_id in failed_req_ids:
             request = self._scheduler.requests.get(request_id)
@@ -180,9 +179,7 @@ class FailedLoads:
                 self._note(request)
         return handle(failed_req_ids)
 
-    def on_failed_blocks(
-        self, handle: Callable[[set[int]], set[str]], invalid_block_ids: set[int]
-    ) -> set[str]:
+    def on_failed_blocks(self, handle: Inner[set[str]], invalid_block_ids: set[int]) -> set[str]:
         """The requests whose output in this step is skipped. Under `fail`, the scheduler then ends them."""
         scheduler = self._scheduler
         pool = scheduler.kv_cache_manager.block_pool
@@ -260,17 +257,10 @@ class FailedLoads:
 PATCH = rule(
     name="worker.failed-loads",
     symptom="After a KV load fails, a client gets a wrong token, or the engine dies",
-    upstream=releases.links("issues", 49250, 34484, 45474, 50687),
+    upstream=links("issues", 49250, 34484, 45474, 50687),
     tested=VLLM.tested(">=0.18"),
     needs=("scheduler.negative-counter", "scheduler.runner-state", "scheduler.ascend-copies"),
     brings=("scheduler.prompt-logprobs",),
-    seams=FailedLoads.SEAMS,
-    hooks=(
-        *releases.COUNTER_HOOKS,
-        *releases.WAITING_HOOKS,
-        *releases.FAILED_LOAD_HOOKS,
-        *error_messages.HOOKS,
-    ),
     messages=(
         Message("ValueError: too many values to unpack (expected 1", within="invalid_blocks"),
         "A KV connector reported block-level load failures (invalid_block_ids) which is not supported",

@@ -10,26 +10,15 @@ server, and only if the full-attention groups have all of it.
 `hybrid_loads.py` has three more rules for earlier releases. One is also for models with a sliding window.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from types import ModuleType
+from itertools import chain
 from weakref import WeakSet
 
-from kv_patches.engine.protocols import Block, KVCacheBlocks, Request, Result, Scheduler
-from kv_patches.runtime import (
-    VLLM,
-    Cure,
-    Hook,
-    Intervention,
-    Patch,
-    activity,
-    members,
-    mentions,
-    own_class,
-    state_of,
-    wrap,
-)
-from kv_patches.scheduler import hybrid_loads, releases
+from kv_patches.engine.addresses import COORDINATOR, MANAGER, QUEUE, REQUEST, SCHEDULER, links
+from kv_patches.engine.protocols import Block, KVCacheBlocks, Request, Scheduler
+from kv_patches.runtime import VLLM, Cure, Inner, Intervention, Patch, activity, members, wrap
+from kv_patches.scheduler import releases
 from kv_patches.scheduler.hybrid_loads import NAME
 
 SHORTENED = Intervention("hits_shortened", "Prefix-cache hits that were cut to what every cache group has")
@@ -46,19 +35,10 @@ class HybridHits:
         self._windows = releases.window_groups(scheduler)
         self._needs_a_load: Request | None = None
         self._had_no_load: WeakSet[Request] = WeakSet()
-        self._for_this_pass = ExitStack()
-        wrap(self._manager.coordinator, "find_longest_cache_hit_per_group", self._look_up)
-        wrap(scheduler, "schedule", self._schedule)
+        self._until_allocation = ExitStack()
 
-    def _schedule(self, schedule: Callable[[], Result]) -> Result:
-        with self._for_this_pass:
-            return schedule()
-
-    def _look_up(
-        self,
-        look_up: Callable[[list[bytes], int], Hits | OneHit],
-        block_hashes: list[bytes],
-        max_cache_hit_length: int,
+    def look_up(
+        self, look_up: Inner[Hits | OneHit], block_hashes: list[bytes], max_cache_hit_length: int
     ) -> Hits | OneHit:
         blocks, lengths = look_up(block_hashes, max_cache_hit_length)
         if not isinstance(lengths, int):
@@ -72,7 +52,9 @@ class HybridHits:
         self._needs_a_load = None
         if not max(lengths):
             return blocks, lengths
-        requests = reversed(self._scheduler.requests.values())
+        # The scheduler looks up the head of a queue, so the search ends there however many requests wait.
+        queues = filter(None, (releases.load_queue(self._scheduler), self._scheduler.waiting))
+        requests = chain((queue.peek_request() for queue in queues), self._scheduler.requests.values())
         request = next(each for each in requests if each.block_hashes is block_hashes)
         if request.skip_reading_prefix_cache:
             return self._manager.empty_kv_cache_blocks.blocks, [0]
@@ -80,8 +62,8 @@ class HybridHits:
             return blocks, lengths
         if self._can_go_beyond(request, lengths):
             self._needs_a_load = request
-            self._for_this_pass.close()
-            self._for_this_pass.enter_context(wrap(self._manager, "allocate_slots", self._allocate))
+            self._until_allocation.close()
+            self._until_allocation.enter_context(wrap(self._manager, "allocate_slots", self._allocate))
             return blocks, lengths
         blocks, length, *_ = self._manager.coordinator.find_longest_cache_hit(
             block_hashes, max_cache_hit_length
@@ -103,63 +85,48 @@ class HybridHits:
         )
 
     def _allocate(
-        self, allocate: Callable[..., KVCacheBlocks | None], request: Request, *args: object, **kwargs: object
+        self, allocate: Inner[KVCacheBlocks | None], request: Request, *args: object, **kwargs: object
     ) -> KVCacheBlocks | None:
         """Refuses blocks if the hit counted on a load and none came. The next pass looks it up again."""
+        self._until_allocation.close()
         if request is self._needs_a_load and not kwargs.get("num_external_computed_tokens"):
             self._had_no_load.add(request)
             return None
         return allocate(request, *args, **kwargs)
 
 
-def build(init: Callable[..., None], scheduler: Scheduler, *args: object, **kwargs: object) -> None:
-    init(*args, **kwargs)
-    is_hybrid = hasattr(scheduler.kv_cache_manager.coordinator, "find_longest_cache_hit_per_group")
-    if scheduler.connector is not None and is_hybrid and vars(scheduler)["has_mamba_layers"]:
-        activity.mark(NAME)
-        state_of(scheduler, HybridHits)
+def if_needed(coordinator: object, scheduler: Scheduler) -> HybridHits | None:
+    if scheduler.connector is None or not releases.looks_up_each_group(scheduler):
+        return None
+    activity.mark(NAME)
+    return HybridHits(scheduler)
 
 
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "Scheduler"), "__init__", build)
-
-
-_TAKES_COMMON_HITS = mentions(releases.SCHEDULER, "get_computed_blocks") & ~mentions(
-    releases.SCHEDULER, "find_longest_cache_hit_per_group"
-)
-_SEAMS = (
+SEAMS = (
     *releases.WINDOW_SEAMS,
-    *members("Scheduler", "__init__(...)", "schedule(...)", "connector", "has_mamba_layers", "requests"),
-    *members(
-        "vllm.v1.core.kv_cache_coordinator:HybridKVCacheCoordinator",
-        "find_longest_cache_hit_per_group(block_hashes, max_cache_hit_length)",
-        "find_longest_cache_hit(block_hashes, max_cache_hit_length)",
-    ),
-    f"{releases.MANAGER}.allocate_slots(request, num_new_tokens, num_new_computed_tokens, "
+    *members(SCHEDULER, "connector", "has_mamba_layers", "requests", "waiting"),
+    f"{COORDINATOR}.find_longest_cache_hit(block_hashes, max_cache_hit_length)",
+    f"{MANAGER}.allocate_slots(request, num_new_tokens, num_new_computed_tokens, "
     "new_computed_blocks, num_lookahead_tokens, num_external_computed_tokens, ...)",
-    f"{releases.MANAGER}.empty_kv_cache_blocks",
-    *members(releases.REQUEST, "block_hashes", "kv_transfer_params", "skip_reading_prefix_cache"),
+    f"{MANAGER}.empty_kv_cache_blocks",
+    f"{QUEUE}.peek_request()",
+    *members(REQUEST, "block_hashes", "kv_transfer_params", "skip_reading_prefix_cache"),
 )
 
 PATCH = Patch(
     name=NAME,
     symptom="With prefix caching and any connector, a hybrid model gives wrong tokens",
-    upstream=(
-        *releases.links("issues", 46453, 50454, 43884),
-        *map(Cure, releases.links("pull", 48425, 44409, 48481)),
-    ),
+    upstream=(*links("issues", 46453, 50454, 43884), *map(Cure, links("pull", 48425, 44409, 48481))),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.27"),
     not_needed={
-        "this build takes a hit that every cache group has, unless a load brings the rest": _TAKES_COMMON_HITS
-        & ~hybrid_loads.LOADS_GROUP_BY_GROUP
-        & ~hybrid_loads.RUNS_PAST_BLOCK_ENDS
-        & ~releases.ZEROES_LOADED_BLOCKS
+        "this build takes a hit that every cache group has, unless a load brings the rest": (
+            releases.TAKES_COMMON_HITS
+            & ~releases.LOADS_GROUP_BY_GROUP
+            & ~releases.RUNS_PAST_BLOCK_ENDS
+            & ~releases.ZEROES_LOADED_BLOCKS
+        )
     },
-    hooks=(
-        Hook(releases.MODULE, _apply, _SEAMS, when=~_TAKES_COMMON_HITS),
-        *hybrid_loads.HOOKS,
-    ),
     active_if=activity.when_marked,
 )

@@ -13,17 +13,18 @@ Rules:
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
+from kv_patches.engine.addresses import MANAGER, STATUS, links
 from kv_patches.engine.protocols import KVCacheBlocks, Request, RequestQueue, Scheduler, SchedulerOutput
-from kv_patches.runtime import VLLM, Cure, Intervention, Side, members, state_of, wrap
-from kv_patches.scheduler import local_prefill, releases, waiting
-from kv_patches.scheduler.attach import enables, rule
+from kv_patches.runtime import VLLM, Cure, Inner, Intervention, Side, members, state_of, wrap
+from kv_patches.scheduler import releases, waiting
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.local_prefill import LocalPrefill
+from kv_patches.scheduler.rules import rule
 
 GIVEN_UP = Intervention("loads_given_up", "Loaded requests that gave up their blocks to end a deadlock")
 
@@ -39,7 +40,7 @@ class _LoadedFirst:
         self._queue = queue
         self._next = deque(request for request in queue if request in loaded)
 
-    def select(self, select: Callable[[], object]) -> object:
+    def select(self, select: Inner[object]) -> object:
         return self if self._next else select()
 
     def peek_request(self) -> Request:
@@ -55,12 +56,12 @@ class LoadOrder:
         *waiting.Unloading.SEAMS,
         *waiting.HOLDING_SEAMS,
         *releases.BLOCK_COUNT_SEAMS,
-        f"Scheduler.{releases.SELECT_QUEUE}() | Scheduler.kv_holding_waiting",
-        "Scheduler._update_waiting_for_remote_kv(request)",
-        *members("Scheduler", "failed_recving_kv_req_ids", "finished_recving_kv_req_ids"),
-        f"{releases.MANAGER}.allocate_slots(request, num_new_tokens, num_new_computed_tokens, "
+        f"{releases.SELECT_QUEUE}() | kv_holding_waiting",
+        "_update_waiting_for_remote_kv(request)",
+        *("failed_recving_kv_req_ids", "finished_recving_kv_req_ids"),
+        f"{MANAGER}.allocate_slots(request, num_new_tokens, num_new_computed_tokens, "
         "new_computed_blocks, num_lookahead_tokens, num_external_computed_tokens, delay_cache_blocks, ...)",
-        *members(releases.STATUS, _LOADING, "WAITING", "PREEMPTED"),
+        *members(STATUS, _LOADING, "WAITING", "PREEMPTED"),
     )
 
     def __init__(
@@ -121,7 +122,7 @@ class LoadOrder:
         }
 
     def _allocate(
-        self, allocate: Callable[..., KVCacheBlocks | None], request: Request, *args: Any, **kwargs: Any
+        self, allocate: Inner[KVCacheBlocks | None], request: Request, *args: Any, **kwargs: Any
     ) -> KVCacheBlocks | None:
         blocks = None
         if not (self._reserves and kwargs.get("delay_cache_blocks")):
@@ -179,13 +180,11 @@ PATCH = rule(
     name="worker.load-deadlock",
     symptom="A decode server stops for good, with nothing running and its pool full of finished loads",
     upstream=(
-        *releases.links("pull", 45406),
+        *links("pull", 45406),
         Cure("https://github.com/vllm-project/vllm/pull/57104"),
         Cure("https://github.com/vllm-project/vllm/pull/57841"),
     ),
     tested=VLLM.tested(">=0.18"),
-    needs=("scheduler.negative-counter", "scheduler.ascend-copies", *local_prefill.PATCH_NAMES),
-    seams=LoadOrder.SEAMS,
-    hooks=(*releases.WAITING_HOOKS, enables(RESERVING, seams=(), when=releases.COPIES_RESERVE_NOTHING)),
+    needs=("scheduler.negative-counter", "scheduler.ascend-copies", "worker.ascend-decode-only"),
     side=Side.DECODE,
 )

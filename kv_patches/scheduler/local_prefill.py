@@ -11,20 +11,17 @@ would start. The rule is applied there, whatever the route. The one exception is
 failed load has moved back.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, finalize
 
+from kv_patches.engine.addresses import MANAGER, STATUS
 from kv_patches.engine.protocols import KVCacheBlocks, Request, Scheduler
-from kv_patches.runtime import VLLM, Intervention, defines, members, release, state_of
-from kv_patches.scheduler import error_messages, releases
-from kv_patches.scheduler.attach import enables
+from kv_patches.runtime import Inner, Intervention, state_of
+from kv_patches.scheduler import releases
 from kv_patches.scheduler.request_errors import RequestErrors
 
 RULE = "refusing a local prefill"
 """Both patches that know of such a case turn it on."""
-PATCH_NAMES = ("worker.stand-in-media", "worker.ascend-decode-only")
-"""A patch that computes a request which stock would not compute needs them."""
 REFUSED_PREFILLS = Intervention(
     "refused_prefills", "Requests that failed because this server could neither load nor compute their prompt"
 )
@@ -65,9 +62,7 @@ class LocalPrefill:
         """For each request that has any, the position after the last."""
         self._scheduler = scheduler
         self._key = id(scheduler.vllm_config.kv_transfer_config)
-        # From 0.31, a request that is left alone is no longer held to the threshold.
-        is_firm = not hasattr(scheduler, "adaptive_long_prefill_threshold")
-        self._longest_chunk = is_firm * scheduler.vllm_config.scheduler_config.long_prefill_token_threshold
+        self._longest_chunk = releases.longest_chunk(scheduler)
 
     def has_work(self) -> bool:
         scheduler = self._scheduler
@@ -95,14 +90,13 @@ class LocalPrefill:
         return None
 
     def allocate_slots(
-        self, allocate: Callable[..., KVCacheBlocks | None], request: Request, *args: Any, **kwargs: Any
+        self, allocate: Inner[KVCacheBlocks | None], request: Request, *args: Any, **kwargs: Any
     ) -> KVCacheBlocks | None:
         """Refuses blocks to a request that cannot be computed. The scheduler takes that for a full pool."""
         if request.status.name != "RUNNING":
             given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
             found = given.get("num_new_computed_tokens", 0) + given.get("num_external_computed_tokens", 0)
-            # From 0.31, some models compute the end of a hit again.
-            start = request.num_computed_tokens or (found and (getattr(request, "replay_start", 0) or found))
+            start = request.num_computed_tokens or releases.start_after_hit(request, found)
             if not given.get("delay_cache_blocks") and self._refuses(request, start, given["num_new_tokens"]):
                 return None
         return allocate(request, *args, **kwargs)
@@ -121,18 +115,10 @@ class LocalPrefill:
         return why is not None
 
 
-_SEAMS = (
+SEAMS = (
     *RequestErrors.SEAMS,
-    f"{releases.MANAGER}.allocate_slots(request, {', '.join(_ARGUMENTS)}, ...)",
-    *members("Scheduler", "_handle_invalid_blocks(invalid_block_ids, ...)", "recompute_kv_load_failures"),
-    f"{releases.STATUS}.RUNNING",
+    f"{MANAGER}.allocate_slots(request, {', '.join(_ARGUMENTS)}, ...)",
+    "recompute_kv_load_failures",
+    f"{STATUS}.RUNNING",
     "vllm.config.scheduler:SchedulerConfig.long_prefill_token_threshold",
-)
-HOOKS = (
-    enables(RULE, seams=_SEAMS),
-    releases.expects(
-        f"{releases.REQUEST}.replay_start", where=defines(f"{releases.SCHEDULER}._mark_prefix_replay")
-    ),
-    releases.expects(f"{releases.SCHEDULER}.adaptive_long_prefill_threshold", where=release(VLLM, ">=0.31")),
-    *error_messages.HOOKS,
 )

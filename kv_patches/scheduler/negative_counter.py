@@ -8,18 +8,14 @@ or a load after a preemption, makes a difference negative, and Prometheus refuse
 Rule: no more tokens count as loaded than as cached, and neither count is below zero.
 """
 
-from collections.abc import Callable
-from types import ModuleType
+from kv_patches.engine.addresses import links
+from kv_patches.runtime import VLLM, Cure, Inner, Patch, activity, defines
 
-from kv_patches.runtime import VLLM, Cure, Hook, Patch, activity, defines, own_class, wrap
-from kv_patches.scheduler import releases
-
-_STATS = "vllm.v1.metrics.stats"
-_SEAM = "PromptTokenStats.update_from_output(num_cached_tokens, num_external_computed_tokens, prompt_len)"
+STATS = "vllm.v1.metrics.stats"
 
 
-def _count_prompt(
-    count: Callable[[int, int, int], None],
+def count_prompt(
+    count: Inner[None],
     stats: object,
     num_cached_tokens: int,
     num_external_computed_tokens: int,
@@ -31,24 +27,16 @@ def _count_prompt(
     count(cached, min(max(num_external_computed_tokens, 0), most_loaded), prompt_len)
 
 
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "PromptTokenStats"), "update_from_output", _count_prompt)
-
-
 PATCH = Patch(
     name="scheduler.negative-counter",
     symptom="The API server exits after a failed KV load, or after a load that follows a preemption",
-    upstream=(
-        *releases.links("issues", 36533, 37354),
-        Cure("https://github.com/vllm-project/vllm/pull/37460"),
-    ),
+    upstream=(*links("issues", 36533, 37354), Cure("https://github.com/vllm-project/vllm/pull/37460")),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.20"),
     not_needed={
-        "this build counts a prompt's tokens once, in the scheduler": defines(f"{_STATS}:PrefillStats")
+        "this build counts a prompt's tokens once, in the scheduler": defines(f"{STATS}:PrefillStats")
     },
-    hooks=(Hook(_STATS, _apply, (_SEAM,)),),
     messages=("ValueError: Counters can only be incremented by non-negative amounts.",),
     cause="After a failed load or a preemption, more prompt tokens counted as loaded than as cached",
     active_if=activity.is_consumer,

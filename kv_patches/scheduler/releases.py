@@ -1,13 +1,14 @@
 """What differs between releases, and between vLLM's scheduler and vllm-omni's, each under one name.
 
-Every name that is probed here is a seam, so a rename stops start-up: either one of several
-alternatives (`a | b`), or a hook from `expects`.
+Every name that is probed here is a seam, so a rename stops start-up. It is one of several alternatives
+(`a | b`), or is in a dict that gives the sign of the builds that must have it.
 """
 
 import functools
 import inspect
 from collections.abc import Collection, Iterable, Sequence
 
+from kv_patches.engine import addresses, children, targets
 from kv_patches.engine.protocols import (
     Block,
     CachedRequestData,
@@ -19,27 +20,32 @@ from kv_patches.engine.protocols import (
     Scheduler,
     SchedulerOutput,
 )
-from kv_patches.runtime import VLLM, Hook, Sign, connectors, defines, mentions, release
+from kv_patches.runtime import VLLM, Hook, Sign, defines, mentions, release
 
-MODULE = "vllm.v1.core.sched.scheduler"
-SCHEDULER = f"{MODULE}:Scheduler"
-REQUEST = "vllm.v1.request:Request"
-STATUS = "vllm.v1.request:RequestStatus"
-OUTPUT = "vllm.v1.core.sched.output"
-RUNNER_OUTPUT = "vllm.v1.outputs:ModelRunnerOutput"
-QUEUE = "vllm.v1.core.sched.request_queue:RequestQueue"
-MANAGER = "vllm.v1.core.kv_cache_manager:KVCacheManager"
-COORDINATOR = "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator"
-GROUP_MANAGER = "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager"
-POOL = "vllm.v1.core.block_pool:BlockPool"
-CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
-CONNECTOR = f"{CONNECTORS}.base:KVConnectorBase_V1"
-MULTI_CONNECTOR = f"{CONNECTORS}.multi_connector:MultiConnector"
-BALANCE_MODULE = "vllm_ascend.patch.platform.patch_balance_schedule"
-RECOMPUTE_MODULE = "vllm_ascend.core.recompute_scheduler"
-ASCEND_MOONCAKE_MODULES = tuple(
-    f"vllm_ascend.distributed.kv_transfer.kv_p2p.{name}_connector" for name in ("mooncake", "mooncake_hybrid")
+# Until the other areas have moved to engine/.
+MODULE, SCHEDULER, REQUEST, STATUS = (
+    addresses.SCHEDULER_MODULE,
+    addresses.SCHEDULER,
+    addresses.REQUEST,
+    addresses.STATUS,
 )
+OUTPUT, RUNNER_OUTPUT, QUEUE, MANAGER = (
+    addresses.OUTPUT,
+    addresses.RUNNER_OUTPUT,
+    addresses.QUEUE,
+    addresses.MANAGER,
+)
+COORDINATOR, GROUP_MANAGER, POOL = addresses.COORDINATOR, addresses.GROUP_MANAGER, addresses.POOL
+CONNECTORS, CONNECTOR, MULTI_CONNECTOR = addresses.CONNECTORS, addresses.CONNECTOR, addresses.MULTI_CONNECTOR
+links, CHILDREN_SEAMS, leaf_connectors = addresses.links, children.CHILDREN_SEAMS, children.leaf_connectors
+loader_of, is_instance, is_kind, HAS_V1_RUNNER = (
+    children.loader_of,
+    children.is_instance,
+    children.is_kind,
+    targets.HAS_V1_RUNNER,
+)
+# End.
+RECOMPUTE_MODULE = "vllm_ascend.core.recompute_scheduler"
 OMNI_MODULE = "vllm_omni.core.sched.omni_ar_scheduler"
 OMNI_SCHEDULER = f"{OMNI_MODULE}:OmniARScheduler"
 
@@ -47,10 +53,6 @@ OMNI_SCHEDULER = f"{OMNI_MODULE}:OmniARScheduler"
 def expects(seam: str, where: Sign) -> Hook:
     """Declares a seam that only some builds have. Start-up fails if `where` holds and it is missing."""
     return Hook(MODULE, lambda module: None, (seam,), when=where & ~defines(seam))
-
-
-def links(kind: str, *numbers: int) -> tuple[str, ...]:
-    return tuple(f"https://github.com/vllm-project/vllm/{kind}/{number}" for number in numbers)
 
 
 # Upstream's own fixes.
@@ -73,7 +75,24 @@ COPIES_RESERVE_NOTHING = defines(f"{SCHEDULER}._inflight_prefills") & (
 """vllm-ascend's copies of `schedule` can be older than vLLM's reservations for loads."""
 
 _HAS_OMNI = defines(OMNI_MODULE)
-HAS_V1_RUNNER = defines("vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_states")
+
+_ALLOCATE, _SPLIT = f"{COORDINATOR}.allocate_new_computed_blocks", f"{SCHEDULER}._mamba_block_aligned_split"
+LOADS_GROUP_BY_GROUP = defines(_ALLOCATE) & ~mentions(_ALLOCATE, "allocate_external_computed_blocks")
+RUNS_PAST_BLOCK_ENDS = defines(_SPLIT) & ~mentions(_SPLIT, "next_block_boundary")
+PER_GROUP = "find_longest_cache_hit_per_group"
+TAKES_COMMON_HITS = mentions(SCHEDULER, "get_computed_blocks") & ~mentions(SCHEDULER, PER_GROUP)
+STRIPS_COVERED_MEDIA = HAS_V1_RUNNER & mentions(
+    f"{OUTPUT}:NewRequestData.from_request", "strip_covered_mm_data"
+)
+KEEPS_LOGPROBS_IN_BATCH = defines("vllm.v1.worker.gpu_input_batch:InputBatch.in_progress_prompt_logprobs_cpu")
+SERVING_CLASSES = {
+    address: defines(f"{address}._raise_if_error")
+    for address in (
+        "vllm.entrypoints.openai.engine.serving:OpenAIServing",
+        "vllm.entrypoints.generate.base.serving:GenerateBaseServing",
+    )
+}
+"""A build that has moved that method only loses our error messages, which is no reason to refuse it."""
 
 # Output in flight.
 
@@ -82,13 +101,11 @@ COUNTER_SEAMS = (
     " | ".join(f"{REQUEST}.{name}" for name in _SKIP_COUNTERS),
     f"{REQUEST}.num_output_placeholders",
 )
-COUNTER_HOOKS = (
-    expects(f"{REQUEST}.num_in_flight_tokens", where=TRACKS_STALE_OUTPUT),
-    expects(
-        f"{REQUEST}.num_output_placeholder_steps",
-        where=defines(f"{SCHEDULER}._needs_no_more_steps") & release(VLLM, ">=0.35"),
-    ),
-)
+COUNTERS = {
+    f"{REQUEST}.num_in_flight_tokens": TRACKS_STALE_OUTPUT,
+    f"{REQUEST}.num_output_placeholder_steps": defines(f"{SCHEDULER}._needs_no_more_steps")
+    & release(VLLM, ">=0.35"),
+}
 
 
 def expect_no_output(request: Request) -> None:
@@ -105,12 +122,11 @@ def count_as_landed(request: Request, tokens: int) -> None:
             setattr(request, counter, count - tokens)
 
 
-PROMPT_LOGPROBS_HOOKS = (
-    expects(
-        f"{RUNNER_OUTPUT}.prompt_token_id_logprobs_dict",
-        where=defines("vllm.v1.engine:EngineCoreOutput.prompt_token_id_logprobs"),
-    ),
-)
+PROMPT_LOGPROBS = {
+    f"{RUNNER_OUTPUT}.prompt_token_id_logprobs_dict": defines(
+        "vllm.v1.engine:EngineCoreOutput.prompt_token_id_logprobs"
+    )
+}
 
 
 def prompt_logprobs_fields() -> list[str]:
@@ -124,7 +140,7 @@ def prompt_logprobs_fields() -> list[str]:
 
 BLOCK_SIZE_SEAMS = (f"{COORDINATOR}.single_type_managers", f"{GROUP_MANAGER}.block_size")
 BLOCK_COUNT_SEAMS = (
-    "Scheduler.max_model_len",
+    f"{SCHEDULER}.max_model_len",
     f"{MANAGER}.coordinator",
     f"{MANAGER}.empty_kv_cache_blocks",
     f"{POOL}.get_num_free_blocks()",
@@ -182,12 +198,15 @@ def window_groups(scheduler: Scheduler) -> dict[int, CacheGroupManager]:
     return {at: group for at, group in groups if group.get_num_skipped_tokens(scheduler.max_model_len)}
 
 
-CASCADE_HOOK = expects(f"{OUTPUT}:SchedulerOutput.num_common_prefix_blocks", where=release(VLLM, "<0.34"))
+CASCADE = {f"{OUTPUT}:SchedulerOutput.num_common_prefix_blocks": release(VLLM, "<0.34")}
 
 
 def has_common_prefix(batch: SchedulerOutput) -> bool:
     """Whether the batch has a common prefix for cascade attention, which is possible up to 0.33."""
     return any(getattr(batch, "num_common_prefix_blocks", ()))
+
+
+DEFERRING = {f"{SCHEDULER}.defer_block_free": DEFERS_FREES}
 
 
 def defers_frees(scheduler: Scheduler) -> bool:
@@ -204,12 +223,12 @@ def deferred_by_engine(scheduler: Scheduler) -> list[Sequence[Block]]:
 
 SELECT_QUEUE = "_select_waiting_queue_for_scheduling"
 WAITING_SEAMS = (
-    "Scheduler.waiting",
-    "Scheduler.skipped_waiting | Scheduler.kv_holding_waiting",
+    f"{SCHEDULER}.waiting",
+    f"{SCHEDULER}.skipped_waiting | {SCHEDULER}.kv_holding_waiting",
     f"{MANAGER}.free(request)",
 )
-WAITING_HOOKS = tuple(
-    expects(f"{SCHEDULER}.{name}", where=defines(f"{SCHEDULER}.{companion}"))
+WAITING = {
+    f"{SCHEDULER}.{name}": defines(f"{SCHEDULER}.{companion}")
     for name, companion in {
         "_free_request_blocks": "deferred_frees",
         "_inflight_prefills": "_inflight_prefill_reserved_blocks",
@@ -217,7 +236,7 @@ WAITING_HOOKS = tuple(
         "_unreserve_parked": "_parked_reservations",
         "_refresh_queued_workload": "queued_workload_tally",
     }.items()
-)
+}
 
 
 def load_queue(scheduler: Scheduler) -> RequestQueue:
@@ -255,31 +274,16 @@ def free_blocks_and_reservation(scheduler: Scheduler, request: Request) -> None:
 
 # Failed and aborted loads.
 
-RUNNER_HOOKS = (
-    expects(f"{SCHEDULER}.use_v2_model_runner", where=HAS_V1_RUNNER),
-    expects(f"{OUTPUT}:CachedRequestData.resumed_req_ids", where=HAS_V1_RUNNER),
+NAMES_FAILED_REQUESTS = defines("vllm.v1.outputs:KVConnectorOutput.failed_recving")
+"""From 0.30, a connector can name a failed async load by its request."""
+RUNNERS = dict.fromkeys(
+    (f"{SCHEDULER}.use_v2_model_runner", f"{OUTPUT}:CachedRequestData.resumed_req_ids"), HAS_V1_RUNNER
 )
-FAILED_LOAD_HOOKS = (
-    expects(
-        f"{SCHEDULER}._handle_failed_recving",
-        where=defines("vllm.v1.outputs:KVConnectorOutput.failed_recving"),
-    ),
-    *RUNNER_HOOKS,
-    expects(
-        f"{REQUEST}.num_cached_tokens", where=defines("vllm.v1.engine:EngineCoreOutput.num_cached_tokens")
-    ),
-)
-ABORTED_LOAD_HOOKS = (
-    expects(
-        f"{SCHEDULER}._aborted_kv_loads",
-        where=defines(f"{SCHEDULER}._admits_inflight_kv_load") & release(VLLM, ">=0.35"),
-    ),
-)
-
-
-def names_failed_requests(scheduler: Scheduler) -> bool:
-    """From 0.30, a connector can name a failed async load by its request."""
-    return hasattr(scheduler, "_handle_failed_recving")
+CACHED_TOKENS = {f"{REQUEST}.num_cached_tokens": defines("vllm.v1.engine:EngineCoreOutput.num_cached_tokens")}
+ABORTED_LOADS = {
+    f"{SCHEDULER}._aborted_kv_loads": defines(f"{SCHEDULER}._admits_inflight_kv_load")
+    & release(VLLM, ">=0.35")
+}
 
 
 def uses_v1_runner(scheduler: Scheduler) -> bool:
@@ -302,44 +306,38 @@ def end_aborted_load(scheduler: Scheduler, request_id: str) -> None:
     vars(scheduler).get("_aborted_kv_loads", set()).discard(request_id)
 
 
-# Connectors.
+# Prefills.
 
-CHILDREN_SEAMS = (f"{MULTI_CONNECTOR}._connectors", f"{MULTI_CONNECTOR}._requests_to_connector")
-
-
-def leaf_connectors(connector: object | None) -> list[object]:
-    """The connector, or the children of a `MultiConnector`."""
-    if connector is None:
-        return []
-    children = connectors.children_of(connector)
-    return [leaf for child in children for leaf in leaf_connectors(child)] if children else [connector]
+PREFILLS = {
+    f"{REQUEST}.replay_start": defines(f"{SCHEDULER}._mark_prefix_replay"),
+    f"{SCHEDULER}.adaptive_long_prefill_threshold": release(VLLM, ">=0.31"),
+}
 
 
-def loader_of(connector: object, request_id: str) -> object:
-    """The connector, or the child of a `MultiConnector` that loads the request."""
-    child = vars(connector).get("_requests_to_connector", {}).get(request_id)
-    return connector if child is None else loader_of(vars(connector)["_connectors"][child], request_id)
+def longest_chunk(scheduler: Scheduler) -> int:
+    """The limit on a prefill's chunk, or 0. From 0.31, a request that is left alone is not held to it."""
+    threshold: int = scheduler.vllm_config.scheduler_config.long_prefill_token_threshold
+    return 0 if hasattr(scheduler, "adaptive_long_prefill_threshold") else threshold
 
 
-def is_instance(connector: object, address: str) -> bool:
-    """`address` is "module:Name", so that a server with another connector does not import this one."""
-    return any(f"{cls.__module__}:{cls.__name__}" == address for cls in type(connector).__mro__)
+def start_after_hit(request: Request, hit: int) -> int:
+    """The first token to compute. From 0.31, some models compute the end of a hit again."""
+    return hit and (getattr(request, "replay_start", 0) or hit)
 
 
-def is_kind(connector: object, *prefixes: str) -> bool:
-    """Whether a class of `connector` has a name with such a prefix. Its module varies with its maker."""
-    return any(cls.__name__.startswith(prefixes) for cls in type(connector).__mro__)
+def looks_up_each_group(scheduler: Scheduler) -> bool:
+    return hasattr(scheduler.kv_cache_manager.coordinator, PER_GROUP) and vars(scheduler)["has_mamba_layers"]
 
 
 # vllm-omni. Its schedulers set their attributes after the adapter is built.
 
-NEXT_STAGE_HOOKS = (expects(f"{OMNI_SCHEDULER}._should_transfer_kv_for_request", where=_HAS_OMNI),)
-CHUNK_HOOKS = (expects(f"{OMNI_SCHEDULER}.chunk_transfer_adapter", where=_HAS_OMNI),)
-EXTRACTION_HOOKS = (
-    expects(f"{OMNI_SCHEDULER}.waiting_for_transfer_free", where=_HAS_OMNI),
-    expects(f"{OMNI_SCHEDULER}.transfer_triggered_requests", where=_HAS_OMNI),
-    expects("vllm_omni.outputs:OmniModelRunnerOutput.kv_extracted_req_ids", where=_HAS_OMNI),
-)
+NEXT_STAGE = {f"{OMNI_SCHEDULER}._should_transfer_kv_for_request": _HAS_OMNI}
+CHUNKS = {f"{OMNI_SCHEDULER}.chunk_transfer_adapter": _HAS_OMNI}
+EXTRACTIONS = {
+    f"{OMNI_SCHEDULER}.waiting_for_transfer_free": _HAS_OMNI,
+    f"{OMNI_SCHEDULER}.transfer_triggered_requests": _HAS_OMNI,
+    "vllm_omni.outputs:OmniModelRunnerOutput.kv_extracted_req_ids": _HAS_OMNI,
+}
 
 
 def is_omni_stage(scheduler: Scheduler) -> bool:

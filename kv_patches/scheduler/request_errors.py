@@ -4,17 +4,17 @@ To the scheduler and the connector this is an abort between two steps. The clien
 "error", as for a failed load, with the reason as its `stop_reason`.
 """
 
+from kv_patches.engine.addresses import STATUS
 from kv_patches.engine.protocols import OutputsByClient, Request, Scheduler
 from kv_patches.runtime import logger, members
-from kv_patches.scheduler import releases
 
 PREFIX = "kv-patches: "
 
 
 class RequestErrors:
     SEAMS = (
-        "Scheduler.finish_requests(request_ids, finished_status)",
-        f"{releases.STATUS}.FINISHED_ERROR",
+        "finish_requests(request_ids, finished_status)",
+        f"{STATUS}.FINISHED_ERROR",
         *members("vllm.v1.engine:EngineCoreOutput", "finish_reason", "stop_reason"),
     )
 

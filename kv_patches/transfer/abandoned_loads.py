@@ -15,6 +15,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
+from kv_patches.engine import proved
 from kv_patches.engine.protocols import Block, Request, Scheduler
 from kv_patches.engine.targets import SCHEDULER
 from kv_patches.ranks.rank_count import Aggregator, loads_without_request
@@ -32,7 +33,7 @@ from kv_patches.runtime import (
     wrap,
 )
 from kv_patches.runtime.signs import ALWAYS
-from kv_patches.scheduler import proved, releases
+from kv_patches.scheduler import releases
 from kv_patches.scheduler.held_transfers import blocks_left_behind
 from kv_patches.transfer import targets
 from kv_patches.transfer.load_failures import BY_REQUEST

@@ -12,17 +12,18 @@ import ast
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kv_patches.engine import traits
 from kv_patches.engine.added_fields import ALLOCATED_BLOCKS
 from kv_patches.engine.addresses import MANAGER, POOL
 from kv_patches.engine.children import CHILDREN_SEAMS
 from kv_patches.engine.protocols import Block, BlockPool, Scheduler, SchedulerOutput
 from kv_patches.engine.targets import SCHEDULER
-from kv_patches.ranks import preemption_order
+from kv_patches.ranks.adapter import preemption_order_rows
+from kv_patches.ranks.releases import TAKES_METADATA
 from kv_patches.ranks.save_holds import SaveHolds
 from kv_patches.runtime import Inner, Intervention, Patch, Row, Sign, Target, logger, state_of
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.signs import ALWAYS
-from kv_patches.scheduler import sessions
 from kv_patches.transfer import targets
 
 WAITS = Intervention("save_waits", "Steps that waited for a save to a cache, which was reading their blocks")
@@ -120,7 +121,7 @@ def allocation_rows(
 def sessions_row(connector: Target, *patches: Patch | str, when: Sign = ALWAYS) -> Row:
     """Lets `scheduler.queued-session` act, as `connector` will not save from blocks that were given up."""
     return SCHEDULER.imported(
-        lambda _: sessions.FORGETTING_CONNECTORS.add(connector.address), *patches, when=connector.when & when
+        lambda _: traits.FORGETTING_CONNECTORS.add(connector.address), *patches, when=connector.when & when
     )
 
 
@@ -138,7 +139,7 @@ def worker_rows(
         if holds := holds_of(leaf):
             before_writes(holds, metadata=(*args, *kwargs.values())[0])
 
-    early, order = preemption_order.TAKES_METADATA, preemption_order.HOOK
+    early = TAKES_METADATA
     return (
         connector.each(
             "handle_preemptions(kv_connector_metadata)", hold, *patches, uses=uses, when=when & early
@@ -146,5 +147,5 @@ def worker_rows(
         connector.each(
             "bind_connector_metadata(connector_metadata)", hold, *patches, uses=uses, when=when & ~early
         ),
-        Target(order.module, order.when).imported(order.apply, *patches, uses=order.seams),
+        *preemption_order_rows(*patches),
     )

@@ -26,7 +26,7 @@ from kv_patches.runtime import (
     wrap,
 )
 from kv_patches.runtime.signs import ALWAYS
-from kv_patches.scheduler import local_prefill, releases
+from kv_patches.scheduler import releases
 from kv_patches.scheduler.releases import expects
 from kv_patches.transfer import load_failures
 from kv_patches.transfer.handoff import (
@@ -55,7 +55,7 @@ from kv_patches.transfer.handoff.fingerprint import Prompt
 from kv_patches.transfer.handoff.prompts import HandedRequest
 from kv_patches.transfer.handoff.samples import SharedLoad, Sharing
 
-NEEDS = ("worker.block-ownership", *load_failures.NEEDS, *local_prefill.PATCH_NAMES)
+NEEDS = ("worker.block-ownership", *load_failures.NEEDS, "worker.stand-in-media", "worker.ascend-decode-only")
 """Some workers report a release as a load, and the stock scheduler dies at a report that it does not await.
 A copy that cannot be made is a failed load. A request that is refused may be one that cannot be computed."""
 UNUSABLE = Intervention(

@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from kv_patches.engine.protocols import Scheduler
 from kv_patches.runtime import VLLM, Hook, Patch, Side, activity, members, own_class, state_of, wrap
-from kv_patches.scheduler import local_prefill, releases
+from kv_patches.scheduler import releases
 from kv_patches.scheduler.local_prefill import LocalPrefill
 from kv_patches.transfer.handoff import fingerprint, prompts
 from kv_patches.transfer.handoff.check import LOAD
@@ -177,7 +177,7 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
-    hooks=(Hook(releases.MODULE, _apply, _SEAMS), *prompts.HOOKS, *local_prefill.HOOKS),
+    hooks=(Hook(releases.MODULE, _apply, _SEAMS), *prompts.HOOKS),
     side=Side.DECODE,
     active_if=activity.is_consumer,
 )

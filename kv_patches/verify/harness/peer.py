@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.request import RequestStatus
 
-from kv_patches.scheduler import producer_preemption, proved
+from kv_patches.engine import proved
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.server import answers
 
@@ -21,7 +21,7 @@ Tables = Sequence[Sequence[int]]
 NAMES_FAILED_REQUESTS = hasattr(base, "KVConnectorTransferResults")
 _NOT_LOADED = -1
 
-producer_preemption.PROVED.add(__name__)
+proved.PREEMPTED_ON_A_PRODUCER.add(f"{__name__}:")
 proved.DECLINED.add(f"{__name__}:")
 proved.ONLY_HAND_OFF.add(f"{__name__}:")
 

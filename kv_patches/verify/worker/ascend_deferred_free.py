@@ -1,7 +1,7 @@
 import importlib.util
 
 from kv_patches.runtime.build import Build
-from kv_patches.scheduler.deferred_frees import PROFILING_CHUNK_MODULE as MODULE
+from kv_patches.scheduler.ascend.releases import PROFILING_CHUNK_MODULE as MODULE
 from kv_patches.scheduler.releases import FREES_AT_ONCE
 from kv_patches.verify import NotApplicable
 from kv_patches.verify.harness.engine import Setup

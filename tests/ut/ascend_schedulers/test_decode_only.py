@@ -12,7 +12,8 @@ pytest.importorskip("vllm_ascend")
 
 from vllm.v1.serial_utils import run_method
 
-from kv_patches.scheduler import decode_only, local_prefill
+from kv_patches.scheduler import local_prefill
+from kv_patches.scheduler.ascend import decode_only
 from kv_patches.scheduler.load_deadlock import GIVEN_UP
 from kv_patches.verify.harness import engine, peer, schedulers
 from kv_patches.verify.harness.decode_only import prepare_weights, without_prefill_weights
@@ -104,7 +105,7 @@ def test_the_engine_core_learns_the_limit_from_its_workers():
         in_core.model_config = SimpleNamespace(use_mla=True)
         assert prepare_weights(in_worker, sparse).q_proj.weight is None
         core = SimpleNamespace(model_executor=SimpleNamespace(collective_rpc=collective_rpc))
-        decode_only._ask_workers(lambda config: None, core, in_core)
+        decode_only.ask_workers(lambda config: None, core, in_core)
         return local_prefill.LIMITS.get(id(in_core.kv_transfer_config))
 
     assert learnt(sparse=False) == (3, False)

@@ -11,8 +11,10 @@ pytest.importorskip("vllm_ascend")
 
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+from kv_patches.engine.traits import KEEP_NO_CONFIG
 from kv_patches.runtime import wrap
-from kv_patches.scheduler import attach, producer_preemption, releases
+from kv_patches.scheduler.ascend import producer_preemption
+from kv_patches.scheduler.rules import ENABLED
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup, make_scheduler
 from kv_patches.verify.harness.jobs import job
@@ -110,7 +112,9 @@ def starved(seed, variant):
 
 @pytest.mark.patch("scheduler.ascend-copies", "scheduler.kv-delivery")
 @pytest.mark.parametrize("scheduler", ["default", "profiling-chunk"][: 2 - stock_limits.before("0.23")])
-@pytest.mark.parametrize("module", releases.ASCEND_MOONCAKE_MODULES[: 2 - stock_limits.before("0.23")])
+@pytest.mark.parametrize(
+    "module", [each.partition(":")[0] for each in KEEP_NO_CONFIG][: 2 - stock_limits.before("0.23")]
+)
 def test_a_proved_connector_hands_off_whole_prompts_under_preemption(module, scheduler):
     variant = variants()[f"vllm-ascend {scheduler}"]
     assert sum(serve_with(module, *starved(seed, variant)).preemptions > 0 for seed in range(20)) >= 5
@@ -138,7 +142,7 @@ def test_preemption_stays_off_beside_any_connector_that_is_not_proved(log):
 @producer_patch
 def test_preemption_stays_off_without_the_rule_of_kv_delivery():
     assert preempts({})
-    attach.ENABLED.discard("scheduler.kv-delivery")
+    ENABLED.discard("scheduler.kv-delivery")
     assert not preempts({})
 
 

@@ -11,8 +11,9 @@ from unittest import mock
 
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+from kv_patches.engine import proved
 from kv_patches.runtime import wrap
-from kv_patches.scheduler import proved, releases
+from kv_patches.scheduler import releases
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import peer, schedulers
 from kv_patches.verify.harness.engine import Setup

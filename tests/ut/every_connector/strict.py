@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import replace
 
-from kv_patches.scheduler import proved
+from kv_patches.engine import proved
 from kv_patches.verify.harness import peer, schedulers
 from kv_patches.verify.harness.simulation import Simulation
 from tests.ut.every_connector.call_order import CallOrder

@@ -6,8 +6,8 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
+from kv_patches.engine import proved
 from kv_patches.runtime import wrap
-from kv_patches.scheduler import proved
 from kv_patches.scheduler.waiting import MOST_LOADS
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.engine import HAS_V1_RUNNER, Setup, make_scheduler

@@ -18,9 +18,10 @@ from kv_patches.catalogue import CATALOGUE
 from kv_patches.runtime import state_of, wrap
 from kv_patches.runtime.assessment import State, assess_all
 from kv_patches.runtime.build import Build
-from kv_patches.scheduler import attach, releases
+from kv_patches.scheduler import releases
 from kv_patches.scheduler.adapter import Adapter
 from kv_patches.scheduler.block_ownership import PATIENCE_SECONDS
+from kv_patches.scheduler.rules import ENABLED
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.driver import Driver
 from kv_patches.verify.harness.engine import Setup, free_blocks
@@ -117,7 +118,7 @@ def test_a_server_with_no_connector_runs_no_rule_for_transfers():
 
 
 def test_the_adapter_knows_every_rule_that_is_enabled():
-    assert state_of(Engine().scheduler, Adapter).rules.keys() >= attach.ENABLED
+    assert state_of(Engine().scheduler, Adapter).rules.keys() >= ENABLED
 
 
 def test_an_argument_that_a_vendor_adds_reaches_every_wrapped_method(monkeypatch):
@@ -188,7 +189,7 @@ def test_a_request_does_not_get_the_prompt_logprobs_of_the_last_one_with_its_id(
 
 
 def test_a_rule_that_is_left_out_does_not_come_along_with_another(monkeypatch):
-    monkeypatch.setattr("kv_patches.scheduler.adapter.ENABLED", attach.ENABLED & {"scheduler.reused-id"})
+    monkeypatch.setattr("kv_patches.scheduler.adapter.ENABLED", ENABLED & {"scheduler.reused-id"})
     engine = Engine(async_scheduling=True)
     of_rank_count = "_update_from_kv_xfer_finished"
     assert engine.wrapped().keys() == {"schedule", "update_from_output", "add_request", of_rank_count}

@@ -2,7 +2,7 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
-from kv_patches.scheduler.stale_output import DROPPED, KEPT
+from kv_patches.scheduler.general.stale_output import DROPPED, KEPT
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import job

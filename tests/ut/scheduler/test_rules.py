@@ -10,8 +10,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 
+from kv_patches.engine import proved
 from kv_patches.runtime import wrap
-from kv_patches.scheduler import proved
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.driver import Driver

@@ -9,15 +9,19 @@ The runner sees both in the steps themselves, so they hold whether a patch or th
 The V2 runner derives its noise from the seed and the position, and needs neither.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from kv_patches.engine.protocols import NewRequestData, Result, SchedulerOutput
-from kv_patches.runtime import Hook, activity, members, own_class, state_of, wrap
-from kv_patches.scheduler import releases
+from kv_patches.runtime import Inner, activity, members, state_of
 
 _BATCH_MODULE = "vllm.v1.worker.gpu_input_batch"
+_COUNTS = ("num_tokens", "num_prompt_tokens", "num_computed_tokens")
+SEAMS = (
+    *("input_batch", "requests", "vllm_config"),
+    *members(f"{_BATCH_MODULE}:InputBatch", "generators", "req_ids"),
+    *members(f"{_BATCH_MODULE}:CachedRequestState", "generator", "output_token_ids", *_COUNTS),
+)
 
 
 class _SeededDraws(Protocol):
@@ -48,15 +52,13 @@ def _states_by_position(request: _SampledRequest) -> dict[int, object]:
     return {}
 
 
-class _DroppedSamples:
+class DroppedSamples:
     def __init__(self, runner: _SamplingRunner) -> None:
         self._runner, config = runner, runner.vllm_config
         self._stages = config.parallel_config.pipeline_parallel_size
         self._has_drafts = config.speculative_config is not None
 
-    def update_states(
-        self, update: Callable[[SchedulerOutput], Result], scheduler_output: SchedulerOutput
-    ) -> Result:
+    def update_states(self, update: Inner[Result], scheduler_output: SchedulerOutput) -> Result:
         runner, cached = self._runner, scheduler_output.scheduled_cached_reqs
         for request_id in cached.resumed_req_ids:
             if not cached.num_output_tokens[cached.req_ids.index(request_id)]:
@@ -96,35 +98,10 @@ class _DroppedSamples:
             del states[next(iter(states))]
 
 
-def _build(init: Callable[[], None], runner: _SamplingRunner) -> None:
-    init()
+def if_needed(runner: _SamplingRunner) -> DroppedSamples | None:
     config = runner.vllm_config
     overlaps = config.scheduler_config.async_scheduling or config.parallel_config.pipeline_parallel_size > 1
-    if overlaps or config.kv_transfer_config is not None:
-        activity.mark("scheduler.runner-state")
-        # On the instance, since vllm-omni's runner overrides the method without calling vLLM's.
-        wrap(runner, "_update_states", _DroppedSamples(runner).update_states)
-
-
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "GPUModelRunner"), "__init__", _build)
-
-
-HOOK = Hook(
-    "vllm.v1.worker.gpu_model_runner",
-    _apply,
-    (
-        *members("GPUModelRunner", "__init__(...)", "_update_states(scheduler_output)"),
-        *members("GPUModelRunner", "input_batch", "requests", "vllm_config"),
-        *members(f"{_BATCH_MODULE}:InputBatch", "generators", "req_ids"),
-        *members(
-            f"{_BATCH_MODULE}:CachedRequestState",
-            "generator",
-            "num_tokens",
-            "num_prompt_tokens",
-            "num_computed_tokens",
-            "output_token_ids",
-        ),
-    ),
-    when=releases.HAS_V1_RUNNER,
-)
+    if not overlaps and config.kv_transfer_config is None:
+        return None
+    activity.mark("scheduler.runner-state")
+    return DroppedSamples(runner)

@@ -1,27 +1,21 @@
 """Rules for streaming-input sessions. Each class opens with its fault."""
 
-from collections.abc import Callable
 from weakref import WeakSet
 
+from kv_patches.engine import traits
+from kv_patches.engine.addresses import BLOCK, MANAGER, REQUEST, RUNNER_OUTPUT, SCHEDULER, STATUS
 from kv_patches.engine.protocols import ModelRunnerOutput, Request, Scheduler
-from kv_patches.runtime import VLLM, Intervention, logger, members, mentions
-from kv_patches.scheduler import recurrent_index, releases, stale_output, waiting
-from kv_patches.scheduler.attach import rule
+from kv_patches.runtime import VLLM, Inner, Intervention, logger, members, mentions
+from kv_patches.scheduler import releases, waiting
 from kv_patches.scheduler.flight import Flight
-from kv_patches.scheduler.releases import REQUEST, SCHEDULER
+from kv_patches.scheduler.general import stale_output
+from kv_patches.scheduler.rules import rule
 
 UNLOADED = Intervention(
     "sessions_unloaded", "Queued sessions that gave up their blocks so that something could run"
 )
 
-FORGETTING_CONNECTORS: set[str] = set()
-"""As "module:Name", those that a patch makes start from a request's real blocks at each admission."""
-
-_SEAMS = (
-    *waiting.Unloading.SEAMS,
-    "Scheduler._update_request_as_session(session, ...)",
-    *members(REQUEST, "num_computed_tokens", "resumable"),
-)
+_SEAMS = (*waiting.Unloading.SEAMS, *members(REQUEST, "num_computed_tokens", "resumable"))
 
 
 class TurnEnds:
@@ -35,6 +29,16 @@ class TurnEnds:
     cache cannot go back to the end of the turn, the next turn computes its context again.
     """
 
+    SEAMS = (
+        *stale_output.DROPPING_SEAMS,
+        *_SEAMS,
+        *releases.WINDOW_SEAMS,
+        *members(RUNNER_OUTPUT, "req_ids", "sampled_token_ids"),
+        f"{MANAGER}.get_blocks(request_id)",
+        f"{BLOCK}.is_null",
+        "vllm.config.model:ModelConfig.is_hybrid",
+    )
+
     def __init__(
         self, scheduler: Scheduler, stale: stale_output.StaleOutputs, unloading: waiting.Unloading
     ) -> None:
@@ -43,7 +47,7 @@ class TurnEnds:
         """The output that the scheduler is taking in."""
         self._past_their_turn: WeakSet[Request] = WeakSet()
 
-    def handle_stop(self, handle: Callable[[Request], bool], request: Request) -> bool:
+    def handle_stop(self, handle: Inner[bool], request: Request) -> bool:
         if request.resumable and request.num_output_tokens:
             if self._cache_is_past_the_turn(request):
                 self._past_their_turn.add(request)
@@ -82,8 +86,10 @@ class QueuedSessions:
 
     Rule: when a pass leaves nothing running, and no step, transfer or pause is left whose end could change
     that, the youngest queued session gives up its blocks. It computes its context again in its turn. No
-    release does that to a connector, so it is only for those in `proved.py`.
+    release does that to a connector, so it is only for those in `engine/proved.py`.
     """
+
+    SEAMS = (*_SEAMS, *waiting.HOLDING_SEAMS, "pause_state", f"{STATUS}.WAITING")
 
     def __init__(self, scheduler: Scheduler, flight: Flight, unloading: waiting.Unloading) -> None:
         self._scheduler, self._flight, self._unloading = scheduler, flight, unloading
@@ -104,21 +110,13 @@ class QueuedSessions:
                 return
 
 
-def _remembers_blocks(connector: object | None) -> bool:
-    return any(
-        releases.is_kind(leaf, "LMCacheMP", "Offloading")
-        and not any(releases.is_instance(leaf, address) for address in FORGETTING_CONNECTORS)
-        for leaf in releases.leaf_connectors(connector)
-    )
-
-
 def _can_compute_again(scheduler: Scheduler) -> bool:
     """Whether a session's context can be computed again. A stage that is fed in chunks has lost it."""
-    return not (releases.is_fed_in_chunks(scheduler) or _remembers_blocks(scheduler.connector))
+    return not (releases.is_fed_in_chunks(scheduler) or traits.remembers_blocks(scheduler.connector))
 
 
 def can_unload(connector: object | None) -> bool:
-    if _remembers_blocks(connector):
+    if traits.remembers_blocks(connector):
         logger.warning(
             "kv-patches: scheduler.queued-session stands aside: this connector would go on saving a "
             "session from the blocks that it gave up"
@@ -140,17 +138,6 @@ STREAMING_INPUT_PATCH = rule(
     },
     needs=("scheduler.runner-state",),
     brings=stale_output.DROPPING_RULES,
-    seams=(
-        *stale_output.DROPPING_SEAMS,
-        *_SEAMS,
-        *releases.WINDOW_SEAMS,
-        *members(releases.RUNNER_OUTPUT, "req_ids", "sampled_token_ids"),
-        f"{releases.MANAGER}.get_blocks(request_id)",
-        "vllm.v1.core.kv_cache_utils:KVCacheBlock.is_null",
-        "Scheduler._handle_stopped_request(request)",
-        "vllm.config.model:ModelConfig.is_hybrid",
-    ),
-    hooks=(*releases.WAITING_HOOKS, *releases.CHUNK_HOOKS, *releases.COUNTER_HOOKS),
 )
 
 QUEUED_SESSION_PATCH = rule(
@@ -158,6 +145,4 @@ QUEUED_SESSION_PATCH = rule(
     symptom="A server with streaming-input sessions stops for good, with nothing running",
     upstream=("https://github.com/vllm-project/vllm/pull/28973",),
     tested=VLLM.tested(">=0.18"),
-    seams=(*_SEAMS, *waiting.HOLDING_SEAMS, "Scheduler.pause_state", f"{releases.STATUS}.WAITING"),
-    hooks=(*releases.WAITING_HOOKS, *releases.CHUNK_HOOKS, recurrent_index.HOOK),
 )

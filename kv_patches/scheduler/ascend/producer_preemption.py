@@ -7,33 +7,28 @@ Rule: preemption is on again where `scheduler.kv-delivery` makes it safe: with t
 only connectors that the simulation has run under preemption. Any other server keeps the vendor's measure.
 """
 
-from collections.abc import Callable
-from types import ModuleType
 from typing import Protocol
 
+from kv_patches.engine import proved
+from kv_patches.engine.children import leaf_connectors
 from kv_patches.engine.protocols import Scheduler
-from kv_patches.runtime import ASCEND, Hook, Patch, Side, activity, logger, mentions, own_class, wrap
-from kv_patches.scheduler import releases
-from kv_patches.scheduler.attach import ENABLED
+from kv_patches.runtime import ASCEND, Patch, Side, activity, logger, mentions
+from kv_patches.scheduler.ascend import releases as ascend
+from kv_patches.scheduler.rules import ENABLED
 
 NAME = "scheduler.ascend-producer-preemption"
 _DELIVERY = "scheduler.kv-delivery"
-
-_STORE = "vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.ascend_store_connector"
-PROVED = {*releases.ASCEND_MOONCAKE_MODULES, _STORE}
-"""By module, so a connector that derives from one of them is not among them."""
 
 
 class _Producer(Scheduler, Protocol):
     _disable_preemption: bool
 
 
-def _allow_preemption(init: Callable[[], None], scheduler: _Producer) -> None:
-    init()
+def allow_preemption(scheduler: _Producer) -> None:
     if not scheduler._disable_preemption or _DELIVERY not in ENABLED:
         return
-    kinds = map(type, releases.leaf_connectors(scheduler.connector))
-    if unproved := [kind.__name__ for kind in kinds if kind.__module__ not in PROVED]:
+    leaves, safe = leaf_connectors(scheduler.connector), proved.PREEMPTED_ON_A_PRODUCER
+    if unproved := [type(leaf).__name__ for leaf in leaves if not proved.is_among(leaf, safe)]:
         logger.warning(
             "kv-patches: preemption stays off, since it is not proved safe with %s. Keep max_num_seqs low "
             "enough for that many whole prompts to fit the KV cache, or this server can stop for good.",
@@ -43,10 +38,6 @@ def _allow_preemption(init: Callable[[], None], scheduler: _Producer) -> None:
     scheduler._disable_preemption = False
     activity.mark(NAME)
     logger.info("kv-patches: preemption is on again, since %s keeps hand-offs whole", _DELIVERY)
-
-
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "BalanceScheduler"), "__init__", _allow_preemption)
 
 
 PATCH = Patch(
@@ -60,20 +51,9 @@ PATCH = Patch(
     offered=">=0.18",
     tested=("0.23.0.post1",),
     not_needed={
-        "this build's prefill servers preempt": ~mentions(releases.BALANCE_MODULE, "_disable_preemption")
+        "this build's prefill servers preempt": ~mentions(ascend.BALANCE_MODULE, "_disable_preemption")
     },
-    needs=(_DELIVERY, "scheduler.stale-output", "worker.load-deadlock", "worker.ascend-store-steps"),
-    hooks=(
-        Hook(
-            releases.BALANCE_MODULE,
-            _apply,
-            (
-                "BalanceScheduler.__init__(...)",
-                "BalanceScheduler._disable_preemption",
-                *releases.CHILDREN_SEAMS,
-            ),
-        ),
-    ),
+    needs=(_DELIVERY, "scheduler.stale-output", "worker.load-deadlock"),
     side=Side.PREFILL,
     active_if=activity.when_marked,
 )

@@ -7,23 +7,23 @@ step. Its newest blocks stay in the cache with nothing in them, and the next loo
 Rule: a preempted request leaves in the cache only what some step computes.
 """
 
+from kv_patches.engine.addresses import MANAGER, REQUEST
 from kv_patches.engine.protocols import Request, Scheduler
 from kv_patches.runtime import VLLM, Intervention
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.attach import rule
+from kv_patches.scheduler.rules import rule
 
 EVICTED = Intervention(
     "unwritten_blocks_evicted", "Preemptions that would have left unwritten blocks in the cache"
 )
 
-_SEAMS = (
+SEAMS = (
     *releases.BLOCK_SIZE_SEAMS,
-    "Scheduler._preempt_request(request, ...)",
-    "Scheduler.policy",
+    "policy",
     "vllm.v1.core.sched.request_queue:SchedulingPolicy.PRIORITY",
-    f"{releases.MANAGER}.get_blocks(request_id)",
-    f"{releases.MANAGER}.evict_blocks(block_ids)",
-    f"{releases.REQUEST}.resumable",
+    f"{MANAGER}.get_blocks(request_id)",
+    f"{MANAGER}.evict_blocks(block_ids)",
+    f"{REQUEST}.resumable",
 )
 
 
@@ -49,5 +49,4 @@ PATCH = rule(
     symptom="With priority scheduling and prefix caching, a request gets wrong tokens after a preemption",
     upstream=("https://github.com/vllm-project/vllm/pull/19057",),
     tested=VLLM.tested(">=0.18"),
-    seams=_SEAMS,
 )

@@ -15,10 +15,12 @@ Rules:
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 
+from kv_patches.engine import traits
+from kv_patches.engine.addresses import OUTPUT, REQUEST, RUNNER_OUTPUT
 from kv_patches.engine.protocols import (
     DraftTokenIds,
     ModelRunnerOutput,
@@ -27,10 +29,11 @@ from kv_patches.engine.protocols import (
     Scheduler,
     SchedulerOutput,
 )
-from kv_patches.runtime import ASCEND, VLLM, Cure, Intervention, Message, Side, members, mentions
-from kv_patches.scheduler import kv_delivery, recurrent_index, releases, waiting
-from kv_patches.scheduler.attach import rule
+from kv_patches.runtime import VLLM, Cure, Inner, Intervention, Side, members, mentions, wrap
+from kv_patches.scheduler import kv_delivery, releases
 from kv_patches.scheduler.flight import Fate, Flight
+from kv_patches.scheduler.general.progress import Parking, Progress
+from kv_patches.scheduler.rules import rule
 
 KEPT = Intervention("stale_outputs_kept", "Stale outputs that were delivered after a preemption")
 DROPPED = Intervention("stale_outputs_dropped", "Stale outputs that were dropped")
@@ -48,7 +51,7 @@ class Cause(Enum):
 
 
 class StaleOutputs:
-    SEAMS = (*releases.COUNTER_SEAMS, *members(releases.REQUEST, "spec_token_ids", "resumable"))
+    SEAMS = (*releases.COUNTER_SEAMS, *members(REQUEST, "spec_token_ids", "resumable"))
 
     def __init__(self, scheduler: Scheduler, flight: Flight, rules: dict[str, bool]) -> None:
         self.just_landed: dict[str, Fate] = {}
@@ -70,7 +73,7 @@ class StaleOutputs:
         ):
             return Fate.DROP
         if rules["scheduler.ascend-stale-output"] and engine_drops is None:
-            return None if kv_delivery.sends_in_forward_pass(scheduler.connector) else Fate.DROP
+            return None if traits.sends_in_forward_pass(scheduler.connector) else Fate.DROP
         if rules["scheduler.stale-output"]:
             return Fate.DROP if engine_drops else Fate.KEEP
         return None
@@ -84,7 +87,7 @@ class StaleOutputs:
             releases.expect_no_output(request)
         return fate
 
-    def add_request(self, add: Callable[[Request], None], request: Request) -> None:
+    def add_request(self, add: Inner[None], request: Request) -> None:
         # An id that the scheduler knows is the next chunk of a streaming session.
         if request.request_id not in self._scheduler.requests:
             if self._flight.carries(request.request_id):
@@ -94,7 +97,7 @@ class StaleOutputs:
                 notices.get(request.client_index, set()).discard(request.request_id)
         return add(request)
 
-    def reset_prefix_cache(self, reset: Callable[[bool], bool], reset_running_requests: bool = False) -> bool:
+    def reset_prefix_cache(self, reset: Inner[bool], reset_running_requests: bool = False) -> bool:
         requests, running = self._scheduler.requests, list(self._scheduler.running)
         try:
             return reset(reset_running_requests)
@@ -106,13 +109,23 @@ class StaleOutputs:
                 }:
                     self.decide(request, Cause.CACHE_RESET)
 
-    def may_be_blocked(self, is_blocked: Callable[[Enum], bool], status: Enum) -> bool:
-        return (bool(self._flight.stale) and status.name == "PREEMPTED") or is_blocked(status)
+    @contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """Makes a pass treat a preempted request as blocked while it waits for a kept output."""
 
-    def may_resume(self, promote: Callable[[Request], bool], request: Request) -> bool:
-        if self._flight.stale and request.status.name == "PREEMPTED":
-            return not self._flight.awaits(request.request_id)
-        return promote(request)
+        def may_be_blocked(is_blocked: Inner[bool], status: Enum) -> bool:
+            return status.name == "PREEMPTED" or is_blocked(status)
+
+        def may_resume(promote: Inner[bool], request: Request) -> bool:
+            if request.status.name == "PREEMPTED":
+                return not self._flight.awaits(request.request_id)
+            return promote(request)
+
+        with (
+            wrap(self._scheduler, "_is_blocked_waiting_status", may_be_blocked),
+            wrap(self._scheduler, "_try_promote_blocked_waiting_request", may_resume),
+        ):
+            yield
 
     def without_dropped(self, batch: SchedulerOutput) -> SchedulerOutput:
         dropped = {name: fate for name, fate in self.just_landed.items() if fate is not Fate.KEEP}
@@ -155,9 +168,7 @@ class StaleOutputs:
         # With nothing computed, what is left is how far back the grammar looks for the end of reasoning.
         return taken_by_the_update + new_tokens
 
-    def take_fresh_drafts(
-        self, take: Callable[[DraftTokenIds], None], draft_token_ids: DraftTokenIds
-    ) -> None:
+    def take_fresh_drafts(self, take: Inner[None], draft_token_ids: DraftTokenIds) -> None:
         """Drafts that follow a stale output would be scheduled with no token before them."""
         if self.just_landed:
             pairs = zip(draft_token_ids.req_ids, draft_token_ids.draft_token_ids, strict=True)
@@ -187,7 +198,7 @@ class PromptLogprobs:
     Rule: prompt logprobs that reached no client travel with the request's next token.
     """
 
-    SEAMS = members(releases.RUNNER_OUTPUT, "prompt_logprobs_dict", "sampled_token_ids", "req_ids")
+    SEAMS = members(RUNNER_OUTPUT, "prompt_logprobs_dict", "sampled_token_ids", "req_ids")
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.undelivered: dict[Request, dict[str, object]] = {}
@@ -222,7 +233,15 @@ class PromptLogprobs:
 # A patch that drops output at a preemption can starve requests and lose prompt logprobs. It can also
 # hang PP, so each needs scheduler.runner-state.
 DROPPING_RULES = ("scheduler.kv-both-livelock", "scheduler.prompt-logprobs")
-DROPPING_SEAMS = (*StaleOutputs.SEAMS, *waiting.Progress.SEAMS, *PromptLogprobs.SEAMS)
+DROPPING_SEAMS = (*StaleOutputs.SEAMS, *Progress.SEAMS, *PromptLogprobs.SEAMS)
+KEEPING_SEAMS = (
+    *Parking.SEAMS,
+    "_is_blocked_waiting_status(status)",
+    "_try_promote_blocked_waiting_request(request)",
+    "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
+    f"{OUTPUT}:SchedulerOutput.scheduled_spec_decode_tokens",
+    f"{RUNNER_OUTPUT}.req_id_to_index",
+)
 
 PATCH = rule(
     name="scheduler.stale-output",
@@ -232,17 +251,6 @@ PATCH = rule(
     not_needed={"this build tracks stale output itself": releases.TRACKS_STALE_OUTPUT},
     needs=("scheduler.runner-state", "scheduler.ascend-copies"),
     brings=(*DROPPING_RULES, "scheduler.parked-request"),
-    seams=(
-        *DROPPING_SEAMS,
-        *waiting.Parking.SEAMS,
-        "Scheduler._is_blocked_waiting_status(status)",
-        "Scheduler._try_promote_blocked_waiting_request(request)",
-        "Scheduler.reset_prefix_cache(reset_running_requests, ...)",
-        "Scheduler.update_draft_token_ids(draft_token_ids)",
-        "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
-        f"{releases.OUTPUT}:SchedulerOutput.scheduled_spec_decode_tokens",
-        f"{releases.RUNNER_OUTPUT}.req_id_to_index",
-    ),
     messages=("assert request.num_output_placeholders >= 0",),
     cause="A step that was in flight during a preemption was applied to the request after its reset",
 )
@@ -255,15 +263,9 @@ KV_DELIVERY_PATCH = rule(
     not_needed={"this build's scheduler honours requires_kv_delivery": releases.HONOURS_KV_DELIVERY},
     needs=("scheduler.runner-state", "scheduler.negative-counter", "scheduler.ascend-copies"),
     brings=DROPPING_RULES,
-    seams=DROPPING_SEAMS,
-    hooks=(*releases.NEXT_STAGE_HOOKS, *kv_delivery.HOOKS),
     cause="The prefill server preempted the request in its last step, and handed off no blocks for it",
     side=Side.PREFILL,
-    messages=(
-        Message("assert num_local_blocks <= len(remote_group)", connector="NixlConnector"),
-        Message("assert num_local_blocks <= num_remote_blocks", connector="NixlConnector"),
-        Message("Timeout waiting for P side ready", connector="MooncakeConnector"),
-    ),
+    messages=traits.UNDELIVERED_MESSAGES,
 )
 
 PROMPT_LOGPROBS_PATCH = rule(
@@ -276,8 +278,6 @@ PROMPT_LOGPROBS_PATCH = rule(
         "this build has only the V2 runner, which computes them again": ~releases.HAS_V1_RUNNER
         & mentions("vllm.v1.worker.gpu.sample.prompt_logprob", "resumed_after_prompt"),
     },
-    seams=PromptLogprobs.SEAMS,
-    hooks=releases.PROMPT_LOGPROBS_HOOKS,
     side=Side.PREFILL,
 )
 
@@ -287,34 +287,4 @@ REUSED_ID_PATCH = rule(
     symptom="A request that reuses the id of one that just ended gets that one's last token",
     upstream=(releases.STALE_OUTPUT_FIX,),
     tested=VLLM.tested(">=0.18"),
-    seams=(*StaleOutputs.SEAMS, "Scheduler.add_request(request)", "Scheduler.finished_req_ids_dict"),
-    hooks=(*releases.NEXT_STAGE_HOOKS, recurrent_index.HOOK),
-)
-
-# These are copies of `schedule` from before vLLM's fix. They preempt without saying what becomes of
-# stale output, so a producer keeps it, and they resume a request without waiting for it.
-_BALANCE, _PROFILING_CHUNK = (
-    mentions(module, "_preempt_request") & ~mentions(module, "drop_stale_output")
-    for module in (
-        releases.BALANCE_MODULE,
-        "vllm_ascend.core.scheduler_profiling_chunk",
-    )
-)
-
-ASCEND_PATCH = rule(
-    name="scheduler.ascend-stale-output",
-    symptom="With the balance or profiling-chunk scheduler, a prefill server hands off freed blocks",
-    upstream=(releases.STALE_OUTPUT_FIX, releases.KV_DELIVERY_FIX),
-    engine=ASCEND,
-    offered=">=0.18",
-    tested=ASCEND.tested(">=0.27"),
-    not_needed={
-        "scheduler.stale-output covers every scheduler of this vllm": ~releases.TRACKS_STALE_OUTPUT,
-        "no copy of the scheduler in this build preempts without vLLM's fix": ~(_BALANCE | _PROFILING_CHUNK),
-    },
-    needs=("scheduler.runner-state",),
-    brings=DROPPING_RULES,
-    seams=(*DROPPING_SEAMS, "Scheduler._preempt_request(request, timestamp, drop_stale_output)"),
-    hooks=(*releases.COUNTER_HOOKS, *kv_delivery.DEFAULT_HOOKS),
-    side=Side.PREFILL,
 )

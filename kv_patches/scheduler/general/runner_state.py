@@ -19,37 +19,31 @@ Rules:
 6. The V1 runner has the data of every image that it may have to encode, as `covered_media.py` says.
 """
 
+from kv_patches.engine.addresses import OUTPUT, REQUEST
 from kv_patches.engine.protocols import Request, Scheduler, SchedulerOutput
 from kv_patches.runtime import VLLM, Intervention, defines, members
-from kv_patches.scheduler import (
-    covered_media,
-    dropped_samples,
-    partial_logprobs,
-    recurrent_index,
-    releases,
-    skipped_adapters,
-    waiting,
-)
-from kv_patches.scheduler.attach import rule
+from kv_patches.scheduler import releases, waiting
+from kv_patches.scheduler.general import covered_media, skipped_adapters
+from kv_patches.scheduler.rules import rule
 
 SAT_OUT = Intervention("drafts_withdrawn", "Requests that sat out a step, and so lost their draft tokens")
 
 _LISTS = ("req_ids", "new_token_ids", "new_block_ids", "num_computed_tokens", "num_output_tokens")
-_SEAMS = (
+SEAMS = (
     *waiting.Restarts.SEAMS,
     *waiting.SKIPPING_SEAMS,
     *skipped_adapters.SEAMS,
     *releases.COUNTER_SEAMS,
     *covered_media.SEAMS,
     "vllm.config.model:ModelConfig.is_hybrid",
-    f"{releases.OUTPUT}:SchedulerOutput.scheduled_spec_decode_tokens",
-    f"{releases.OUTPUT}:NewRequestData.from_request(request, block_ids, ...)",
-    f"{releases.OUTPUT}:CachedRequestData.req_ids",
-    *members(releases.REQUEST, "spec_token_ids", "use_structured_output"),
+    f"{OUTPUT}:SchedulerOutput.scheduled_spec_decode_tokens",
+    f"{OUTPUT}:NewRequestData.from_request(request, block_ids, ...)",
+    f"{OUTPUT}:CachedRequestData.req_ids",
+    *members(REQUEST, "spec_token_ids", "use_structured_output"),
 )
-_V1_SEAMS = (
+V1_SEAMS = (
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_streaming_request",
-    *members(f"{releases.OUTPUT}:CachedRequestData", *_LISTS, "all_token_ids"),
+    *members(f"{OUTPUT}:CachedRequestData", *_LISTS, "all_token_ids"),
 )
 
 
@@ -132,20 +126,10 @@ PATCH = rule(
     tested=VLLM.tested(">=0.18,<0.35"),
     not_needed={
         "this build has only the V2 runner, and fetches its drafts for every grammar": ~releases.HAS_V1_RUNNER
-        & defines(f"{releases.OUTPUT}:SchedulerOutput.has_structured_output_spec_decode")
+        & defines(f"{OUTPUT}:SchedulerOutput.has_structured_output_spec_decode")
     },
     # A request that starts again looks up the prefix cache, where stock would have gone on.
     needs=("scheduler.hybrid-hits",),
-    seams=_SEAMS,
-    hooks=(
-        recurrent_index.HOOK,
-        partial_logprobs.HOOK,
-        dropped_samples.HOOK,
-        covered_media.HOOK,
-        *releases.RUNNER_HOOKS,
-        *releases.COUNTER_HOOKS,
-        *(releases.expects(seam, releases.HAS_V1_RUNNER) for seam in _V1_SEAMS),
-    ),
     messages=("Unexpected: grammar rejected tokens",),
     cause="A request with draft tokens sat out a step, and the runner went on with drafts that it had lost",
 )

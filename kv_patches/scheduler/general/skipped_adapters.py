@@ -8,15 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from kv_patches.engine.addresses import REQUEST
 from kv_patches.engine.protocols import Scheduler
-from kv_patches.runtime import members
-from kv_patches.scheduler import releases
 
 SEAMS = (
-    *members("Scheduler", "pause_state", "_pause_state"),
+    *("pause_state", "_pause_state"),
     "vllm.v1.core.sched.interface:PauseState.PAUSED_NEW",
     "vllm.config.lora:LoRAConfig.max_loras",
-    f"{releases.REQUEST}.lora_request",
+    f"{REQUEST}.lora_request",
 )
 
 

@@ -4,11 +4,9 @@ A connector is named by the start of its own "module:Class", so one that derives
 With a connector that is not named, a rule takes stock's path, or else fails the request.
 """
 
+from kv_patches.engine.addresses import ASCEND_CONNECTORS, CONNECTORS
+from kv_patches.engine.children import leaf_connectors
 from kv_patches.engine.protocols import Scheduler
-from kv_patches.scheduler import releases
-from kv_patches.scheduler.releases import CONNECTORS
-
-ASCEND_CONNECTORS = "vllm_ascend.distributed.kv_transfer"
 
 DECLINED = {
     f"{CONNECTORS}.nixl",
@@ -52,6 +50,13 @@ ONLY_HAND_OFF = {
 }
 """As a `kv_producer` they are not there to load, so their server frees blocks at once, as on stock."""
 
+PREEMPTED_ON_A_PRODUCER = {
+    f"{ASCEND_CONNECTORS}.kv_p2p.mooncake_connector:",
+    f"{ASCEND_CONNECTORS}.kv_p2p.mooncake_hybrid_connector:",
+    f"{ASCEND_CONNECTORS}.kv_pool.ascend_store.ascend_store_connector:",
+}
+"""With these, a prefill server of vllm-ascend 0.23 may preempt, although the vendor has turned that off."""
+
 
 def is_among(connector: object, proved: set[str]) -> bool:
     kind = type(connector)
@@ -59,7 +64,7 @@ def is_among(connector: object, proved: set[str]) -> bool:
 
 
 def may_decline_all(scheduler: Scheduler) -> bool:
-    return all(is_among(leaf, DECLINED) for leaf in releases.leaf_connectors(scheduler.connector))
+    return all(is_among(leaf, DECLINED) for leaf in leaf_connectors(scheduler.connector))
 
 
 def may_start_again(scheduler: Scheduler) -> bool:
@@ -67,6 +72,6 @@ def may_start_again(scheduler: Scheduler) -> bool:
 
     An embedding request always starts again, since its error would stop the API server.
     """
-    leaves = releases.leaf_connectors(scheduler.connector)
+    leaves = leaf_connectors(scheduler.connector)
     is_pooling = scheduler.vllm_config.model_config.runner_type == "pooling"
     return is_pooling or all(is_among(leaf, DECLINED | RESTARTED) for leaf in leaves)

@@ -1,0 +1,34 @@
+"""Symptom: with vllm-ascend's balance or profiling-chunk scheduler, a prefill server hands off freed blocks.
+
+Cause: they are copies of `schedule` from before vLLM's fix. They preempt without saying what becomes of
+stale output, so a producer keeps it, and they resume a request without waiting for it.
+
+Rule: such output is dropped. `StaleOutputs._fate` has the row.
+"""
+
+from kv_patches.runtime import ASCEND, Side, mentions
+from kv_patches.scheduler import releases
+from kv_patches.scheduler.ascend.releases import BALANCE_MODULE, PROFILING_CHUNK_MODULE
+from kv_patches.scheduler.general.stale_output import DROPPING_RULES
+from kv_patches.scheduler.rules import rule
+
+_BALANCE, _PROFILING_CHUNK = (
+    mentions(module, "_preempt_request") & ~mentions(module, "drop_stale_output")
+    for module in (BALANCE_MODULE, PROFILING_CHUNK_MODULE)
+)
+
+PATCH = rule(
+    name="scheduler.ascend-stale-output",
+    symptom="With the balance or profiling-chunk scheduler, a prefill server hands off freed blocks",
+    upstream=(releases.STALE_OUTPUT_FIX, releases.KV_DELIVERY_FIX),
+    engine=ASCEND,
+    offered=">=0.18",
+    tested=ASCEND.tested(">=0.27"),
+    not_needed={
+        "scheduler.stale-output covers every scheduler of this vllm": ~releases.TRACKS_STALE_OUTPUT,
+        "no copy of the scheduler in this build preempts without vLLM's fix": ~(_BALANCE | _PROFILING_CHUNK),
+    },
+    needs=("scheduler.runner-state",),
+    brings=DROPPING_RULES,
+    side=Side.PREFILL,
+)
