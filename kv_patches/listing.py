@@ -100,7 +100,6 @@ ADAPTERS = {
     "scheduler.omni.adapter": OMNI,
     "scheduler.adapter": VLLM,
     "ranks.adapter": VLLM,
-    "transfer.adapter": VLLM,
     "connectors.mooncake.adapter": VLLM,
     "connectors.mooncake_store.adapter": VLLM,
     "connectors.offloading.adapter": VLLM,
@@ -112,7 +111,8 @@ ADAPTERS = {
     "connectors.ascend_layerwise.adapter": ASCEND,
     "connectors.ascend_mooncake.adapter": ASCEND,
     "connectors.ascend_store.adapter": ASCEND,
-    # After its children, since it counts their reports as the engine gets them.
+    # These two come after the connectors, since they go by what the engine gets from those.
+    "transfer.adapter": VLLM,
     "connectors.multi.adapter": VLLM,
     "omni.connectors.adapter": OMNI,
     "omni.standalone.adapter": OMNI,

@@ -27,6 +27,12 @@ class Request(Protocol):
     mm_features: Sequence[Any]
     block_hashes: list[bytes]
     skip_reading_prefix_cache: bool
+    prompt_token_ids: list[int] | None
+    prompt_embeds: Any
+    all_token_ids: Sequence[int]
+    sampling_params: Any
+    arrival_time: float
+    cache_salt: str | None
 
     def is_finished(self) -> bool: ...
     def update_block_hashes(self) -> None: ...

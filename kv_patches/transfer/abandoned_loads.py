@@ -11,34 +11,29 @@ load is finished. Under `recompute` it would wait for that too, and then compute
    connector's offer is declined where that is proved safe, and otherwise the request waits.
 """
 
-from collections.abc import Callable
-from types import ModuleType
 from typing import NamedTuple
 
-from kv_patches.engine import proved
+from kv_patches.engine import addresses, children
 from kv_patches.engine.protocols import Block, Request, Scheduler
-from kv_patches.engine.targets import SCHEDULER
+from kv_patches.engine.targets import AGGREGATOR, SCHEDULER
 from kv_patches.ranks.rank_count import Aggregator, loads_without_request
 from kv_patches.ranks.runners import RankOutput, RankReport
 from kv_patches.runtime import (
-    Hook,
+    Inner,
     Intervention,
     Patch,
     Row,
     Sign,
     Target,
     members,
-    own_class,
     state_of,
-    wrap,
 )
 from kv_patches.runtime.signs import ALWAYS
-from kv_patches.scheduler import releases
+from kv_patches.engine import proved
 from kv_patches.scheduler.held_transfers import blocks_left_behind
 from kv_patches.transfer import targets
-from kv_patches.transfer.load_failures import BY_REQUEST
+from kv_patches.transfer.releases import BY_REQUEST
 
-_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
 ABANDONED = Intervention(
     "abandoned_loads", "Failed loads whose blocks stayed taken while the request went on"
 )
@@ -57,7 +52,7 @@ class AbandonedLoads:
 
     def on_alloc(
         self,
-        inner: Callable[[Request, object, int], None],
+        inner: Inner[None],
         request: Request,
         blocks: object,
         num_external_tokens: int,
@@ -66,7 +61,7 @@ class AbandonedLoads:
         if num_external_tokens:
             self._loading.add(request.request_id)
 
-    def on_report(self, inner: Callable[[RankReport], None], connector_output: RankReport) -> None:
+    def on_report(self, inner: Inner[None], connector_output: RankReport) -> None:
         if connector_output.finished_recving or self._scheduler.failed_recving_kv_req_ids:
             finished = set(connector_output.finished_recving or ())
             self._loading -= finished
@@ -100,9 +95,7 @@ class AbandonedLoads:
         del state_of(self._scheduler, blocks_left_behind)[request]
         state_of(self._scheduler, loads_without_request).discard(request_id)
 
-    def match(
-        self, inner: Callable[[Request], tuple[int | None, bool]], request: Request
-    ) -> tuple[int | None, bool]:
+    def match(self, inner: Inner[tuple[int | None, bool]], request: Request) -> tuple[int | None, bool]:
         abandoned = self._abandoned.get(request.request_id)
         if abandoned is None:
             return inner(request)
@@ -114,14 +107,12 @@ class AbandonedLoads:
             return tokens, False
         return (0 if proved.may_decline_all(self._scheduler) else None), False
 
-    def has_finished_requests(self, inner: Callable[[], bool]) -> bool:
+    def has_finished_requests(self, inner: Inner[bool]) -> bool:
         """A pause waits until the engine has no work, and must not wait for a prefill worker."""
         return inner() or (bool(self._abandoned) and self._scheduler.pause_state.name == "UNPAUSED")
 
 
-def _pass_failures_at_once(
-    inner: Callable[[], RankOutput | None], aggregator: Aggregator
-) -> RankOutput | None:
+def _pass_failures_at_once(inner: Inner[RankOutput | None], aggregator: Aggregator) -> RankOutput | None:
     """The aggregator passes failed blocks at once, but keeps a failed request until its load has finished."""
     merged = inner()
     if aggregator._failed_recving_pending and merged and merged.kv_connector_output:
@@ -130,75 +121,10 @@ def _pass_failures_at_once(
     return merged
 
 
-def instances_in(connector: object, module: str, name: str) -> list[object]:
-    """The connectors of the class `name`, alone or under any `MultiConnector`."""
-    leaves = releases.leaf_connectors(connector)
-    return [leaf for leaf in leaves if releases.is_instance(leaf, f"{module}:{name}")]
-
-
-def early_failures(module: str, when: Sign = ALWAYS) -> Hook:
-    """A hook that passes a failure on before its load has finished. `hooks` includes it."""
-
-    def patch_aggregator(imported: ModuleType) -> None:
-        """Runs when the connector's module is imported, so that other servers are left alone."""
-        from vllm.distributed.kv_transfer.kv_connector import utils
-
-        wrap(own_class(utils, "KVOutputAggregator"), "aggregate", _pass_failures_at_once)
-
-    seams = members(f"{_CONNECTORS}.utils:KVOutputAggregator", "aggregate(...)", "_failed_recving_pending")
-    return Hook(module, patch_aggregator, seams, when & BY_REQUEST)
-
-
-def hooks(module: str, name: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
-    """The hooks that abandon the failed loads of the connector class `name`."""
-
-    def on_init(inner: Callable[[], None], scheduler: Scheduler) -> None:
-        inner()
-        if scheduler.recompute_kv_load_failures:
-            for loader in instances_in(scheduler.connector, module, name):
-                loads = AbandonedLoads(scheduler)
-                wrap(loader, "update_state_after_alloc", loads.on_alloc)
-                wrap(scheduler.connector, "update_connector_output", loads.on_report)
-                wrap(scheduler.connector, "get_num_new_matched_tokens", loads.match)
-                wrap(scheduler, "has_finished_requests", loads.has_finished_requests)
-
-    def patch_scheduler(imported: ModuleType) -> None:
-        wrap(own_class(imported, "Scheduler"), "__init__", on_init)
-
-    scheduler_seams = (
-        *members(
-            "Scheduler",
-            "__init__(...)",
-            "connector",
-            "requests",
-            "pause_state",
-            "failed_recving_kv_req_ids",
-            "recompute_kv_load_failures",
-            "has_finished_requests()",
-        ),
-        *members(
-            f"{module}:{name}",
-            "update_state_after_alloc(request, blocks, num_external_tokens)",
-            "update_connector_output(connector_output)",
-            "get_num_new_matched_tokens(request, ...)",
-        ),
-        *releases.CHILDREN_SEAMS,
-        *members("vllm.v1.core.kv_cache_manager:KVCacheManager", "get_blocks(request_id)", "block_pool"),
-        *members("vllm.v1.core.block_pool:BlockPool", "touch(blocks)", "free_blocks(ordered_blocks)"),
-        *members("vllm.v1.core.kv_cache_utils:KVCacheBlock", "is_null", "block_hash"),
-    )
-    return (
-        Hook("vllm.v1.core.sched.scheduler", patch_scheduler, scheduler_seams, when),
-        early_failures(module, when),
-    )
-
-
 def early_failures_row(connector: Target, *patches: Patch | str, when: Sign = ALWAYS) -> Row:
     """Passes a failure on before its load has finished. Other connectors' servers are left alone."""
     module = connector.address.partition(":")[0]
-    aggregator = Target(
-        f"{_CONNECTORS}.utils:KVOutputAggregator", connector.when & when & BY_REQUEST, after=module
-    )
+    aggregator = Target(AGGREGATOR.address, connector.when & when & BY_REQUEST, after=module)
     return aggregator.wrap(
         "aggregate(...)", _pass_failures_at_once, *patches, uses=["_failed_recving_pending"]
     )
@@ -218,10 +144,10 @@ def rows(connector: Target, *patches: Patch | str, when: Sign = ALWAYS) -> tuple
 
     uses = (
         *("connector", "requests", "pause_state", "failed_recving_kv_req_ids", "recompute_kv_load_failures"),
-        *releases.CHILDREN_SEAMS,
-        *members(releases.MANAGER, "get_blocks(request_id)", "block_pool"),
-        *members(releases.POOL, "touch(blocks)", "free_blocks(ordered_blocks)"),
-        *members("vllm.v1.core.kv_cache_utils:KVCacheBlock", "is_null", "block_hash"),
+        *children.CHILDREN_SEAMS,
+        *members(addresses.MANAGER, "get_blocks(request_id)", "block_pool"),
+        *members(addresses.POOL, "touch(blocks)", "free_blocks(ordered_blocks)"),
+        *members(addresses.BLOCK, "is_null", "block_hash"),
     )
     loader, outer, loads = targets.in_scheduler(connector), targets.around(connector), AbandonedLoads
     on_connectors = (

@@ -8,12 +8,9 @@ The transport runs a batch for one rank as a whole, and fails it only after it h
 is built with no timeout in the binding, and each result is the transport's own.
 """
 
-import functools
 import os
-from collections.abc import Callable
-from types import ModuleType
 
-from kv_patches.runtime import Hook, Patch, Row, Target, own_class, wrap
+from kv_patches.runtime import Inner, Patch, Row, Target
 
 SHORTEST_S = 5.0
 """The binding never gives up sooner."""
@@ -27,7 +24,7 @@ def longest_transfer_s() -> float:
     return _TRIES * (sum(int(ms) / 1000 if ms.isdecimal() else 10.0 for ms in settings) + _DISCONNECT_S)
 
 
-def _build_engine(get: Callable[[], object], owner: object) -> object:
+def _build_engine(get: Inner[object], owner: object) -> object:
     """The binding reads the variable once for each engine, and other engines keep the operator's value."""
     given, os.environ[_BINDING] = os.environ.get(_BINDING), _NEVER
     try:
@@ -37,18 +34,6 @@ def _build_engine(get: Callable[[], object], owner: object) -> object:
             os.environ.pop(_BINDING, None)
         else:
             os.environ[_BINDING] = given
-
-
-@functools.cache
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "GlobalTE"), "get_transfer_engine", _build_engine)
-
-
-HOOK = Hook(
-    "vllm_ascend.distributed.kv_transfer.utils.mooncake_transfer_engine",
-    _apply,
-    ("GlobalTE.get_transfer_engine(...)",),
-)
 
 
 def row(*patches: Patch | str) -> Row:

@@ -14,26 +14,22 @@ dies at failed blocks on a model with several cache groups.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Protocol
 
 from kv_patches.runtime import (
-    Hook,
+    Inner,
     Intervention,
     Patch,
     Row,
     Sign,
     Target,
-    defines,
-    own_class,
     state_of,
-    wrap,
 )
 from kv_patches.runtime.signs import ALWAYS
+from kv_patches.transfer.releases import BY_REQUEST
 
 NEEDS = ("worker.failed-loads",)
-BY_REQUEST = defines("vllm.v1.outputs:KVConnectorOutput.failed_recving")
 NULL_BLOCK = 0
 REPORTED = Intervention("failed_loads_reported", "Failed loads that a patch reported for its connector")
 
@@ -69,7 +65,7 @@ def report(worker: object, request_id: str, groups: Sequence[Sequence[int]]) -> 
         state_of(worker, _Unreported).failures.append((request_id, blocks))
 
 
-def _add_failed_blocks(inner: Callable[[], set[int]], connector: Connector) -> set[int]:
+def _add_failed_blocks(inner: Inner[set[int]], connector: Connector) -> set[int]:
     unreported = state_of(connector.connector_worker, _Unreported)
     if unreported.taken_by_request or not unreported.failures:
         return inner()
@@ -77,32 +73,12 @@ def _add_failed_blocks(inner: Callable[[], set[int]], connector: Connector) -> s
 
 
 def _add_failed_requests(
-    inner: Callable[[set[str]], TransferResults], connector: Connector, finished_req_ids: set[str]
+    inner: Inner[TransferResults], connector: Connector, finished_req_ids: set[str]
 ) -> TransferResults:
     results, unreported = inner(finished_req_ids), state_of(connector.connector_worker, _Unreported)
     unreported.taken_by_request = True
     results.failed_recving.update(unreported.take())
     return results
-
-
-def hooks(module: str, connector: str, when: Sign = ALWAYS) -> tuple[Hook, ...]:
-    """Hooks that hand the failures to the runner through the class `connector`. Patches may share them."""
-
-    def by_blocks(imported: ModuleType) -> None:
-        wrap(own_class(imported, connector), "get_block_ids_with_load_errors", _add_failed_blocks)
-
-    def by_request(imported: ModuleType) -> None:
-        wrap(own_class(imported, connector), "get_transfer_results", _add_failed_requests)
-
-    return (
-        Hook(
-            module,
-            by_blocks,
-            (f"{connector}.get_block_ids_with_load_errors()", f"{connector}.connector_worker"),
-            when,
-        ),
-        Hook(module, by_request, (f"{connector}.get_transfer_results(finished_req_ids)",), when & BY_REQUEST),
-    )
 
 
 def rows(connector: Target, *patches: Patch | str, when: Sign = ALWAYS) -> tuple[Row, ...]:

@@ -8,52 +8,14 @@ after the scheduler has found its cache hit, which may be all that is left.
 Rule: the prompt is cut when the request arrives.
 """
 
-from collections.abc import Callable
-from types import ModuleType
-from typing import Protocol
+from typing import Any
 
-from kv_patches.runtime import Hook, Message, Patch, Row, Sign, Target, members, mentions, own_class, wrap
+from kv_patches.engine.protocols import Request
+from kv_patches.runtime import Inner, Message, Patch, Row, Sign, Target, mentions
 from kv_patches.runtime.signs import ALWAYS
 
 MESSAGES = (Message("assert num_new_tokens > 0", is_common=True),)
 CAUSE = "The connector cut a hybrid model's prompt down to its hit in the prefix cache"
-_USUAL = "MooncakeConnector"
-
-
-class _ArrivingRequest(Protocol):
-    kv_transfer_params: object
-
-
-class _CuttingConnector(Protocol):
-    connector_scheduler: object
-
-
-def cuts_on_arrival(module: str, cut: str, name: str = _USUAL) -> Sign:
-    return mentions(f"{module}:{name}Scheduler.on_new_request", cut)
-
-
-def hook(module: str, flag: str, cut: str, when: Sign = ALWAYS, name: str = _USUAL) -> Hook:
-    """A hook that cuts a prompt on arrival, by the scheduler half's method `cut`, if its `flag` is set."""
-
-    def on_new_request(
-        inner: Callable[[_ArrivingRequest], None], connector: _CuttingConnector, request: _ArrivingRequest
-    ) -> None:
-        half, params = connector.connector_scheduler, request.kv_transfer_params
-        params = params if isinstance(params, dict) else {}
-        if getattr(half, flag) and params.get("do_remote_decode") and not params.get("do_remote_prefill"):
-            # The connector notes that it has cut a prompt, and does not do it again.
-            getattr(half, cut)(request)
-        inner(request)
-
-    def apply(imported: ModuleType) -> None:
-        wrap(own_class(imported, name), "on_new_request", on_new_request)
-
-    seams = (
-        "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1.on_new_request(request)",
-        f"{name}.connector_scheduler",
-        *members(f"{name}Scheduler", flag, f"{cut}(request)"),
-    )
-    return Hook(module, apply, seams, when)
 
 
 def is_cut_on_arrival(half: Target, cut: str) -> Sign:
@@ -74,9 +36,7 @@ def row(
     The row goes below those of the hand-off check, which hide a hand-off that is refused.
     """
 
-    def on_new_request(
-        inner: Callable[[_ArrivingRequest], None], connector: _CuttingConnector, request: _ArrivingRequest
-    ) -> None:
+    def on_new_request(inner: Inner[None], connector: Any, request: Request) -> None:
         half, params = connector.connector_scheduler, request.kv_transfer_params
         hands_off = (
             isinstance(params, dict)

@@ -9,24 +9,12 @@ Rule: the children's count, if they agree. A child without one reports from ever
 every rank is awaited, since a lower count would free blocks under that child's transfer.
 """
 
-from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Protocol
-
-from kv_patches.runtime import VLLM, Hook, Patch, logger, mentions, own_class, wrap
-
-MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector"
+from kv_patches.connectors.multi.protocols import MultiConnector
+from kv_patches.engine.addresses import MULTI_CONNECTOR
+from kv_patches.runtime import VLLM, Inner, Patch, logger, mentions
 
 
-class CountedChild(Protocol):
-    def get_finished_count(self) -> int | None: ...
-
-
-class CountingParent(Protocol):
-    _connectors: Sequence[CountedChild]
-
-
-def _childrens_count(inner: Callable[[], int | None], connector: CountingParent) -> int | None:
+def childrens_count(inner: Inner[int | None], connector: MultiConnector) -> int | None:
     if count := inner():
         return count
     children = [(type(child).__name__, child.get_finished_count()) for child in connector._connectors]
@@ -47,10 +35,6 @@ def _childrens_count(inner: Callable[[], int | None], connector: CountingParent)
     return None
 
 
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "MultiConnector"), "get_finished_count", _childrens_count)
-
-
 PATCH = Patch(
     name="worker.multi-connector-count",
     symptom="Behind MultiConnector, transfers never finish if the connectors report from only some ranks",
@@ -59,12 +43,7 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.29"),
     not_needed={
-        "MultiConnector asks its children": mentions(
-            f"{MODULE}:MultiConnector.get_finished_count", "_connectors"
-        )
+        "MultiConnector asks its children": mentions(f"{MULTI_CONNECTOR}.get_finished_count", "_connectors")
     },
-    hooks=(
-        Hook(MODULE, _apply, seams=("MultiConnector.get_finished_count()", "MultiConnector._connectors")),
-    ),
     connector="MultiConnector",
 )

@@ -5,54 +5,30 @@ room for one hand-off. The notes are plain fields, which other connectors ignore
 """
 
 import copy
-import functools
 import itertools
-from collections.abc import Callable, Iterator
-from types import ModuleType
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Any
 
-from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+from kv_patches.engine.added_fields import LISTED, REPEAT, REPEATS, SAMPLE, SAMPLES
+from kv_patches.runtime import Inner, state_of
 from kv_patches.transfer.handoff import check
-from kv_patches.transfer.handoff.check import HAND_OFF, LISTED, REPEAT, REPEATS, SAMPLE, SAMPLES
 from kv_patches.transfer.handoff.fields import Params
+from kv_patches.transfer.handoff.protocols import (
+    CompletionBody,
+    CoreRequest,
+    ParentOfSamples,
+    SampleOutput,
+    Sampling,
+)
 
 _KEY = "kv_transfer_params"
 
 
-class _ExtraArguments(Protocol):
-    extra_args: dict[str, Any] | None
-
-
-class _CompletionBody(Protocol):
-    prompt: object
-    prompt_embeds: object
-
-
-class _CoreRequest(Protocol):
-    request_id: str
-    sampling_params: _ExtraArguments | None
-
-
-class _ParentOfSamples(Protocol):
-    n: int
-    sampling_params: _ExtraArguments
-
-
-class _Output(Protocol):
-    finished: bool
-
-    def add(self, next_output: "_Output", aggregate: bool) -> None: ...
-
-
-class _OutputStates(Protocol):
-    request_states: dict[str, object]
-
-
-def params_of(sampling: _ExtraArguments | None) -> Any:
+def params_of(sampling: Sampling | None) -> Any:
     return sampling.extra_args.get(_KEY) if sampling and sampling.extra_args else None
 
 
-def _with(sampling: _ExtraArguments, params: Params | None) -> _ExtraArguments:
+def _with(sampling: Sampling, params: Params | None) -> Sampling:
     """A copy of `sampling` with these parameters. The original is shared by all requests of one body."""
     changed = copy.copy(sampling)
     changed.extra_args = {**(sampling.extra_args or {}), _KEY: params}
@@ -66,12 +42,12 @@ def _listed(prompts: object) -> list[object]:
     return [prompts] if prompts else []
 
 
-def _indices(body: _CompletionBody) -> Iterator[int]:
+def _indices(body: CompletionBody) -> Iterator[int]:
     """For `state_of`. The server asks a body for sampling parameters once for each prompt, in order."""
     return itertools.count()
 
 
-def _note_list(inner: Callable[[], _ExtraArguments], body: _CompletionBody) -> _ExtraArguments:
+def note_list(inner: Inner[Sampling], body: CompletionBody) -> Sampling:
     sampling = inner()
     if not check.is_hand_off(params := params_of(sampling)):
         return sampling
@@ -84,7 +60,7 @@ def _note_list(inner: Callable[[], _ExtraArguments], body: _CompletionBody) -> _
     return _with(sampling, {**params, REPEAT: index, REPEATS: len(prompts)})
 
 
-class _AnswerOfSamples:
+class AnswerOfSamples:
     """One sample hands off, and a router may look for that in any output of the body.
 
     vLLM's own answer has the `kv_transfer_params` of the sample that ends last. NVIDIA Dynamo reads those of
@@ -92,20 +68,20 @@ class _AnswerOfSamples:
     ends before that has its last output sent with the hand-off, or with the end of the body.
     """
 
-    def __init__(self, parent: _ParentOfSamples) -> None:
-        self._is_asked = bool(params_of(parent.sampling_params).get(HAND_OFF))
+    def __init__(self, parent: ParentOfSamples) -> None:
+        self._is_asked = bool(params_of(parent.sampling_params).get(check.HAND_OFF))
         self._params: Params | None = None
-        self._early: _Output | None = None
+        self._early: SampleOutput | None = None
 
     def make_output(
         self,
-        inner: Callable[..., _Output | None],
+        inner: Inner[SampleOutput | None],
         new_token_ids: object,
         pooling_output: object,
         finish_reason: object,
         stop_reason: object,
         kv_transfer_params: Params | None = None,
-    ) -> _Output | None:
+    ) -> SampleOutput | None:
         self._params = kv_transfer_params or self._params
         output = inner(new_token_ids, pooling_output, finish_reason, stop_reason, self._params)
         if output is None or finish_reason is None:
@@ -120,12 +96,21 @@ class _AnswerOfSamples:
         return output
 
 
-def _note_sample(
-    inner: Callable[[_CoreRequest, object, _ParentOfSamples | None, int], None],
-    processor: _OutputStates,
-    request: _CoreRequest,
+def is_sample(state: Any) -> bool:
+    """Whether the output processor's `RequestState` is that of one of `n` samples with a hand-off."""
+    return state.parent_req is not None and check.is_hand_off(params_of(state.parent_req.sampling_params))
+
+
+def answer_of(state: Any) -> AnswerOfSamples:
+    return state_of(state.parent_req, AnswerOfSamples)
+
+
+def note_sample(
+    inner: Inner[None],
+    processor: object,
+    request: CoreRequest,
     prompt: object,
-    parent_req: _ParentOfSamples | None = None,
+    parent_req: ParentOfSamples | None = None,
     request_index: int = 0,
 ) -> None:
     """Marks a request as one of `n` samples, just before it goes to the engine core."""
@@ -137,38 +122,3 @@ def _note_sample(
     elif sampling and not isinstance(params, dict | None):
         request.sampling_params = _with(sampling, None)  # The output processor of 0.35 reads it.
     inner(request, prompt, parent_req, request_index)
-    if parent:
-        answer = state_of(parent, _AnswerOfSamples)
-        wrap(processor.request_states[request.request_id], "make_request_output", answer.make_output)
-
-
-@functools.cache
-def _patch_completions(module: ModuleType) -> None:
-    wrap(own_class(module, "CompletionRequest"), "to_sampling_params", _note_list)
-
-
-@functools.cache
-def _patch_outputs(module: ModuleType) -> None:
-    wrap(own_class(module, "OutputProcessor"), "add_request", _note_sample)
-
-
-HOOKS = (
-    Hook(
-        "vllm.entrypoints.openai.completion.protocol",
-        _patch_completions,
-        members("CompletionRequest", "to_sampling_params(...)", "prompt", "prompt_embeds"),
-    ),
-    Hook(
-        "vllm.v1.engine.output_processor",
-        _patch_outputs,
-        (
-            "OutputProcessor.add_request(request, prompt, parent_req, request_index, ...)",
-            "OutputProcessor.request_states",
-            "RequestState.make_request_output(new_token_ids, pooling_output, finish_reason, stop_reason, "
-            "kv_transfer_params, ...)",
-            "vllm.sampling_params:SamplingParams.extra_args",
-            *members("vllm.v1.engine.parallel_sampling:ParentRequest", "n", "sampling_params"),
-            *members("vllm.outputs:RequestOutput", "add(next_output, aggregate)", "finished"),
-        ),
-    ),
-)

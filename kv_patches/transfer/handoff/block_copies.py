@@ -6,28 +6,17 @@ split each of the scheduler's blocks into several. The connectors read and write
 The copy runs on the stream of the forward passes, and has ended when the step's output leaves the rank.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from kv_patches.runtime import VLLM, logger, members, release, wrap
-from kv_patches.scheduler.releases import expects
+from kv_patches.engine.added_fields import COPIES
+from kv_patches.runtime import Inner, logger, members, state_of, wrap
 
-FIELD = "kv_patches_copies"
-"""In a step's metadata, the `Pairs` for each request. On a worker, True if it makes those copies."""
 CHUNK_BYTES = 1 << 25
 """Blocks pass through memory that the engine has not set aside, so only this much at a time."""
 
 Pairs = list[list[tuple[int, int]]]
 """For each cache group, the ids of each source block and its destination."""
-
-
-class _LayerGroup(Protocol):
-    layer_names: Sequence[str]
-
-
-class _PoolLayout(Protocol):
-    num_blocks: int
-    kv_cache_groups: Sequence[_LayerGroup]
 
 
 def _tensors(cache: Any) -> Iterator[Any]:
@@ -69,34 +58,28 @@ def copy_blocks(caches: Sequence[Any], count: int, pairs: Sequence[tuple[int, in
 
 
 class BlockCopier:
-    def __init__(self, connector: object, layout: _PoolLayout) -> None:
+    def __init__(self, connector: object, layout: Any) -> None:
         from vllm.v1.worker.worker_base import WorkerBase
 
-        setattr(WorkerBase, FIELD, True)
+        setattr(WorkerBase, COPIES, True)  # `can_all_copy` asks for it.
         self._connector, self._layout = connector, layout
         self._caches: list[list[object]] = []
         """By cache group."""
-        wrap(connector, "register_kv_caches", self._note_caches)
-        if hasattr(connector, "register_cross_layers_kv_cache"):
-            wrap(connector, "register_cross_layers_kv_cache", self._note_only_cache)
-        wrap(connector, "bind_connector_metadata", self._start_step)
 
-    def _note_caches(
-        self, inner: Callable[[Mapping[str, object]], None], kv_caches: Mapping[str, object]
-    ) -> None:
+    def note_caches(self, inner: Inner[None], kv_caches: Mapping[str, object]) -> None:
         groups = self._layout.kv_cache_groups
         self._caches = [[kv_caches.get(name) for name in group.layer_names] for group in groups]
         if len(groups) == 1:
             self._caches = [list(kv_caches.values())]
         inner(kv_caches)
 
-    def _note_only_cache(self, inner: Callable[[object], None], kv_cache: object) -> None:
+    def note_only_cache(self, inner: Inner[None], kv_cache: object) -> None:
         self._caches = [[kv_cache]]
         inner(kv_cache)
 
-    def _start_step(self, inner: Callable[[object], None], connector_metadata: object) -> None:
+    def start_step(self, inner: Inner[None], connector_metadata: object) -> None:
         inner(connector_metadata)
-        if copies := getattr(connector_metadata, FIELD, None):
+        if copies := getattr(connector_metadata, COPIES, None):
             try:
                 self._copy(list(copies.values()))
             except Exception:
@@ -109,11 +92,26 @@ class BlockCopier:
                 copy_blocks(caches, self._layout.num_blocks, pairs)
 
     def _fail(self, blocks: set[int]) -> None:
-        def once(inner: Callable[[], set[int]]) -> set[int]:
+        def once(inner: Inner[set[int]]) -> set[int]:
             with wrapper:
                 return inner() | blocks
 
         wrapper = wrap(self._connector, "get_block_ids_with_load_errors", once)
+
+
+def _layout(connector: object, given: object = None) -> object:
+    return given
+
+
+def keep_layout(inner: Inner[None], connector: object, *args: Any, **kwargs: Any) -> None:
+    """Keeps the `KVCacheConfig` that a connector is built with. Not every connector does."""
+    inner(*args, **kwargs)
+    state_of(connector, _layout, args[2] if len(args) > 2 else kwargs.get("kv_cache_config"))
+
+
+def copier_of(connector: Any) -> BlockCopier | None:
+    layout = state_of(connector, _layout)
+    return BlockCopier(connector, layout) if layout and connector.connector_scheduler is None else None
 
 
 def can_all_copy(core: Any) -> bool:
@@ -122,20 +120,13 @@ def can_all_copy(core: Any) -> bool:
     if not (parallel.use_ray or parallel.nnodes_within_dp > 1):
         return True
     # Such a worker can run a builtin too.
-    return all(core.model_executor.collective_rpc(getattr, args=(FIELD, False)))
+    return all(core.model_executor.collective_rpc(getattr, args=(COPIES, False)))
 
 
-_BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1"
 SEAMS = (
-    *members(
-        _BASE,
-        "register_kv_caches(kv_caches)",
-        "bind_connector_metadata(connector_metadata)",
-        "get_block_ids_with_load_errors()",
-    ),
+    "get_block_ids_with_load_errors()",
     *members("vllm.v1.kv_cache_interface:KVCacheConfig", "num_blocks", "kv_cache_groups"),
     *members("vllm.config.parallel:ParallelConfig", "use_ray", "nnodes_within_dp"),
     "vllm.v1.executor.abstract:Executor.collective_rpc",
     "vllm.v1.worker.worker_base:WorkerBase",
 )
-HOOKS = (expects(f"{_BASE}.register_cross_layers_kv_cache", where=release(VLLM, "<0.29")),)

@@ -19,17 +19,12 @@ from enum import Enum, auto
 from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
+from kv_patches.engine.added_fields import LISTED, REPEAT, REPEATS, SAMPLE, SAMPLES
 from kv_patches.transfer.handoff import fields, fingerprint
 from kv_patches.transfer.handoff.fields import Fields, Params
 from kv_patches.transfer.handoff.fingerprint import Prompt
 
 LOAD, HAND_OFF, BLOCKS = "do_remote_prefill", "do_remote_decode", "remote_block_ids"
-SAMPLE, SAMPLES = "kv_patches_sample", "kv_patches_samples"
-"""The API server's notes on each request of a body with `n` above 1: its index, and `n`."""
-REPEAT, REPEATS = "kv_patches_repeat", "kv_patches_repeats"
-"""Its notes on each request of a body with several equal prompts: the prompt's index, and their number."""
-LISTED = "kv_patches_listed"
-"""Its note on each request of a body with unequal prompts."""
 SERIAL = "serial"
 """In a fingerprint. It tells a new hand-off from an old one with the same request id and the same blocks."""
 REMEMBERED = 1 << 14
@@ -120,12 +115,6 @@ class Decision:
         return (LOAD, BLOCKS) if pairing is Pairing.BY_ANSWER else (LOAD,)
 
 
-class Needs(NamedTuple):
-    """What a request's own content says about loading it."""
-
-    local_prefill: bool = False
-
-
 def is_hand_off(params: object) -> bool:
     return isinstance(params, dict) and bool(params.get(LOAD) or params.get(HAND_OFF))
 
@@ -158,7 +147,7 @@ def asks_to_load(terms: Terms, params: Params) -> bool:
     return bool(params.get(LOAD) or (terms.loads_last_turn and params.get(HAND_OFF) and params.get(BLOCKS)))
 
 
-def on_arrival(terms: Terms, params: Params, needs: Needs) -> Decision:
+def on_arrival(terms: Terms, params: Params, must_be_computed: bool = False) -> Decision:
     """What a request may do, as far as its own parameters and the server's role decide that."""
     if params.get(LOAD) and params.get("do_virtual") and terms.virtual_fields is not None:
         mistake = _objection(terms, terms.loads, params, terms.virtual_fields, LOAD)
@@ -169,7 +158,7 @@ def on_arrival(terms: Terms, params: Params, needs: Needs) -> Decision:
     is_ambiguous = is_lost or bool(params.get(LISTED))
     if asks_to_load(terms, params):
         decision.mistake = _objection(terms, terms.loads, params, terms.load_fields, LOAD)
-        if not (decision.mistake or is_ambiguous or needs.local_prefill):
+        if not (decision.mistake or is_ambiguous or must_be_computed):
             decision.load = Action.LOAD
         elif not decision.mistake and terms.pairing is not Pairing.BY_CALLBACK:
             decision.load = Action.RELEASE

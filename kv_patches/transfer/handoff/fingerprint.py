@@ -14,9 +14,10 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from kv_patches.engine import added_fields
 from kv_patches.transfer.handoff import fields
 
-FIELD = "kv_patches_prompt"
+FIELD = added_fields.PROMPT
 TYPE = fields.optional(fields.map_of("as the prefill server gave it", fields.TEXT.accepts))
 SHAPE = "shape"
 """The form of an input that has no content, or none that the scheduler can read."""

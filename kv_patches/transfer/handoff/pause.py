@@ -12,36 +12,27 @@ cleared, and its requests go on at `/resume`.
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future
-from types import ModuleType
-from typing import Protocol
+from typing import Any
 
-from kv_patches.runtime import VLLM, Hook, Message, Patch, members, mentions, own_class, wrap
+from kv_patches.runtime import VLLM, Inner, Message, Patch, Target, mentions
 
-_MODULE = "vllm.v1.engine.core"
-
-
-class _PausingCore(Protocol):
-    _idle_state_callbacks: list[Callable[["_PausingCore"], None]]
+CORE = Target("vllm.v1.engine.core:EngineCoreProc")
 
 
-def _end_pause(end: Callable[[_PausingCore], None], pause: Future[object], core: _PausingCore) -> None:
+def _end_pause(end: Callable[[Any], None], pause: Future[object], core: Any) -> None:
     try:
         end(core)
     except Exception as error:
         pause.set_exception(error)
 
 
-def _pause(inner: Callable[[], Future[object] | None], core: _PausingCore) -> Future[object] | None:
+def pause_scheduler(inner: Inner[Future[object] | None], core: Any) -> Future[object] | None:
     callbacks = core._idle_state_callbacks
     before = len(callbacks)
     pause = inner()
     if pause is not None:
         callbacks[before:] = [functools.partial(_end_pause, end, pause) for end in callbacks[before:]]
     return pause
-
-
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "EngineCoreProc"), "pause_scheduler", _pause)
 
 
 PATCH = Patch(
@@ -52,13 +43,8 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18,<0.31"),
     not_needed={
-        "a pause that fails returns its error": mentions(
-            f"{_MODULE}:EngineCoreProc.pause_scheduler", "set_exception"
-        )
+        "a pause that fails returns its error": mentions(CORE.seam("pause_scheduler"), "set_exception")
     },
-    hooks=(
-        Hook(_MODULE, _apply, members("EngineCoreProc", "pause_scheduler(...)", "_idle_state_callbacks")),
-    ),
     # The reset has preempted the running requests before it fails, and 0.18 then drops a token of each.
     needs=("scheduler.stale-output",),
     messages=(

@@ -4,53 +4,32 @@ On a decode server only one of them reads it, and the others get a copy. On a pr
 hands off, and its lease would run out while another waits in a busier engine.
 """
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
-from kv_patches.runtime import Hook, members, own_class, state_of, wrap
+from kv_patches.runtime import Inner, state_of
 from kv_patches.transfer.handoff import api_server, check
+from kv_patches.transfer.handoff.protocols import CoreRequest
 
 REMEMBERED = 1 << 10
 """How many bodies may be half sent. The rest of one whose client has left never comes."""
-_CHECKED = {
-    *("NixlConnector", "NixlPullConnector", "MooncakeConnector", "MooncakeConnectorV1"),
-    *(
-        "MooncakeHybridConnector",
-        "MooncakeLayerwiseConnector",
-        "MooncakePullConnector",
-        "MooncakeConnectorV2",
-    ),
-}
-
-
-class _BalancingClient(Protocol):
-    vllm_config: Any
-    core_engines: Sequence[bytes]
-
-
-class _PlacedRequest(Protocol):
-    external_req_id: str | None
-    data_parallel_rank: int | None
-    sampling_params: Any
+CHECKED: set[str] = set()
+"""The names, in the engine's config, of the connectors that have the check."""
 
 
 def _is_checked(name: object, extra: Mapping[str, Any]) -> bool:
     children = extra.get("connectors", ())
-    return name in _CHECKED or any(
+    return name in CHECKED or any(
         _is_checked(each.get("kv_connector"), each.get("kv_connector_extra_config", {})) for each in children
     )
 
 
-def _placed(client: _BalancingClient) -> dict[str, tuple[bytes, int]]:
+def _placed(client: Any) -> dict[str, tuple[bytes, int]]:
     """For `state_of`: each hand-off's engine, and how many of its requests are still to come."""
     return {}
 
 
-def _place(
-    inner: Callable[[_PlacedRequest], bytes], client: _BalancingClient, request: _PlacedRequest
-) -> bytes:
+def place(inner: Inner[bytes], client: Any, request: CoreRequest) -> bytes:
     params, transfer = api_server.params_of(request.sampling_params), client.vllm_config.kv_transfer_config
     if not (check.is_hand_off(params) and check.readers(params) > 1):
         return inner(request)
@@ -67,18 +46,3 @@ def _place(
     if len(placed) > REMEMBERED:
         del placed[next(iter(placed))]
     return engine
-
-
-@functools.cache
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "DPLBAsyncMPClient"), "get_core_engine_for_request", _place)
-
-
-HOOK = Hook(
-    "vllm.v1.engine.core_client",
-    _apply,
-    (
-        *members("DPLBAsyncMPClient", "get_core_engine_for_request(request)", "core_engines", "vllm_config"),
-        *members("vllm.v1.engine:EngineCoreRequest", "external_req_id", "data_parallel_rank"),
-    ),
-)

@@ -2,83 +2,32 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
-from kv_patches.runtime import VLLM, members, release
-from kv_patches.scheduler.releases import expects
-from kv_patches.transfer.handoff.check import Needs
-from kv_patches.transfer.handoff.fields import Params
+from kv_patches.engine.addresses import REQUEST
+from kv_patches.engine.protocols import Request
+from kv_patches.runtime import members
+from kv_patches.transfer import releases
 from kv_patches.transfer.handoff.fingerprint import SHAPE, Medium, Prompt
 
-_MEDIA, _SETTINGS = "vllm.multimodal.inputs", "vllm.config.multimodal:MultiModalConfig"
+HandedRequest = Request
+_MEDIA = "vllm.multimodal.inputs"
 _EMBEDDINGS = ("image_embeds", "video_embeds", "audio_embeds")
 """The keys under which a model gets what a client has sent in place of a medium."""
 _SAMPLED_ROWS = 8
 SEAMS = (
-    *members(
-        "vllm.v1.request:Request",
-        "kv_transfer_params",
-        "prompt_token_ids",
-        "prompt_embeds",
-        "all_token_ids",
-        "num_prompt_tokens",
-        "num_computed_tokens",
-        "max_tokens",
-        "lora_request",
-        "mm_features",
-        "sampling_params",
-        "status",
-    ),
-    *members(f"{_MEDIA}:MultiModalFeatureSpec", "data", "identifier", "mm_hash", "mm_position"),
-    *members(_SETTINGS, "mm_processor_cache_gb", "mm_processor_kwargs", "media_io_kwargs"),
-    *members(_SETTINGS, "enable_mm_embeds", "mm_processor_cache_type"),
+    *members(REQUEST, "kv_transfer_params", "prompt_token_ids", "prompt_embeds", "all_token_ids", "status"),
+    *members(REQUEST, "num_prompt_tokens", "num_computed_tokens", "max_tokens", "lora_request"),
+    *members(REQUEST, "mm_features", "sampling_params"),
+    *members(releases.MEDIUM, "data", "identifier", "mm_hash", "mm_position"),
+    *members(releases.MEDIA_SETTINGS, "mm_processor_cache_gb", "mm_processor_kwargs", "media_io_kwargs"),
+    *members(releases.MEDIA_SETTINGS, "enable_mm_embeds", "mm_processor_cache_type"),
     *members(f"{_MEDIA}:PlaceholderRange", "offset", "extract_embeds_range()"),
     f"{_MEDIA}:MultiModalFieldElem.data",
     "vllm.lora.request:LoRARequest.lora_name",
     "vllm.sampling_params:SamplingParams.prompt_logprobs",
     "vllm.v1.utils:tensor_data(tensor)",
 )
-HOOKS = (
-    expects(f"{_SETTINGS}.mm_hasher_algorithm", where=release(VLLM, ">=0.27")),
-    expects(f"{_MEDIA}:MultiModalFeatureSpec.is_metadata_only", where=release(VLLM, ">=0.35")),
-)
-
-
-class _Placeholder(Protocol):
-    offset: int
-
-    def extract_embeds_range(self) -> list[tuple[int, int]]: ...
-
-
-class _MediaInput(Protocol):
-    data: Mapping[str, Any] | None
-    identifier: str
-    mm_hash: str | None
-    mm_position: _Placeholder
-
-
-class _LoRA(Protocol):
-    lora_name: str
-
-
-class _PromptScoring(Protocol):
-    prompt_logprobs: int | None
-
-
-class HandedRequest(Protocol):
-    request_id: str
-    kv_transfer_params: Params | None
-    prompt_token_ids: Sequence[int] | None
-    prompt_embeds: Any
-    all_token_ids: Sequence[int]
-    num_prompt_tokens: int
-    num_computed_tokens: int
-    max_tokens: int
-    lora_request: _LoRA | None
-    mm_features: Sequence[_MediaInput]
-    sampling_params: _PromptScoring | None
-    status: Any
 
 
 def media_hashing(config: Any) -> str:
@@ -90,7 +39,7 @@ def media_hashing(config: Any) -> str:
         return ""
     if hides_forms(config):
         return ""
-    algorithm = os.environ.get("VLLM_MM_HASHER_ALGORITHM"), getattr(settings, "mm_hasher_algorithm", None)
+    algorithm = os.environ.get("VLLM_MM_HASHER_ALGORITHM"), releases.media_hasher(settings)
     options = settings.mm_processor_kwargs, settings.media_io_kwargs
     return repr((vllm.__version__, config.model_config.model, algorithm, options))
 
@@ -102,15 +51,10 @@ def hides_forms(config: Any) -> bool:
     return bool(is_shared and settings.enable_mm_embeds)
 
 
-def is_only_a_shape(feature: _MediaInput) -> bool:
-    """Whether the input is only a shape, which a request can send as `mm_metadata` from 0.35."""
-    return bool(getattr(feature, "is_metadata_only", False))
-
-
-def _medium(feature: _MediaInput) -> Medium:
+def _medium(feature: Any) -> Medium:
     offset, name = int(feature.mm_position.offset), feature.mm_hash or feature.identifier
     end = max((int(last) + 1 for _, last in feature.mm_position.extract_embeds_range()), default=offset)
-    if is_only_a_shape(feature):
+    if releases.is_only_a_shape(feature):
         return Medium(offset, end, name, SHAPE)
     data = feature.data or {}
     return Medium(
@@ -131,7 +75,7 @@ def _sample(embeddings: Any) -> str:
     return hashlib.sha256(tensor_data(rows[:: -(-len(rows) // _SAMPLED_ROWS)].float().cpu())).hexdigest()[:32]
 
 
-def prompt_of(request: HandedRequest, hashing: str, length: int = 0) -> Prompt:
+def prompt_of(request: Request, hashing: str, length: int = 0) -> Prompt:
     """The request's prompt, with as much of its answer as makes `length` tokens."""
     from vllm.v1.utils import tensor_data
 
@@ -148,7 +92,7 @@ def prompt_of(request: HandedRequest, hashing: str, length: int = 0) -> Prompt:
     )
 
 
-def needs_of(request: HandedRequest) -> Needs:
-    """Whether the request must be computed here: it wants prompt logprobs, or has only embeddings."""
+def must_be_computed(request: Request) -> bool:
+    """Whether no load will do for the request: it wants prompt logprobs, or has only embeddings."""
     is_scored = request.sampling_params is not None and request.sampling_params.prompt_logprobs is not None
-    return Needs(local_prefill=is_scored or request.prompt_token_ids is None)
+    return is_scored or request.prompt_token_ids is None

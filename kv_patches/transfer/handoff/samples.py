@@ -14,24 +14,21 @@ workers copy its blocks to the others (`block_copies`). To the scheduler each of
 
 import copy
 import time
-from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack
-from typing import Any, Protocol
+from collections.abc import Collection, Iterable
+from enum import Enum
+from typing import Any
 
-from kv_patches.runtime import Intervention, members, wrap
+from kv_patches.engine import added_fields, addresses
+from kv_patches.engine.protocols import Request, Scheduler, SchedulerOutput
+from kv_patches.runtime import Inner, Intervention, members, state_of, wrap
 from kv_patches.scheduler import releases
-from kv_patches.transfer.handoff import block_copies
+from kv_patches.scheduler.places import Places
 from kv_patches.transfer.handoff.block_copies import Pairs
 
 COPIED = Intervention("shared_loads", "Requests that got a copy of the KV that another request had loaded")
 PATIENCE_SECONDS = 5
 """How long a landed load waits for a sample to arrive, or for an idle scheduler to admit one."""
-_LOADING = "WAITING_FOR_REMOTE_KVS"
-
-
-class Sample(Protocol):
-    request_id: str
-    status: Any
+LOADING = "WAITING_FOR_REMOTE_KVS"
 
 
 class SharedLoad:
@@ -45,11 +42,11 @@ class SharedLoad:
         self.is_over = False
         self.landed_at: float | None = None
         self.is_reader_aborted = False
-        self.queued: list[Sample] = []
-        self.allocated: list[Sample] = []
-        self.copying: list[Sample] = []
+        self.queued: dict[Request, None] = {}
+        self.allocated: list[Request] = []
+        self.copying: list[Request] = []
 
-    def offer(self, request: Sample, num_computed_tokens: int) -> tuple[int | None, bool]:
+    def offer(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         """The result of `get_num_new_matched_tokens` for a request that waits for a copy."""
         if request not in self.queued:
             return 0, False
@@ -58,96 +55,107 @@ class SharedLoad:
         tokens = max(0, self.tokens - num_computed_tokens)
         return tokens, tokens > 0
 
-    def others(self) -> list[Sample]:
-        return [*self.queued, *self.allocated, *self.copying]
+    def others(self) -> list[Request]:
+        return _unfinished([*self.queued, *self.allocated, *self.copying])
+
+    def is_overdue(self) -> bool:
+        return self.landed_at is not None and time.monotonic() > self.landed_at + PATIENCE_SECONDS
 
 
 class Sharing:
-    """One connector's shared loads. Its wrappers are on only while there are any."""
+    """A scheduler's shared loads. It has a place in the steps only while a reader of one has blocks."""
 
-    def __init__(self, scheduler: Any, connector: object) -> None:
+    def __init__(self, scheduler: Scheduler, connector: object) -> None:
+        """The workers of `connector` make the copies."""
         self._scheduler, self._connector = scheduler, connector
-        self._loads: dict[Sample, SharedLoad] = {}
-        self._unsent: dict[Sample, Pairs] = {}
-        self._sent: list[Sample] = []
+        self._loads: dict[Request, SharedLoad] = {}
+        self._watched: dict[Request, SharedLoad] = {}
+        """Those whose reader has been given blocks or aborted. Nothing happens to the others in a step."""
+        self._unsent: dict[Request, Pairs] = {}
+        self._sent: list[Request] = []
         """The copies in the step that is being planned."""
-        self._in_flight: list[tuple[object, list[Sample]]] = []
-        self._failed: list[Sample] = []
-        self._ended: list[Sample] = []
+        self._in_flight: list[tuple[SchedulerOutput, list[Request]]] = []
+        self._failed: list[Request] = []
+        self._ended: list[Request] = []
         """These two go to the scheduler with the next step's output."""
         self._idle_steps = 0
-        self._wrappers: ExitStack | None = None
+        self._places = state_of(scheduler, Places)
         self._depth = scheduler.vllm_config.parallel_config.pipeline_parallel_size + 1
 
-    def expect(self, reader: Sample, load: SharedLoad) -> None:
+    def expect(self, reader: Request, load: SharedLoad) -> None:
         self._loads[reader] = load
-        self._watch()
+        self.watch(reader)
 
-    def join(self, reader: Sample, load: SharedLoad, request: Sample) -> bool:
+    def watch(self, reader: Request) -> None:
+        load = self._loads.get(reader)
+        if load and (load.tokens is not None or load.is_reader_aborted or reader.is_finished()):
+            self._watched[reader] = load
+            self._take_places()
+
+    def join(self, reader: Request, load: SharedLoad, request: Request) -> bool:
         """Queues `request` for a copy. False if the reader's blocks cannot give just the prompt's KV."""
         if load.is_over or not self._is_sound(reader, load):
             return False
-        load.queued.append(request)
+        load.queued[request] = None
         self.expect(reader, load)
         self._hold_back(reader, load)
         return True
 
-    def on_alloc(self, load: SharedLoad, request: Sample, is_copied: bool) -> None:
+    def on_alloc(self, load: SharedLoad, request: Request, is_copied: bool) -> None:
         if request in load.queued:
-            load.queued.remove(request)
+            del load.queued[request]
             load.allocated += [request] * is_copied
         elif is_copied:
             # From 0.36 a connector may hear of the blocks some steps after its offer.
             self._failed.append(request)
             self._ended.append(request)
-            self._watch()
+            self._take_places()
 
-    def _watch(self) -> None:
-        if self._wrappers is None:
-            self._wrappers = stack = ExitStack()
-            stack.enter_context(wrap(self._scheduler, "schedule", self._schedule))
-            stack.enter_context(wrap(self._connector, "build_connector_meta", self._tell_workers))
-            stack.enter_context(wrap(self._scheduler, "update_from_output", self._end_step))
-            stack.enter_context(wrap(self._scheduler, "finish_requests", self._finish))
+    def _take_places(self) -> None:
+        if self._add_reports not in self._places.before_output:
+            self._places.after_pass.append(self._note_step)
+            self._places.before_output.append(self._add_reports)
+            self._places.after_output.append(self._end_step)
 
-    def _is_sound(self, reader: Sample, load: SharedLoad) -> bool:
-        if _has_ended(reader) or reader.request_id in self._scheduler.failed_recving_kv_req_ids:
+    def _is_sound(self, reader: Request, load: SharedLoad) -> bool:
+        if reader.is_finished() or reader.request_id in self._scheduler.failed_recving_kv_req_ids:
             return False
-        return load.tokens is None or (load.tokens > 0 and reader.status.name == _LOADING)
+        return load.tokens is None or (load.tokens > 0 and reader.status.name == LOADING)
 
-    def _hold_back(self, reader: Sample, load: SharedLoad) -> None:
+    def _hold_back(self, reader: Request, load: SharedLoad) -> None:
         """Keeps the reader from running, by hiding its finished load from the scheduler until `_let_go`."""
         if reader.request_id in (landed := self._scheduler.finished_recving_kv_req_ids):
             landed.remove(reader.request_id)
             load.landed_at = time.monotonic()
 
-    def _let_go(self, reader: Sample) -> None:
-        load = self._loads.pop(reader)
+    def _let_go(self, reader: Request) -> None:
+        load = self._watched.pop(reader)
+        del self._loads[reader]
         self._failed += load.allocated + load.copying
         self._ended += load.allocated
-        load.is_over, load.queued, load.allocated, load.copying = True, [], [], []
-        if load.landed_at is not None and not _has_ended(reader):
+        load.is_over, load.queued, load.allocated, load.copying = True, {}, [], []
+        if load.landed_at is not None and not reader.is_finished():
             self._scheduler.finished_recving_kv_req_ids.add(reader.request_id)
         if load.is_reader_aborted:
-            self._scheduler.finish_requests(reader.request_id, type(reader.status).FINISHED_ABORTED)
+            self._scheduler.finish_requests(reader.request_id, type(reader.status)["FINISHED_ABORTED"])
 
     def _settle(self) -> None:
-        for reader, load in list(self._loads.items()):
-            if reader not in self._loads:
+        for reader, load in list(self._watched.items()):
+            if reader not in self._watched:
                 continue
-            self._ended += [each for each in load.allocated if _has_ended(each)]
-            load.queued, load.allocated = _unfinished(load.queued), _unfinished(load.allocated)
+            self._ended += [each for each in load.allocated if each.is_finished()]
+            load.allocated = _unfinished(load.allocated)
             is_sound = self._is_sound(reader, load)
             if is_sound:
                 self._hold_back(reader, load)
-            if is_sound and load.landed_at is not None:
-                self._unsent.update({each: self._pairs(reader, each) for each in load.allocated})
+            if is_sound and load.landed_at is not None and load.allocated:
+                self._send({each: self._pairs(reader, each) for each in load.allocated})
                 load.copying, load.allocated = load.copying + load.allocated, []
-            expects_more = load.missing and not (load.is_reader_aborted or _is_overdue(load))
-            if not (is_sound and (expects_more or _unfinished(load.others()))):
+            expects_more = load.missing and not (load.is_reader_aborted or load.is_overdue())
+            if not (is_sound and (expects_more or load.others())):
                 self._let_go(reader)
 
-    def _own_blocks(self, request: Sample) -> list[list[tuple[int, int]]]:
+    def _own_blocks(self, request: Request) -> list[list[tuple[int, int]]]:
         """For each cache group, the place and the id of each block that is no prefix hit."""
         groups = self._scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
         return [
@@ -155,50 +163,43 @@ class Sharing:
             for group in groups
         ]
 
-    def _pairs(self, reader: Sample, request: Sample) -> Pairs:
+    def _pairs(self, reader: Request, request: Request) -> Pairs:
         groups = self._scheduler.kv_cache_manager.get_blocks(reader.request_id).blocks
         return [
             [(group[at].block_id, block) for at, block in own if at < len(group) and not group[at].is_null]
             for group, own in zip(groups, self._own_blocks(request), strict=True)
         ]
 
-    def _tell_workers(self, inner: Callable[[], object]) -> object:
-        metadata = inner()
-        if self._unsent:
-            copies = {request.request_id: pairs for request, pairs in self._unsent.items()}
-            setattr(metadata, block_copies.FIELD, copies)
-            self._sent, self._unsent = list(self._unsent), {}
-        return metadata
+    def _send(self, copies: dict[Request, Pairs]) -> None:
+        """Puts the copies into the metadata of the next step."""
 
-    def _schedule(self, inner: Callable[[], object]) -> object:
-        batch = inner()
+        def tell_workers(inner: Inner[object]) -> object:
+            with for_one_step:
+                metadata = inner()
+            unsent, self._unsent = self._unsent, {}
+            setattr(metadata, added_fields.COPIES, {each.request_id: unsent[each] for each in unsent})
+            self._sent = list(unsent)
+            return metadata
+
+        if not self._unsent:
+            for_one_step = wrap(self._connector, "build_connector_meta", tell_workers)
+        self._unsent |= copies
+
+    def _note_step(self, batch: SchedulerOutput) -> None:
         if self._sent:
             self._in_flight.append((batch, self._sent))
             self._sent = []
-        return batch
 
-    def _end_step(
-        self, inner: Callable[[Any, Any], object], scheduler_output: Any, model_runner_output: Any
-    ) -> object:
-        copied: list[Sample] = []
-        if self._in_flight and self._in_flight[0][0] is scheduler_output:
-            _, copied = self._in_flight.pop(0)
-            self._ended += copied
-        results = inner(scheduler_output, self._with_our_reports(model_runner_output))
-        for request in copied:
-            COPIED.record("request %r", request.request_id)
-        for load in self._loads.values():
-            load.copying = [each for each in load.copying if each not in copied]
-        self._settle()
-        self._make_room(scheduler_output)
-        if self._wrappers and not (self._loads or self._unsent or self._in_flight or self._ended):
-            self._wrappers.close()
-            self._wrappers, self._failed = None, []
-        return results
-
-    def _with_our_reports(self, output: Any) -> Any:
+    def _add_reports(self, batch: SchedulerOutput, output: Any) -> Any:
         from vllm.v1.outputs import KVConnectorOutput
 
+        if self._in_flight and self._in_flight[0][0] is batch:
+            copied = set(self._in_flight.pop(0)[1])
+            self._ended += copied
+            for request in copied:
+                COPIED.record("request %r", request.request_id)
+            for load in self._watched.values():
+                load.copying = [each for each in load.copying if each not in copied]
         failed, ended, self._failed, self._ended = _unfinished(self._failed), self._ended, [], []
         if not (failed or ended):
             return output
@@ -210,49 +211,58 @@ class Sharing:
         output.kv_connector_output = report
         return output
 
-    def _make_room(self, batch: Any) -> None:
+    def _end_step(self, batch: SchedulerOutput, output: object, results: object) -> None:
+        self._settle()
+        self._make_room(batch)
+        if not (self._watched or self._unsent or self._in_flight or self._ended):
+            self._places.after_pass.remove(self._note_step)
+            self._places.before_output.remove(self._add_reports)
+            self._places.after_output.remove(self._end_step)
+            self._failed = []
+
+    def _make_room(self, batch: SchedulerOutput) -> None:
         """Lets the readers go once the engine has been idle for long enough to have all its freed blocks."""
         scheduler = self._scheduler
         is_busy = batch.total_num_scheduled_tokens or scheduler.running or self._unsent or self._in_flight
-        self._idle_steps = (
-            0 if is_busy or scheduler.pause_state.name == "PAUSED_ALL" else self._idle_steps + 1
-        )
+        is_idle = not is_busy and scheduler.pause_state.name != "PAUSED_ALL"
+        self._idle_steps = self._idle_steps + 1 if is_idle else 0
         if self._idle_steps <= 2 * self._depth:
             return
-        held = {reader: load for reader, load in self._loads.items() if load.landed_at is not None}
-        for reader, load in held.items():
-            # Any other status is a wait for something else, such as a grammar.
-            is_queued = any(each.status.name == "WAITING" for each in load.queued)
-            if is_queued and (_is_overdue(load) or self._lacks_room(held)):
-                self._idle_steps = 0
-                self._let_go(reader)
-                break
+        held = {reader: load for reader, load in self._watched.items() if load.landed_at is not None}
+        # Any other status is a wait for something else, such as a grammar.
+        queued = [each for each in held if any(one.status.name == "WAITING" for one in held[each].queued)]
+        overdue = [each for each in queued if held[each].is_overdue()]
+        if overdue or (queued and self._lacks_room(held)):
+            self._idle_steps = 0
+            self._let_go((overdue or queued)[0])
 
-    def _lacks_room(self, held: Collection[Sample]) -> bool:
+    def _lacks_room(self, held: Collection[Request]) -> bool:
         """Whether the scheduler is idle for lack of blocks, and not for a lookup or a load under way."""
-        scheduler = self._scheduler
+        scheduler, requests = self._scheduler, self._scheduler.requests.values()
         landed = {each.request_id for each in held} | scheduler.finished_recving_kv_req_ids
-        needs = [0]
-        for each in scheduler.requests.values():
-            if each.status.name == _LOADING and each.request_id not in landed:
-                return False
-            if each.status.name in ("WAITING", "PREEMPTED"):
-                needs.append(
-                    releases.blocks_needed(scheduler, each, each.num_computed_tokens, each.num_tokens)
-                )
-        # Schedulers keep margins of their own. Where this misses one, the reader waits until it is overdue.
-        return bool(
-            2 * (max(needs) + len(held)) > scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        if any(each.status.name == LOADING and each.request_id not in landed for each in requests):
+            return False
+        waiting = (each for each in requests if each.status.name in ("WAITING", "PREEMPTED"))
+        needs = (
+            releases.blocks_needed(scheduler, one, one.num_computed_tokens, one.num_tokens) for one in waiting
         )
+        free = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        # Schedulers keep margins of their own. Where this misses one, the reader waits until it is overdue.
+        return any(2 * (blocks + len(held)) > free for blocks in needs)
 
-    def _finish(self, inner: Callable[[Any, Any], object], request_ids: Any, finished_status: Any) -> object:
+    def finish_requests(self, inner: Inner[object], request_ids: Any, finished_status: Enum) -> object:
         """Puts off the abort of a reader whose KV others need. `request_ids` is None for all requests."""
-        names = [request_ids] if isinstance(request_ids, str) else request_ids
-        ending = dict.fromkeys(self._scheduler.requests if names is None else names)
-        for reader, load in self._loads.items():
-            if reader.request_id not in ending:
-                continue
-            is_needed = any(each.request_id not in ending for each in _unfinished(load.others()))
+        if not self._loads:
+            return inner(request_ids, finished_status)
+        requests, names = (
+            self._scheduler.requests,
+            [request_ids] if isinstance(request_ids, str) else request_ids,
+        )
+        ending = dict.fromkeys(requests if names is None else names)
+        readers = [requests[name] for name in ending if requests.get(name) in self._loads]
+        for reader in readers:
+            load = self._loads[reader]
+            is_needed = any(each.request_id not in ending for each in load.others())
             if is_needed and finished_status.name == "FINISHED_ABORTED":
                 load.is_reader_aborted = True
                 del ending[reader.request_id]
@@ -260,38 +270,26 @@ class Sharing:
                 # Or the scheduler would keep its blocks for a report that has already come.
                 self._scheduler.finished_recving_kv_req_ids.add(reader.request_id)
         result = inner(None if names is None else list(ending), finished_status)
+        for reader in readers:
+            self.watch(reader)
         self._settle()
         return result
 
 
-def _has_ended(request: Sample) -> bool:
-    return bool(request.status.is_finished(request.status))
-
-
-def _unfinished(requests: Iterable[Sample]) -> list[Sample]:
-    return [each for each in requests if not _has_ended(each)]
-
-
-def _is_overdue(load: SharedLoad) -> bool:
-    return load.landed_at is not None and time.monotonic() > load.landed_at + PATIENCE_SECONDS
+def _unfinished(requests: Iterable[Request]) -> list[Request]:
+    return [each for each in requests if not each.is_finished()]
 
 
 SEAMS = (
-    *members(
-        "Scheduler",
-        "schedule(...)",
-        "update_from_output(scheduler_output, model_runner_output)",
-        "finish_requests(request_ids, finished_status)",
-        *("finished_recving_kv_req_ids", "failed_recving_kv_req_ids", "kv_cache_manager"),
-        *("pause_state", "requests", "running", "vllm_config"),
-    ),
-    f"{releases.CONNECTOR}.build_connector_meta(scheduler_output)",
-    f"{releases.MANAGER}.get_blocks(request_id)",
+    *("finished_recving_kv_req_ids", "failed_recving_kv_req_ids", "kv_cache_manager", "kv_cache_config"),
+    *("pause_state", "requests", "running", "vllm_config", "connector"),
+    f"{addresses.CONNECTOR}.build_connector_meta(scheduler_output)",
+    f"{addresses.MANAGER}.get_blocks(request_id)",
     *releases.BLOCK_COUNT_SEAMS,
-    f"{releases.OUTPUT}:SchedulerOutput.total_num_scheduled_tokens",
-    *members(releases.STATUS, _LOADING, "WAITING", "PREEMPTED", "FINISHED_ABORTED", "is_finished"),
-    *members("vllm.v1.core.kv_cache_utils:KVCacheBlock", "block_id", "block_hash", "is_null"),
-    *members("vllm.v1.outputs:KVConnectorOutput", "finished_recving", "invalid_block_ids"),
+    f"{addresses.OUTPUT}:SchedulerOutput.total_num_scheduled_tokens",
+    *members(addresses.STATUS, LOADING, "WAITING", "PREEMPTED", "FINISHED_ABORTED"),
+    *members(addresses.BLOCK, "block_id", "block_hash", "is_null"),
+    *members(addresses.REPORT, "finished_recving", "invalid_block_ids"),
     "vllm.config.parallel:ParallelConfig.pipeline_parallel_size",
     "vllm.v1.core.sched.interface:PauseState.PAUSED_ALL",
 )

@@ -15,35 +15,30 @@ Rules, for a request that asks to load, with any connector:
 import dataclasses
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping
-from types import ModuleType
-from typing import Any, Protocol
-from weakref import WeakKeyDictionary, WeakSet
+from collections.abc import Iterator, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from kv_patches.engine.protocols import Scheduler
-from kv_patches.runtime import VLLM, Hook, Patch, Side, activity, members, own_class, state_of, wrap
-from kv_patches.scheduler import releases
+from kv_patches.engine.addresses import REQUEST
+from kv_patches.engine.protocols import Request, Scheduler
+from kv_patches.runtime import VLLM, Inner, Patch, Side, activity, members, state_of
 from kv_patches.scheduler.local_prefill import LocalPrefill
+from kv_patches.transfer import releases
 from kv_patches.transfer.handoff import fingerprint, prompts
 from kv_patches.transfer.handoff.check import LOAD
 from kv_patches.transfer.handoff.fingerprint import SHAPE, Entry, Fingerprint, Prompt
-from kv_patches.transfer.handoff.prompts import HandedRequest
 
 _PLACEHOLDER = re.compile(r"(image|video|audio|media_placeholder)_token_(id|index)")
 """The names under which a model's config gives its placeholder tokens."""
 
-
-class _DecodeLeg(HandedRequest, Protocol):
-    arrival_time: float
-    cache_salt: str | None
-    block_hashes: list[bytes]
-    mm_features: Any
-
-    def update_block_hashes(self) -> None: ...
+_Legs = WeakKeyDictionary[Request, "StandIns"]
+_untold: WeakValueDictionary[str, _Legs] = WeakValueDictionary()
+"""By `transfer_id`, the legs that were sent before their prefill server had answered."""
 
 
-_servers: WeakSet["StandIns"] = WeakSet()
-"""A connector's scheduler half knows neither its scheduler nor its requests."""
+def _kept_by(request: Request, legs: _Legs) -> _Legs:
+    """For `state_of`: an entry of `_untold` lasts as long as one of its requests."""
+    return legs
 
 
 class StandIns:
@@ -51,18 +46,17 @@ class StandIns:
         self._config = config = scheduler.vllm_config
         self._ends: Any = state_of(scheduler, LocalPrefill).stand_ins
         self._hashing = prompts.media_hashing(config)
-        self.untold: WeakKeyDictionary[_DecodeLeg, str] = WeakKeyDictionary()
-        """The legs that were sent before their prefill server had answered, each with its `transfer_id`."""
-        _servers.add(self)
         settings = vars(config.model_config.hf_config).items()
         self._placeholders = {v for name, v in settings if _PLACEHOLDER.fullmatch(name) and type(v) is int}
 
-    def add_request(self, add: Callable[[_DecodeLeg], None], request: _DecodeLeg) -> None:
+    def add_request(self, add: Inner[None], request: Request) -> None:
         params = request.kv_transfer_params
         # An error for an embedding request would stop the API server.
         if isinstance(params, dict) and params.get(LOAD) and request.sampling_params is not None:
             if self._config.model_config.is_multimodal_model and isinstance(params.get("transfer_id"), str):
-                self.untold[request] = params["transfer_id"]
+                state_of(request, _kept_by, _untold.setdefault(params["transfer_id"], _Legs()))[request] = (
+                    self
+                )
             offer = params.get(fingerprint.FIELD)
             if found := self.review(request, offer if offer and fingerprint.TYPE.accepts(offer) else {}):
                 # The id of a sample is its index and the id of its parent.
@@ -71,7 +65,7 @@ class StandIns:
                 )
         add(request)
 
-    def review(self, request: _DecodeLeg, offer: Fingerprint) -> dict[int, Entry]:
+    def review(self, request: Request, offer: Fingerprint) -> dict[int, Entry]:
         """Finds the stand-ins and forbids computing them. Returns what each stands for, by offset."""
         theirs = fingerprint.entries(offer)
         if not (request.mm_features or theirs or self._placeholders):
@@ -94,13 +88,13 @@ class StandIns:
             self._ends[request] = max(entry.end for entry in found.values())
         return found
 
-    def _doubted(self, request: _DecodeLeg, ours: dict[int, Entry]) -> set[int]:
+    def _doubted(self, request: Request, ours: dict[int, Entry]) -> set[int]:
         """The offsets of the inputs that may not be the medium itself."""
         doubted = {at for at, entry in ours.items() if entry.form or prompts.hides_forms(self._config)}
         encoders = self._config.ec_transfer_config
         if encoders is not None and encoders.is_ec_consumer:  # It fetches the embeddings that a shape names.
             doubted -= {
-                each.mm_position.offset for each in request.mm_features if prompts.is_only_a_shape(each)
+                each.mm_position.offset for each in request.mm_features if releases.is_only_a_shape(each)
             }
         return doubted
 
@@ -120,7 +114,7 @@ def _is_same(ours: Entry, theirs: Entry) -> bool:
     return ours.form == theirs.form and ours.form not in ("", SHAPE) and not ours.has_another_name(theirs)
 
 
-def _rehash(request: _DecodeLeg, found: dict[int, Entry], own_name: str) -> None:
+def _rehash(request: Request, found: dict[int, Entry], own_name: str) -> None:
     """Hashes the request's blocks under the real inputs' names, and not the stand-ins'."""
     names = {at: entry.hashing + entry.name or own_name for at, entry in found.items()}
 
@@ -143,27 +137,13 @@ def _rehash(request: _DecodeLeg, found: dict[int, Entry], own_name: str) -> None
 
 def learn(offers: Mapping[str, Fingerprint]) -> None:
     """Takes prefill fingerprints by `transfer_id`, from a connector that brings them with the KV."""
-    for server in _servers:
-        for request, transfer_id in list(server.untold.items()):
-            if transfer_id in offers:
-                del server.untold[request]
-                server.review(request, offers[transfer_id])
+    for transfer_id, offer in offers.items():
+        for request, server in list(_untold.pop(transfer_id, _Legs()).items()):
+            server.review(request, offer)
 
 
-def _watch(build: Callable[[], None], scheduler: Scheduler) -> None:
-    build()
-    if scheduler.connector is not None:
-        wrap(scheduler, "add_request", StandIns(scheduler).add_request)
-
-
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "Scheduler"), "__init__", _watch)
-
-
-_SEAMS = (
-    *prompts.SEAMS,
-    "Scheduler.add_request(request)",
-    *members(releases.REQUEST, "arrival_time", "cache_salt", "block_hashes", "update_block_hashes()"),
+SEAMS = (
+    *members(REQUEST, "arrival_time", "cache_salt", "block_hashes", "update_block_hashes()"),
     "vllm.config.vllm:VllmConfig.ec_transfer_config",
     "vllm.config.ec_transfer:ECTransferConfig.is_ec_consumer",
     *members("vllm.config.model:ModelConfig", "hf_config", "is_multimodal_model"),
@@ -177,7 +157,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
-    hooks=(Hook(releases.MODULE, _apply, _SEAMS), *prompts.HOOKS),
     side=Side.DECODE,
     active_if=activity.is_consumer,
 )

@@ -12,34 +12,29 @@ window is that of its last token. NIXL and vLLM's Mooncake pair blocks from the 
 """
 
 import contextlib
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
-from kv_patches.runtime import VLLM, Hook, Patch, Side, connectors, members, own_class, wrap
-from kv_patches.scheduler import releases
+from kv_patches.engine import addresses, children
+from kv_patches.engine.protocols import Request, SaveAnswer, Scheduler
+from kv_patches.runtime import VLLM, Inner, Patch, Side, connectors, members, state_of, wrap
 from kv_patches.transfer.handoff.check import HAND_OFF
-from kv_patches.transfer.handoff.gate import Finish, Match
-from kv_patches.transfer.handoff.prompts import HandedRequest
 
-_CONNECTORS = ("NixlConnector", "MooncakeConnector")
-_MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
-
-
-class _WindowedScheduler(Protocol):
-    connector: object
-    kv_cache_manager: Any
+SEAMS = (
+    *members(addresses.MANAGER, "allocate_slots(request, ...)", "coordinator"),
+    f"{addresses.COORDINATOR}.single_type_managers",
+    f"{addresses.GROUP_MANAGER}.get_num_skipped_tokens(num_computed_tokens)",
+    "vllm.v1.core.single_type_kv_cache_manager:SlidingWindowManager",
+    *children.CHILDREN_SEAMS,
+)
 
 
-class _LastWindow:
-    def __init__(self, scheduler: _WindowedScheduler, windows: list[object]) -> None:
+class LastWindow:
+    def __init__(self, scheduler: Scheduler, windows: list[Any]) -> None:
         self._cache, self._windows = scheduler.kv_cache_manager, windows
         self._next_allocation = contextlib.ExitStack()
-        wrap(scheduler, "_connector_finished", self._hand_off)
-        wrap(scheduler.connector, "get_num_new_matched_tokens", self._match)
 
-    def _of_last_token(self, request: HandedRequest) -> contextlib.ExitStack:
-        def skipped(inner: Callable[[int], int], num_computed_tokens: int) -> int:
+    def _of_last_token(self, request: Request) -> contextlib.ExitStack:
+        def skipped(inner: Inner[int], num_computed_tokens: int) -> int:
             return inner(min(num_computed_tokens, request.num_prompt_tokens - 1))
 
         stack = contextlib.ExitStack()
@@ -47,16 +42,14 @@ class _LastWindow:
             stack.enter_context(wrap(manager, "get_num_skipped_tokens", skipped))
         return stack
 
-    def _hand_off(self, inner: Callable[[HandedRequest], Finish], request: HandedRequest) -> Finish:
+    def hand_off(self, inner: Inner[SaveAnswer], request: Request) -> SaveAnswer:
         params = request.kv_transfer_params
         if not (isinstance(params, dict) and params.get(HAND_OFF)):
             return inner(request)
         with self._of_last_token(request):
             return inner(request)
 
-    def _match(
-        self, inner: Callable[[HandedRequest, int], Match], request: HandedRequest, num_computed_tokens: int
-    ) -> Match:
+    def match(self, inner: Inner[tuple[int, bool]], request: Request, num_computed_tokens: int) -> object:
         """Widens the window for the allocation that follows, if this load brings the whole prompt."""
         tokens, is_async = inner(request, num_computed_tokens)
         self._next_allocation.close()
@@ -67,7 +60,7 @@ class _LastWindow:
         ):
             loading = request
 
-            def allocate(inner: Callable[[HandedRequest], object], request: HandedRequest) -> object:
+            def allocate(inner: Inner[object], request: Request) -> object:
                 with self._next_allocation, contextlib.ExitStack() as stack:
                     if request is loading:
                         stack.enter_context(self._of_last_token(request))
@@ -77,31 +70,22 @@ class _LastWindow:
         return tokens, is_async
 
 
-def _on_init(inner: Callable[[], None], scheduler: _WindowedScheduler) -> None:
+def of_scheduler(scheduler: Scheduler) -> LastWindow | None:
     from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 
-    inner()
-    known = [
-        connectors.owning(type(each).__module__) for each in releases.leaf_connectors(scheduler.connector)
-    ]
-    if any(each and each.name in _CONNECTORS for each in known):
-        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
-        if windows := [each for each in managers if isinstance(each, SlidingWindowManager)]:
-            _LastWindow(scheduler, windows)
+    known = {
+        connectors.owning(type(each).__module__) for each in children.leaf_connectors(scheduler.connector)
+    }
+    if known.isdisjoint(PATCH.known_connectors):
+        return None
+    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    windows = [each for each in managers if isinstance(each, SlidingWindowManager)]
+    return LastWindow(scheduler, windows) if windows else None
 
 
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, "Scheduler"), "__init__", _on_init)
+def of_connector(connector: object, scheduler: Scheduler) -> LastWindow | None:
+    return state_of(scheduler, of_scheduler)
 
-
-_SEAMS = (
-    *members("Scheduler", "__init__(...)", "_connector_finished(request)", "connector", "kv_cache_manager"),
-    *members(releases.MANAGER, "allocate_slots(request, ...)", "coordinator"),
-    f"{releases.CONNECTOR}.get_num_new_matched_tokens(request, num_computed_tokens)",
-    "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator.single_type_managers",
-    f"{_MANAGERS}:SlidingWindowManager.get_num_skipped_tokens(num_computed_tokens)",
-    *releases.CHILDREN_SEAMS,
-)
 
 PATCH = Patch(
     name="worker.window-hand-off",
@@ -111,8 +95,7 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
-    hooks=(Hook(releases.MODULE, _apply, _SEAMS),),
-    connector=_CONNECTORS[0],
-    other_connectors=_CONNECTORS[1:],
+    connector="NixlConnector",
+    other_connectors=("MooncakeConnector",),
     side=Side.BOTH,
 )

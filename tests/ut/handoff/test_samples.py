@@ -14,8 +14,9 @@ pytest.importorskip("vllm.utils.hashing")
 
 import torch
 
+from kv_patches.engine import added_fields
 from kv_patches.runtime import wrap
-from kv_patches.transfer.handoff import block_copies, check, gate, samples
+from kv_patches.transfer.handoff import admissions, block_copies, check, samples
 from kv_patches.verify.harness.handoff.mooncake import RoutedMooncake
 from kv_patches.verify.harness.handoff.nixl import RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP
@@ -136,7 +137,7 @@ def test_samples_that_do_not_fit_at_once_get_their_kv_after_the_prefill_server_h
 @BOTH
 def test_a_pool_with_room_for_one_sample_serves_them_all(make):
     with make(replace(UNCACHED, pool=5)) as pair, pair.counting_prefill() as chunks:
-        with mock.patch.object(gate, "UNUSABLE") as computed:
+        with mock.patch.object(admissions, "UNUSABLE") as computed:
             assert pair.route({"prompt": prompt(1), "n": 3}).outcome == "right"
         assert (chunks, computed.record.call_count, pair.taken_blocks()) == ([1, 10, 10], 2, (0, 0))
 
@@ -213,14 +214,14 @@ def test_the_reader_waits_for_a_sample_that_an_idle_scheduler_puts_off():
 def test_the_reader_waits_for_a_late_sample_but_not_for_ever():
     with RoutedNixl(UNCACHED) as pair, pair.counting_prefill() as chunks:
         body = {"prompt": prompt(1)}
-        hand_off = {**pair.hand_off(body), check.SAMPLES: 3}
-        first = pair.post(pair.decode, body, {**hand_off, check.SAMPLE: 0})
+        hand_off = {**pair.hand_off(body), added_fields.SAMPLES: 3}
+        first = pair.post(pair.decode, body, {**hand_off, added_fields.SAMPLE: 0})
         pair.run(lambda: not pair.prefill.scheduler.requests)
-        second = pair.finish(pair.post(pair.decode, body, {**hand_off, check.SAMPLE: 1}))
+        second = pair.finish(pair.post(pair.decode, body, {**hand_off, added_fields.SAMPLE: 1}))
         assert (second.outcome, first.done) == ("right", False)
         pair.fleet.step(samples.PATIENCE_SECONDS)
         pair.finish(first)
-        third = pair.post(pair.decode, body, {**hand_off, check.SAMPLE: 2})
+        third = pair.post(pair.decode, body, {**hand_off, added_fields.SAMPLE: 2})
         assert (first.outcome, pair.finish(third).outcome, chunks) == ("right", "right", [1, 1, 10])
 
 
@@ -320,7 +321,7 @@ def test_the_samples_of_a_hand_off_go_to_one_dp_engine(connector, engines, half)
     )
 
     def place(body, index):
-        params = {half: True, check.SAMPLE: index, check.SAMPLES: 3}
+        params = {half: True, added_fields.SAMPLE: index, added_fields.SAMPLES: 3}
         params["remote_request_id"] = body if half == check.LOAD else None
         unused = ("mm_features", "pooling_params", "lora_request", "cache_salt", "data_parallel_rank")
         request = EngineCoreRequest(

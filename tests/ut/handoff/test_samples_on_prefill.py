@@ -28,7 +28,7 @@ class SpreadPrefill(RoutedNixl):
     def __init__(self, keeps_samples_together=False):
         super().__init__()
         if not keeps_samples_together:
-            self.enter_context(mock.patch.object(placement, "_CHECKED", ()))
+            self.enter_context(mock.patch.object(placement, "CHECKED", ()))
         self.engines = [self.prefill, *(self.fleet.start("kv_producer", SETUP).server for _ in range(2))]
         self.front = api_server(self.engines)
 

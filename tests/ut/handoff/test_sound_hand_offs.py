@@ -14,7 +14,7 @@ pytest.importorskip("vllm.utils.hashing")
 from kv_patches.connectors.nixl.blocks import PATCH as BLOCKS
 from kv_patches.runtime import Intervention
 from kv_patches.runtime.build import Build
-from kv_patches.transfer.handoff import gate
+from kv_patches.transfer.handoff import admissions
 from kv_patches.verify.harness.handoff import completions
 from kv_patches.verify.harness.handoff.nixl import TO_PREFILL, RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP, unchecked
@@ -131,7 +131,10 @@ def test_vllms_clean_up_request_releases_the_hand_off_and_is_no_refusal(first_tr
         if first_try != "none":
             with fail_next_read(pair) if first_try == "failed" else contextlib.nullcontext():
                 decode(pair, prompt(1), hand_off)
-        with mock.patch.object(gate, "UNUSABLE") as count, mock.patch.object(gate, "logger") as log:
+        with (
+            mock.patch.object(admissions, "UNUSABLE") as count,
+            mock.patch.object(admissions, "logger") as log,
+        ):
             clean_up(pair, hand_off)
             clean_up(pair, {"do_remote_prefill": True})
             pair.run(lambda: False, steps=10)

@@ -32,12 +32,13 @@ def test_a_prompt_of_any_length_is_loaded_with_its_last_tokens_window(make, size
 @pytest.mark.parametrize("make", PAIRS)
 @pytest.mark.parametrize("stock", ["kv_producer", "kv_consumer"])
 def test_with_a_stock_peer_every_load_succeeds(make, stock):
-    def unless_stock(scheduler, windows, patch=window._LastWindow):
-        if scheduler.vllm_config.kv_transfer_config.kv_role != stock:
-            patch(scheduler, windows)
+    def unless_stock(scheduler, windows, patch=window.LastWindow):
+        return (
+            None if scheduler.vllm_config.kv_transfer_config.kv_role == stock else patch(scheduler, windows)
+        )
 
     with (
-        mock.patch.object(window, "_LastWindow", unless_stock),
+        mock.patch.object(window, "LastWindow", unless_stock),
         make(replace(SETUP, windows=(None, 8))) as pair,
     ):
         outcomes = [pair.route({"prompt": [n] * n}).outcome for n in range(12, 16)]

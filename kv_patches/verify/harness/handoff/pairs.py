@@ -78,10 +78,7 @@ def unchecked(is_stock: bool) -> Iterator[None]:
         if row.only_if is not gate.is_gated:
             set_up(row, *args)
 
-    with contextlib.ExitStack() as stack:
-        if is_stock:
-            stack.enter_context(mock.patch.object(Row, "_set_up", without_gates))
-            stack.enter_context(mock.patch.object(gate, "guard"))
+    with mock.patch.object(Row, "_set_up", without_gates if is_stock else set_up):
         yield
 
 

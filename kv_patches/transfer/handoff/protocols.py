@@ -1,0 +1,29 @@
+"""The API server's objects, as far as the check of a hand-off uses them."""
+
+from typing import Any, Protocol
+
+
+class Sampling(Protocol):
+    extra_args: dict[str, Any] | None
+
+
+class CompletionBody(Protocol):
+    prompt: object
+    prompt_embeds: object
+
+
+class CoreRequest(Protocol):
+    external_req_id: str | None
+    data_parallel_rank: int | None
+    sampling_params: Sampling | None
+
+
+class ParentOfSamples(Protocol):
+    n: int
+    sampling_params: Sampling
+
+
+class SampleOutput(Protocol):
+    finished: bool
+
+    def add(self, next_output: "SampleOutput", aggregate: bool) -> None: ...

@@ -1,0 +1,55 @@
+"""How the connectors' base class, the request and its media differ between releases, each under one name."""
+
+from typing import Any
+
+from kv_patches.engine.addresses import CONNECTOR, CONNECTORS, REPORT, REQUEST
+from kv_patches.engine.protocols import Request, Scheduler
+from kv_patches.runtime import VLLM, Sign, Target, defines, release
+
+BY_REQUEST = defines(f"{REPORT}.failed_recving")
+"""From 0.30 a runner takes failed loads by request, from `get_transfer_results`."""
+HEARS_OF_ARRIVALS = defines(f"{CONNECTOR}.on_new_request") | release(VLLM, ">=0.22")
+TAKES_ONE_CACHE = defines(f"{CONNECTOR}.register_cross_layers_kv_cache") | release(VLLM, "<0.29")
+SAVES_TAILS = defines(f"{CONNECTOR}.register_finished_partial_tail")
+LOADS_RANGES = defines(f"{CONNECTOR}.update_state_after_alloc_for_range")
+
+ON_ALLOC = "update_state_after_alloc(request, blocks, num_external_tokens)"
+_GROUPS = "request_finished_all_groups(request, block_ids)"
+FINISH_GROUPS = f"{_GROUPS} | {CONNECTORS}.base:SupportsHMA.{_GROUPS}"
+
+MEDIUM = "vllm.multimodal.inputs:MultiModalFeatureSpec"
+MEDIA_SETTINGS = "vllm.config.multimodal:MultiModalConfig"
+FIRST_RELEASES = {
+    f"{REQUEST}.abort_immediately": "0.21",
+    f"{MEDIA_SETTINGS}.mm_hasher_algorithm": "0.27",
+    "vllm.v1.kv_cache_interface:KVCacheConfig.hisparse_host_num_blocks": "0.30",
+    f"{MEDIUM}.is_metadata_only": "0.35",
+}
+"""The names that the functions below probe. Each is a seam from that release on."""
+
+
+def defines_groups(connector: Target) -> Sign:
+    return defines(connector.seam("request_finished_all_groups"))
+
+
+def takes_groups(connector: object) -> bool:
+    return hasattr(connector, "request_finished_all_groups")
+
+
+def is_clean_up(request: Request) -> bool:
+    """Whether this is the request by which the API server releases the hand-off of a body with no answer."""
+    return getattr(request, "abort_immediately", False)
+
+
+def has_host_pool(scheduler: Scheduler) -> bool:
+    """Whether HiSparse keeps some of the blocks on the host."""
+    return bool(getattr(vars(scheduler)["kv_cache_config"], "hisparse_host_num_blocks", None))
+
+
+def media_hasher(settings: object) -> Any:
+    return getattr(settings, "mm_hasher_algorithm", None)
+
+
+def is_only_a_shape(feature: object) -> bool:
+    """Whether a multimodal input is only a shape, which a request can send as `mm_metadata`."""
+    return bool(getattr(feature, "is_metadata_only", False))
