@@ -27,6 +27,26 @@ FIRST_RELEASES = {
 }
 """The names that the functions below probe. Each is a seam from that release on."""
 
+_CACHES = "vllm.v1.kv_cache_interface"
+SPEC_SEAMS = (
+    f"{_CACHES}:KVCacheGroupSpec.kv_cache_spec | {_CACHES}:KVCacheGroup.kv_cache_specs",
+    f"{_CACHES}:AttentionSpec.dtype",
+    f"{_CACHES}:MambaSpec.dtypes",
+)
+
+
+def cache_types(cache: Any) -> tuple[set[str], set[str]]:
+    """The element types of a `KVCacheConfig`'s attention layers, and those of each kind of Mamba layer."""
+    specs = [
+        spec
+        for group in (cache.kv_cache_groups if cache else ())
+        for spec in (
+            group.kv_cache_specs.values() if hasattr(group, "kv_cache_specs") else [group.kv_cache_spec]
+        )
+    ]
+    states = {" and ".join(map(str, spec.dtypes)) for spec in specs if hasattr(spec, "dtypes")}
+    return {str(spec.dtype) for spec in specs if hasattr(spec, "dtype")}, states
+
 
 def defines_groups(connector: Target) -> Sign:
     return defines(connector.seam("request_finished_all_groups"))

@@ -15,7 +15,7 @@ from typing import Any
 from kv_patches.connectors.ascend_layerwise import decode_legs, releases, signals
 from kv_patches.connectors.ascend_layerwise.protocols import LayerwiseHalf
 from kv_patches.runtime import state_of
-from kv_patches.transfer.handoff import fields, fingerprint, gate
+from kv_patches.transfer.handoff import fields, fingerprint, gate, layouts
 from kv_patches.transfer.handoff.check import BLOCKS, Action, Decision, Pairing, Terms
 from kv_patches.transfer.handoff.fields import COUNT, PORT, RANKS, TEXT, Params
 from kv_patches.transfer.handoff.prompts import HandedRequest
@@ -58,6 +58,7 @@ class LayerwiseGate(gate.Gate):
             load_fields={"metaserver": TEXT},
             hand_off_fields=FIELDS,
             virtual_fields={},
+            layout={layouts.KV_TYPE: None},  # The prefill server can quantize what it sends.
         )
         super().__init__(connector, terms)
 

@@ -2,6 +2,8 @@
 
 from kv_patches.connectors.multi import count, transfers
 from kv_patches.connectors.multi.protocols import MultiConnector
+from kv_patches.connectors.multi.releases import HIDES_BLOCKS
+from kv_patches.connectors.multi.siblings import Allocation, Sibling, merge_answers
 from kv_patches.connectors.multi.transfers import ChildTracker, FilteredChild, ReportFilter, TrackedChild
 from kv_patches.engine import addresses
 from kv_patches.runtime import Row, Target, state_of
@@ -23,6 +25,8 @@ _TRACKED = Target(
 _FILTERED = Target(
     addresses.CONNECTOR, inside=(MULTI, lambda each: each._connectors if _in_worker(each) else ())
 )
+_CHILD = Target(addresses.CONNECTOR, inside=(MULTI, lambda each: each._connectors))
+_FINISH = "request_finished(request, ...)"
 _USES = (
     *("_connectors", "_vllm_config", "role"),
     f"{addresses.CONNECTORS}.base:KVConnectorRole.SCHEDULER",
@@ -34,6 +38,13 @@ ROWS: tuple[Row, ...] = (
     MULTI.wrap("get_finished_count()", count.childrens_count, count.PATCH, uses=["_connectors"]),
     MULTI.used(_ON, uses=_USES),
     # In the scheduler.
+    MULTI.each(releases.ON_ALLOC, Allocation.on_alloc, _ON, rule=Allocation, when=HIDES_BLOCKS),
+    _CHILD.each(
+        "get_num_new_matched_tokens(request, ...)", Sibling.match, _ON, rule=Sibling, when=HIDES_BLOCKS
+    ),
+    _CHILD.each(releases.ON_ALLOC, Sibling.on_alloc, _ON, rule=Sibling, when=HIDES_BLOCKS),
+    _CHILD.each(_FINISH, merge_answers, _ON),
+    _CHILD.each(releases.FINISH_GROUPS, merge_answers, _ON, only_if=releases.takes_groups),
     MULTI.each(
         "build_connector_meta(scheduler_output)",
         ChildTracker.tell_ranks,
@@ -56,7 +67,7 @@ ROWS: tuple[Row, ...] = (
         rule=TrackedChild,
         when=releases.LOADS_RANGES,
     ),
-    _TRACKED.each("request_finished(request, ...)", TrackedChild.on_finish, _ON, rule=TrackedChild),
+    _TRACKED.each(_FINISH, TrackedChild.on_finish, _ON, rule=TrackedChild),
     _TRACKED.each(
         releases.FINISH_GROUPS, TrackedChild.on_finish, _ON, rule=TrackedChild, only_if=releases.takes_groups
     ),

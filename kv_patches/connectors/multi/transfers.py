@@ -7,7 +7,7 @@ counted at all, so a child with nothing to load can resume a request that its si
 
 Rule: only the children that save or load a request can end that transfer, each once. The scheduler
 tells the ranks who they are, in the step's metadata, and each rank filters its children's reports
-before the engine counts them.
+before the engine counts them. `siblings.py` has two more rules of this patch.
 """
 
 import copy
@@ -164,10 +164,12 @@ def can_act(connector: MultiConnector) -> bool:
 PATCH = Patch(
     name="worker.multi-connector-transfers",
     symptom="Under MultiConnector, blocks are freed while a second connector still saves them",
-    upstream=(*links("pull", 18246), *links("issues", 53049)),
+    upstream=(*links("pull", 18246, 46865), *links("issues", 53049)),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
+    messages=("Only one connector can produce KV transfer params", "Key clash in kv_transfer_params"),
+    cause="Two children of MultiConnector answered one request with kv_transfer_params",
     connector="MultiConnector",
 )

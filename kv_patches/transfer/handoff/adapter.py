@@ -8,8 +8,9 @@ from kv_patches.engine.targets import ENGINE_CORE, OUTPUT_PROCESSOR, SCHEDULER
 from kv_patches.runtime import VLLM, Patch, Row, Sign, Target, connectors, members, release
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler.adapter import step_rows
+from kv_patches.scheduler.releases import WINDOW_SEAMS
 from kv_patches.transfer import releases
-from kv_patches.transfer.handoff import api_server, block_copies, gate, placement, prompts, samples
+from kv_patches.transfer.handoff import api_server, block_copies, gate, layouts, placement, prompts, samples
 from kv_patches.transfer.handoff.block_copies import BlockCopier
 from kv_patches.transfer.handoff.gate import Gate
 
@@ -66,6 +67,7 @@ def _engine_core_rows(*patches: Patch | str) -> tuple[Row, ...]:
         ("model_executor", "scheduler", "vllm_config"),
     )
     return (
+        SCHEDULER.built(gate.note_windows, *patches, uses=WINDOW_SEAMS),
         Target(addresses.REQUEST).built(gate.drop_other_types, *patches),
         SCHEDULER.each(
             "add_request(request)", gate.admit, *patches, only_if=gate.gates_of, uses=children.CHILDREN_SEAMS
@@ -92,13 +94,15 @@ def gate_rows(
 
     known = connectors.owning(connector.address)
     return (
-        connector.used(*patches, uses=("connector_scheduler", *block_copies.SEAMS, *uses)),
+        connector.used(*patches, uses=("connector_scheduler", *block_copies.SEAMS, *layouts.SEAMS, *uses)),
         gated("on_new_request(request)", Gate.on_new_request, releases.HEARS_OF_ARRIVALS),
         gated("get_num_new_matched_tokens(request, num_computed_tokens)", Gate.match),
         gated(releases.ON_ALLOC, Gate.on_alloc),
         gated("request_finished(request, block_ids)", Gate.on_finish),
         gated(releases.FINISH_GROUPS, Gate.on_finish, releases.defines_groups(connector)),
-        connector.wrap("__init__(vllm_config, role, kv_cache_config)", block_copies.keep_layout, *patches),
+        connector.wrap(
+            "__init__(vllm_config, role, kv_cache_config)", block_copies.keep_cache_config, *patches
+        ),
         copying("register_kv_caches(kv_caches)", BlockCopier.note_caches),
         copying(
             "register_cross_layers_kv_cache(kv_cache, ...)",

@@ -99,18 +99,19 @@ class BlockCopier:
         wrapper = wrap(self._connector, "get_block_ids_with_load_errors", once)
 
 
-def _layout(connector: object, given: object = None) -> object:
+def cache_config(connector: object, given: object = None) -> object:
+    """For `state_of`: the `KVCacheConfig` that the connector was built with."""
     return given
 
 
-def keep_layout(inner: Inner[None], connector: object, *args: Any, **kwargs: Any) -> None:
-    """Keeps the `KVCacheConfig` that a connector is built with. Not every connector does."""
+def keep_cache_config(inner: Inner[None], connector: object, *args: Any, **kwargs: Any) -> None:
+    """Not every connector keeps it itself."""
     inner(*args, **kwargs)
-    state_of(connector, _layout, args[2] if len(args) > 2 else kwargs.get("kv_cache_config"))
+    state_of(connector, cache_config, args[2] if len(args) > 2 else kwargs.get("kv_cache_config"))
 
 
 def copier_of(connector: Any) -> BlockCopier | None:
-    layout = state_of(connector, _layout)
+    layout = state_of(connector, cache_config)
     return BlockCopier(connector, layout) if layout and connector.connector_scheduler is None else None
 
 

@@ -7,8 +7,8 @@ A request may ask to load KV (`do_remote_prefill`), and to hand its own off (`do
 2. One request reads a hand-off: the first that names it. Those with the same prompt get a copy of its KV
    (`samples`). Unequal prompts of a list share one `kv_transfer_params` too, which cannot say whose KV it
    names, so none of them loads.
-3. KV is loaded unless the hand-off shows that it is another prompt's, by its size or its fingerprint. The
-   prompt's last token may be missing. KV has no logprobs, so a request for those of its prompt loads none.
+3. KV is loaded unless the hand-off shows that it is another prompt's or has another layout. The prompt's
+   last token may be missing. KV has no logprobs, so a request for those of its prompt loads none.
 4. A request that could load, and must not, has the prefill server's blocks released.
 """
 
@@ -23,6 +23,7 @@ from kv_patches.engine.added_fields import LISTED, REPEAT, REPEATS, SAMPLE, SAMP
 from kv_patches.transfer.handoff import fields, fingerprint
 from kv_patches.transfer.handoff.fields import Fields, Params
 from kv_patches.transfer.handoff.fingerprint import Prompt
+from kv_patches.transfer.handoff.layouts import Settings
 
 LOAD, HAND_OFF, BLOCKS = "do_remote_prefill", "do_remote_decode", "remote_block_ids"
 SERIAL = "serial"
@@ -88,6 +89,8 @@ class Terms:
     """A prefill server loads what the decode server has kept of a conversation."""
     virtual_fields: Fields | None = None
     """What it needs of a benchmark's `do_virtual` request, which only pretends to load, if it has such."""
+    layout: Settings = field(default_factory=dict)
+    """More settings that both servers must share, and None for each usual one that the connector converts."""
 
 
 class Action(Enum):

@@ -7,15 +7,17 @@
 3. Multimodal inputs are known by the engine's hashes, which depend on a server's settings. An input is
    compared only if both servers hash alike, and both were sent the medium itself. Embeddings, a shape or
    bare token ids may stand in for the medium that the other server had.
+4. It states the layout of its server's KV, as `layouts` has it.
 """
 
 import hashlib
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from kv_patches.engine import added_fields
-from kv_patches.transfer.handoff import fields
+from kv_patches.transfer.handoff import fields, layouts
 
 FIELD = added_fields.PROMPT
 TYPE = fields.optional(fields.map_of("as the prefill server gave it", fields.TEXT.accepts))
@@ -63,11 +65,12 @@ class Prompt(NamedTuple):
     """The settings that the hashes depend on. Empty if they say nothing of an input's content."""
     embeddings: Callable[[int, int], memoryview] | None = None
     """The bytes of the rows from one position to another."""
+    layout: Mapping[str, str] = MappingProxyType({})
 
 
 def offered(prompt: Prompt, length: int) -> Fingerprint:
     """The fingerprint that a prefill server gives the KV of the first `length` tokens."""
-    return _take(prompt, [length]) | listing(prompt, length)
+    return {**_take(prompt, [length]), **listing(prompt, length), **prompt.layout}
 
 
 def needed(prompt: Prompt, loaded: int) -> Fingerprint:
@@ -75,7 +78,7 @@ def needed(prompt: Prompt, loaded: int) -> Fingerprint:
     lengths = [loaded - 1, loaded] if loaded == len(prompt.tokens) else [loaded]
     has_media = prompt.media and not any(medium.form for medium in prompt.media)
     compared = prompt if has_media else prompt._replace(media_hashing="")
-    return _take(compared, lengths) | listing(prompt, loaded)
+    return {**_take(compared, lengths), **listing(prompt, loaded), **prompt.layout}
 
 
 def listing(prompt: Prompt, length: int) -> Fingerprint:
@@ -107,6 +110,8 @@ def of_blocks(tables: Sequence[Sequence[int]]) -> Fingerprint:
 
 
 def mismatch(offer: Fingerprint, need: Fingerprint) -> str | None:
+    if reason := layouts.difference(offer, need):
+        return reason
     length = next((each for each in need if each in offer and each.isdecimal()), None)
     if length is None:
         return "the KV is for a prompt of another length"

@@ -14,10 +14,11 @@ from typing import Any, Protocol
 from kv_patches.engine.children import leaf_connectors
 from kv_patches.engine.protocols import Request, Scheduler
 from kv_patches.runtime import Inner, logger, state_of
+from kv_patches.scheduler.releases import window_groups
 from kv_patches.transfer import load_failures, releases
-from kv_patches.transfer.handoff import block_copies, check, fields, fingerprint, prompts
+from kv_patches.transfer.handoff import block_copies, check, fields, fingerprint, layouts, prompts
 from kv_patches.transfer.handoff.admissions import Admission, Admissions, note_unusable
-from kv_patches.transfer.handoff.check import LOAD, Action, Decision, Terms
+from kv_patches.transfer.handoff.check import LOAD, Action, Decision, Pairing, Terms
 from kv_patches.transfer.handoff.fields import Params
 from kv_patches.transfer.handoff.samples import Sharing
 
@@ -38,11 +39,19 @@ class Gate:
     def __init__(self, connector: GatedConnector, terms: Terms) -> None:
         self.terms, self.config = terms, connector.connector_scheduler.vllm_config
         self.admissions = Admissions(terms, self.decide, self.prompt)
+        self.has_windows = False
+        """Whether a request's later tokens move a window or change a recurrent state."""
+        self._cache = state_of(connector, block_copies.cache_config)
         state_of(connector, _gates).append(self)
 
     def decide(self, request: Request, params: Params) -> Decision:
         """Decides whether the request may load and hand off. It is called once for each request."""
-        return check.on_arrival(self.terms, params, prompts.must_be_computed(request))
+        decision = check.on_arrival(self.terms, params, prompts.must_be_computed(request))
+        is_pulled_unseen = decision.hands_off and self.terms.pairing is Pairing.BY_TRANSFER_ID
+        if is_pulled_unseen and self.has_windows and request.max_tokens > 1:
+            # The decode server pulls whatever this request ends with, so that must be the prompt's KV.
+            request.max_tokens, request.sampling_params.min_tokens = 1, 0
+        return decision
 
     def awaits_peer(self, params: Params, wanted: int) -> bool:
         """Whether the check of the hand-off's size is still waiting for the prefill server's answer."""
@@ -59,15 +68,21 @@ class Gate:
         """Tells the connector of the request's end, and adds the fingerprint to its hand-off."""
         holds, answer = inner(request, blocks)
         if holds and answer and check.BLOCKS in answer:
-            # A decode server that keeps its KV for the next turn has computed its answer too.
+            # A decode server that keeps its KV for the next turn has computed its answer too. Windows and
+            # states are those of the last token that was computed, and are of no use for an earlier one.
             length = request.num_prompt_tokens if hands_off else request.num_computed_tokens
+            length = max(length, request.num_computed_tokens) if self.has_windows else length
             named = fingerprint.of_blocks(fields.block_tables(answer[check.BLOCKS]))
             named[check.SERIAL] = uuid.uuid4().hex
             answer[fingerprint.FIELD] = fingerprint.offered(self.prompt(request, length), length) | named
         return holds, answer
 
     def prompt(self, request: Request, length: int = 0) -> fingerprint.Prompt:
-        return prompts.prompt_of(request, self._media_hashing, length)
+        return prompts.prompt_of(request, self._media_hashing, length)._replace(layout=self._layout)
+
+    @functools.cached_property
+    def _layout(self) -> dict[str, str]:
+        return layouts.of_server(self.config, self._cache, self.terms.layout)
 
     @functools.cached_property
     def _media_hashing(self) -> str:
@@ -164,6 +179,11 @@ def _gates(connector: object) -> list[Gate]:
 def gates_of(scheduler: Scheduler) -> dict[Gate, object]:
     """The scheduler's gates, each with its connector."""
     return {gate: each for each in leaf_connectors(scheduler.connector) for gate in state_of(each, _gates)}
+
+
+def note_windows(scheduler: Scheduler) -> None:
+    for gate in gates_of(scheduler):
+        gate.has_windows = bool(window_groups(scheduler))
 
 
 def drop_other_types(request: Request) -> None:

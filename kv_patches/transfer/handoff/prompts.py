@@ -26,6 +26,7 @@ SEAMS = (
     f"{_MEDIA}:MultiModalFieldElem.data",
     "vllm.lora.request:LoRARequest.lora_name",
     "vllm.sampling_params:SamplingParams.prompt_logprobs",
+    "vllm.sampling_params:SamplingParams.min_tokens",
     "vllm.v1.utils:tensor_data(tensor)",
 )
 

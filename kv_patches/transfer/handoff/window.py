@@ -5,7 +5,7 @@ single server gives, and so another answer.
 
 Cause: the decode server computes the prompt's last token again. But both servers keep only the window of
 the token after it, or on 0.18 and 0.19 of the one after that. Where the windows begin in different blocks,
-attention reads the null block.
+attention reads the null block. With chunked local attention, that is a whole chunk.
 
 Rule: when the prefill server hands a prompt off, and when the decode server allocates for all of it, the
 window is that of its last token. NIXL and vLLM's Mooncake pair blocks from the end, so a stock peer fits.
@@ -23,7 +23,10 @@ SEAMS = (
     *members(addresses.MANAGER, "allocate_slots(request, ...)", "coordinator"),
     f"{addresses.COORDINATOR}.single_type_managers",
     f"{addresses.GROUP_MANAGER}.get_num_skipped_tokens(num_computed_tokens)",
-    "vllm.v1.core.single_type_kv_cache_manager:SlidingWindowManager",
+    *(
+        f"vllm.v1.core.single_type_kv_cache_manager:{kind}Manager"
+        for kind in ("SlidingWindow", "ChunkedLocalAttention")
+    ),
     *children.CHILDREN_SEAMS,
 )
 
@@ -71,7 +74,7 @@ class LastWindow:
 
 
 def of_scheduler(scheduler: Scheduler) -> LastWindow | None:
-    from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
+    from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManager, SlidingWindowManager
 
     known = {
         connectors.owning(type(each).__module__) for each in children.leaf_connectors(scheduler.connector)
@@ -79,7 +82,9 @@ def of_scheduler(scheduler: Scheduler) -> LastWindow | None:
     if known.isdisjoint(PATCH.known_connectors):
         return None
     managers = scheduler.kv_cache_manager.coordinator.single_type_managers
-    windows = [each for each in managers if isinstance(each, SlidingWindowManager)]
+    windows = [
+        each for each in managers if isinstance(each, SlidingWindowManager | ChunkedLocalAttentionManager)
+    ]
     return LastWindow(scheduler, windows) if windows else None
 
 
