@@ -1,0 +1,14 @@
+"""How `MoRIIOConnector` differs between releases."""
+
+from kv_patches.engine.addresses import CONNECTORS
+from kv_patches.runtime import VLLM, defines, mentions, release
+
+MODULE = f"{CONNECTORS}.moriio.moriio_connector"
+OFFERS_ONLY_HAND_OFFS = mentions(
+    f"{MODULE}:MoRIIOConnectorScheduler.get_num_new_matched_tokens", "do_remote_prefill"
+) & ~release(VLLM, "<0.33")
+"""0.32 names the flag too, but asks for it only in write mode."""
+READS_DP_RANK_0 = mentions(f"{MODULE}:MoRIIOConnectorWorker._read_blocks", "dp0_engine_id")
+"""Up to 0.26."""
+HAS_ONE_TABLE = ~defines(f"{MODULE}:MoRIIOConnector.request_finished_all_groups")
+"""Up to 0.29, a hand-off is a flat list of block ids."""
