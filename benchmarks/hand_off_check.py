@@ -5,17 +5,30 @@ turn by turn in one process. The prefill server ends it and takes the fingerprin
 of it and asked for its tokens, which checks the fields, 8,000 block ids, the size and the fingerprint. Then
 it is asked again, as in each step while it waits for blocks. A figure is the difference of the medians of
 the CPU time.
+
+Then whole requests go through real prefill and decode schedulers, at one size and at ten times that size: the
+queue with its peers, and the prompt. The workers' reports are made up. A figure is the growth of the CPU time
+for each request or token.
 """
 
+import gc
 import json
 import os
 import statistics
 import time
 from collections import defaultdict
+from unittest import mock
 
 from kv_patches.verify.harness import host
 
 TOKENS, BLOCK_SIZE, ROUNDS, LIMIT_MS = 128_000, 16, 21, 10
+SIZES = {
+    "5,000 waiting requests from 64 peers, over 500 from 6": ((500, 6, 32, 1), (5000, 64, 32, 1)),
+    "5,000 waiting samples from 64 peers, over 500 from 6": ((250, 6, 32, 2), (2500, 64, 32, 2)),
+    "Prompts of 128,000 tokens, over 12,800": ((4, 1, TOKENS // 10, 2), (4, 1, TOKENS, 2)),
+}
+"""The bodies, the prefill servers, the tokens of a prompt and the samples of a body."""
+GROWTH = 1.5
 
 
 def start(role, is_stock):
@@ -60,6 +73,69 @@ def one_round(name, prefill, decode):
     return spent
 
 
+def scheduler_of(role, pool):
+    from kv_patches.verify.harness import engine
+    from kv_patches.verify.harness.driver import Driver
+
+    transfer = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
+    setup = engine.Setup(pool, BLOCK_SIZE, async_scheduling=False, token_budget=2 * TOKENS, transfer=transfer)
+    model = engine.changed(engine.make_config(setup).model_config, max_model_len=2 * TOKENS)
+    with mock.patch.object(engine, "_model_config", return_value=model):
+        return Driver(setup)
+
+
+def drain(server):
+    """The outputs of all its requests. Each load ends in its step, and each hand-off is read in the next."""
+    from vllm.v1.outputs import KVConnectorOutput
+
+    outputs = []
+    while server.scheduler.requests:
+        step = server.scheduler.schedule()
+        metadata = step.kv_connector_metadata
+        loaded = {name for name, load in metadata.reqs_to_recv.items() if load.local_block_ids}
+        outputs += server.end_step(
+            step, KVConnectorOutput(finished_recving=loaded, finished_sending=set(metadata.reqs_to_send))
+        )
+        assert server.setup.transfer["kv_role"] == "kv_producer" or set(
+            step.num_scheduled_tokens.values()
+        ) <= {1}
+    return outputs
+
+
+def seconds_for_each_token(bodies, peers, tokens, samples):
+    """All decode legs are queued at once, and every tenth body's client then leaves."""
+    from kv_patches.engine.added_fields import SAMPLE, SAMPLES
+
+    def send(server, name, number, params):
+        server.add_request(
+            name, range(number, number + tokens), sampling={"extra_args": {"kv_transfer_params": params}}
+        )
+
+    pool = max(64, 3 * tokens // BLOCK_SIZE)
+    prefills, decode = (
+        [scheduler_of("kv_producer", pool) for _ in range(peers)],
+        scheduler_of("kv_consumer", pool),
+    )
+    gc.collect()
+    start = time.process_time()
+    for number in range(bodies):
+        send(prefills[number % peers], str(number), number, {"do_remote_decode": True})
+    for output in [output for server in prefills for output in drain(server)]:
+        for index in range(samples):
+            notes = {SAMPLE: index, SAMPLES: samples} if samples > 1 else {}
+            hand_off = json.loads(json.dumps(output.kv_transfer_params)) | notes
+            send(decode, f"{index}_{output.request_id}", int(output.request_id), hand_off)
+    leaving = [f"{index}_{number}" for number in range(0, bodies, 10) for index in range(samples)]
+    decode.abort(leaving)
+    assert len(drain(decode)) == bodies * samples - len(leaving)
+    return (time.process_time() - start) / (bodies * samples * tokens)
+
+
+def growth(small, large):
+    rounds = [(seconds_for_each_token(*small), seconds_for_each_token(*large)) for _ in range(2)]
+    return min(each[1] for each in rounds) / min(each[0] for each in rounds)
+
+
 def main():
     os.environ["KV_PATCHES"] = "1"
     host.prepare()
@@ -82,6 +158,7 @@ def main():
         (f"Check of a hand-off of {TOKENS:,} tokens, over {LIMIT_MS} ms", added["decode"] / LIMIT_MS, 1),
         (f"Fingerprint on the prefill server, over {LIMIT_MS} ms", added["prefill"] / LIMIT_MS, 1),
         ("A later step, over the first check", added["again"] / added["decode"], 0.05),
+        *((name, growth(*sizes), GROWTH) for name, sizes in SIZES.items()),
     ]
     results = [
         {"name": name, "ratio": round(ratio, 3), "target": target, "better": "lower"}

@@ -80,6 +80,13 @@ CONNECTORS = (
     ),
     KnownConnector(VLLM, ("MoRIIOConnector",), ("moriio",), (f"{_VLLM}.moriio",), r"moriio_\w+"),
     KnownConnector(
+        VLLM,
+        ("ExampleHiddenStatesConnector",),
+        ("hidden-states",),
+        (f"{_VLLM}.example_hidden_states",),
+        "example_hidden_states_connector",
+    ),
+    KnownConnector(
         ASCEND,
         ("MooncakeConnectorV1",),
         ("ascend-mooncake", "mooncake"),

@@ -29,7 +29,10 @@ def prompt_rows(*patches: Patch | str) -> tuple[Row, ...]:
 
 
 def _api_server_rows(names: Sequence[str], *patches: Patch | str) -> tuple[Row, ...]:
-    make_output = "make_request_output(new_token_ids, pooling_output, finish_reason, stop_reason, kv_transfer_params, ...)"
+    make_output = (
+        "make_request_output(new_token_ids, pooling_output, finish_reason, stop_reason, "
+        "kv_transfer_params, ...)"
+    )
     of_samples = (
         "parent_req",
         "vllm.sampling_params:SamplingParams.extra_args",

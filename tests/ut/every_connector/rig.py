@@ -92,7 +92,7 @@ def _job(row, random, index, text, role, quiet):
 
 
 def _job_of(row, role, index, prompt, max_tokens, load=_NOTHING_STORED, saving=1):
-    name = f"request{index}-0123abcd"  # The API server gives each id such an ending.
+    name = f"{row.id_prefix}request{index}-0123abcd"  # The API server gives each id such an ending.
     transfers = peer.Transfers(load, (peer.Save(ticks=(saving,), hands_off=row.hands_off),))
     params = row.params(role, name, len(prompt), -(-len(prompt) // BLOCK))
     return RoutedJob(

@@ -53,6 +53,8 @@ class Row:
     """How many tokens a prompt may lack to fill its last block."""
     params: Callable = lambda role, name, tokens, blocks: None
     """A request's `kv_transfer_params`."""
+    id_prefix: str = ""
+    """What its router writes into a request's id."""
     before_import: Callable = lambda: None
     build: Callable = lambda run, create, config: create()
     """Calls `create` for the scheduler half, and scripts what that talks to."""
@@ -366,7 +368,13 @@ def _host_memory(role):
 _PULL = {"roles": PAIR, "params": _pulled, "hands_off": True}
 _ASCEND_PULL = {**_PULL, "extra": _sizes, "loads": lambda metadata: metadata.requests}
 _PUSH = {"roles": PAIR, "params": _pushed, "extra": _sizes, "build": _without_proxy}
-_MORIIO = {"roles": PAIR, "params": _for_moriio, "build": _moriio}
+_ZMQ = f"host:{_HOST},handshake:1,notify:1"
+_MORIIO = {
+    "roles": PAIR,
+    "params": _for_moriio,
+    "build": _moriio,
+    "id_prefix": f"___prefill_addr_{_ZMQ}___decode_addr_{_ZMQ}_{32 * '0'}-",
+}
 _HISPARSE = {
     "add_groups": _hisparse_groups,
     "blocks": lambda blocks: 2 * blocks,
@@ -386,7 +394,6 @@ ROWS = (
         roles=("kv_producer",),
         build=_hidden_states,
         never_loads=True,
-        own_fault="_request_filenames.pop",  # A request is aborted before its first step.
     ),
     Row(
         VLLM,
@@ -401,8 +408,7 @@ ROWS = (
         "write",
         extra=_moriio_settings(False),
         sends=lambda metadata: metadata.reqs_to_save,
-        # It offers an async load of no tokens. From 0.27 the engine itself runs its request again.
-        own_fault="assert num_external_computed_tokens > 0|sent a second time",
+        own_fault="sent a second time",  # From 0.27 the engine itself runs its request again.
         **_MORIIO,
     ),
     Row(VLLM, "HiSparseConnector", **_HISPARSE),
