@@ -132,10 +132,35 @@ _STORES = (
 )
 
 
+_OTHERS = (
+    Unfixed(
+        "With MoRIIO in read mode, a decode server loads only what DP rank 0 has prefilled",
+        cause="Up to vLLM 0.26 the connector reads DP rank 0, which has other KV there or too few blocks",
+        advice="Use vLLM 0.27 or later, or a prefill server without DP",
+        messages=("MoRIIO reads only DP rank 0",),
+        connector="MoRIIOConnector",
+    ),
+    Unfixed(
+        "With two children of one class under MultiConnector, the server does not start",
+        cause="That release registers each child's metrics under the same names",
+        advice="Use one child of each class, or vLLM 0.20 or later",
+        messages=(Message("Duplicated timeseries in CollectorRegistry", within="build_prom_metrics"),),
+        connector="MultiConnector",
+    ),
+    Unfixed(
+        "With an engine_id for one of MultiConnector's children, the server does not start",
+        cause="Before vLLM 0.36 the parent passes that argument twice",
+        advice="Set engine_id on the MultiConnector itself, or use vLLM 0.36",
+        messages=("got multiple values for keyword argument 'engine_id'",),
+        connector="MultiConnector",
+    ),
+)
+
+
 _ASCEND: tuple[Unfixed, ...] = ()
 
 
 _OMNI: tuple[Unfixed, ...] = ()
 
 
-UNFIXED = (*_NIXL, *_MOONCAKE, *_CACHES, *_STORES, *_ASCEND, *_OMNI)
+UNFIXED = (*_NIXL, *_MOONCAKE, *_CACHES, *_STORES, *_OTHERS, *_ASCEND, *_OMNI)

@@ -8,14 +8,13 @@ pytest.importorskip("vllm.utils.hashing")
 from vllm.distributed.kv_transfer.kv_connector.v1.base import SupportsHMA
 
 from kv_patches.transfer.handoff import window
-from kv_patches.verify.harness.handoff import mooncake
+from kv_patches.verify.harness.handoff.mooncake import RoutedMooncake
 from kv_patches.verify.harness.handoff.nixl import TO_PREFILL, RoutedNixl
 from kv_patches.verify.harness.handoff.pairs import SETUP
+from kv_patches.verify.harness.mooncake import fleet
 
 pytestmark = pytest.mark.patch("worker.window-hand-off")
-PAIRS = [RoutedNixl, mooncake.RoutedMooncake][
-    : 1 + issubclass(mooncake.module.MooncakeConnector, SupportsHMA)
-]
+PAIRS = [RoutedNixl, RoutedMooncake][: 1 + issubclass(fleet.module.MooncakeConnector, SupportsHMA)]
 
 
 @pytest.mark.parametrize("make", PAIRS)
