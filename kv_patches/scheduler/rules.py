@@ -14,6 +14,11 @@ def rule(name: str, needs: tuple[str, ...] = (), brings: tuple[str, ...] = (), *
     The patches that it `brings` are "not needed" where stock cannot have their fault, so their own rows
     do not land there. This patch opens the way to the fault, and so turns their rules on with its own.
     """
-    defaults = {"engine": VLLM, "offered": ">=0.18", "not_needed": {}, "active_if": activity.when_marked}
-    fields = defaults | fields
+    fields = {
+        "engine": VLLM,
+        "offered": ">=0.18",
+        "not_needed": {},
+        "active_if": activity.when_marked,
+        **fields,
+    }
     return Patch(name, needs=(*brings, *needs), brings=brings, **fields)

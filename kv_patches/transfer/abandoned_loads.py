@@ -13,7 +13,7 @@ load is finished. Under `recompute` it would wait for that too, and then compute
 
 from typing import NamedTuple
 
-from kv_patches.engine import addresses, children
+from kv_patches.engine import addresses, children, proved
 from kv_patches.engine.protocols import Block, Request, Scheduler
 from kv_patches.engine.targets import AGGREGATOR, SCHEDULER
 from kv_patches.ranks.rank_count import Aggregator, loads_without_request
@@ -29,7 +29,6 @@ from kv_patches.runtime import (
     state_of,
 )
 from kv_patches.runtime.signs import ALWAYS
-from kv_patches.engine import proved
 from kv_patches.scheduler.held_transfers import blocks_left_behind
 from kv_patches.transfer import targets
 from kv_patches.transfer.releases import BY_REQUEST

@@ -1,6 +1,7 @@
 """What the patches of this folder wrap. The rules that connectors share are rows of their adapters."""
 
 from kv_patches.engine.targets import SCHEDULER, SCHEDULERS_CONNECTOR
+from kv_patches.scheduler.adapter import local_prefill_rows
 from kv_patches.transfer.handoff import pause, stand_ins, window
 from kv_patches.transfer.handoff.adapter import prompt_rows
 from kv_patches.transfer.handoff.stand_ins import StandIns
@@ -19,6 +20,7 @@ ROWS = (
         uses=stand_ins.SEAMS,
     ),
     *prompt_rows(stand_ins.PATCH),
+    *local_prefill_rows(stand_ins.PATCH),
     SCHEDULER.each(
         "_connector_finished(request)",
         LastWindow.hand_off,

@@ -18,11 +18,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from kv_patches.connectors.mooncake import releases
-from kv_patches.engine.added_fields import PROMPT
+from kv_patches.engine.added_fields import LISTED, PROMPT
 from kv_patches.engine.protocols import KVConnectorOutput
 from kv_patches.runtime import VLLM, Inner, Message, Patch
 from kv_patches.transfer.handoff import check, fields, fingerprint, gate
-from kv_patches.transfer.handoff.check import LISTED, Claims, Decision, Pairing, Terms
+from kv_patches.transfer.handoff.check import Claims, Decision, Pairing, Terms
 from kv_patches.transfer.handoff.fields import TEXT, FieldType, Params
 from kv_patches.transfer.handoff.fingerprint import Fingerprint
 from kv_patches.transfer.handoff.prompts import HandedRequest
@@ -68,8 +68,8 @@ class MooncakeGate(gate.Gate):
         if not hands_off:
             return inner(request, blocks)
         status, of_prompt = request.status, self._of_prompt(request, blocks)
-        if of_prompt is not None and status is type(status).FINISHED_STOPPED:
-            request.status = type(status).FINISHED_LENGTH_CAPPED
+        if of_prompt is not None and status is type(status)["FINISHED_STOPPED"]:
+            request.status = type(status)["FINISHED_LENGTH_CAPPED"]
         try:
             holds, answer = inner(request, blocks if of_prompt is None else of_prompt)
         finally:

@@ -18,17 +18,17 @@ from kv_patches.transfer.handoff.protocols import (
     CoreRequest,
     ParentOfSamples,
     SampleOutput,
-    Sampling,
+    SamplingParams,
 )
 
 _KEY = "kv_transfer_params"
 
 
-def params_of(sampling: Sampling | None) -> Any:
+def params_of(sampling: SamplingParams | None) -> Any:
     return sampling.extra_args.get(_KEY) if sampling and sampling.extra_args else None
 
 
-def _with(sampling: Sampling, params: Params | None) -> Sampling:
+def _with(sampling: SamplingParams, params: Params | None) -> SamplingParams:
     """A copy of `sampling` with these parameters. The original is shared by all requests of one body."""
     changed = copy.copy(sampling)
     changed.extra_args = {**(sampling.extra_args or {}), _KEY: params}
@@ -47,7 +47,7 @@ def _indices(body: CompletionBody) -> Iterator[int]:
     return itertools.count()
 
 
-def note_list(inner: Inner[Sampling], body: CompletionBody) -> Sampling:
+def note_list(inner: Inner[SamplingParams], body: CompletionBody) -> SamplingParams:
     sampling = inner()
     if not check.is_hand_off(params := params_of(sampling)):
         return sampling

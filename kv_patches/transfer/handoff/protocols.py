@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 
-class Sampling(Protocol):
+class SamplingParams(Protocol):
     extra_args: dict[str, Any] | None
 
 
@@ -15,12 +15,12 @@ class CompletionBody(Protocol):
 class CoreRequest(Protocol):
     external_req_id: str | None
     data_parallel_rank: int | None
-    sampling_params: Sampling | None
+    sampling_params: SamplingParams | None
 
 
 class ParentOfSamples(Protocol):
     n: int
-    sampling_params: Sampling
+    sampling_params: SamplingParams
 
 
 class SampleOutput(Protocol):

@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from kv_patches.engine.addresses import REQUEST
 from kv_patches.engine.protocols import Request, Scheduler
 from kv_patches.runtime import VLLM, Inner, Patch, Side, activity, members, state_of
-from kv_patches.scheduler.local_prefill import HOOKS, LocalPrefill
+from kv_patches.scheduler.local_prefill import LocalPrefill
 from kv_patches.transfer import releases
 from kv_patches.transfer.handoff import fingerprint, prompts
 from kv_patches.transfer.handoff.check import LOAD
@@ -157,7 +157,6 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),
     not_needed={},
-    hooks=HOOKS,
     side=Side.DECODE,
     active_if=activity.is_consumer,
 )
