@@ -7,6 +7,7 @@
 On CPU they run on `npu_on_cpu`. With `device="npu"` that is left out.
 """
 
+import importlib.metadata
 import itertools
 import json
 import os
@@ -14,12 +15,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from kv_patches.verify.harness.host import free_ports
 from tests.e2e.fork_server import PRELOAD
 from tests.e2e.pair import NixlPair
 from tests.e2e.server import FORK, Server
 
+RELEASE = Version(importlib.metadata.version("vllm")).release[:2]
 BLOCK_SIZE = 128
 ON_CPU = {
     **FORK,
@@ -41,15 +44,21 @@ ARGUMENTS = (
 class Layout:
     tp: int = 1
     dcp: int = 1
+    pp: int = 1
 
     def __str__(self):
-        return f"tp{self.tp}" + (f"dcp{self.dcp}" if self.dcp > 1 else "")
+        return "".join(f"{name}{size}" for name, size in vars(self).items() if size > 1 or name == "tp")
+
+    @property
+    def ranks(self):
+        return self.tp * self.pp
 
     @property
     def arguments(self):
         """The connector moves whole blocks, so DCP must deal tokens out by the block."""
         dcp = ("--decode-context-parallel-size", self.dcp, "--cp-kv-cache-interleave-size", BLOCK_SIZE)
-        return "--tensor-parallel-size", self.tp, *(dcp if self.dcp > 1 else ())
+        sizes = ("--tensor-parallel-size", self.tp, "--pipeline-parallel-size", self.pp)
+        return *sizes, *(dcp if self.dcp > 1 else ())
 
 
 ONE_RANK = Layout()
@@ -57,7 +66,7 @@ ONE_RANK = Layout()
 
 def case(model, *layouts):
     """A test's parameters: a model's name, and a layout for each server."""
-    ranks = pytest.mark.devices(max(layout.tp for layout in layouts))
+    ranks = pytest.mark.devices(max(layout.ranks for layout in layouts))
     return pytest.param(model, *layouts, id="-".join(map(str, (model, *layouts))), marks=ranks)
 
 
@@ -72,11 +81,14 @@ class AscendServer(Server):
 
 def connector_config(name, role, prefill=ONE_RANK, decode=ONE_RANK, **settings):
     """Each rank listens on a port of its own, from `kv_port` on."""
-    sizes = {"prefill": {"tp_size": prefill.tp, "dp_size": 1}, "decode": {"tp_size": decode.tp, "dp_size": 1}}
+    sizes = {
+        "prefill": {"tp_size": prefill.tp, "dp_size": 1, "pp_size": prefill.pp},
+        "decode": {"tp_size": decode.tp, "dp_size": 1},
+    }
     return {
         "kv_connector": name,
         "kv_role": role,
-        "kv_port": free_ports(2 * max(prefill.tp, decode.tp)),
+        "kv_port": free_ports(2 * max(prefill.ranks, decode.ranks)),
         **settings,
         "kv_connector_extra_config": sizes | settings.get("kv_connector_extra_config", {}),
     }
