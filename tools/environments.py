@@ -38,6 +38,7 @@ ASCEND_WITHOUT_WHEEL = ("0.23.0.post1", "0.27.1rc1", "0.28.0rc1")
 EXTRA = {
     "vllm-0.10.0": ["transformers==4.53.3"],
     "vllm-0.10.1.1": ["transformers<4.56"],
+    "vllm-0.23.0": ["nixl==1.3.1", ROUTER],
     "vllm-0.26.0": ["ray", "nixl==1.3.1", ROUTER],
     "vllm-0.35.0": ["ray", "nixl==1.5.2", ROUTER],
 }
