@@ -1,62 +1,87 @@
-"""What the patches cost a NIXL pair that has no fault.
+"""What the patches cost a NIXL pair and a Mooncake pair that have no fault.
 
-A stock and a patched pair of `vllm serve` processes run on CPU with a tiny Llama and ample blocks, joined by
-NIXL over TCP. A round sends each pair the same 32 prompts of 40 to 400 tokens, 16 at a time, for 8 tokens
-each. The pairs take turns at going first, after a round of warm-up. The result is the median of the rounds'
-ratios. So small a model leaves the patches' share of a step as large as it can be. Two starts of the same
-servers can differ by a few percent.
+Pairs of `vllm serve` processes run on CPU with a tiny Llama and ample blocks, joined over TCP. For each
+connector there is a stock pair, a patched pair, and a second stock pair as a control, whose ratio shows the
+noise. A round sends each pair the same 32 prompts of 40 to 400 tokens, 16 at a time, for 8 tokens each. The
+pairs take turns at going first, after a round of warm-up. A result is the median of the rounds' ratios. So
+small a model leaves the patches' share of a step as large as it can be.
 """
 
 import json
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 from tests.e2e import checks, tiny_model
-from tests.e2e.pair import NixlPair, NixlServer, ask_all
+from tests.e2e.pair import DecodeServer, NixlPair, NixlServer, Pair, PrefillServer, ask_all
 from tests.e2e.server import FORK, running
 
 ROUNDS = 60
 PROMPTS = 32
+STOCK = "stock"
+VARIANTS = {STOCK: ("0", None), "patched": ("1", 0.97), "control": ("0", None)}
+"""The value of KV_PATCHES, and the target for the rate over stock's."""
 
 
-def pair_of(model, patches):
+def nixl_servers(model, logs, **options):
     roles = ("kv_producer", "kv_consumer")
-    return NixlPair(
-        *(
-            NixlServer(model, role, patches=patches, env=FORK, log=model / f"{role}{patches}")
-            for role in roles
+    return [NixlServer(model, role, log=log, **options) for role, log in zip(roles, logs, strict=True)]
+
+
+def mooncake_servers(model, logs, **options):
+    return [PrefillServer(model, log=logs[0], **options), DecodeServer(model, log=logs[1], **options)]
+
+
+CONNECTORS = {"NIXL": (nixl_servers, NixlPair), "Mooncake": (mooncake_servers, Pair)}
+
+
+def play(pairs):
+    """Each pair's answers a second in each round."""
+    names, rates = list(pairs), defaultdict(list)
+    for seed in range(1 + ROUNDS):
+        prompts, answers = tiny_model.prompts(PROMPTS, seed=seed), set()
+        first = seed % len(names)
+        for name in names[first:] + names[:first]:
+            start = time.monotonic()
+            answers.add(tuple(answer.tokens for answer in ask_all(pairs[name].complete, prompts)))
+            rates[name].append(len(prompts) / (time.monotonic() - start))
+        assert len(answers) == 1 and all(answers.pop()), "the answers differ"
+    loaded = {checks.loaded_tokens(pair.decode) for pair in pairs.values()}
+    assert len(loaded) == 1 and loaded.pop() > 0, "the pairs have loaded different numbers of tokens"
+    return {name: each[1:] for name, each in rates.items()}
+
+
+def measure(model, connector):
+    make, client = CONNECTORS[connector]
+    servers = {}
+    for name, (patches, _) in VARIANTS.items():
+        logs = [model / f"{connector} {name} {role}.log" for role in ("prefill", "decode")]
+        servers[name] = make(model, logs, patches=patches, env=FORK)
+    with running(*(server for pair in servers.values() for server in pair)):
+        rates = play({name: client(*pair) for name, pair in servers.items()})
+
+    stock = rates.pop(STOCK)
+    for name, own in rates.items():
+        ratios = sorted(ours / theirs for ours, theirs in zip(own, stock, strict=True))
+        note = (
+            f"With {connector}, stock gave {statistics.median(stock):.1f} answers a second and the {name} "
+            f"pair {statistics.median(own):.1f}. The rounds' ratios went from {ratios[0]:.2f} to "
+            f"{ratios[-1]:.2f}."
         )
-    )
-
-
-def play(pair, prompts):
-    start = time.monotonic()
-    answers = [answer.tokens for answer in ask_all(pair.complete, prompts)]
-    return answers, len(prompts) / (time.monotonic() - start)
+        print(note)
+        yield {
+            "name": f"Answers per second, healthy {connector} pair, {name} over stock",
+            "ratio": statistics.median(ratios),
+            "target": VARIANTS[name][1],
+            "better": "higher",
+            "note": note,
+        }
 
 
 def main(model):
-    stock, patched = pairs = pair_of(model, "0"), pair_of(model, "1")
-    rates = []
-    with running(*stock.servers, *patched.servers):
-        for seed in range(1 + ROUNDS):
-            prompts = tiny_model.prompts(PROMPTS, seed=seed)
-            played = {pair: play(pair, prompts) for pair in (pairs if seed % 2 else reversed(pairs))}
-            assert played[stock][0] == played[patched][0] and all(played[stock][0]), "the answers differ"
-            rates.append((played[stock][1], played[patched][1]))
-        assert checks.loaded_tokens(stock.decode) == checks.loaded_tokens(patched.decode) > 0
-
-    ratios = sorted(ours / theirs for theirs, ours in rates[1:])
-    theirs, ours = (statistics.median(each) for each in zip(*rates[1:], strict=True))
-    note = (
-        f"Stock gave {theirs:.1f} answers a second and the patched pair {ours:.1f}. "
-        f"The rounds' ratios went from {ratios[0]:.2f} to {ratios[-1]:.2f}."
-    )
-    print(note)
-    result = {"name": "Answers per second, healthy NIXL pair, patched over stock", "note": note}
-    print(json.dumps([{**result, "ratio": statistics.median(ratios), "target": 0.95, "better": "higher"}]))
+    print(json.dumps([result for connector in CONNECTORS for result in measure(model, connector)]))
 
 
 if __name__ == "__main__":
