@@ -93,7 +93,7 @@ HOMES = {
     "omni.abort-leak": (OMNI, "omni.connectors.abort_leak"),
     "omni.store-soft-pin": (OMNI, "omni.connectors.store_soft_pin"),
     "omni.store-return-code": (OMNI, "omni.connectors.store_return_code"),
-    "omni.standalone": (OMNI, "omni.standalone.patch"),
+    "omni.standalone": (OMNI, "omni.standalone.adapter"),
 }
 """Each patch's engine and module, with the declaration's name if that is not `PATCH`."""
 

@@ -74,11 +74,11 @@ PARTIAL_LOGPROBS = "kv_patches_partial_logprobs"
 # Within vllm-omni.
 
 ABORTED = "kv_patches_aborted"
-"""In a chunk between stages: the request was aborted, and no chunk follows."""
+"""In a stage's own queue of chunks to send: the request was aborted, and no chunk of it follows."""
 KEEP_PAYLOADS = "kv_patches_keep_payloads"
 """A call from the engine core to its workers: a request id is in use again."""
 DISCARD_PAYLOADS = "kv_patches_discard_payloads"
-"""A call to a stage's workers: drop the payloads of these aborted requests."""
+"""A call to a stage's engine core, and on to its workers: drop the payloads of these aborted requests."""
 WITHDRAW_PAYLOAD = "kv_patches_withdraw_payload"
 """A call to a standalone stage's worker: drop the payload of a request whose handle nobody will get."""
 ENGINE_ARGUMENTS = "kv_patches_engine_arguments"

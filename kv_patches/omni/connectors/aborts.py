@@ -12,17 +12,19 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kv_patches.runtime import logger
+from kv_patches.runtime import Intervention, logger
 
 REMEMBERED = 4096
+DISCARDED = Intervention(
+    "omni_aborted_payloads", "Unread payloads discarded because their request was aborted"
+)
 
 Discard = Callable[[Any, str], int]
 """Removes a request's payloads from a connector, and returns how many there were."""
 
 
 class Aborts:
-    def __init__(self, on_discard: Callable[[str], None]) -> None:
-        self._on_discard = on_discard
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._ids: dict[str, None] = {}
         self._senders: weakref.WeakKeyDictionary[object, Discard] = weakref.WeakKeyDictionary()
@@ -55,12 +57,13 @@ class Aborts:
         with self._lock:
             senders = list(self._senders.items())
         for connector, discard in senders:
-            if only is None or only is connector:
-                try:
-                    count = discard(connector, request_id)
-                except Exception:
-                    # It runs inside a put or a worker's call, and neither may fail for a leak.
-                    logger.exception("kv-patches: the payloads of aborted %r stay", request_id)
-                    continue
+            try:
+                count = discard(connector, request_id) if only is None or only is connector else 0
                 for _ in range(count):
-                    self._on_discard(request_id)
+                    DISCARDED.record("%r", request_id)
+            except Exception:
+                # It runs inside a put or a worker's call, and neither may fail for a leak.
+                logger.exception("kv-patches: the payloads of aborted %r stay", request_id)
+
+
+ABORTS = Aborts()

@@ -8,20 +8,15 @@ import functools
 import threading
 from collections.abc import Callable
 
-from kv_patches.omni.connectors.engine_names import TE
-from kv_patches.runtime import wrap
-
-SEAMS = ("BufferAllocator.free(offset, size)", f"{TE}.allocator", f"{TE}.base_ptr")
+from kv_patches.runtime import Inner
 
 
 class BlocksInUse:
-    def __init__(self, allocator: object) -> None:
+    def __init__(self, _allocator: object, _connector: object) -> None:
         # Reentrant, because the garbage collector may free a buffer at any point.
         self._lock = threading.RLock()
         self._transfers: dict[int, int] = {}
         self._deferred: dict[int, Callable[[], None]] = {}
-        # On the instance, since connectors that no patch concerns use the same class.
-        wrap(allocator, "free", self._free)
 
     def begin(self, offset: int) -> None:
         with self._lock:
@@ -37,9 +32,9 @@ class BlocksInUse:
         if free:
             free()
 
-    def _free(self, free: Callable[[int], None], offset: int) -> None:
+    def free(self, inner: Inner[None], offset: int) -> None:
         with self._lock:
             if offset in self._transfers:
-                self._deferred[offset] = functools.partial(free, offset)
+                self._deferred[offset] = functools.partial(inner, offset)
                 return
-        free(offset)
+        inner(offset)

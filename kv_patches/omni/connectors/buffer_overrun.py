@@ -11,15 +11,14 @@ The engine's handler looks its key up afresh, so it is given a key of its own fo
 """
 
 import itertools
+import sys
 import time
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
-from kv_patches.omni.connectors import blocks_in_use
 from kv_patches.omni.connectors.blocks_in_use import BlocksInUse
-from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, PoolEntry, TransferEngineConnector
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, Side, logger, own_class, state_of, wrap
+from kv_patches.omni.connectors.declaration import TE, TRANSFER_ENGINE, declare
+from kv_patches.omni.connectors.protocols import PoolEntry, TransferEngineConnector
+from kv_patches.runtime import Inner, Intervention, Side, logger, state_of
 
 WRITE_UNCONFIRMED = b"trans_error: the write may still land"
 """Replaces the error reply when the key can no longer show that a write was tried. Any receiver
@@ -30,24 +29,13 @@ REFUSED = Intervention("omni_mismatched_pulls", "Pulls refused because their buf
 _numbers = itertools.count()
 
 
-class _ReplyQueue(Protocol):
-    def put(self, message: tuple[bytes, bytes], /) -> None: ...
-
-
 class _PayloadWrite:
     """Stands in for the listener's reply queue, so that the payload is freed before the reply leaves."""
 
-    def __init__(
-        self,
-        connector: TransferEngineConnector,
-        key: str,
-        entry: tuple[Any, ...],
-        replies: _ReplyQueue,
-        done: bytes,
-    ) -> None:
+    def __init__(self, connector: TransferEngineConnector, key: str, replies: Any, done: bytes) -> None:
         """The caller holds the lock of the connector's table."""
-        self._connector, self._key, self._entry = connector, key, entry
-        self._replies, self._done = replies, done
+        self._connector, self._key, self._replies, self._done = connector, key, replies, done
+        self._entry = entry = connector._local_buffers[key]
         self._payload = payload = PoolEntry(*entry[: len(PoolEntry._fields)])
         self._offset = payload.addresses[0] - connector.base_ptr
         self._blocks = state_of(connector.allocator, BlocksInUse)
@@ -70,77 +58,48 @@ class _PayloadWrite:
         self._replies.put((identity, reply if current or reply == self._done else WRITE_UNCONFIRMED))
 
 
-def _apply(module: ModuleType) -> None:
+def handle_pull(
+    inner: Inner[None],
+    connector: TransferEngineConnector,
+    response_queue: Any,
+    notify_addr: str,
+    identity: bytes,
+    payload: bytes,
+) -> None:
     import msgspec
 
-    decode = msgspec.msgpack.Decoder(module.MooncakeAgentMetadata).decode
+    module = sys.modules[TRANSFER_ENGINE]
+    if payload.startswith(module.QUERY_INFO):
+        return inner(response_queue, notify_addr, identity, payload)
+    try:
+        pull = msgspec.msgpack.decode(payload, type=module.MooncakeAgentMetadata)
+    except (msgspec.DecodeError, UnicodeError):
+        return inner(response_queue, notify_addr, identity, payload)
 
-    def handle(
-        inner: Callable[[_ReplyQueue, str, bytes, bytes], None],
-        connector: TransferEngineConnector,
-        response_queue: _ReplyQueue,
-        notify_addr: str,
-        identity: bytes,
-        payload: bytes,
-    ) -> None:
-        if payload.startswith(module.QUERY_INFO):
-            return inner(response_queue, notify_addr, identity, payload)
-        try:
-            pull = decode(payload)
-        except (msgspec.DecodeError, UnicodeError):
-            return inner(response_queue, notify_addr, identity, payload)
-
-        write = None
-        with connector._local_buffers_lock:
-            entry = connector._local_buffers.get(pull.request_id)
-            if entry and pull.lengths == entry[1] and len(pull.dst_addrs) == len(pull.lengths):
-                write = _PayloadWrite(connector, pull.request_id, entry, response_queue, module.TRANS_DONE)
-        if write:
-            pull.request_id = write.key
-            return inner(write, notify_addr, identity, msgspec.msgpack.encode(pull))
-        if entry:
-            REFUSED.record("%r", pull.request_id)
-            logger.error(
-                "kv-patches: refused a pull of %r: the payload has %d bytes, and the receiver made room "
-                "for %s. If the key was put again, pull with the new metadata.",
-                pull.request_id,
-                sum(entry[1]),
-                pull.lengths[:4],
-            )
-        response_queue.put((identity, module.TRANS_ERROR))
-        return connector._notify_listener(notify_addr)
-
-    wrap(own_class(module, TE), "_handle_pull_request", handle)
+    write = None
+    with connector._local_buffers_lock:
+        entry = connector._local_buffers.get(pull.request_id)
+        if entry and pull.lengths == entry[1] and len(pull.dst_addrs) == len(pull.lengths):
+            write = _PayloadWrite(connector, pull.request_id, response_queue, module.TRANS_DONE)
+    if write:
+        pull.request_id = write.key
+        return inner(write, notify_addr, identity, msgspec.msgpack.encode(pull))
+    if entry:
+        REFUSED.record("%r", pull.request_id)
+        logger.error(
+            "kv-patches: refused a pull of %r: the payload has %d bytes, and the receiver made room "
+            "for %s. If the key was put again, pull with the new metadata.",
+            pull.request_id,
+            sum(entry[1]),
+            pull.lengths[:4],
+        )
+    response_queue.put((identity, module.TRANS_ERROR))
+    return connector._notify_listener(notify_addr)
 
 
-PATCH = Patch(
+PATCH = declare(
     name="omni.buffer-overrun",
     symptom="A key that is put again overwrites a neighbouring request's buffer in the receiver",
-    upstream=(),
-    engine=OMNI,
-    offered=">=0.18",
-    tested=OMNI.tested(),
-    not_needed={},
-    hooks=(
-        Hook(
-            TRANSFER_ENGINE,
-            _apply,
-            seams=(
-                *blocks_in_use.SEAMS,
-                f"{TE}._handle_pull_request(response_queue, notify_addr, identity, payload)",
-                f"{TE}._notify_listener(notify_addr)",
-                f"{TE}._local_buffers",
-                f"{TE}._local_buffers_lock",
-                "ManagedBuffer.release()",
-                "MooncakeAgentMetadata.request_id",
-                "MooncakeAgentMetadata.dst_addrs",
-                "MooncakeAgentMetadata.lengths",
-                "QUERY_INFO",
-                "TRANS_DONE",
-                "TRANS_ERROR",
-            ),
-        ),
-    ),
     messages=("Released old buffer for duplicate put_key",),
     connector=TE,
     cause="A key was put again, and the sender writes the new payload whatever the size of the pull's buffer",

@@ -18,8 +18,9 @@ import uuid
 from collections.abc import Callable
 
 import zmq
+from vllm_omni.distributed.omni_connectors.connectors.mooncake_transfer_engine_connector import QUERY_INFO
 
-from kv_patches.omni.connectors.engine_names import TransferEngineConnector
+from kv_patches.omni.connectors.protocols import TransferEngineConnector
 from kv_patches.runtime import logger
 
 MAX_IDLE_CONNECTIONS = 64
@@ -197,8 +198,8 @@ class SenderConnections:
 class RequestSocket:
     """What the connector takes for a REQ socket, for one query or one pull."""
 
-    def __init__(self, connections: SenderConnections, address: str, query_prefix: bytes) -> None:
-        self._connections, self._address, self._query_prefix = connections, address, query_prefix
+    def __init__(self, connections: SenderConnections, address: str) -> None:
+        self._connections, self._address = connections, address
         self._message, self._timeout_s = b"", 0.0
         self.pull: Callable[[str, bytes, float], bytes] = connections.ask
 
@@ -210,5 +211,5 @@ class RequestSocket:
         self._message = message
 
     def recv(self) -> bytes:
-        ask = self._connections.query if self._message.startswith(self._query_prefix) else self.pull
+        ask = self._connections.query if self._message.startswith(QUERY_INFO) else self.pull
         return ask(self._address, self._message, self._timeout_s)

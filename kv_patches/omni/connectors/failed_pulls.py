@@ -21,15 +21,14 @@ import threading
 import time
 import weakref
 from collections import Counter
-from types import ModuleType
-from typing import Protocol
 
 import msgspec
 import zmq
+from vllm_omni.distributed.omni_connectors.connectors import mooncake_transfer_engine_connector as module
 
 from kv_patches.omni.connectors.blocks_in_use import BlocksInUse
 from kv_patches.omni.connectors.connections import SenderConnection, SenderConnections
-from kv_patches.omni.connectors.engine_names import TransferEngineConnector
+from kv_patches.omni.connectors.protocols import TransferEngineConnector
 from kv_patches.omni.connectors.write_paths import WritePaths
 from kv_patches.runtime import Intervention, state_of
 
@@ -38,20 +37,13 @@ PROMPT_S = 2.0
 LINGER_S = 300.0
 
 
-class _PullMessage(Protocol):
-    request_id: str
-    remote_port: int
-    dst_addrs: list[int]
-
-
 def _linger() -> None:
     time.sleep(LINGER_S)
 
 
 class FailedPulls:
-    def __init__(self, module: ModuleType, counter: Intervention, connector: TransferEngineConnector) -> None:
-        """`module` is the connector's, which defines its messages."""
-        self._module, self._counter = module, counter
+    def __init__(self, connector: TransferEngineConnector, counter: Intervention) -> None:
+        self._counter = counter
         self._connections = state_of(connector, SenderConnections)
         self._blocks = state_of(connector.allocator, BlocksInUse)
         self._base_address, self._pool = connector.base_ptr, weakref.ref(connector.pool)
@@ -63,13 +55,10 @@ class FailedPulls:
         if address in self._held_by_sender:
             self._connections.ask(address, self._query_for(message), timeout_s)
         with self._paths.open() as port:
-            return self._pull(address, self._through(port, message), timeout_s)
-
-    def _through(self, port: int, message: bytes) -> bytes:
-        """The engine may have been replaced since the connector wrote the message."""
-        pull = self._decode(message)
-        pull.remote_port = port
-        return msgspec.msgpack.encode(pull)
+            # The engine may have been replaced since the connector wrote the message.
+            pull = self._decode(message)
+            pull.remote_port = port
+            return self._pull(address, msgspec.msgpack.encode(pull), timeout_s)
 
     def _pull(self, address: str, message: bytes, timeout_s: float) -> bytes:
         start, pool = time.monotonic(), self._pool()
@@ -79,18 +68,18 @@ class FailedPulls:
         except BaseException:
             self._hold(pool, connection, message, None)
             raise
-        if reply == self._module.TRANS_DONE or time.monotonic() - start < PROMPT_S:
+        if reply == module.TRANS_DONE or time.monotonic() - start < PROMPT_S:
             self._connections.give_back(connection)
         else:
             self._hold(pool, connection, message, reply)
         return reply
 
-    def _decode(self, message: bytes) -> _PullMessage:
-        return msgspec.msgpack.decode(message, type=self._module.MooncakeAgentMetadata)
+    def _decode(self, message: bytes) -> module.MooncakeAgentMetadata:
+        return msgspec.msgpack.decode(message, type=module.MooncakeAgentMetadata)
 
     def _query_for(self, message: bytes) -> bytes:
-        query = self._module.QueryRequest(request_id=self._decode(message).request_id)
-        return self._module.QUERY_INFO + msgspec.msgpack.encode(query)
+        query = module.QueryRequest(request_id=self._decode(message).request_id)
+        return module.QUERY_INFO + msgspec.msgpack.encode(query)
 
     def _hold(self, pool: object, connection: SenderConnection, message: bytes, reply: bytes | None) -> None:
         pull = self._decode(message)
@@ -100,7 +89,7 @@ class FailedPulls:
             self._held_by_sender[connection.address] += 1
         self._counter.record("%r, pulled from %s", pull.request_id, connection.address)
 
-        def free_when_over(_pool: object) -> None:
+        def release(_pool: object) -> None:
             """The argument keeps the memory mapped, even after the connector closes."""
             with contextlib.closing(connection):
                 over = self._write_is_over(connection, message, reply)
@@ -111,16 +100,14 @@ class FailedPulls:
                 self._held_by_sender -= Counter([connection.address])
             self._blocks.end(offset)
 
-        threading.Thread(
-            target=free_when_over, args=(pool,), name="kv-patches-late-write", daemon=True
-        ).start()
+        threading.Thread(target=release, args=(pool,), name="kv-patches-late-write", daemon=True).start()
 
     def _write_is_over(self, connection: SenderConnection, message: bytes, reply: bytes | None) -> bool:
         try:
             reply = reply or connection.receive(math.inf)
-            if reply != self._module.TRANS_ERROR:
-                return reply == self._module.TRANS_DONE
+            if reply != module.TRANS_ERROR:
+                return reply == module.TRANS_DONE
             connection.send(self._query_for(message))
-            return connection.receive(math.inf) == self._module.INFO_NOT_FOUND
+            return connection.receive(math.inf) == module.INFO_NOT_FOUND
         except zmq.ZMQError:
             return False

@@ -14,10 +14,17 @@ starts or ends like another never owns its keys.
 import functools
 import re
 
+from kv_patches.omni.connectors.protocols import TransferEngineConnector
+
 
 def owner(key: str, from_stage: str, to_stage: str) -> str:
     found = _forms(str(from_stage), str(to_stage)).fullmatch(key)
     return found[found.lastindex or 0] if found else key
+
+
+def pool_keys(connector: TransferEngineConnector, containing: str) -> list[str]:
+    with connector._local_buffers_lock:
+        return [key for key in connector._local_buffers if containing in key]
 
 
 def split_pool_key(pool_key: str) -> tuple[str, str]:

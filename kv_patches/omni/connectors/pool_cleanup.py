@@ -6,18 +6,14 @@ id up as it is.
 Rule: one argument frees the request's keys (see `keys`) on every edge, or the one key that it spells.
 """
 
-from collections.abc import Callable
-from types import ModuleType
-
-from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, TransferEngineConnector, pool_keys
-from kv_patches.omni.connectors.keys import split_pool_key
-from kv_patches.runtime import OMNI, Hook, Patch, Side, members, own_class, wrap
-
-_SEAMS = members(TE, "cleanup(request_id, from_stage, to_stage)", "_local_buffers", "_local_buffers_lock")
+from kv_patches.omni.connectors.declaration import TE, declare
+from kv_patches.omni.connectors.keys import pool_keys, split_pool_key
+from kv_patches.omni.connectors.protocols import TransferEngineConnector
+from kv_patches.runtime import Inner, Side
 
 
-def _cleanup(
-    inner: Callable[[str, str | None, str | None], None],
+def cleanup(
+    inner: Inner[None],
     connector: TransferEngineConnector,
     request_id: str,
     from_stage: str | None = None,
@@ -32,19 +28,9 @@ def _cleanup(
             inner(key, None, None)
 
 
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, TE), "cleanup", _cleanup)
-
-
-PATCH = Patch(
+PATCH = declare(
     name="omni.pool-cleanup",
     symptom="cleanup(request_id) frees nothing in a transfer-engine sender, and its pool fills up",
-    upstream=(),
-    engine=OMNI,
-    offered=">=0.18",
-    tested=OMNI.tested(),
-    not_needed={},
-    hooks=(Hook(TRANSFER_ENGINE, _apply, _SEAMS),),
     messages=("Pool exhausted, cannot put data size", "cleaned up stale buffer for"),
     connector=TE,
     cause="cleanup() looks for the request's id, but the pool is keyed by edge, so payloads stay until "

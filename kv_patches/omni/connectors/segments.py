@@ -17,7 +17,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
 
-from kv_patches.omni.connectors.engine_names import SharedMemoryConnector
+from kv_patches.omni.connectors import releases
+from kv_patches.omni.connectors.protocols import SharedMemoryConnector
 
 SWEEP_EVERY_S = 0.5
 LOCK_WAIT_S = 1.0
@@ -85,25 +86,18 @@ class Segment:
 
 class Segments:
     def __init__(self, connector: SharedMemoryConnector) -> None:
-        # The engine's own list of keys is kept in step. It is a set, or from 0.32 a dict with a lock.
-        self._pending = connector._pending_keys
-        self._pending_lock = (
-            threading.Lock() if isinstance(self._pending, set) else connector._pending_keys_lock
-        )
+        # The engine's own list would grow for ever, so a key leaves it with its segment.
+        self._unlist = releases.unlister(connector)
         # Reentrant, because the garbage collector may close the connector at any point.
         self._lock = threading.RLock()
         self._table: OrderedDict[str, Segment] = OrderedDict()
         self._sweeper: threading.Thread | None = None
-
-    def __len__(self) -> int:
-        return len(self._table)
 
     def add(self, segment: Segment) -> None:
         with self._lock:
             self._table.pop(segment.key, None)
             self.sweep(_SWEPT_PER_PUT)
             self._table[segment.key] = segment
-            self._list(segment.key, pending=True)
             if self._sweeper is None or not self._sweeper.is_alive():
                 self._sweeper = threading.Thread(target=self._sweep_on, name="kv-patches-shm", daemon=True)
                 self._sweeper.start()
@@ -154,17 +148,7 @@ class Segments:
     def _forget(self, segment: Segment) -> None:
         _untrack(segment.key)
         del self._table[segment.key]
-        self._list(segment.key, pending=False)
-
-    def _list(self, key: str, pending: bool) -> None:
-        keys = self._pending
-        with self._pending_lock:
-            if isinstance(keys, set):
-                (keys.add if pending else keys.discard)(key)
-            elif pending:
-                keys.setdefault(key)
-            else:
-                keys.pop(key, None)
+        self._unlist(segment.key)
 
 
 def _untrack(key: str) -> None:

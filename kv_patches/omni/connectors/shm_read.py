@@ -14,20 +14,13 @@ its lock file go together, under the lock, and a sender that keeps the lock is n
 import contextlib
 import os
 import reprlib
-from types import ModuleType
+import sys
 
-from kv_patches.omni.connectors.engine_names import (
-    MANY_SENDERS_UPSTREAM,
-    SHARED_MEMORY,
-    SHM,
-    Get,
-    GetResult,
-    Metadata,
-    SharedMemoryConnector,
-)
+from kv_patches.omni.connectors.declaration import MANY_SENDERS_UPSTREAM, SHARED_MEMORY, SHM, declare
 from kv_patches.omni.connectors.metadata import Malformed, whole_number
+from kv_patches.omni.connectors.protocols import GetResult, Metadata, SharedMemoryConnector
 from kv_patches.omni.connectors.segments import locked, segment_path, unlink
-from kv_patches.runtime import OMNI, Cure, Hook, Intervention, Message, Patch, Side, logger, own_class, wrap
+from kv_patches.runtime import Cure, Inner, Intervention, Message, Side, logger
 
 LOCK_WAIT_S = 0.1
 
@@ -43,9 +36,9 @@ def _checked(handle: object) -> Metadata:
     return {**handle, "size": whole_number("size", handle.get("size"), 1)}
 
 
-def _get(
-    inner: Get,
-    _connector: SharedMemoryConnector,
+def get(
+    inner: Inner[GetResult],
+    _connector: object,
     from_stage: str,
     to_stage: str,
     get_key: str,
@@ -53,10 +46,9 @@ def _get(
 ) -> GetResult:
     if isinstance(metadata, dict) and get_key in metadata:
         metadata = metadata[get_key]
-    if not isinstance(metadata, dict) or not {"shm", "inline_bytes"} & metadata.keys():
-        return inner(from_stage, to_stage, get_key, None)
-    if "shm" not in metadata:
-        return inner(from_stage, to_stage, get_key, metadata)
+    if not isinstance(metadata, dict) or "shm" not in metadata:
+        is_inline = isinstance(metadata, dict) and "inline_bytes" in metadata
+        return inner(from_stage, to_stage, get_key, metadata if is_inline else None)
     try:
         handle = _checked(metadata["shm"])
     except Malformed as reason:
@@ -74,54 +66,26 @@ def _check_size(handle: Metadata) -> None:
             raise Malformed(f"it has {size} bytes, not {handle['size']}: its key was put again")
 
 
-def _apply(module: ModuleType) -> None:
-    def consume(lock_file: str, handle: Metadata) -> bytes:
+def read(_inner: object, connector: SharedMemoryConnector, lock_file: str, shm_handle: Metadata) -> GetResult:
+    try:
         with locked(lock_file, LOCK_WAIT_S) as taken:
             if not taken:
-                busy = os.path.exists(lock_file)
-                raise BlockingIOError if busy else FileNotFoundError("it was read or cleaned up")
-            _check_size(handle)
-            data = module.shm_read_bytes(handle)
+                if os.path.exists(lock_file):
+                    return None
+                raise FileNotFoundError("it was read or cleaned up")
+            _check_size(shm_handle)
+            data = sys.modules[SHARED_MEMORY].shm_read_bytes(shm_handle)
             unlink(lock_file)
-            return data
-
-    def read(
-        _inner: object, connector: SharedMemoryConnector, lock_file: str, shm_handle: Metadata
-    ) -> GetResult:
-        try:
-            data = consume(lock_file, shm_handle)
-            return connector.deserialize_obj(data), shm_handle["size"]
-        except BlockingIOError:
-            return None
-        except Exception as error:
-            logger.error("kv-patches: could not read the segment %r: %r", shm_handle["name"], error)
-            return None
-
-    connector = own_class(module, SHM)
-    wrap(connector, "get", _get)
-    wrap(connector, "_get_data_with_lock", read)
+        return connector.deserialize_obj(data), shm_handle["size"]
+    except Exception as error:
+        logger.error("kv-patches: could not read the segment %r: %r", shm_handle["name"], error)
+        return None
 
 
-PATCH = Patch(
+PATCH = declare(
     name="omni.shm-read",
     symptom="A shared-memory payload is consumed and lost: a bare tensor, or one whose key was put again",
     upstream=(Cure(MANY_SENDERS_UPSTREAM),),
-    engine=OMNI,
-    offered=">=0.18",
-    tested=OMNI.tested(),
-    not_needed={},
-    hooks=(
-        Hook(
-            SHARED_MEMORY,
-            _apply,
-            seams=(
-                f"{SHM}.get(from_stage, to_stage, get_key, metadata)",
-                f"{SHM}._get_data_with_lock(lock_file, shm_handle)",
-                f"{SHM}.deserialize_obj(data)",
-                "shm_read_bytes(meta)",
-            ),
-        ),
-    ),
     messages=(
         Message("Boolean value of Tensor with more than one value is ambiguous", within="shm"),
         "SharedMemoryConnector shm get failed for req",

@@ -17,25 +17,13 @@ import ctypes
 import os
 import re
 import time
-from collections.abc import Callable
-from types import ModuleType
+from typing import Any
 
 import wrapt
 
-from kv_patches.omni.connectors.engine_names import TE, TRANSFER_ENGINE, TransferEngineConnector
-from kv_patches.runtime import (
-    OMNI,
-    Hook,
-    Message,
-    Patch,
-    Side,
-    defines,
-    logger,
-    members,
-    mentions,
-    own_class,
-    wrap,
-)
+from kv_patches.omni.connectors.declaration import TE, TRANSFER_ENGINE, declare
+from kv_patches.omni.connectors.protocols import TransferEngineConnector
+from kv_patches.runtime import Message, Side, defines, logger, mentions
 
 YIELD_FOR_S = 0.001
 """A small write ends within this, and even the shortest sleep would be a large part of it."""
@@ -60,23 +48,14 @@ def time_limit_s(size: int) -> float:
 
 
 class _SleepingEngine(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    def batch_transfer_sync_write(
-        self,
-        peer: str,
-        sources: list[int],
-        targets: list[int],
-        lengths: list[int],
-        *more: object,
-        **named: object,
-    ) -> int:
+    def batch_transfer_sync_write(self, *write: Any, **named: object) -> int:
+        """`write` is the peer, and the regions' sources, targets and lengths."""
         engine, start = self.__wrapped__, time.monotonic()
-        if len(lengths) != 1 or more or named:
-            return engine.batch_transfer_sync_write(peer, sources, targets, lengths, *more, **named)
-        batch = engine.batch_transfer_async_write(peer, sources, targets, lengths)
-        if batch in _NOT_SUBMITTED:
-            # The blocking write logs the reason, and forgets a peer that has gone.
-            return engine.batch_transfer_sync_write(peer, sources, targets, lengths)
-        limit = time_limit_s(lengths[0])
+        is_plain = len(write) == 4 and len(write[3]) == 1 and not named
+        # The blocking write logs why one was not submitted, and forgets a peer that has gone.
+        if not is_plain or (batch := engine.batch_transfer_async_write(*write)) in _NOT_SUBMITTED:
+            return engine.batch_transfer_sync_write(*write, **named)
+        limit = time_limit_s(write[3][0])
         while (status := engine.transfer_check_status(batch)) == _UNDER_WAY:
             waited = time.monotonic() - start
             if waited > limit:
@@ -88,8 +67,7 @@ class _SleepingEngine(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return 0 if status == _DONE else -1
 
 
-def _init(inner: Callable[[], None], connector: TransferEngineConnector) -> None:
-    inner()
+def sleep_in_writes(connector: TransferEngineConnector) -> None:
     if connector.protocol != "tcp" or not connector.can_put:
         return
     # Mooncake asks only whether a variable is set, whatever its value.
@@ -108,21 +86,12 @@ def _init(inner: Callable[[], None], connector: TransferEngineConnector) -> None
         )
 
 
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, TE), "__init__", _init)
-
-
-PATCH = Patch(
+PATCH = declare(
     name="omni.spinning-sender",
     symptom="A sender over TCP keeps a core busy for each write, and pulls slow down as senders are added",
-    upstream=(),
-    engine=OMNI,
-    offered=">=0.18",
-    tested=OMNI.tested(),
     not_needed={
         "the sender submits its writes": mentions(f"{TRANSFER_ENGINE}:{TE}", "batch_transfer_async_write")
     },
-    hooks=(Hook(TRANSFER_ENGINE, _apply, members(TE, "__init__(...)", "engine", "protocol", "can_put")),),
     messages=(Message("Sync batch data transfer timeout after", is_common=True),),
     unsupported={
         "the sender does not call Mooncake's batch_transfer_sync_write": defines(f"{TRANSFER_ENGINE}:{TE}")

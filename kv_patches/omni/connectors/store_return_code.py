@@ -5,19 +5,11 @@ Cause: the connector ignores the store's return code, and catches only exception
 Rule: a code other than 0 becomes an exception, which the connector logs, counts and reports.
 """
 
-from types import ModuleType
-from typing import Protocol
-
 import wrapt
 
-from kv_patches.omni.connectors.engine_names import (
-    MANY_SENDERS_UPSTREAM,
-    STORE,
-    STORE_CONNECTOR,
-    Put,
-    PutResult,
-)
-from kv_patches.runtime import OMNI, Hook, Intervention, Patch, Side, members, mentions, own_class, wrap
+from kv_patches.omni.connectors.declaration import MANY_SENDERS_UPSTREAM, STORE, STORE_CONNECTOR, declare
+from kv_patches.omni.connectors.protocols import PayloadStoreConnector
+from kv_patches.runtime import OMNI, Intervention, Side, mentions
 
 REFUSED = Intervention("omni_failed_store_puts", "Puts that the Mooncake store refused")
 
@@ -32,31 +24,19 @@ class _CheckedStore(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return code
 
 
-class _PayloadStore(Protocol):
-    store: object
-
-
-def _put(inner: Put, connector: _PayloadStore) -> PutResult:
-    if connector.store and not isinstance(connector.store, _CheckedStore):
+def check_puts(connector: PayloadStoreConnector) -> None:
+    if connector.store:
         connector.store = _CheckedStore(connector.store)
-    return inner()
 
 
-def _apply(module: ModuleType) -> None:
-    wrap(own_class(module, STORE_CONNECTOR), "put", _put)
-
-
-PATCH = Patch(
+PATCH = declare(
     name="omni.store-return-code",
     symptom="A put that the Mooncake store refused counts as sent, and its receiver times out",
     upstream=(MANY_SENDERS_UPSTREAM,),
-    engine=OMNI,
-    offered=">=0.18",
     tested=OMNI.tested("<0.20"),
     not_needed={
         "the store connector checks the return code": mentions(f"{STORE}:{STORE_CONNECTOR}.put", "put_rc")
     },
-    hooks=(Hook(STORE, _apply, members(STORE_CONNECTOR, "put(...)", "store")),),
     messages=("MooncakeStoreConnector: timeout waiting for",),
     connector=STORE_CONNECTOR,
     cause="The key never came to the store, as when the sender ignores the store's refusal of its put",

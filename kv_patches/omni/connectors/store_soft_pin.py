@@ -6,44 +6,31 @@ Rule: the old attribute sets the new one, so payloads are still pinned. Any othe
 """
 
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
-from kv_patches.omni.connectors.engine_names import STORE, STORE_CONNECTOR
-from kv_patches.runtime import OMNI, Hook, Patch, Side, mentions
-
-
-class _ReplicateConfig(Protocol):
-    soft_pin_action: Any
+from kv_patches.omni.connectors import releases
+from kv_patches.omni.connectors.declaration import STORE, STORE_CONNECTOR, declare
+from kv_patches.runtime import Side, mentions
 
 
-def _is_pinned(config: _ReplicateConfig) -> bool:
-    return config.soft_pin_action == type(config.soft_pin_action).ENABLE
-
-
-def _pin(config: _ReplicateConfig, wanted: bool) -> None:
+def _pin(config: Any, wanted: bool) -> None:
     actions = type(config.soft_pin_action)
     config.soft_pin_action = actions.ENABLE if wanted else actions.PRESERVE
 
 
-def _apply(module: ModuleType) -> None:
+def add_old_name(module: ModuleType) -> None:
     # Every vllm-omni server imports the module, so nothing here may fail on a Mooncake that differs.
-    config = module.ReplicateConfig
-    if hasattr(config, "with_soft_pin") or not hasattr(config, "soft_pin_action"):
+    if not releases.pins_by_action(config := module.ReplicateConfig):
         return
     # A subclass, so that other users of Mooncake in this process still see which version they have.
-    added = {"with_soft_pin": property(_is_pinned, _pin)}
+    added = {"with_soft_pin": property(fset=_pin)}
     vars(module)["ReplicateConfig"] = type(config)(config.__name__, (config,), added)
 
 
-PATCH = Patch(
+PATCH = declare(
     name="omni.store-soft-pin",
     symptom="MooncakeStoreConnector cannot be created on Mooncake 0.3.13",
-    upstream=(),
-    engine=OMNI,
-    offered=">=0.18",
-    tested=OMNI.tested(),
     not_needed={"the store connector sets soft_pin_action itself": mentions(STORE, "soft_pin_action")},
-    hooks=(Hook(STORE, _apply, seams=("ReplicateConfig", f"{STORE_CONNECTOR}.pin")),),
     messages=("'mooncake.store.ReplicateConfig' object has no attribute 'with_soft_pin'",),
     connector=STORE_CONNECTOR,
     cause="Mooncake 0.3.13 replaced ReplicateConfig.with_soft_pin with soft_pin_action",

@@ -12,7 +12,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 
-from kv_patches.omni.connectors.engine_names import TransferEngineConnector
+from kv_patches.omni.connectors.protocols import TransferEngineConnector
 from kv_patches.runtime import logger
 from kv_patches.transfer.replaceable_engine import ReplaceableEngine, can_close
 

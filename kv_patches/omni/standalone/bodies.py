@@ -18,7 +18,6 @@ from vllm_omni.entrypoints.openai.protocol.audio import OpenAICreateSpeechReques
 
 from kv_patches.omni.standalone import codes, signatures
 
-DEFAULT_MAX_TOKENS = 65536
 MAX_HANDLE_BYTES = 64 * 1024
 REQUEST_ID = r"^[!-~](?:[ -~]{0,254}[!-~])?$"
 """Printable ASCII, since the id goes into an HTTP header."""

@@ -2,35 +2,34 @@
 
 import contextlib
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from typing import Protocol
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from typing import Any
 
-from kv_patches.omni.standalone.engine import Run
+from kv_patches.omni.standalone.engine import Run, of_client
 from kv_patches.omni.standalone.stage import Stage
-from kv_patches.runtime import wrap
+from kv_patches.runtime import Inner
 
 
-class _ChatRequest(Protocol):
-    model_extra: dict[str, object]
-    modalities: list[str]
+def stage_of(handler: Any) -> Stage | None:
+    """The handler's stage, if that answers chats for a longer pipeline."""
+    standalone = of_client(handler.engine_client)
+    return standalone.stage if standalone and standalone.stage.chats else None
 
 
-def give_handles(handler: object, stage: Stage) -> None:
-    async def create(inner: Callable[[_ChatRequest], Awaitable[object]], request: _ChatRequest) -> object:
-        asked = request.model_extra.get("modalities")
-        if asked is None or asked == []:
-            asked = list(stage.modalities)
-        # Anything else is for the handler to refuse.
-        speaks = False
-        if isinstance(asked, list) and all(isinstance(m, str) and m in stage.modalities for m in asked):
-            request.modalities = ["text"]
-            speaks = set(asked) != {"text"}
-        run = Run(feeds_next_stage=speaks, gives_handle=speaks and stage.sends)
-        with run.current():
-            reply = await inner(request)
-        return _with_handle(reply, run) if run.gives_handle and isinstance(reply, AsyncGenerator) else reply
-
-    wrap(handler, "create_chat_completion", create)
+async def give_handle(inner: Inner[Awaitable[object]], handler: object, request: Any) -> object:
+    stage, asked = stage_of(handler), request.model_extra.get("modalities")
+    assert stage
+    if asked is None or asked == []:
+        asked = list(stage.modalities)
+    # Anything else is for the handler to refuse.
+    speaks = False
+    if isinstance(asked, list) and all(isinstance(m, str) and m in stage.modalities for m in asked):
+        request.modalities = ["text"]
+        speaks = set(asked) != {"text"}
+    run = Run(feeds_next_stage=speaks, gives_handle=speaks and stage.sends)
+    with run.current():
+        reply = await inner(request)
+    return _with_handle(reply, run) if run.gives_handle and isinstance(reply, AsyncGenerator) else reply
 
 
 async def _with_handle(events: AsyncGenerator[str, None], run: Run) -> AsyncIterator[str]:
@@ -40,6 +39,6 @@ async def _with_handle(events: AsyncGenerator[str, None], run: Run) -> AsyncIter
             if run.handle and event.startswith("data: {"):
                 chunk = json.loads(event.removeprefix("data: "))
                 if any(choice.get("finish_reason") for choice in chunk.get("choices", ())):
-                    chunk["kv_transfer_params"] = run.handle.as_sent()
+                    chunk["kv_transfer_params"] = run.handle
                     event = f"data: {json.dumps(chunk)}\n\n"
             yield event

@@ -3,37 +3,23 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
-import msgspec
-from vllm import SamplingParams
-from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
-from vllm_omni.config.stage_config import resolve_deploy_yaml
-from vllm_omni.distributed.omni_connectors.utils.config import TRANSFER_ENGINE_CONNECTOR_NAMES
-from vllm_omni.engine import async_omni_engine, stage_runtime
-from vllm_omni.engine.orchestrator import build_engine_core_request_from_tokens
-
-from kv_patches.omni.standalone import configs, handoff, releases, wire
-from kv_patches.omni.standalone.bodies import Handle
-from kv_patches.omni.standalone.counters import DISCARDED_PAYLOADS
-from kv_patches.omni.standalone.engine_types import (
-    OmniClient,
-    OmniEngine,
-    OmniRequestOutput,
-    OmniRequestOutputs,
-    StageRequestOutput,
-    StageSamplingParams,
-)
+from kv_patches.engine.added_fields import SENDS, SIGNING_KEY, WITHDRAW_PAYLOAD
+from kv_patches.omni.standalone import releases
+from kv_patches.omni.standalone.protocols import OmniClient, OmniEngine, OmniRequestOutput, OmniRequestOutputs
 from kv_patches.omni.standalone.senders import AllowedSenders
 from kv_patches.omni.standalone.stage import Config, Stage, extract
-from kv_patches.runtime import logger, own_class, state_of, wrap
+from kv_patches.runtime import Inner, Intervention, logger, state_of, wrap
 
 DISCARD_LIMIT_S = 60
-# vllm-omni's NIXL connector cannot say where it listens.
-_ADDRESSED = TRANSFER_ENGINE_CONNECTOR_NAMES - {"NixlConnector"}
+DISCARDED_PAYLOADS = Intervention(
+    "omni_discarded_payloads", "Payloads dropped because their request was gone"
+)
 
 
 @dataclass
@@ -43,7 +29,7 @@ class Run:
     feeds_next_stage: bool
     gives_handle: bool = False
     max_tokens: int | None = None
-    handle: Handle | None = None
+    handle: Config | None = None
     """Set before the last output is yielded."""
     prompt: object = field(default=None, repr=False)
     engine_id: str | None = None
@@ -58,57 +44,44 @@ class Run:
             _current.reset(token)
 
 
-_current: ContextVar[Run | None] = ContextVar("kv_patches_stage_run", default=None)
-
-
-def install() -> None:
-    engine = own_class(async_omni_engine, "AsyncOmniEngine")
-    # Where there is an engine for duplex sessions too, both start in a base class.
-    wrap(next(cls for cls in engine.__mro__ if "_resolve_stage_configs" in vars(cls)), "__init__", _init)
-    wrap(own_class(stage_runtime, "StageRuntime"), "_build_logical_stage_init_plans", _plan)
-    for name in ("build_engine_args_dict", "build_engine_args_dict_from_omni_stage_config"):
-        if hasattr(stage_runtime, name):
-            wrap(stage_runtime, name, _engine_arguments)
-
-
-class _StageRuntime(Protocol):
-    _stage_configs: Sequence[Config]
+_current: ContextVar[Run | None] = ContextVar("stage_run", default=None)
 
 
 def standalone_of(engine: OmniEngine) -> "Standalone | None":
-    found = state_of(engine, Standalone)
-    return found if found.is_on else None
+    return found if (found := state_of(engine, Standalone)).is_on else None
 
 
-def _init(
-    inner: Callable[..., None],
+def of_client(client: OmniClient) -> "Standalone | None":
+    return standalone_of(client.engine) if releases.has_engine(client) else None
+
+
+def start(
+    inner: Inner[None],
     engine: OmniEngine,
     *,
     standalone: bool = False,
     allowed_senders: Sequence[str] = (),
     **options: Any,
 ) -> None:
-    if standalone:
-        if not isinstance(engine, async_omni_engine.AsyncOmniEngine):
-            raise ValueError("--standalone cannot serve duplex sessions. Set session_mode: turn")
-        state_of(engine, Standalone).turn_on(options.pop("stage_id"), allowed_senders)
-    inner(**options)
+    if not standalone:
+        return inner(**options)
+    if type(engine).__name__ == "DuplexOmniEngine":
+        raise ValueError("--standalone cannot serve duplex sessions. Set session_mode: turn")
+    resolve = partial(state_of(engine, Standalone).resolve, options.pop("stage_id"), allowed_senders)
+    with wrap(engine, "_resolve_stage_configs", resolve):
+        return inner(**options)
 
 
-def _plan(inner: Callable[[object], object], runtime: _StageRuntime, omni_transfer_config: object) -> object:
+def plan(inner: Inner[object], runtime: Any, omni_transfer_config: object) -> object:
     """Hides the pipeline's connector config, which would give a standalone stage those of stage 0."""
-    alone = any(map(configs.engine_arguments, runtime._stage_configs))
+    alone = any(map(releases.engine_arguments, runtime._stage_configs))
     return inner(None if alone else omni_transfer_config)
 
 
-def _engine_arguments(inner: Callable[[Config], Config], stage_config: Config) -> Config:
-    arguments = inner(stage_config)
-    for name, value in configs.engine_arguments(stage_config).items():
-        if value is None:
-            arguments.pop(name, None)
-        else:
-            arguments[name] = value
-    return arguments
+def override(inner: Inner[Config], stage_config: Config) -> Config:
+    own = releases.engine_arguments(stage_config)
+    kept = {name: value for name, value in inner(stage_config).items() if name not in own}
+    return kept | {name: value for name, value in own.items() if value is not None}
 
 
 class Standalone:
@@ -121,17 +94,13 @@ class Standalone:
         self._engine, self.is_on = engine, False
         self._discards: set[asyncio.Task[None]] = set()
 
-    def turn_on(self, stage_id: int, allowed_senders: Sequence[str]) -> None:
-        self.is_on, self._stage_id, self._allowed_senders = True, stage_id, allowed_senders
-        wrap(self._engine, "_resolve_stage_configs", self._resolve)
-        wrap(self._engine, "_build_add_request_message", self._submit)
-
-    def follow_requests(self, client: OmniClient) -> None:
-        wrap(client, "generate", self._generate)
-
-    def _resolve(
-        self, inner: Callable[[str, Config], tuple[str, list[object]]], model: str, kwargs: Config
+    def resolve(
+        self, stage_id: int, allowed_senders: Sequence[str], inner: Inner[Any], model: str, kwargs: Config
     ) -> tuple[str, list[object]]:
+        from vllm_omni.config.stage_config import resolve_deploy_yaml
+        from vllm_omni.distributed.omni_connectors.utils.config import TRANSFER_ENGINE_CONNECTOR_NAMES
+        from vllm_omni.engine.stage_runtime import load_omni_transfer_config_for_model
+
         chunked = kwargs.get("async_chunk")
         path, pipeline = inner(model, {**kwargs, "async_chunk": False})
         if chunked is None and path and os.path.isfile(path):
@@ -142,29 +111,29 @@ class Standalone:
                 "kv-patches: async_chunk is set, but standalone stages pass whole payloads, "
                 "so it is off on this server. Audio starts once the previous stage has finished."
             )
-        transfer = stage_runtime.load_omni_transfer_config_for_model(model, path)
+        transfer = load_omni_transfer_config_for_model(model, path)
         connectors = {
             (int(source), int(target)): {"name": spec.name, "extra": spec.extra}
             for (source, target), spec in (transfer.connectors if transfer else {}).items()
         }
-        stages = [configs.read(each) for each in pipeline]
-        self.stage = stage = extract(stages, self._stage_id, connectors, _ADDRESSED)
-        if stage.config.uses_v2_runner:
+        stages = [releases.read(each) for each in pipeline]
+        # vllm-omni's NIXL connector cannot say where it listens.
+        stage = extract(stages, stage_id, connectors, TRANSFER_ENGINE_CONNECTOR_NAMES - {"NixlConnector"})
+        self.stage, self.is_on = stage, True
+        if stage.config.use_v2_model_runner:
             logger.warning(
                 "kv-patches: model_runner is v2, which passes no whole payloads, so this server uses v1."
             )
-        self.senders = AllowedSenders.parse([*self._allowed_senders, *stage.hosts])
+        self.senders = AllowedSenders.parse([*allowed_senders, *stage.hosts])
         logger.info(
             "kv-patches: running %s standalone; it takes %s and gives %s",
             stage,
             "handles or inline codes" if stage.receives else "inline codes" if stage.id else "prompts",
             "handles" if stage.sends else "inline codes" if stage.following else stage.output_type,
         )
-        return path, [configs.alone(pipeline[stages.index(stage.config)], stage)]
+        return path, [releases.alone(pipeline[stages.index(stage.config)], stage)]
 
-    def _generate(
-        self, inner: Callable[..., OmniRequestOutputs], prompt: object
-    ) -> AsyncIterator[OmniRequestOutput]:
+    def generate(self, inner: Inner[OmniRequestOutputs], prompt: object) -> AsyncIterator[OmniRequestOutput]:
         if self.stage.id == 0 and self.stage.following is None:
             return inner(prompt)
         run = _current.get()
@@ -173,10 +142,13 @@ class Standalone:
                 raise ValueError(f"this server runs {self.stage} alone, and only POST /v1/stage/run feeds it")
             run = Run(feeds_next_stage=True)
         run.prompt = prompt
-        # The run stands in for its prompt as far as `_submit`, where the request has its final id.
+        # The run stands in for its prompt as far as `submit`, where the request has its final id.
         return self._follow(run, inner(run, output_modalities=None))
 
-    def _submit(self, inner: Callable[..., Any], **kwargs: Any) -> object:
+    def submit(self, inner: Inner[Any], **kwargs: Any) -> object:
+        from vllm_omni.engine.async_omni_engine import apply_omni_final_stage_metadata
+        from vllm_omni.engine.orchestrator import build_engine_core_request_from_tokens
+
         run = kwargs.get("prompt")
         if not isinstance(run, Run):
             return inner(**kwargs)
@@ -189,21 +161,22 @@ class Standalone:
         message = inner(**{**kwargs, "prompt": prompt, "sampling_params_list": [params]})
         if run.feeds_next_stage:
             # A runner that takes a request to end here skips `postprocess()` and makes no payload.
-            message.prompt = async_omni_engine.apply_omni_final_stage_metadata(
-                message.prompt, self.stage.id + 1
-            )
+            message.prompt = apply_omni_final_stage_metadata(message.prompt, self.stage.id + 1)
         run.engine_id = request_id
         return message
 
-    def _sampling_params(self, run: Run, given: StageSamplingParams) -> StageSamplingParams:
+    def _sampling_params(self, run: Run, given: Any) -> object:
+        import msgspec
+        from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
         params = given.clone()
-        own = {wire.SENDS: run.gives_handle, wire.SIGNING_KEY: self.stage.signing_key}
+        own = {SENDS: run.gives_handle, SIGNING_KEY: self.stage.signing_key}
         params.extra_args = {**(params.extra_args or {}), **own}
         if run.max_tokens is not None:
             params.max_tokens, params.min_tokens = run.max_tokens, min(params.min_tokens, run.max_tokens)
         # Values that the engine cannot decode would end its input thread.
         try:
-            MsgpackDecoder(SamplingParams).decode(MsgpackEncoder().encode(params))
+            MsgpackDecoder(type(params)).decode(MsgpackEncoder().encode(params))
         except (msgspec.MsgspecError, OverflowError) as error:
             raise ValueError(f"invalid sampling parameters: {error}") from error
         return params
@@ -221,15 +194,16 @@ class Standalone:
                 self._discards.add(task)
                 task.add_done_callback(self._discards.discard)
 
-    def _hand_over(self, run: Run, output: StageRequestOutput) -> None:
+    def _hand_over(self, run: Run, output: OmniRequestOutput) -> None:
+        from kv_patches.omni.standalone import handoff
+
         # The parameters may be a KV connector's, which go to the client as they are.
         if "source_port" in (output.kv_transfer_params or ()):
-            run.handle = handoff.handle(self.stage, run.prompt, output)
-            output.kv_transfer_params = run.handle.as_sent()
+            run.handle = output.kv_transfer_params = handoff.handle(self.stage, run.prompt, output).as_sent()
 
     async def _discard(self, engine_id: str) -> None:
         DISCARDED_PAYLOADS.record("request %r ended without a handle", engine_id)
         try:
-            await self._engine.collective_rpc_async(wire.DISCARD, DISCARD_LIMIT_S, (engine_id,))
+            await self._engine.collective_rpc_async(WITHDRAW_PAYLOAD, DISCARD_LIMIT_S, (engine_id,))
         except (RuntimeError, TimeoutError) as error:
             logger.warning("kv-patches: the payload of %r stays until it expires: %r", engine_id, error)

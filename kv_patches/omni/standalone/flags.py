@@ -1,29 +1,27 @@
 """`--standalone` and `--allowed-senders`."""
 
 import argparse
-import functools
+import ast
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-from kv_patches.omni.standalone import seams
+from kv_patches.omni.standalone import releases
 from kv_patches.omni.standalone.senders import AllowedSenders
-from kv_patches.runtime import activity, own_class, wrap
+from kv_patches.runtime import Inner, activity
 from kv_patches.runtime.build import Build
 
 STANDALONE = "--standalone"
 ALLOWED_SENDERS = "--allowed-senders"
 
 
-def apply(module: ModuleType) -> None:
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+def are_taken(build: Build) -> bool:
+    """Whether the build has these flags already. Adding one twice would stop every server."""
+    command = build.source.find(releases.COMMAND)
+    constants = (node for node in ast.walk(command) if isinstance(node, ast.Constant)) if command else ()
+    return any(node.value in (STANDALONE, ALLOWED_SENDERS) for node in constants)
 
-    # Plugins load while `subparser_init` is running, so it is too late to wrap that.
-    wrap(FlexibleArgumentParser, "add_argument_group", _add_flags)
-    wrap(own_class(module, "OmniServeCommand"), "validate", _validate)
 
-
-def _add_flags(inner: Callable[[], argparse._ArgumentGroup], _parser: object) -> argparse._ArgumentGroup:
+def add(inner: Inner[argparse._ArgumentGroup], _parser: object) -> argparse._ArgumentGroup:
     group = inner()
     if group.title == "OmniConfig":
         # With no defaults, an ordinary server's arguments are just what they are on stock.
@@ -45,8 +43,8 @@ def _add_flags(inner: Callable[[], argparse._ArgumentGroup], _parser: object) ->
     return group
 
 
-def _validate(
-    inner: Callable[[argparse.Namespace], None], _command: object, args: argparse.Namespace
+def validate(
+    refusal: Callable[[], str | None], inner: Inner[None], _command: object, args: argparse.Namespace
 ) -> None:
     given = dict(vars(args))
     if not given.get("standalone"):
@@ -54,8 +52,7 @@ def _validate(
             raise ValueError(f"{ALLOWED_SENDERS} needs {STANDALONE}")
         return inner(args)
 
-    _check(given)
-    _patch_api_server()
+    _check(given, refusal())
     activity.mark("omni.standalone")
     # To stock code, --stage-id asks for a head that waits for the other stages.
     stage_id, args.stage_id = args.stage_id, None
@@ -65,13 +62,13 @@ def _validate(
         args.stage_id = stage_id
 
 
-def _check(given: dict[str, Any]) -> None:
+def _check(given: dict[str, Any], refusal: str | None) -> None:
     if given.get("headless"):
         raise ValueError(f"{STANDALONE} cannot be combined with --headless: the stage serves HTTP itself")
     if given.get("stage_id") is None:
         raise ValueError(f"{STANDALONE} needs --stage-id, to say which stage to run")
-    if reason := _refusal():
-        raise ValueError(reason)
+    if refusal:
+        raise ValueError(refusal)
     if given["stage_id"] < 0:
         raise ValueError(f"{STANDALONE} needs a --stage-id of 0 or more, not {given['stage_id']}")
     for name in ("omni_master_address", "omni_master_port"):
@@ -83,16 +80,3 @@ def _check(given: dict[str, Any]) -> None:
     if (given.get("api_server_count") or 1) > 1:
         raise ValueError(f"{STANDALONE} cannot be combined with --api-server-count: start more servers")
     AllowedSenders.parse(given.get("allowed_senders", ()))
-
-
-@functools.cache
-def _refusal() -> str | None:
-    return seams.refusal(Build.installed())
-
-
-@functools.cache
-def _patch_api_server() -> None:
-    from kv_patches.omni.standalone import engine, routes
-
-    engine.install()
-    routes.install()

@@ -13,17 +13,17 @@ from typing import Any
 import torch
 from vllm_omni.data_entry_keys import flatten_payload
 
-from kv_patches.omni.standalone import codes, signatures
+from kv_patches.omni.standalone import codes, releases, signatures
 from kv_patches.omni.standalone.bodies import Handle, StageError
-from kv_patches.omni.standalone.engine_types import OmniPrompt, StageRequestOutput
 from kv_patches.omni.standalone.outbox import payload_key
+from kv_patches.omni.standalone.protocols import OmniPrompt, OmniRequestOutput
 from kv_patches.omni.standalone.stage import PipelineStage, Stage
 
 _NEXT_STAGES_OWN = {"target_model_config", "next_stage_hf_config"}
 """Arguments that an input processor may ask for, and that only the next stage's server has."""
 
 
-def handle(stage: Stage, prompt: object, output: StageRequestOutput) -> Handle:
+def handle(stage: Stage, prompt: object, output: OmniRequestOutput) -> Handle:
     """Makes the handle of a finished `output`, on which the scheduler has put the sender's address."""
     assert stage.following is not None
     inputs = _next_inputs(stage.following, prompt, output)
@@ -46,33 +46,30 @@ def handle(stage: Stage, prompt: object, output: StageRequestOutput) -> Handle:
     return made
 
 
-def _next_inputs(following: PipelineStage, prompt: object, output: StageRequestOutput) -> list[OmniPrompt]:
-    if path := following.input_processor:
+def _next_inputs(following: PipelineStage, prompt: object, output: OmniRequestOutput) -> list[OmniPrompt]:
+    if path := following.custom_process_input_func:
         processor = pkgutil.resolve_name(path)
         parameters = inspect.signature(processor).parameters
         if _NEXT_STAGES_OWN & parameters.keys():
             raise StageError(500, f"{path} needs the next stage's model config, which this server lacks")
-        arguments = [[output], prompt, following.requires_multimodal_data]
+        arguments = [[output], prompt, bool(following.requires_multimodal_data)]
+        positional = [each for each in parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD]
         # A fourth is the state of a streaming session, which a standalone stage does not have.
-        return processor(*arguments, *[None][: sum(map(_is_required, parameters.values())) > 3])
+        return processor(*arguments, *[None for each in positional[3:4] if each.default is each.empty])
     if following.worker_type == "generation":
         # The payload's codes take the prompt's place.
         return [{"prompt_token_ids": [0]}]
     return [{"prompt_token_ids": list(output.outputs[0].cumulative_token_ids)}]
 
 
-def _is_required(parameter: inspect.Parameter) -> bool:
-    return parameter.kind is parameter.POSITIONAL_OR_KEYWORD and parameter.default is parameter.empty
-
-
-def frames(stage: Stage, output: StageRequestOutput) -> list[list[int]]:
+def frames(stage: Stage, output: OmniRequestOutput) -> list[list[int]]:
     """The codes that the next stage would be sent. Empty if the output has none.
 
     A talker's raw output also has rows for its prompt and its stop token, which its transform drops.
     """
     produced = flatten_payload(dict(getattr(output.outputs[0], "multimodal_output", None) or {}))
     raw = produced.get("codes.audio")
-    transform = stage.config.transform
+    transform = stage.config.custom_process_next_stage_input_func
     sent = _transformed(transform, produced, output) if transform else None
     if sent is None:
         return [] if raw is None or raw.numel() == 0 else raw.long().reshape(len(raw), -1).tolist()
@@ -80,7 +77,7 @@ def frames(stage: Stage, output: StageRequestOutput) -> list[list[int]]:
     return codes.as_frames(torch.as_tensor(sent).long().flatten().tolist(), codebooks)
 
 
-def _transformed(transform: str, produced: dict[str, Any], output: StageRequestOutput) -> object:
+def _transformed(transform: str, produced: dict[str, Any], output: OmniRequestOutput) -> object:
     generated = list(output.outputs[0].cumulative_token_ids)
     request = SimpleNamespace(
         request_id=output.request_id,
@@ -92,9 +89,7 @@ def _transformed(transform: str, produced: dict[str, Any], output: StageRequestO
     # The output processor has renamed the worker's "hidden" after the stage's output type.
     pooling_output = {"hidden": produced["latent"], **produced} if "latent" in produced else produced
     function = pkgutil.resolve_name(transform)
-    takes = inspect.signature(function).parameters
-    # From 0.30 a transform may use either name.
-    name = "multimodal_output" if "multimodal_output" in takes else "pooling_output"
+    name = releases.output_parameter(function)
     payload = function(transfer_manager=None, request=request, **{name: pooling_output})
     if payload is None:
         return []

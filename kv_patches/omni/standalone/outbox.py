@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 
-from kv_patches.omni.standalone.engine_types import AddressedConnector
+from kv_patches.omni.connectors.protocols import TransferEngineConnector
 from kv_patches.runtime import logger
 
 GRACE_S = 3.0
@@ -17,7 +17,7 @@ _PAUSE_S = 0.1
 
 
 class Outbox:
-    def __init__(self, connector: AddressedConnector, stage_id: int) -> None:
+    def __init__(self, connector: TransferEngineConnector, stage_id: int) -> None:
         self._connector, self._stage_id = connector, stage_id
         self._edge = (str(stage_id), str(stage_id + 1))
         self._lock = threading.Lock()

@@ -6,29 +6,22 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import pydantic_core
-from fastapi import APIRouter, FastAPI, Request, WebSocket
+from fastapi import FastAPI, Request, WebSocket
 from fastapi.responses import JSONResponse, Response
+from fastapi.routing import APIRoute
 from pydantic import ValidationError
-from pydantic.json_schema import models_json_schema
 from starlette.requests import ClientDisconnect
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm_omni.config.endpoint_policy import build_rejection_handler
 from vllm_omni.entrypoints.openai import api_server
 
-from kv_patches.omni.standalone import chat, codes, releases
-from kv_patches.omni.standalone.bodies import (
-    REQUEST_ID,
-    DownstreamRequest,
-    EntryRequest,
-    ErrorReply,
-    IntermediateReply,
-    StageError,
-)
-from kv_patches.omni.standalone.engine import standalone_of
+from kv_patches.omni.standalone import bodies, codes, releases
+from kv_patches.omni.standalone.bodies import REQUEST_ID, DownstreamRequest, EntryRequest, StageError
+from kv_patches.omni.standalone.engine import Standalone
 from kv_patches.omni.standalone.run import RunHandler
 from kv_patches.omni.standalone.stage import Stage
-from kv_patches.runtime import logger, wrap
+from kv_patches.runtime import logger
 
 RUN = "/v1/stage/run"
 SPEECH = "/v1/audio/speech"
@@ -56,26 +49,13 @@ _MEDIA_ROUTES = (
 )
 
 
-def install() -> None:
-    wrap(api_server, "shutdown_unsupported_routes", _add_routes)
-
-
-def _add_routes(inner: Callable[[FastAPI], None], app: FastAPI) -> None:
-    """Adds the stage's routes, once the app has all of its own routes and handlers."""
-    inner(app)
-    client = app.state.engine_client
-    if (standalone := standalone_of(client.engine)) is None:
-        return
+def add(app: FastAPI, standalone: Standalone) -> None:
     stage = standalone.stage
-    standalone.follow_requests(client)
-    handler = RunHandler(standalone, client, app.state.openai_serving_speech)
+    handler = RunHandler(standalone, app.state.engine_client, app.state.openai_serving_speech)
     _add_run(app, handler, RUN)
     if stage.id == 0 and stage.following is None:
         return
-    chats = stage.id == 0 and stage.output_type == "text"
-    if chats:
-        chat.give_handles(app.state.openai_serving_chat, stage)
-    _refuse(app, stage, _MEDIA_ROUTES if chats else (*_MEDIA_ROUTES, *_TEXT_ROUTES))
+    _refuse(app, stage, _MEDIA_ROUTES if stage.chats else (*_MEDIA_ROUTES, *_TEXT_ROUTES))
     if stage.id == 0 and stage.sends:
         _add_run(app, handler, SPEECH)
 
@@ -111,7 +91,6 @@ def _add_run(app: FastAPI, handler: RunHandler, path: str) -> None:
         return await work()
 
     async def run_stage(raw_request: Request) -> Response:
-        """Runs this server's stage on a speech request, or on the previous stage's reply."""
         request_id = _valid_id(raw_request.headers.get("X-Request-Id")) or f"stage-{uuid.uuid4().hex}"
         try:
             data = await _read(raw_request)
@@ -124,29 +103,17 @@ def _add_run(app: FastAPI, handler: RunHandler, path: str) -> None:
         response.headers["X-Request-Id"] = request_id
         return response
 
-    # FastAPI would parse a declared body of any size, so the route reads its own and declares it here.
-    references, schemas = models_json_schema(
-        [(EntryRequest, "validation"), (DownstreamRequest, "validation")],
-        ref_template="#/components/schemas/{model}",
-    )
-    body = {"required": True, "content": {"application/json": {"schema": {"anyOf": [*references.values()]}}}}
-    router = APIRouter()
-    router.post(
-        path,
-        openapi_extra={"requestBody": body},
-        responses={
-            200: {"model": IntermediateReply, "content": {"audio/*": {}}},
-            **{status: {"model": ErrorReply} for status in (400, 403, 413, 504)},
-        },
-    )(run_stage)
-    _replace(app, path, router.routes)
+    def documented(body: EntryRequest | DownstreamRequest) -> None:
+        """Runs this server's stage on a speech request, or on the previous stage's reply."""
 
-    def with_schemas(inner: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        page = inner()
-        page["components"]["schemas"].update(schemas["$defs"])
-        return page
-
-    wrap(app, "openapi", with_schemas)
+    # FastAPI would parse a declared body of any size. So one route serves, and one behind it has the schemas.
+    errors = {status: {"model": bodies.ErrorReply} for status in (400, 403, 413, 504)}
+    responses: dict[Any, Any] = {
+        200: {"model": bodies.IntermediateReply, "content": {"audio/*": {}}},
+        **errors,
+    }
+    schemas = APIRoute(path, documented, methods=["POST"], name="run_stage", responses=responses)
+    _replace(app, path, [Route(path, run_stage, methods=["POST"]), schemas])
 
 
 def _valid_id(value: object) -> str | None:

@@ -9,15 +9,12 @@ import soundfile
 import torch
 from fastapi.responses import JSONResponse, Response
 from vllm.sampling_params import RequestOutputKind
-from vllm_omni.engine.serialization import (
-    deserialize_additional_information,
-    serialize_additional_information,
-)
+from vllm_omni.engine import serialization
 from vllm_omni.entrypoints.openai.protocol.audio import CreateAudio
 
-from kv_patches.omni.standalone import handoff, models, releases, signatures, wire
+from kv_patches.engine.added_fields import HANDLE, INPUT_LIMIT, MODEL_FAILED
+from kv_patches.omni.standalone import handoff, models, releases, scheduler, signatures
 from kv_patches.omni.standalone.bodies import (
-    DEFAULT_MAX_TOKENS,
     NO_CLONING,
     AudioOptions,
     DownstreamRequest,
@@ -25,18 +22,18 @@ from kv_patches.omni.standalone.bodies import (
     Handle,
     StageError,
 )
-from kv_patches.omni.standalone.counters import REFUSED_SENDERS
 from kv_patches.omni.standalone.engine import Run, Standalone
-from kv_patches.omni.standalone.engine_types import (
-    EncodedAudio,
+from kv_patches.omni.standalone.protocols import (
     OmniClient,
     OmniPrompt,
     OmniRequestOutput,
     OmniRequestOutputs,
     SpeechHandler,
 )
-from kv_patches.runtime import logger
+from kv_patches.runtime import Intervention, logger
 
+DEFAULT_MAX_TOKENS = 65536
+REFUSED_SENDERS = Intervention("omni_refused_senders", "Handles that named a host that is not allowed")
 _ALTERED = "the handle is damaged: its prompt or additional_information was changed. Pass it on as it came"
 _PAYLOAD_GROUPS = ("hidden_states", "embed", "ids", "codes", "meta")
 
@@ -45,6 +42,7 @@ class RunHandler:
     def __init__(self, standalone: Standalone, client: OmniClient, speech: SpeechHandler) -> None:
         self.stage, self._senders = standalone.stage, standalone.senders
         self._client, self._speech = client, speech
+        self._max_tokens = (self.stage.config.default_sampling_params or {}).get("max_tokens")
         model = client.model_config
         self._decodes = model.worker_type == "generation"
         # An autoregressive stage needs room for one token of its own.
@@ -55,13 +53,13 @@ class RunHandler:
     async def entry(self, body: EntryRequest, request_id: str) -> Response:
         stage = self.stage
         self._check_mode(body.output_mode or ("final" if stage.makes_audio else "intermediate"))
-        if stage.following and models.needs_chat(stage.following):
+        if stage.following and models.input_of(stage.following).needs_chat:
             raise StageError(400, "this model speaks only its answers to chats: use /v1/chat/completions")
         self._check_voice(body)
         if unknown := await self._speech._check_model(body):
             raise StageError(unknown.error.code, unknown.error.message)
 
-        unlimited = stage.config.max_tokens is None and body.max_new_tokens is None
+        unlimited = self._max_tokens is None and body.max_new_tokens is None
         run = self._run(body.max_tokens or (DEFAULT_MAX_TOKENS if unlimited else None))
         with run.current():
             _, outputs, _ = await self._speech._prepare_speech_generation(body, request_id)
@@ -83,7 +81,7 @@ class RunHandler:
             # A vocoder's prompt is its payload, so there an address alone is a whole handle.
             if not (self._decodes and handle.is_only_an_address()):
                 sender |= {"signature": handle.signature or "", "digest": handle.digest()}
-            params.extra_args = {**(params.extra_args or {}), wire.HANDLE: sender, wire.INPUT_LIMIT: limit}
+            params.extra_args = {**(params.extra_args or {}), HANDLE: sender, INPUT_LIMIT: limit}
         elif body.stage_output:
             prompt, options = self._inline(body.stage_output.codes, limit), body.stage_output.options
         else:
@@ -91,7 +89,7 @@ class RunHandler:
                 400, f"{self.stage} needs the previous stage's stage_output or kv_transfer_params"
             )
 
-        run = self._run(body.max_tokens or self.stage.config.max_tokens or DEFAULT_MAX_TOKENS)
+        run = self._run(body.max_tokens or self._max_tokens or DEFAULT_MAX_TOKENS)
         with run.current():
             outputs = self._client.generate(prompt, request_id=request_id, sampling_params_list=[params])
         output = await _last(outputs, handle, limit)
@@ -111,16 +109,14 @@ class RunHandler:
             raise StageError(400, f'{self.stage} is the last, so it has no "intermediate" output')
 
     def _inline(self, codes: list[int], limit: int) -> OmniPrompt:
-        if models.needs_more_than_codes(self.stage.config):
+        if not (wanted := models.input_of(self.stage.config)).takes_codes:
             raise StageError(400, f"{self.stage} needs hidden states or text, which only a handle can bring")
-        size = models.codebook_size(self.stage.config)
-        if not self._decodes:
-            # These ids index the model's embeddings, whether or not it has a tokenizer.
-            size = self._client.model_config.get_vocab_size()
+        # An autoregressive model's ids index its embeddings, whether or not it has a tokenizer.
+        size = wanted.codebook_size if self._decodes else self._client.model_config.get_vocab_size()
         self._check_fit(len(codes), max(codes), limit, size)
-        if len(codes) % (codebooks := models.codebooks(self.stage.config)):
+        if len(codes) % wanted.codebooks:
             raise StageError(
-                400, f"the model takes whole frames of {codebooks} codes, and got {len(codes):,} codes"
+                400, f"the model takes whole frames of {wanted.codebooks} codes, not {len(codes):,}"
             )
         # Some models read the prompt, and some the payload that a connector would have brought.
         payload = {"codes": {"audio": torch.tensor(codes)}, "meta": {"finished": torch.tensor(True)}}
@@ -186,9 +182,9 @@ class RunHandler:
             if run.handle:
                 logger.debug("kv-patches: %s gives no codes beside its handle: %r", self.stage, error)
                 return []
-            raise RuntimeError(f"{self.stage.config.transform} failed: {error!r}") from error
+            raise RuntimeError(f"the transform of {self.stage} failed: {error!r}") from error
 
-    def _audio(self, produced: Mapping[str, Any], options: AudioOptions) -> EncodedAudio:
+    def _audio(self, produced: Mapping[str, Any], options: AudioOptions) -> Any:
         samples = produced.get("audio")
         if isinstance(samples, list):
             samples = torch.cat(samples, dim=-1)
@@ -217,7 +213,8 @@ def _check_information(information: dict[str, Any]) -> None:
     """Refuses information that cannot be sent to the worker or merged there, which would end the engine."""
     try:
         msgspec.msgpack.encode(information)
-        arrived = deserialize_additional_information(serialize_additional_information(information))
+        sent = serialization.serialize_additional_information(information)
+        arrived = serialization.deserialize_additional_information(sent)
     except (AttributeError, OverflowError, TypeError, ValueError) as error:
         raise StageError(400, f"the handle is damaged: {error}") from error
     for group in _PAYLOAD_GROUPS:
@@ -240,7 +237,7 @@ async def _last(outputs: OmniRequestOutputs, handle: Handle | None, limit: int |
         raise
     completion = output.outputs[0]
     _check_stop_reason(completion.stop_reason, handle, limit)
-    if wire.MODEL_FAILED in (output.multimodal_output or ()):
+    if MODEL_FAILED in (output.multimodal_output or ()):
         raise StageError(500, "the model could not decode these codes, or others in their batch. See its log")
     if completion.finish_reason in ("error", "abort"):
         raise StageError(500, f"the engine ended the request: {completion.stop_reason or 'aborted'}")
@@ -248,14 +245,14 @@ async def _last(outputs: OmniRequestOutputs, handle: Handle | None, limit: int |
 
 
 def _check_stop_reason(reason: object, handle: Handle | None, limit: int | None) -> None:
-    if handle and reason == wire.NO_PAYLOAD:
+    if handle and reason == scheduler.NO_PAYLOAD:
         raise StageError(
             504,
             f"no payload came from {handle.source_host}:{handle.source_port} within "
             "VLLM_OMNI_INPUT_WAIT_TIMEOUT_S: the sender is down, "
             "or the handle has expired or was already used",
         )
-    if reason == wire.PAYLOAD_TOO_LONG:
+    if reason == scheduler.PAYLOAD_TOO_LONG:
         raise StageError(400, f"the payload has more than the {limit:,} codes that this request can take")
-    if reason == wire.HANDLE_ALTERED:
+    if reason == scheduler.HANDLE_ALTERED:
         raise StageError(400, _ALTERED)

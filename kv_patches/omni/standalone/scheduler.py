@@ -5,60 +5,58 @@
 - A request that leaves a payload ends with the sender's address, unless a KV connector gave parameters.
 """
 
-import functools
-from collections.abc import Callable, Iterable
-from types import ModuleType
+from collections.abc import Iterable
+from typing import Any
 
-from kv_patches.omni.standalone import wire
-from kv_patches.omni.standalone.counters import MISSING_PAYLOADS
-from kv_patches.omni.standalone.engine_types import (
-    StageCoreOutputs,
-    StageRequest,
-    StageRunnerOutput,
-    StageScheduler,
-    StageSchedulerOutput,
-)
-from kv_patches.runtime import own_class, wrap
+from kv_patches.engine.added_fields import HANDLE, INPUT_LIMIT, SENDS
+from kv_patches.engine.protocols import SchedulerOutput
+from kv_patches.omni.connectors.protocols import OmniRequest, OmniScheduler
+from kv_patches.omni.standalone import releases
+from kv_patches.runtime import Inner, Intervention, state_of
 
-_ByClient = dict[int, StageCoreOutputs]
+MISSING_PAYLOADS = Intervention("omni_missing_payloads", "Requests failed because their payload never came")
 
+# The `stop_reason` of a request that the scheduler fails, which the API server reads.
+NO_PAYLOAD = "the payload did not arrive"
+PAYLOAD_TOO_LONG = "the payload is too long"
+HANDLE_ALTERED = "the handle was altered"
+"""It is also the key in a request's metadata by which the worker reports a signature that fails."""
 
-def apply(name: str, module: ModuleType) -> None:
-    wrap(own_class(module, name), "__init__", _init)
+_ByClient = dict[int, Any]
 
 
-def _init(inner: Callable[[], None], scheduler: StageScheduler) -> None:
-    inner()
-    if edges := wire.edges_of(scheduler.vllm_config.model_config):
-        if edges["incoming"]:
-            _Receiving(scheduler)
-        else:
-            scheduler.input_coordinator = None
-        if edges["outgoing"]:
-            wrap(scheduler, "update_from_output", functools.partial(_give_address, scheduler))
+def set_coordinator(scheduler: OmniScheduler) -> list[object]:
+    """vllm-omni gives one to the stages whose models ask. Here a stage has one if it takes handles."""
+    if not (edges := releases.edges_of(config := scheduler.vllm_config.model_config)):
+        return []
+    from vllm_omni.core.sched.omni_scheduling_coordinator import OmniSchedulingCoordinator
+
+    wanted = scheduler.input_coordinator or OmniSchedulingCoordinator(stage_id=config.stage_id)
+    scheduler.input_coordinator = wanted if edges["incoming"] else None
+    return [wanted] if edges["incoming"] else []
 
 
-class _Receiving:
-    def __init__(self, scheduler: StageScheduler) -> None:
-        from vllm_omni.core.sched.omni_scheduling_coordinator import OmniSchedulingCoordinator
+def sends(scheduler: OmniScheduler) -> object:
+    return releases.edges_of(scheduler.vllm_config.model_config).get("outgoing")
 
-        self._scheduler = scheduler
-        self._failed: list[tuple[StageRequest, str]] = []
-        # vllm-omni gives one only to the stages that ask for it, but a handle always has a payload.
-        stage_id = scheduler.vllm_config.model_config.stage_id
-        self._inputs = scheduler.input_coordinator or OmniSchedulingCoordinator(stage_id=stage_id)
-        scheduler.input_coordinator = self._inputs
-        wrap(scheduler, "add_request", self._add)
-        wrap(scheduler, "_consume_pending_connector_output", self._consume)
-        wrap(scheduler, "update_from_output", self._report_failures)
-        wrap(self._inputs, "collect_timed_out_request_ids", self._time_out)
 
-    def _add(self, inner: Callable[[StageRequest], None], request: StageRequest) -> None:
-        if wire.HANDLE not in wire.extra_args(request):
+def inputs_of(owner: Any, scheduler: OmniScheduler | None = None) -> "Inputs | None":
+    """`owner` is the scheduler, or its coordinator."""
+    edges = releases.edges_of((found := scheduler or owner).vllm_config.model_config)
+    return state_of(found, Inputs) if edges.get("incoming") else None
+
+
+class Inputs:
+    def __init__(self, scheduler: OmniScheduler) -> None:
+        self._scheduler, self._inputs = scheduler, scheduler.input_coordinator
+        self._failed: list[tuple[OmniRequest, str]] = []
+
+    def add(self, inner: Inner[None], request: OmniRequest) -> None:
+        if HANDLE not in releases.extra_args(request):
             self._inputs._full_payload_input_received.add(request.request_id)
         inner(request)
 
-    def _consume(self, inner: Callable[[], None]) -> None:
+    def consume(self, inner: Inner[None]) -> None:
         from vllm.v1.request import RequestStatus
 
         requests, arrived, metadata = self._scheduler.requests, set(), {}
@@ -68,47 +66,44 @@ class _Receiving:
             metadata = report.request_metadata
         inner()
         for registration in self._inputs.pending_input_registrations:
-            registration.sender = wire.extra_args(requests[registration.request_id])[wire.HANDLE]
+            registration.sender = releases.extra_args(requests[registration.request_id])[HANDLE]
         # Either of these would end the engine if it reached the runner.
         for request in [requests[name] for name in arrived]:
-            if wire.HANDLE_ALTERED in metadata.get(request.request_id, ()):
-                self._failed.append((request, wire.HANDLE_ALTERED))
-            elif request.num_prompt_tokens > wire.extra_args(request)[wire.INPUT_LIMIT]:
-                self._failed.append((request, wire.PAYLOAD_TOO_LONG))
+            if HANDLE_ALTERED in metadata.get(request.request_id, ()):
+                self._failed.append((request, HANDLE_ALTERED))
+            elif request.num_prompt_tokens > releases.extra_args(request)[INPUT_LIMIT]:
+                self._failed.append((request, PAYLOAD_TOO_LONG))
             else:
                 continue
             self._scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
 
-    def _time_out(self, inner: Callable[[], Iterable[str]]) -> Iterable[str]:
+    def time_out(self, inner: Inner[Iterable[str]]) -> Iterable[str]:
         late = inner()
         for request in filter(None, map(self._scheduler.requests.get, late)):
-            MISSING_PAYLOADS.record("nothing came for %r", wire.extra_args(request)[wire.HANDLE])
-            self._failed.append((request, wire.NO_PAYLOAD))
+            MISSING_PAYLOADS.record("nothing came for %r", releases.extra_args(request)[HANDLE])
+            self._failed.append((request, NO_PAYLOAD))
         return late
 
-    def _report_failures(self, inner: Callable[[], _ByClient]) -> _ByClient:
+    def report_failures(self, inner: Inner[_ByClient]) -> _ByClient:
         by_client = inner()
         while self._failed:
             from vllm.v1.engine import EngineCoreOutputs, FinishReason
             from vllm_omni.engine import OmniEngineCoreOutput
 
             request, reason = self._failed.pop()
-            batch = by_client.setdefault(request.client_index, EngineCoreOutputs())
+            batch: Any = by_client.setdefault(request.client_index, EngineCoreOutputs())
             # The autoregressive scheduler reports it as aborted, with no reason.
-            batch.outputs = [
-                *(output for output in batch.outputs if output.request_id != request.request_id),
-                OmniEngineCoreOutput(
-                    request.request_id, [], finish_reason=FinishReason.ERROR, stop_reason=reason
-                ),
-            ]
+            others = [output for output in batch.outputs if output.request_id != request.request_id]
+            ending = {"finish_reason": FinishReason.ERROR, "stop_reason": reason}
+            batch.outputs = [*others, OmniEngineCoreOutput(request.request_id, [], **ending)]
         return by_client
 
 
-def _give_address(
-    scheduler: StageScheduler,
-    inner: Callable[[StageSchedulerOutput, StageRunnerOutput], _ByClient],
-    scheduler_output: StageSchedulerOutput,
-    model_runner_output: StageRunnerOutput,
+def give_address(
+    inner: Inner[_ByClient],
+    scheduler: OmniScheduler,
+    scheduler_output: SchedulerOutput,
+    model_runner_output: Any,
 ) -> _ByClient:
     # Finished requests are forgotten during the call.
     scheduled = {name: scheduler.requests.get(name) for name in scheduler_output.num_scheduled_tokens}
@@ -116,7 +111,7 @@ def _give_address(
     for batch in by_client.values():
         for output in batch.outputs:
             request = scheduled.get(output.request_id)
-            if request is None or output.kv_transfer_params or not wire.extra_args(request).get(wire.SENDS):
+            if request is None or output.kv_transfer_params or not releases.extra_args(request).get(SENDS):
                 continue
             # Stop strings are matched in the API server, so there any output may turn out to be the last.
             if output.finished or request.sampling_params.stop:

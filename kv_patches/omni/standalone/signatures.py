@@ -13,9 +13,6 @@ import hashlib
 import hmac
 import json
 
-SECRET = "kv_patches_secret"
-"""The key of the secret in a payload. The receiver takes it out."""
-
 _CHECKSUM_LENGTH, _CODE_LENGTH = 8, 16
 
 
@@ -23,12 +20,8 @@ def digest(content: object) -> str:
     return _text(hashlib.sha256(json.dumps(content, sort_keys=True).encode()).digest())
 
 
-def secret_for(server_key: str, payload_key: str) -> str:
-    return _keyed(server_key, payload_key)
-
-
 def sign(secret: str, content_digest: str) -> str:
-    return content_digest[:_CHECKSUM_LENGTH] + _keyed(secret, content_digest)[:_CODE_LENGTH]
+    return content_digest[:_CHECKSUM_LENGTH] + secret_for(secret, content_digest)[:_CODE_LENGTH]
 
 
 def has_checksum(signature: str, content_digest: str) -> bool:
@@ -39,7 +32,7 @@ def is_genuine(signature: str, secret: str, content_digest: str) -> bool:
     return hmac.compare_digest(signature.encode(), sign(secret, content_digest).encode())
 
 
-def _keyed(key: str, message: str) -> str:
+def secret_for(key: str, message: str) -> str:
     return _text(hmac.digest(key.encode(), message.encode(), "sha256"))
 
 

@@ -14,7 +14,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kv_patches.omni.standalone import wire
+from kv_patches.engine.added_fields import STANDALONE
 
 Config = dict[str, Any]
 
@@ -25,30 +25,26 @@ _NO_HOST = ("", "auto", "*", "0.0.0.0", "::")
 
 @dataclass(frozen=True)
 class PipelineStage:
-    """What the pipeline and its deploy config say of a stage."""
+    """What the pipeline and its deploy config say of a stage, under the engine's names. None if unset."""
 
-    id: int
+    stage_id: int
+    stage_type: str | None
     model_arch: str | None
     model_stage: str | None
-    is_diffusion: bool
     worker_type: str | None
     final_output_type: str | None
     engine_output_type: str | None
-    input_processor: str | None
-    requires_multimodal_data: bool
-    transform: str | None
-    """The model's function that makes the next stage's payload."""
-    max_tokens: int | None
-    kv_cache: Mapping[str, object]
-    expands_prompts: bool
-    async_chunk: bool
-    pipeline_parallel_size: int
-    uses_v2_runner: bool = False
-    may_be_bypassed: bool = False
-
-    @property
-    def output_type(self) -> str:
-        return self.final_output_type or self.engine_output_type or "latent"
+    requires_multimodal_data: bool | None
+    custom_process_input_func: str | None
+    custom_process_next_stage_input_func: str | None
+    """The stage's transform: the model's function that makes the next stage's payload."""
+    default_sampling_params: Config | None
+    omni_kv_config: Config | None
+    prompt_expand_func: str | None
+    async_chunk: bool | None
+    pipeline_parallel_size: int | None
+    use_v2_model_runner: bool | None
+    bypass_without_modalities: Sequence[str] | None
 
 
 @dataclass(frozen=True)
@@ -69,15 +65,19 @@ class Stage:
 
     @property
     def id(self) -> int:
-        return self.config.id
+        return self.config.stage_id
 
     @property
     def output_type(self) -> str:
-        return self.config.output_type
+        return self.config.final_output_type or self.config.engine_output_type or "latent"
 
     @property
     def makes_audio(self) -> bool:
         return self.following is None and self.output_type == "audio"
+
+    @property
+    def chats(self) -> bool:
+        return self.id == 0 and self.following is not None and self.output_type == "text"
 
     def __str__(self) -> str:
         return f"stage {self.id} ({self.config.model_stage})"
@@ -90,15 +90,15 @@ def extract(
     addressed: Collection[str],
 ) -> Stage:
     """`connectors` has each edge's `name` and `extra`. `addressed` names those that have an address."""
-    by_id = {each.id: each for each in pipeline}
+    by_id = {each.stage_id: each for each in pipeline}
     if stage_id not in by_id:
-        listed = ", ".join(f"{each.id} ({each.model_stage})" for each in pipeline)
+        listed = ", ".join(f"{each.stage_id} ({each.model_stage})" for each in pipeline)
         raise ValueError(f"--stage-id {stage_id} is not a stage of this pipeline, which has {listed}")
     config, following = by_id[stage_id], by_id.get(stage_id + 1)
 
     reachable = {edge: _expanded(spec) for edge, spec in connectors.items() if spec["name"] in addressed}
     incoming = _in_role(reachable.get((stage_id - 1, stage_id)), "receiver")
-    has_payloads = config.transform and following
+    has_payloads = (transform := config.custom_process_next_stage_input_func) and following
     outgoing = _in_role(reachable.get((stage_id, stage_id + 1)), "sender") if has_payloads else None
     if reason := _obstacle(config, following, by_handle=bool(incoming or outgoing)):
         raise ValueError(f"--standalone cannot run stage {stage_id}: {reason}")
@@ -112,8 +112,8 @@ def extract(
         following=following,
         engine_arguments={
             "stage_id": stage_id,
-            "stage_connector_spec": {**spec, "extra": {**spec["extra"], wire.EDGES: edges}},
-            TRANSFORM: config.transform if outgoing else None,
+            "stage_connector_spec": {**spec, "extra": {**spec["extra"], STANDALONE: edges}},
+            TRANSFORM: transform if outgoing else None,
             "use_v2_model_runner": None,
         },
         receives=incoming is not None,
@@ -124,19 +124,19 @@ def extract(
 
 
 def _obstacle(config: PipelineStage, following: PipelineStage | None, by_handle: bool) -> str | None:
-    if config.is_diffusion or (following and following.is_diffusion):
+    if "diffusion" in (config.stage_type, following and following.stage_type):
         return "it is, or feeds, a diffusion stage"
-    if config.kv_cache.get("need_send_cache") or config.kv_cache.get("need_recv_cache"):
+    if any(map((config.omni_kv_config or {}).get, ("need_send_cache", "need_recv_cache"))):
         return "it shares its KV cache with another stage"
-    if config.expands_prompts:
+    if config.prompt_expand_func:
         return "it expands each prompt into several requests, which the orchestrator has to join"
-    if config.may_be_bypassed:
+    if config.bypass_without_modalities:
         return "the orchestrator sends some requests past it, to the next stage"
     if config.async_chunk:
         return "its config fixes async_chunk, and stages pass whole payloads. Set async_chunk: false"
-    if config.id > 0 and following is None and config.output_type != "audio":
-        return f"it is the last, and its output is {config.output_type}, not audio"
-    if by_handle and config.pipeline_parallel_size > 1:
+    if config.stage_id > 0 and following is None and (output := config.final_output_type) != "audio":
+        return f"it is the last, and its output is {output}, not audio"
+    if by_handle and (config.pipeline_parallel_size or 1) > 1:
         return "vllm-omni's connectors do not work with pipeline parallelism"
     return None
 

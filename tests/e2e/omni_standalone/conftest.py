@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from kv_patches.omni.standalone import seams
+from kv_patches.omni.standalone import adapter
 from kv_patches.runtime.build import Build
 from tests.e2e.omni_standalone import rig
 
@@ -12,7 +12,7 @@ def new_folder(tmp_path_factory):
     """Makes one for some servers' configs and logs, with the toy model in it."""
     if not importlib.util.find_spec("vllm_omni"):
         pytest.skip("vllm-omni is not installed")
-    if reason := seams.refusal(Build.installed()):
+    if reason := adapter.refusal(Build.installed()):
         pytest.skip(reason)
     return lambda: rig.write_model(tmp_path_factory.mktemp("omni") / "model").parent
 

@@ -208,7 +208,7 @@ def test_a_diffusion_stage_that_has_the_request_still_finds_its_payload(
 
 
 def test_only_the_latest_aborts_are_remembered():
-    record = aborts.Aborts(print)
+    record = aborts.Aborts()
     record.abort(map(str, range(aborts.REMEMBERED + 1)))
     assert "0" not in record
     assert "1" in record

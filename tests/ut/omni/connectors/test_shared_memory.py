@@ -9,6 +9,8 @@ import torch
 from vllm_omni.distributed.omni_connectors.connectors import shm_connector
 from vllm_omni.entrypoints import stage_utils
 
+from kv_patches.omni.connectors.segments import Segments
+from kv_patches.runtime import state_of
 from kv_patches.verify.harness.omni_connectors import EDGE, eventually, in_thread, received
 
 
@@ -115,8 +117,8 @@ def test_a_sender_forgets_the_keys_that_were_read(rig, sender, read):
     for chunk in range(50):
         sender.put(*EDGE, f"{rig.tag}_0_{chunk}", {"chunk": chunk})
         read(f"{rig.tag}_0_{chunk}")
-        assert len(sender._pending_keys) <= 1
-    assert eventually(lambda: not sender._pending_keys, 5)
+        assert remembered(sender) <= 1
+    assert eventually(lambda: not remembered(sender), 5)
 
 
 @pytest.mark.parametrize("suffix", ["/", "é", "x" * 300])
@@ -148,5 +150,10 @@ def test_a_plugin_that_keeps_payloads_elsewhere_gets_its_own_handle_back(rig, se
 def test_a_sender_leaves_the_lock_file_to_a_stock_receiver_that_has_read_the_segment(rig, sender):
     """0.18 looks for the file and then removes it, and loses the payload if it goes in between."""
     stage_utils.shm_read_bytes(sender.put(*EDGE, rig.tag, {"a": 1})[2]["shm"])
-    assert eventually(lambda: not sender._pending_keys, 5)
+    assert eventually(lambda: not remembered(sender), 5)
     assert rig.files() == [f"shm_{rig.tag}_lockfile.lock"]
+
+
+def remembered(sender):
+    """The most keys that our table or the engine's own list has. 0.18 has no list."""
+    return max(len(state_of(sender, Segments)._table), len(vars(sender).get("_pending_keys", ())))

@@ -5,7 +5,7 @@ import pytest
 pytest.importorskip("vllm_omni")
 mooncake = pytest.importorskip("mooncake.store")
 
-from kv_patches.catalogue import CATALOGUE  # noqa: E402
+from kv_patches.omni.connectors import store_soft_pin  # noqa: E402
 from kv_patches.verify.harness.omni_connectors import EDGE  # noqa: E402
 
 
@@ -30,6 +30,5 @@ def test_a_mooncake_with_neither_way_to_pin_does_not_stop_a_server(monkeypatch):
     """Every vllm-omni server imports the store connector, whether or not it uses it."""
     monkeypatch.delattr(mooncake, "SoftPinAction", raising=False)
     module = SimpleNamespace(ReplicateConfig=SimpleNamespace)
-    [hook] = CATALOGUE["omni.store-soft-pin"].hooks
-    hook.apply(module)
+    store_soft_pin.add_old_name(module)
     assert module.ReplicateConfig is SimpleNamespace

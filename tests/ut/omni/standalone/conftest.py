@@ -3,7 +3,7 @@ import importlib.util
 
 import pytest
 
-from kv_patches.omni.standalone import seams
+from kv_patches.omni.standalone import adapter
 from kv_patches.runtime.build import Build
 
 
@@ -11,7 +11,7 @@ from kv_patches.runtime.build import Build
 def _refusal():
     if not importlib.util.find_spec("vllm_omni"):
         return "vllm-omni is not installed"
-    return seams.refusal(Build.installed())
+    return adapter.refusal(Build.installed())
 
 
 @pytest.fixture(scope="session")

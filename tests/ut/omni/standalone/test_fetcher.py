@@ -14,7 +14,7 @@ class Senders:
     def __init__(self):
         self.payloads, self.asked, self.delivered = {}, queue.Queue(), queue.Queue()
         self.end, self.threads = threading.Event(), set()
-        self.fetcher = PayloadFetcher(self.fetch, lambda *delivery: self.delivered.put(delivery), idle_s=0.01)
+        self.fetcher = PayloadFetcher(self.fetch, lambda *delivery: self.delivered.put(delivery))
 
     def fetch(self, sender, key):
         self.threads.add(threading.current_thread())
@@ -69,4 +69,4 @@ def test_nothing_is_kept_for_a_forgotten_request(senders):
     [thread] = senders.threads
     thread.join(10)
     assert not thread.is_alive()
-    assert (senders.fetcher._queues, senders.fetcher._senders) == ({}, {})
+    assert (senders.fetcher._fetches, senders.fetcher._senders) == ({}, {})

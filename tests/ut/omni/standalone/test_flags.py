@@ -1,6 +1,6 @@
 import pytest
 
-from kv_patches.omni.standalone import seams
+from kv_patches.omni.standalone import adapter
 from kv_patches.runtime.build import Build
 
 # Importing vllm-omni's API server and building its parser take seconds.
@@ -59,7 +59,7 @@ def test_a_negative_stage_id_is_refused(parse, capsys):
 
 def test_standalone_works_or_is_refused_with_the_reason(parse):
     flags = "--standalone --stage-id 0 --allowed-senders a.test b.test --allowed-senders c.test"
-    if seams.refusal(Build.installed()):
+    if adapter.refusal(Build.installed()):
         with pytest.raises(
             ValueError, match=r"--standalone is not supported on vllm-omni \d.* is (missing|now)"
         ):

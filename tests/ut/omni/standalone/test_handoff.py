@@ -106,7 +106,7 @@ def test_the_other_talkers_that_follow_a_stage_take_no_inline_codes(supported, p
     whole = OMNI_PIPELINES[pipeline]
     stage = whole.stages[stage_id]
     named = SimpleNamespace(model_arch=stage.model_arch or whole.model_arch, model_stage=stage.model_stage)
-    assert models.needs_more_than_codes(named)
+    assert not models.input_of(named).takes_codes
 
 
 def test_a_qwen3_vocoder_refuses_a_code_outside_its_codebook(standalone):
@@ -148,7 +148,7 @@ def test_inline_codes_are_those_that_the_talkers_connector_would_carry(standalon
     stage, generated = standalone(pipeline, stage_id).stage, [5, 6, 7, stop]
     raw = torch.tensor([[0, 0, 0]] * 4 + [[5, 15, 25], [6, 16, 26], [7, 17, 27], [stop, 0, 0]])
     frames = handoff.frames(stage, finished([0] * 4, generated, {"codes": {"audio": raw}}))
-    payload = pkgutil.resolve_name(stage.config.transform)(
+    payload = pkgutil.resolve_name(stage.config.custom_process_next_stage_input_func)(
         None, {"codes.audio": raw}, SimpleNamespace(output_token_ids=generated)
     )
     assert frames == [[5, 15, 25], [6, 16, 26], [7, 17, 27]]

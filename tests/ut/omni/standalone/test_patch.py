@@ -2,8 +2,8 @@
 
 import pytest
 
-from kv_patches.omni.standalone import seams
-from kv_patches.omni.standalone.patch import PATCH
+from kv_patches.omni.standalone import releases
+from kv_patches.omni.standalone.adapter import PATCH, refusal
 from kv_patches.runtime import OMNI
 from kv_patches.runtime.assessment import State, assess
 from kv_patches.runtime.build import Build
@@ -23,14 +23,14 @@ def build(folder, command):
     return Build({OMNI: "0.1.dev1+gabc"}, Source({name: folder / name for name in ("vllm", "vllm_omni")}))
 
 
-@pytest.mark.parametrize(("command", "hooks"), [(COMMAND, [seams.COMMAND]), ("class Moved: ...", [])])
+@pytest.mark.parametrize(("command", "hooks"), [(COMMAND, {releases.COMMAND}), ("class Moved: ...", set())])
 def test_moved_seams_refuse_standalone_but_never_stop_start_up(tmp_path, command, hooks):
     moved = build(tmp_path, command)
     assessment = assess(PATCH, moved)
     assert assessment.state is State.UNSUPPORTED
-    assert [hook.module for hook in assessment.hooks] == hooks
-    assert "not supported on vllm-omni 0.1.dev1+gabc" in seams.refusal(moved)
-    assert "is missing" in seams.refusal(moved)
+    assert {hook.module for hook in assessment.hooks} == hooks
+    assert "not supported on vllm-omni 0.1.dev1+gabc" in refusal(moved)
+    assert "is missing" in refusal(moved)
 
 
 def test_a_build_with_the_flag_of_its_own_is_left_alone(tmp_path):
@@ -42,4 +42,4 @@ def test_the_tested_release_is_supported():
     installed = Build.installed()
     if installed.versions.get(OMNI) not in PATCH.tested:
         pytest.skip("standalone stages are not tested on this release")
-    assert seams.refusal(installed) is None
+    assert refusal(installed) is None

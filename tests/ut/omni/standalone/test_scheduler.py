@@ -5,7 +5,8 @@ from collections import deque
 
 import pytest
 
-from kv_patches.omni.standalone import wire
+from kv_patches.engine import added_fields
+from kv_patches.omni.standalone import scheduler as reasons
 
 HANDLE = {"source_host": "127.0.0.1", "source_port": 25100, "remote_request_id": "upstream"}
 SCHEDULERS = {
@@ -28,7 +29,7 @@ class Engine:
         self.driver.add_request(name, [0], sampling={"extra_args": extra_args})
 
     def add_by_handle(self, name):
-        self.add(name, **{wire.HANDLE: HANDLE, wire.INPUT_LIMIT: 4})
+        self.add(name, **{added_fields.HANDLE: HANDLE, added_fields.INPUT_LIMIT: 4})
 
     def step(self, **arrived):
         """Returns the outputs by request. `arrived` has the codes of each payload that came."""
@@ -43,7 +44,7 @@ class Engine:
         return {output.request_id: output for output in outputs}
 
     def remembered(self):
-        tables = vars(self.scheduler.input_coordinator).values()
+        tables = [t for name, t in vars(self.scheduler.input_coordinator).items() if name != "_kv_patches"]
         return [*self.scheduler.requests, *(t for t in tables if isinstance(t, dict | set | deque) and t)]
 
 
@@ -56,7 +57,7 @@ def engine(supported, request, monkeypatch):
         "stage_id": 1,
         "model_arch": "Qwen3TTSCode2Wav",
         "model_stage": "code2wav",
-        "stage_connector_config": {"extra": {wire.EDGES: {"incoming": True, "outgoing": True}}},
+        "stage_connector_config": {"extra": {added_fields.STANDALONE: {"incoming": True, "outgoing": True}}},
     }
     for name, value in settings.items():
         monkeypatch.setitem(vars(model), name, value)
@@ -76,7 +77,7 @@ def test_only_a_request_with_a_handle_waits_and_the_worker_is_told_its_sender(en
 
 
 def test_only_a_request_that_sends_ends_with_the_workers_address(engine):
-    engine.add("sends", **{wire.SENDS: True})
+    engine.add("sends", **{added_fields.SENDS: True})
     engine.add("text")
     outputs = engine.step()
     address = {"source_host": "127.0.0.1", "source_port": 25200, "remote_request_id": "sends"}
@@ -85,7 +86,7 @@ def test_only_a_request_that_sends_ends_with_the_workers_address(engine):
 
 def test_a_kv_connectors_parameters_come_first(engine, monkeypatch):
     monkeypatch.setattr(engine.scheduler, "_connector_finished", lambda _: (False, {"theirs": 1}))
-    engine.add("sends", **{wire.SENDS: True})
+    engine.add("sends", **{added_fields.SENDS: True})
     assert engine.step()["sends"].kv_transfer_params == {"theirs": 1}
 
 
@@ -94,7 +95,7 @@ def test_a_request_that_times_out_is_answered(engine):
     engine.step()
     engine.scheduler.input_coordinator._waiting_since["late"] = time.monotonic() - 1e6
     output = engine.step()["late"]
-    assert (str(output.finish_reason), output.stop_reason) == ("error", wire.NO_PAYLOAD)
+    assert (str(output.finish_reason), output.stop_reason) == ("error", reasons.NO_PAYLOAD)
     engine.step()
     assert engine.remembered() == []
 
@@ -112,5 +113,5 @@ def test_a_payload_that_is_too_long_never_reaches_the_runner(engine):
     engine.add_by_handle("long")
     engine.add_by_handle("fits")
     engine.step(long=[1] * 5, fits=[1] * 4)
-    assert engine.step()["long"].stop_reason == wire.PAYLOAD_TOO_LONG
+    assert engine.step()["long"].stop_reason == reasons.PAYLOAD_TOO_LONG
     assert engine.last.num_scheduled_tokens == {"fits": 4}

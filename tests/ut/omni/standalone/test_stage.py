@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kv_patches.omni.standalone import wire
+from kv_patches.engine import added_fields
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,11 @@ def started(configure, serve):
         assert not engine.single_stage_mode
         [config] = engine.stage_configs
         [arguments] = serve.engine_arguments(engine)
-        return config, arguments, *arguments["stage_connector_spec"]["extra"][wire.EDGES].values()
+        return (
+            config,
+            arguments,
+            *arguments["stage_connector_spec"]["extra"][added_fields.STANDALONE].values(),
+        )
 
     return started
 

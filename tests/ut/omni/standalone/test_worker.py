@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kv_patches.omni.standalone import outbox, signatures, wire
+from kv_patches.engine import added_fields
+from kv_patches.omni.standalone import outbox, scheduler, signatures
 
 PAYLOAD = {"codes": {"audio": [1, 2, 3]}, "ballast": "x" * 100_000}
 
@@ -19,9 +20,18 @@ def connectors(supported, monkeypatch):
 
 
 @pytest.fixture
-def runner_of(connectors):
+def runner_of(connectors, monkeypatch):
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+    from vllm_omni.worker.gpu_model_runner import OmniGPUModelRunner
     from vllm_omni.worker.omni_connector_model_runner_mixin import OmniConnectorModelRunnerMixin
 
+    class Runner(OmniGPUModelRunner, OmniConnectorModelRunnerMixin):
+        pass
+
+    # vLLM's own part of a runner allocates on the device.
+    monkeypatch.setattr(
+        GPUModelRunner, "__init__", lambda self, config: setattr(self, "model_config", config)
+    )
     runners = []
 
     def spec(role):
@@ -32,8 +42,10 @@ def runner_of(connectors):
 
     def runner_of(stage_id):
         edges = {"incoming": spec("receiver") if stage_id else None, "outgoing": spec("sender")}
-        config = SimpleNamespace(stage_id=stage_id, stage_connector_config={"extra": {wire.EDGES: edges}})
-        runner = OmniConnectorModelRunnerMixin()
+        config = SimpleNamespace(
+            stage_id=stage_id, stage_connector_config={"extra": {added_fields.STANDALONE: edges}}
+        )
+        runner = Runner(config)
         runner.init_omni_connectors(config)
         runners.append(runner)
         return runner
@@ -46,7 +58,7 @@ def runner_of(connectors):
 def finish(runner, request_id, sends=True, key="sender's key"):
     """Returns the handle that the scheduler would give."""
     request = SimpleNamespace(
-        sampling_params=SimpleNamespace(extra_args={wire.SENDS: sends, wire.SIGNING_KEY: key})
+        sampling_params=SimpleNamespace(extra_args={added_fields.SENDS: sends, added_fields.SIGNING_KEY: key})
     )
     runner.accumulate_full_payload_output(request_id, PAYLOAD, request)
     host, port = pickle.loads(pickle.dumps(runner.get_omni_connector_output())).sender
@@ -64,7 +76,9 @@ def register(runner, request_id, handle):
 
 def remembered(runner):
     """Every table of the runner that is not empty."""
-    return {name for name, value in vars(runner).items() if isinstance(value, dict | set) and value}
+    return {name for name, value in vars(runner).items() if isinstance(value, dict | set) and value} - {
+        "_kv_patches"
+    }
 
 
 def test_a_middle_stage_receives_under_its_senders_id_and_sends_under_its_own(connectors, runner_of):
@@ -106,7 +120,7 @@ def test_a_signature_is_checked_against_the_payload(connectors, runner_of, sende
     assert connectors.eventually(lambda: receiver.recv_full_payload_inputs(None) == {"own": PAYLOAD})
     report = receiver.get_omni_connector_output()
     assert report.stage_recv_req_ids == {"own"}
-    assert (wire.HANDLE_ALTERED in report.request_metadata.get("own", ())) == altered
+    assert (scheduler.HANDLE_ALTERED in report.request_metadata.get("own", ())) == altered
 
 
 def held(runner):
@@ -119,7 +133,7 @@ def test_only_a_request_whose_handle_was_given_out_leaves_a_payload(connectors, 
     runner = runner_of(0)
 
     def discard(request_id):
-        getattr(WorkerBase, wire.DISCARD)(SimpleNamespace(model_runner=runner), request_id)
+        getattr(WorkerBase, added_fields.WITHDRAW_PAYLOAD)(SimpleNamespace(model_runner=runner), request_id)
 
     finish(runner, "text", sends=False)
     discard("early")
