@@ -40,7 +40,7 @@ ONLY_IN_MATRIX = [BACKLOG, DYNAMO, LMCACHE_SERVERS, ODD_REQUESTS, RAY, STORE_BES
 SCHEDULER = ["tests/ut/scheduler", "tests/ut/simulation"]
 ASCEND_CONNECTORS = [
     str(path)
-    for kind in ("ascend", "expected", "multi")
+    for kind in ("ascend", "expected", "multi", "one")
     for path in sorted(Path("tests/ut/connectors").glob(f"test_{kind}_*.py"))
 ]
 # The unit tests that run engine classes, by the kind of environment. Each list is one process.

@@ -6,7 +6,8 @@ override a method without calling vLLM's, and only a wrapper on the instance is 
 
 from kv_patches.engine import addresses
 from kv_patches.engine.children import leaf_connectors
-from kv_patches.runtime import Target, defines
+from kv_patches.engine.releases import HAS_V1_RUNNER
+from kv_patches.runtime import Target
 
 SCHEDULER = Target(addresses.SCHEDULER)
 SCHEDULERS_CONNECTOR = Target(
@@ -24,6 +25,5 @@ ENGINE_CORE = Target("vllm.v1.engine.core:EngineCore")
 OUTPUT_PROCESSOR = Target("vllm.v1.engine.output_processor:OutputProcessor")
 AGGREGATOR = Target("vllm.distributed.kv_transfer.kv_connector.utils:KVOutputAggregator")
 
-HAS_V1_RUNNER = defines("vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_states")
 V1_RUNNER = Target("vllm.v1.worker.gpu_model_runner:GPUModelRunner", when=HAS_V1_RUNNER)
 V2_RUNNER = Target("vllm.v1.worker.gpu.model_runner:GPUModelRunner")

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from kv_patches.engine import proved
+from kv_patches.engine import proved, releases
 from kv_patches.engine.addresses import ASCEND_CONNECTORS, CONNECTORS
 from kv_patches.engine.children import is_instance, is_kind, leaf_connectors
-from kv_patches.runtime import VLLM, Message, defines, release
+from kv_patches.runtime import Message
 
 _POOLS, _PAIRS = f"{ASCEND_CONNECTORS}.kv_pool", f"{ASCEND_CONNECTORS}.kv_p2p"
 BEST_EFFORT = (
@@ -28,14 +28,12 @@ def _lmcache_sends(connector: Any) -> bool:
 
 _MORIIO = f"{CONNECTORS}.moriio.moriio_connector:MoRIIOConnector"
 _LMCACHE = f"{CONNECTORS}.lmcache_connector:LMCacheConnectorV1"
-_HIDDEN_STATES = f"{CONNECTORS}.example_hidden_states_connector:ExampleHiddenStatesConnector"
 _SENDERS: dict[str, Callable[[Any], bool]] = {
     f"{CONNECTORS}.p2p.p2p_nccl_connector:P2pNcclConnector": lambda connector: True,
     _MORIIO: lambda connector: connector.mode.name == "WRITE",
     _LMCACHE: _lmcache_sends,
     "lmcache.integration.vllm.lmcache_connector_v1:LMCacheConnectorV1Dynamic": _lmcache_sends,
-    # From 0.22 it has threads, which write a request's file after the request has finished.
-    _HIDDEN_STATES: lambda connector: "_executor" not in vars(connector),
+    releases.HIDDEN_STATES: releases.writes_hidden_states_at_once,
     f"{_PAIRS}.mooncake_layerwise_connector:MooncakeLayerwiseConnector": lambda connector: True,
     f"{_PAIRS}.sfa_pd_rd2h.connector:SfaRemoteD2HConnector": lambda connector: True,
     f"{_PAIRS}.mooncake.connector:MooncakePushConnector": lambda connector: True,
@@ -43,7 +41,7 @@ _SENDERS: dict[str, Callable[[Any], bool]] = {
 """For each, whether it sends during the forward pass as it is configured."""
 
 SENDER_SEAMS = (f"{_MORIIO}.mode", f"{_LMCACHE}._lmcache_engine")
-SENDERS_IN_SOME_RELEASES = {f"{_HIDDEN_STATES}._executor": defines(_HIDDEN_STATES) & release(VLLM, ">=0.22")}
+SENDERS_IN_SOME_RELEASES = {f"{releases.HIDDEN_STATES}._executor": releases.HIDDEN_STATES_HAS_THREADS}
 
 KEEP_NO_CONFIG = tuple(
     f"{_PAIRS}.{name}_connector:MooncakeConnector" for name in ("mooncake", "mooncake_hybrid")

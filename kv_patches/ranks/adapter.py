@@ -1,5 +1,9 @@
 """What the package wraps on the workers and in the aggregator, and in which order."""
 
+import functools
+from types import ModuleType
+from typing import Any
+
 from kv_patches.engine.addresses import RUNNER_OUTPUT
 from kv_patches.engine.targets import AGGREGATOR, SCHEDULER, V2_RUNNER
 from kv_patches.ranks import (
@@ -10,7 +14,7 @@ from kv_patches.ranks import (
     ray_reports,
     releases,
 )
-from kv_patches.runtime import Patch, Row, Target, members
+from kv_patches.runtime import Patch, Row, Target, members, own_class, wrap
 
 WORKER = Target("vllm.v1.worker.gpu_worker:Worker")
 RAY = Target("vllm.v1.executor.ray_utils")
@@ -31,6 +35,33 @@ def stage_report_rows(target: Target, patch: Patch) -> tuple[Row, ...]:
     return target.used(patch, uses=releases.STAGE_REPORT_SEAMS), target.used(
         patch, uses=in_v1, when=releases.HAS_V1_RUNNER
     )
+
+
+def patch_actor(module: ModuleType) -> None:
+    """Ray derives a class from the actor's, whose methods call the base's, and pickles it for the nodes.
+
+    A node may lack the package, so the pickle must not name it. The patched method therefore keeps the
+    original's name, under which it is pickled, and cannot be one of wrapt's, which refuse to be. An
+    actor unpickles it as the original before it loads any plugin, so there the derived class is wrapped.
+    """
+    # vLLM defines the class only where Ray is installed.
+    if module.ray is None:
+        return
+    actor_class = own_class(module, "RayWorkerWrapper")
+    original = actor_class.execute_model_ray
+
+    @functools.wraps(original)
+    def execute_model_ray(
+        self: ray_reports.RayActor, execute_model_input: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        return ray_reports.run_stage(
+            lambda message: original(self, message, *args, **kwargs), self, execute_model_input
+        )
+
+    actor_class.execute_model_ray = execute_model_ray
+    for derived in actor_class.__subclasses__():
+        if "execute_model_ray" in vars(derived):
+            wrap(derived, "execute_model_ray", ray_reports.run_stage)
 
 
 ROWS = (
@@ -66,6 +97,6 @@ ROWS = (
             f"{RUNNER_OUTPUT}.finished_sending | {RUNNER_OUTPUT}.kv_connector_output",
         ),
     ),
-    RAY.imported(ray_reports.patch_actor, _RAY, uses=["RayWorkerWrapper.execute_model_ray"]),
+    RAY.imported(patch_actor, _RAY, uses=["RayWorkerWrapper.execute_model_ray"]),
     *stage_report_rows(RAY, _RAY),
 )

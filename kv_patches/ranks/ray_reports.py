@@ -10,14 +10,12 @@ its output, and the aggregator takes each as the report of one more rank.
 """
 
 import copy
-import functools
-from types import ModuleType
 from typing import Any, Protocol
 
 from kv_patches.engine.added_fields import EARLIER_REPORTS
 from kv_patches.ranks import releases, runners
 from kv_patches.ranks.runners import RankOutput, RankWorker
-from kv_patches.runtime import VLLM, Inner, Patch, activity, defines, own_class, wrap
+from kv_patches.runtime import VLLM, Inner, Patch, activity, defines
 
 StageMessage = tuple[Any, ...]
 """The step, its grammar output and, after the first stage, the tensors."""
@@ -27,7 +25,7 @@ class RayActor(Protocol):
     worker: RankWorker
 
 
-def _run_stage(
+def run_stage(
     inner: Inner[StageMessage | RankOutput], actor: RayActor, execute_model_input: StageMessage
 ) -> StageMessage | RankOutput:
     from vllm.sequence import IntermediateTensors
@@ -49,31 +47,6 @@ def _run_stage(
         result = copy.copy(result)
         setattr(result, EARLIER_REPORTS, earlier)
     return result
-
-
-def patch_actor(module: ModuleType) -> None:
-    """Ray derives a class from the actor's, whose methods call the base's, and pickles it for the nodes.
-
-    A node may lack the package, so the pickle must not name it. The patched method therefore keeps the
-    original's name, under which it is pickled, and cannot be one of wrapt's, which refuse to be. An
-    actor unpickles it as the original before it loads any plugin, so there the derived class is wrapped.
-    """
-    # vLLM defines the class only where Ray is installed.
-    if module.ray is None:
-        return
-    actor_class = own_class(module, "RayWorkerWrapper")
-    original = actor_class.execute_model_ray
-
-    @functools.wraps(original)
-    def execute_model_ray(
-        self: RayActor, execute_model_input: StageMessage, *args: Any, **kwargs: Any
-    ) -> Any:
-        return _run_stage(lambda message: original(self, message, *args, **kwargs), self, execute_model_input)
-
-    actor_class.execute_model_ray = execute_model_ray
-    for derived in actor_class.__subclasses__():
-        if "execute_model_ray" in vars(derived):
-            wrap(derived, "execute_model_ray", _run_stage)
 
 
 def aggregate(

@@ -11,13 +11,13 @@ from types import ModuleType
 import wrapt
 
 from kv_patches import VARIABLE
-from kv_patches.runtime import activity, board, in_use, reuse
+from kv_patches.runtime import activity, adapter, board, in_use, reuse
 from kv_patches.runtime.assessment import Assessment, State, assess_all, describe, incompatible, refusal
 from kv_patches.runtime.build import Build, version_of
 from kv_patches.runtime.connectors import KnownConnector
 from kv_patches.runtime.errors import StartupRefused
 from kv_patches.runtime.log import announce, logger
-from kv_patches.runtime.metrics import Collector
+from kv_patches.runtime.metrics import COLLECTOR
 from kv_patches.runtime.patch import Hook, ServerConfig, own_class
 from kv_patches.runtime.seams import Drift, Seam
 from kv_patches.runtime.selection import Catalogue, Selection
@@ -46,9 +46,10 @@ def activate(catalogue: Catalogue, value: str) -> None:
         _assessments[each.patch.name] = replace(each, state=State.PENDING) if is_applied else each
     _log(assessments, build)
     applied = [each.patch for each in assessments if each.is_in_effect]
-    Collector([patch.name for patch in applied]).install()
+    COLLECTOR.start([patch.name for patch in applied])
     activity.watch(applied)
-    in_use.follow(functools.partial(_on_use, selection))
+    in_use.LISTENERS.append(functools.partial(_on_use, selection))
+    adapter.install()
     for each in assessments:
         for hook in each.hooks:
             is_fallback = each.state is State.UNSUPPORTED

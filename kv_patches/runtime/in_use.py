@@ -6,57 +6,38 @@ and swallows the errors, so there a connector counts as used once the config has
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
 from typing import Any
-
-import wrapt
 
 from kv_patches.runtime import connectors, seams
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.connectors import KnownConnector
 from kv_patches.runtime.engines import OMNI, VLLM
-from kv_patches.runtime.wrapping import wrap
+from kv_patches.runtime.wrapping import Inner
 
-Listener = Callable[[set[KnownConnector | None], Sequence[Any]], None]
-"""Is called with the connectors in use, and the `VllmConfig` that they were built with, if any."""
+LISTENERS: list[Callable[[set[KnownConnector | None], Sequence[Any]], None]] = []
+"""Each is called with the connectors in use, and the `VllmConfig` that they were built with, if any."""
 
-_FACTORY = "vllm.distributed.kv_transfer.kv_connector.factory"
-_OMNI_CONFIG = "vllm_omni.distributed.omni_connectors.utils.config"
-_SEAMS = {
-    VLLM: (_FACTORY, "KVConnectorFactory.create_connector(...)"),
-    OMNI: (_OMNI_CONFIG, "ConnectorSpec.name"),
-}
+FACTORY = "vllm.distributed.kv_transfer.kv_connector.factory:KVConnectorFactory"
+OMNI_SPEC = "vllm_omni.distributed.omni_connectors.utils.config:ConnectorSpec"
 
 
 def is_visible(connector: KnownConnector, build: Build) -> bool:
-    """Whether `follow` would notice that a server of this build uses the connector."""
-    module, seam = _SEAMS[OMNI if connector.engine is OMNI else VLLM]
-    return seams.drift(seam, module, build.source) is None
+    """Whether the listeners would hear that a server of this build uses the connector."""
+    seam = f"{OMNI_SPEC}.name" if connector.engine is OMNI else f"{FACTORY}.create_connector(...)"
+    return seams.drift(seam, "", build.source) is None
 
 
-def follow(listener: Listener) -> None:
-    def create(inner: Callable[..., object], factory: type, *args: object, **kwargs: object) -> object:
-        connector = inner(*args, **kwargs)
-        configs = [each for each in (*args, *kwargs.values()) if hasattr(each, "parallel_config")]
+def note_connector(inner: Inner[object], factory: type, *args: object, **kwargs: object) -> object:
+    connector = inner(*args, **kwargs)
+    configs = [each for each in (*args, *kwargs.values()) if hasattr(each, "parallel_config")]
+    for listener in LISTENERS:
         listener(set(_kinds(connector)), configs)
-        return connector
+    return connector
 
-    def name(inner: Callable[[], None], spec: Any) -> None:
-        inner()
+
+def note_spec(spec: Any) -> None:
+    for listener in LISTENERS:
         listener({connectors.declared(spec.name, OMNI)}, ())
-
-    def on(class_name: str, methods: Sequence[str], wrapper: Callable[..., object]) -> Callable[..., None]:
-        def apply(module: ModuleType) -> None:
-            cls = vars(module).get(class_name)
-            for method in methods:
-                if cls and hasattr(cls, method):
-                    wrap(cls, method, wrapper)
-
-        return apply
-
-    creating = ("create_connector", "create_connector_v1")  # The second is vLLM 0.10's.
-    wrapt.register_post_import_hook(on("KVConnectorFactory", creating, create), _FACTORY)
-    wrapt.register_post_import_hook(on("ConnectorSpec", ("__init__",), name), _OMNI_CONFIG)
 
 
 def _kinds(connector: Any) -> Iterator[KnownConnector | None]:

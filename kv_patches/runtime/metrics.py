@@ -1,48 +1,47 @@
 """Shows the board in the server's own /metrics. No label holds anything from a request."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Protocol
 from weakref import WeakSet
-
-import wrapt
 
 from kv_patches.runtime import activity
 from kv_patches.runtime.board import BOARD
 from kv_patches.runtime.build import version_of
 from kv_patches.runtime.counters import INTERVENTIONS
 from kv_patches.runtime.gauges import held_in_server
-from kv_patches.runtime.wrapping import wrap
+from kv_patches.runtime.wrapping import Inner
 
 
 class Registry(Protocol):
     def register(self, collector: "Collector") -> None: ...
 
 
+_joined: WeakSet[Registry] = WeakSet()
+
+
+def join(registry: Registry | None) -> None:
+    """Adds the package's metrics to a registry. vLLM serves the global one, or a multi-process one."""
+    if registry is not None and registry not in _joined:
+        _joined.add(registry)
+        registry.register(COLLECTOR)
+
+
+def join_global(module: ModuleType) -> None:
+    join(module.REGISTRY)
+
+
+def join_multiprocess(init: Inner[None], collector: object, registry: Registry | None) -> None:
+    init(registry)
+    join(registry)
+
+
 class Collector:
-    def __init__(self, patches: list[str]) -> None:
+    def start(self, patches: list[str]) -> None:
         """`patches` are those that this build needs and KV_PATCHES selects."""
         self._patches = patches
         # Read now: an upgrade under a running server changes the files, and not what runs.
         self._version = version_of()
-        self._registries: WeakSet[Registry] = WeakSet()
-
-    def install(self) -> None:
-        """Joins the registry that vLLM serves: the global one, or a multi-process one."""
-        wrapt.register_post_import_hook(lambda module: self._join(module.REGISTRY), "prometheus_client")
-        wrapt.register_post_import_hook(self._follow_multiprocess, "prometheus_client.multiprocess")
-
-    def _follow_multiprocess(self, module: ModuleType) -> None:
-        def built(build: Callable[..., None], _: object, registry: Registry | None) -> None:
-            build(registry)
-            self._join(registry)
-
-        wrap(module.MultiProcessCollector, "__init__", built)
-
-    def _join(self, registry: Registry | None) -> None:
-        if registry is not None and registry not in self._registries:
-            self._registries.add(registry)
-            registry.register(self)
 
     def collect(self) -> Iterator[object]:
         from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily
@@ -80,3 +79,6 @@ class Collector:
             blocks.add_metric([kind], held.blocks)
             oldest.add_metric([kind], held.oldest_seconds())
         yield from (requests, blocks, oldest)
+
+
+COLLECTOR = Collector()

@@ -66,7 +66,7 @@ class Patch:
     A sign must not hold merely because code has moved: that is for the seams to catch, loudly.
     """
     hooks: tuple[Hook, ...] = ()
-    """The catalogue adds one for each row of an adapter that names this patch."""
+    """A declaration leaves this out. The catalogue has one for each row that names this patch."""
     messages: tuple[str, ...] = ()
     """The exact errors or log lines that the fault causes. A `Message` can say more about one."""
     unsupported: Mapping[str, Sign] = field(default_factory=dict)

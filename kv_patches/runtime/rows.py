@@ -142,6 +142,11 @@ class Row:
     def methods(self) -> list[str]:
         return [each.path for each in Seam.alternatives(self.seam, "") if each.path]
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Rows with the same identity do the same thing, although several adapters may list them."""
+        return self.target.address, self.target.inside, *self.methods, self.function, self.rule
+
     def hook(self, place: Place) -> Hook:
         target, outermost = self.target, self.target.outermost
         own = filter(None, (self.seam, *self.uses))
@@ -155,7 +160,7 @@ class Row:
         if self.function is None:
             return
         owner = self.target.outermost.resolve(module)
-        key = (owner, self.target.address, self.target.inside, *self.methods, self.function, self.rule)
+        key = (owner, self.identity)
         if key in _landed:
             return
         if self.kind is Effect.IMPORTED:
@@ -207,11 +212,16 @@ def _names(patches: Iterable[Patch | str]) -> tuple[str, ...]:
 
 
 def with_rows(patches: Sequence[Patch], adapters: Sequence[Sequence[Row]]) -> tuple[Patch, ...]:
-    """The patches, each with a hook for every row that names it."""
+    """The patches, each with a hook for every row that names it.
+
+    A row that several adapters list takes its first place, so that the order of the rules does not depend
+    on which patch lands it.
+    """
     hooks: dict[str, list[Hook]] = {patch.name: [] for patch in patches}
+    places: dict[object, Place] = {}
     for adapter, rows in enumerate(adapters):
         for number, row in enumerate(rows):
-            hook = row.hook((adapter, number))
+            hook = row.hook(places.setdefault(row.identity, (adapter, number)))
             for name in row.patches:
                 hooks[name].append(hook)
-    return tuple(replace(patch, hooks=(*patch.hooks, *hooks[patch.name])) for patch in patches)
+    return tuple(replace(patch, hooks=tuple(hooks[patch.name])) for patch in patches)

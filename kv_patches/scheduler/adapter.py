@@ -22,7 +22,7 @@ from kv_patches.engine.protocols import (
 )
 from kv_patches.engine.targets import BLOCK_POOL, CACHE_MANAGER, SCHEDULER, V1_RUNNER
 from kv_patches.ranks.adapter import preemption_order_rows
-from kv_patches.runtime import Inner, Patch, Row, Sign, Target, activity, defines, state_of, wrap
+from kv_patches.runtime import Inner, Patch, Row, Sign, Target, activity, state_of, wrap
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler import (
     block_ownership,
@@ -356,7 +356,10 @@ def _turns_on(
 
 def _expected(seams: Mapping[str, Sign], *patches: Patch | str) -> list[Row]:
     """Stops start-up if a build lacks a seam although it has the seam's sign."""
-    return [SCHEDULER.used(*patches, uses=[seam], when=sign & ~defines(seam)) for seam, sign in seams.items()]
+    return [
+        SCHEDULER.used(*patches, uses=[seam], when=sign & releases.is_missing(seam))
+        for seam, sign in seams.items()
+    ]
 
 
 def rule_rows(patch: Patch, uses: Sequence[str], *in_some_releases: Mapping[str, Sign]) -> tuple[Row, ...]:
@@ -578,7 +581,7 @@ ROWS = (
     Target(MULTI_CONNECTOR).imported(kv_delivery.declare, *_DECLARING, uses=CHILDREN_SEAMS),
     *_expected(traits.SENDERS_IN_SOME_RELEASES, *_DECLARING),
     *(
-        Target(cache, defines(cache.partition(":")[0])).imported(kv_delivery.declare, _DELIVERY, uses=[cache])
+        Target(cache, releases.has_module_of(cache)).imported(kv_delivery.declare, _DELIVERY, uses=[cache])
         for cache in traits.BEST_EFFORT
     ),
     # The V1 runner. vllm-omni's overrides `_update_states` without calling vLLM's, so those rows are `each`.

@@ -8,7 +8,16 @@ import functools
 import inspect
 from collections.abc import Collection, Iterable, Sequence
 
-from kv_patches.engine import addresses, children, targets
+from kv_patches.engine.addresses import (
+    COORDINATOR,
+    GROUP_MANAGER,
+    MANAGER,
+    OUTPUT,
+    POOL,
+    REQUEST,
+    RUNNER_OUTPUT,
+    SCHEDULER,
+)
 from kv_patches.engine.protocols import (
     Block,
     CachedRequestData,
@@ -20,40 +29,12 @@ from kv_patches.engine.protocols import (
     Scheduler,
     SchedulerOutput,
 )
-from kv_patches.runtime import VLLM, Hook, Sign, defines, mentions, release
+from kv_patches.engine.releases import HAS_V1_RUNNER
+from kv_patches.runtime import VLLM, Sign, defines, mentions, release
 
-# Until the other areas have moved to engine/.
-MODULE, SCHEDULER, REQUEST, STATUS = (
-    addresses.SCHEDULER_MODULE,
-    addresses.SCHEDULER,
-    addresses.REQUEST,
-    addresses.STATUS,
-)
-OUTPUT, RUNNER_OUTPUT, QUEUE, MANAGER = (
-    addresses.OUTPUT,
-    addresses.RUNNER_OUTPUT,
-    addresses.QUEUE,
-    addresses.MANAGER,
-)
-COORDINATOR, GROUP_MANAGER, POOL = addresses.COORDINATOR, addresses.GROUP_MANAGER, addresses.POOL
-CONNECTORS, CONNECTOR, MULTI_CONNECTOR = addresses.CONNECTORS, addresses.CONNECTOR, addresses.MULTI_CONNECTOR
-links, CHILDREN_SEAMS, leaf_connectors = addresses.links, children.CHILDREN_SEAMS, children.leaf_connectors
-loader_of, is_instance, is_kind, HAS_V1_RUNNER = (
-    children.loader_of,
-    children.is_instance,
-    children.is_kind,
-    targets.HAS_V1_RUNNER,
-)
-# End.
 RECOMPUTE_MODULE = "vllm_ascend.core.recompute_scheduler"
 OMNI_MODULE = "vllm_omni.core.sched.omni_ar_scheduler"
 OMNI_SCHEDULER = f"{OMNI_MODULE}:OmniARScheduler"
-
-
-def expects(seam: str, where: Sign) -> Hook:
-    """Declares a seam that only some builds have. Start-up fails if `where` holds and it is missing."""
-    return Hook(MODULE, lambda module: None, (seam,), when=where & ~defines(seam))
-
 
 # Upstream's own fixes.
 
@@ -367,3 +348,11 @@ def finished_extractions(output: ModelRunnerOutput) -> Iterable[str]:
 def stop_awaiting_extraction(scheduler: Scheduler, request_id: str) -> None:
     for name in ("waiting_for_transfer_free", "transfer_triggered_requests"):
         vars(scheduler)[name].discard(request_id)
+
+
+def is_missing(seam: str) -> Sign:
+    return ~defines(seam)
+
+
+def has_module_of(address: str) -> Sign:
+    return defines(address.partition(":")[0])

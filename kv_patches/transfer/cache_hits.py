@@ -6,21 +6,17 @@
 
 from kv_patches.engine.addresses import REQUEST, SCHEDULER
 from kv_patches.engine.protocols import Request, Scheduler
-from kv_patches.runtime import VLLM, Inner, Intervention, Patch, Row, Sign, Target, release
+from kv_patches.runtime import Inner, Intervention, Patch, Row, Sign, Target
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler.waiting import Offer
 from kv_patches.transfer import targets
+from kv_patches.transfer.releases import ASSERTS_NO_ALIGNED_HITS
 
 DECLINED = Intervention(
     "declined_loads", "Hits in a cache that were computed, since their load would go wrong"
 )
 
 SEAMS = (f"{REQUEST}.skip_reading_prefix_cache | {REQUEST}.skip_reading_external_kv",)
-
-
-def computes_whole_prompt(request: Request) -> bool:
-    name = "skip_reading_external_kv"  # from 0.34
-    return bool(getattr(request, name if hasattr(request, name) else "skip_reading_prefix_cache"))
 
 
 def decline(request: Request, tokens: int) -> Offer:
@@ -46,5 +42,5 @@ def recurrent_states_row(connector: Target, *patches: Patch | str, when: Sign = 
         *patches,
         rule=_no_hits,
         uses=[f"{SCHEDULER}.need_mamba_block_aligned_split"],
-        when=when & release(VLLM, "<0.23"),
+        when=when & ASSERTS_NO_ALIGNED_HITS,
     )

@@ -11,15 +11,11 @@ Rule: the prompt is cut when the request arrives.
 from typing import Any
 
 from kv_patches.engine.protocols import Request
-from kv_patches.runtime import Inner, Message, Patch, Row, Sign, Target, mentions
+from kv_patches.runtime import Inner, Message, Patch, Row, Sign, Target
 from kv_patches.runtime.signs import ALWAYS
 
 MESSAGES = (Message("assert num_new_tokens > 0", is_common=True),)
 CAUSE = "The connector cut a hybrid model's prompt down to its hit in the prefix cache"
-
-
-def is_cut_on_arrival(half: Target, cut: str) -> Sign:
-    return mentions(f"{half.address}.on_new_request", cut)
 
 
 def row(

@@ -1,10 +1,12 @@
 """How the connectors' base class, the request and its media differ between releases, each under one name."""
 
+import ast
 from typing import Any
 
 from kv_patches.engine.addresses import CONNECTOR, CONNECTORS, REPORT, REQUEST
 from kv_patches.engine.protocols import Request, Scheduler
-from kv_patches.runtime import VLLM, Sign, Target, defines, release
+from kv_patches.runtime import VLLM, Sign, Target, defines, mentions, release
+from kv_patches.runtime.build import Build
 
 BY_REQUEST = defines(f"{REPORT}.failed_recving")
 """From 0.30 a runner takes failed loads by request, from `get_transfer_results`."""
@@ -13,6 +15,9 @@ TAKES_ONE_CACHE = defines(f"{CONNECTOR}.register_cross_layers_kv_cache") | relea
 SAVES_TAILS = defines(f"{CONNECTOR}.register_finished_partial_tail")
 LOADS_RANGES = defines(f"{CONNECTOR}.update_state_after_alloc_for_range")
 
+ASSERTS_NO_ALIGNED_HITS = release(VLLM, "<0.23")
+"""Whether the scheduler dies of a load with `--mamba-cache-mode align`."""
+
 ON_ALLOC = "update_state_after_alloc(request, blocks, num_external_tokens)"
 _GROUPS = "request_finished_all_groups(request, block_ids)"
 FINISH_GROUPS = f"{_GROUPS} | {CONNECTORS}.base:SupportsHMA.{_GROUPS}"
@@ -20,10 +25,10 @@ FINISH_GROUPS = f"{_GROUPS} | {CONNECTORS}.base:SupportsHMA.{_GROUPS}"
 MEDIUM = "vllm.multimodal.inputs:MultiModalFeatureSpec"
 MEDIA_SETTINGS = "vllm.config.multimodal:MultiModalConfig"
 FIRST_RELEASES = {
-    f"{REQUEST}.abort_immediately": "0.21",
-    f"{MEDIA_SETTINGS}.mm_hasher_algorithm": "0.27",
-    "vllm.v1.kv_cache_interface:KVCacheConfig.hisparse_host_num_blocks": "0.30",
-    f"{MEDIUM}.is_metadata_only": "0.35",
+    f"{REQUEST}.abort_immediately": release(VLLM, ">=0.21"),
+    f"{MEDIA_SETTINGS}.mm_hasher_algorithm": release(VLLM, ">=0.27"),
+    "vllm.v1.kv_cache_interface:KVCacheConfig.hisparse_host_num_blocks": release(VLLM, ">=0.30"),
+    f"{MEDIUM}.is_metadata_only": release(VLLM, ">=0.35"),
 }
 """The names that the functions below probe. Each is a seam from that release on."""
 
@@ -73,3 +78,26 @@ def media_hasher(settings: object) -> Any:
 def is_only_a_shape(feature: object) -> bool:
     """Whether a multimodal input is only a shape, which a request can send as `mm_metadata`."""
     return bool(getattr(feature, "is_metadata_only", False))
+
+
+def is_cut_on_arrival(half: Target, cut: str) -> Sign:
+    return mentions(f"{half.address}.on_new_request", cut)
+
+
+def lacks(connector: str) -> Sign:
+    """The factory names every connector, wherever its code lies."""
+
+    def holds(build: Build) -> bool:
+        factory = build.source.find("vllm.distributed.kv_transfer.kv_connector.factory")
+        return factory is not None and repr(connector) not in ast.unparse(factory)
+
+    return Sign(holds)
+
+
+def computes_whole_prompt(request: Request) -> bool:
+    name = "skip_reading_external_kv"  # from 0.34
+    return bool(getattr(request, name if hasattr(request, name) else "skip_reading_prefix_cache"))
+
+
+def has_method(target: Target, name: str) -> Sign:
+    return defines(target.seam(name))

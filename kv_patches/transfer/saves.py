@@ -8,7 +8,6 @@ A connector's adapter has `allocation_rows` and `worker_rows`. The blocks travel
 metadata, which a worker without the package ignores.
 """
 
-import ast
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +21,6 @@ from kv_patches.ranks.adapter import preemption_order_rows
 from kv_patches.ranks.releases import TAKES_METADATA
 from kv_patches.ranks.save_holds import SaveHolds
 from kv_patches.runtime import Inner, Intervention, Patch, Row, Sign, Target, logger, state_of
-from kv_patches.runtime.build import Build
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.transfer import targets
 
@@ -60,16 +58,6 @@ def before_writes(holds: SaveHolds, metadata: object) -> None:
         WAITS.record("a step waits for a save that reads its blocks")
         while not holds.wait(blocks, _WARN_EVERY):
             logger.warning("kv-patches: a step still waits for a save to the KV cache store to end")
-
-
-def lacks(connector: str) -> Sign:
-    """The factory names every connector, wherever its code lies."""
-
-    def holds(build: Build) -> bool:
-        factory = build.source.find("vllm.distributed.kv_transfer.kv_connector.factory")
-        return factory is not None and repr(connector) not in ast.unparse(factory)
-
-    return Sign(holds)
 
 
 class _PoolListeners(list[Allocations]):

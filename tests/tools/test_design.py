@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-import importlib.util
 import re
 import sys
 from collections import defaultdict
@@ -10,11 +9,13 @@ from collections import defaultdict
 import pytest
 
 from kv_patches.catalogue import CATALOGUE
-from kv_patches.listing import HOMES
+from kv_patches.listing import ADAPTERS, HOMES
 from kv_patches.runtime.build import Build
+from kv_patches.runtime.connectors import CONNECTORS
 from kv_patches.runtime.engines import ENGINES
 from kv_patches.runtime.source import Source
 from tools.environments import ROOT
+from tools.package import TREES, imported_modules, imported_names, in_a_server, is_temporary, wrap_calls
 
 LAYERS = [
     "cli",
@@ -29,11 +30,6 @@ LAYERS = [
     "runtime",
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
-TREES = {
-    ".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_bytes())
-    for file in sorted(ROOT.glob("kv_patches/**/*.py"))
-    if file != ROOT / "kv_patches/__init__.py"
-}
 NOT_THE_ENGINES = {
     "add_argument_group",  # argparse's
     *("is_healthy", "enable_blending", "free_lookup_locks", "mm_hash_to_token_values"),  # LMCache's
@@ -42,6 +38,14 @@ NOT_THE_ENGINES = {
     *("batch_is_exist", "batch_put_from_multi_buffers", "batch_get_into_multi_buffers", "group_ids"),  # too
     "batch_get_into_layers",  # MemCache's
 }
+NO_MATTER_OF_RELEASE = {
+    "kv_patches.omni.standalone.handoff": {"multimodal_output"},  # An output of text has none.
+    "kv_patches.omni.standalone.outbox": {"buffer_ttl_seconds"},  # Only some connectors have a pool.
+    "kv_patches.ranks.adapter": {"execute_model_ray"},  # Only Ray's derived class has its own.
+    "kv_patches.scheduler.error_messages": {"output"},  # Offline, a request has no queue.
+    "kv_patches.scheduler.kv_delivery": {"_kv_transfer_config", "requires_kv_delivery"},  # Third parties'
+}
+"""What may be asked outside a releases.py, since the answer depends on the object and not on the build."""
 
 
 def part_of(module):
@@ -53,15 +57,7 @@ def modules_outside(*parts):
 
 
 def imported_parts(module, tree):
-    """Imports inside functions and for type checking count too."""
-    names = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            origin = "." * node.level + (node.module or "")
-            origin = importlib.util.resolve_name(origin, module.rpartition(".")[0])
-            names += [f"{origin}.{alias.name}" for alias in node.names]
+    names = imported_names(module, tree)
     return {part_of(name) for name in names if name.startswith("kv_patches.")} & DEPTH.keys()
 
 
@@ -208,6 +204,59 @@ def ends_of_steps(module, tree):
     ]
 
 
+def higher_patches(module, tree):
+    named = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)} & HOMES.keys()
+    return [name for name in named if DEPTH[HOMES[name][1].partition(".")[0]] < DEPTH[part_of(module)]]
+
+
+def named_connectors(module, tree):
+    """Comments are not in the tree. "Offloading" and "multi" are ordinary words too."""
+    makers = "nixl|mooncake|lmcache|moriio|hf3fs"
+    classes = "|".join(name for each in CONNECTORS for name in each.names if "Multi" not in name)
+    return re.findall(f"{makers}|{classes}", ast.unparse(tree), re.IGNORECASE)[:1]
+
+
+def release_probes(module, tree):
+    """Signs, and questions about what an object has. A declaration keeps the signs of its upstream fix."""
+    declarations = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).endswith("PATCH")
+    ]
+    declared = {node for each in declarations for node in ast.walk(each)}
+    found = []
+    for node in set(ast.walk(tree)) - declared:
+        match node:
+            case ast.Call(ast.Name("defines" | "mentions" | "Sign")):
+                found.append(ast.unparse(node))
+            case ast.Call(ast.Name("release"), [ast.Name(engine), _]) if engine.isupper():
+                found.append(ast.unparse(node))
+            case (
+                ast.Call(ast.Name("hasattr"), [_, name])
+                | ast.Call(ast.Name("getattr"), [_, name, _])
+                | ast.Compare(name, [ast.In() | ast.NotIn()], [ast.Call(ast.Name("vars"))])
+            ):
+                found += [each for each in strings(name, module, tree) if "kv_patches" not in each]
+    return [] if module.endswith(".releases") else set(found) - NO_MATTER_OF_RELEASE.get(module, set())
+
+
+def lasting_wraps(module, tree):
+    """What stays on without being a row, and any `ROWS` that the listing would not land."""
+    is_listed = module.partition(".")[2] in ADAPTERS
+    found = [
+        node.lineno
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "ROWS" and not is_listed
+    ]
+    calls = () if module.endswith(".adapter") else wrap_calls(tree)
+    found += [call.lineno for call in calls if not is_temporary(call, tree)]
+    return found + [
+        node.lineno
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "Hook"
+    ]
+
+
 def findings(check, trees):
     return {module: sorted(set(found)) for module, tree in trees.items() if (found := check(module, tree))}
 
@@ -221,6 +270,30 @@ def test_no_two_parts_import_each_other():
     for module, tree in TREES.items():
         graph[part_of(module)] |= imported_parts(module, tree) - {part_of(module)}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == DEPTH.keys()
+
+
+def test_no_import_runs_in_a_circle():
+    graph = {module: imported_modules(module) for module in TREES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == TREES.keys()
+
+
+def test_no_layer_names_a_higher_ones_patch():
+    """`listing.NEEDS_FROM_ABOVE` is for such a need."""
+    assert findings(higher_patches, TREES) == {}
+
+
+def test_the_scheduler_and_the_ranks_name_no_connector():
+    """`engine/traits.py` is for what they need to know of one."""
+    trees = {module: tree for module, tree in TREES.items() if part_of(module) in ("scheduler", "ranks")}
+    assert findings(named_connectors, trees) == {}
+
+
+def test_every_probe_of_a_release_is_in_a_releases_file():
+    assert findings(release_probes, in_a_server(but="runtime")) == {}
+
+
+def test_only_an_adapter_wraps_for_good():
+    assert findings(lasting_wraps, in_a_server(but="runtime")) == {}
 
 
 def test_only_the_runtime_wraps_through_wrapt_or_keeps_attributes_of_its_own():
@@ -245,7 +318,7 @@ def test_the_listing_has_each_declared_patch_under_its_own_name_and_engine():
         f"{module.partition('.')[2]}:{node.targets[0].id}".removesuffix(":PATCH")
         for module, tree in TREES.items()
         for node in tree.body
-        if isinstance(node, ast.Assign) and re.match(r"(Patch|rule)\(", ast.unparse(node.value))
+        if isinstance(node, ast.Assign) and re.match(r"(Patch|rule|declare)\(", ast.unparse(node.value))
     }
     assert declared <= {home for _, home in HOMES.values()}
 
@@ -266,6 +339,18 @@ def test_a_private_or_nested_class_does_not_hide_a_shared_name():
         (imports_upwards, "def late():\n from kv_patches import verify"),
         (imports_upwards, "from ..omni import standalone"),
         (imports_upwards, "import kv_patches.catalogue"),
+        (higher_patches, "needs = ('worker.rank-count', 'worker.nixl-leases')"),
+        (named_connectors, "is_kind(connector, 'NixlConnector')"),
+        (named_connectors, "if 'OffloadingConnector' in name: pass"),
+        (release_probes, "ROW = WORKER.wrap('step', rule, when=release(VLLM, '>=0.30'))"),
+        (release_probes, "NEW = ~defines('vllm.core:Core.step')"),
+        (release_probes, "hasattr(worker, 'renamed')"),
+        (release_probes, "getattr(worker, 'renamed', None)"),
+        (release_probes, "'renamed' in vars(worker)"),
+        (lasting_wraps, "def f(core): wrap(core, 'step', g)"),
+        (lasting_wraps, "def f(core): add_rule(core, 'step', g, (0, 0))"),
+        (lasting_wraps, "ROWS = ()"),
+        (lasting_wraps, "HOOK = Hook('vllm.core', apply, ())"),
         (own_ways_to_wrap, "wrapt.wrap_function_wrapper(cls, 'step', wrapper)"),
         (own_ways_to_wrap, "from wrapt import patch_function_wrapper"),
         (own_ways_to_wrap, "cls.step = wrapt.FunctionWrapper(cls.step, wrapper)"),

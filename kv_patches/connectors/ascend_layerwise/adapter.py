@@ -15,7 +15,7 @@ from kv_patches.connectors.ascend_mooncake.mamba_prompts import LAYERWISE_CUT, L
 from kv_patches.connectors.ascend_mooncake.releases import LAYERWISE
 from kv_patches.engine.addresses import OUTPUT, REQUEST
 from kv_patches.engine.targets import SCHEDULER
-from kv_patches.runtime import ASCEND, Target, members, release
+from kv_patches.runtime import Target, members
 from kv_patches.transfer import abandoned_loads, ascend_timeouts, load_failures, mamba_prompts, saves, targets
 from kv_patches.transfer.handoff.adapter import gate_rows
 
@@ -67,7 +67,7 @@ ROWS = (
     *load_failures.rows(CONNECTOR, FAILURES),
     abandoned_loads.early_failures_row(CONNECTOR, FAILURES),
     MODULE.used(FAILURES, uses=_USES),
-    MODULE.used(PARAMETERS, uses=[HALF.seam("need_truncate")], when=release(ASCEND, ">=0.23")),
+    MODULE.used(PARAMETERS, uses=[HALF.seam("need_truncate")], when=releases.CUTS_PROMPTS),
     # The decode side.
     HALF.each(_ADMIT, DecodeLegs.admit, FAILURES, rule=DecodeLegs, only_if=_decodes),
     HALF.each(_BUILD, DecodeLegs.build, FAILURES, rule=DecodeLegs, only_if=_decodes),

@@ -1,10 +1,11 @@
 """What differs between releases of the layerwise connector."""
 
 from kv_patches.connectors.ascend_mooncake.releases import LAYERWISE
-from kv_patches.runtime import defines
+from kv_patches.runtime import ASCEND, defines, release
 
 CHECKS_WRITES = defines(f"{LAYERWISE}:SendTask.failed_requests")
 """From 0.26, a signal's `trans_flag` is about its own request. Before, it blames the last one of the step."""
+CUTS_PROMPTS = release(ASCEND, ">=0.23")
 PREPARE_STEP = "prepare_layerwise_step"
 """From 0.35, this method turns a step's block ids into the kernel's, and `start_load_kv` comes later."""
 

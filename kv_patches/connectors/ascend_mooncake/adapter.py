@@ -17,7 +17,7 @@ from kv_patches.connectors.ascend_mooncake import short_recompute as short
 from kv_patches.connectors.ascend_mooncake.protocols import ReqMeta
 from kv_patches.connectors.ascend_mooncake.puller import SCOPES, Scope
 from kv_patches.engine.addresses import REQUEST
-from kv_patches.runtime import ASCEND, Row, Sign, Target, mentions, release
+from kv_patches.runtime import Row, Sign, Target
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.transfer import ascend_timeouts, load_failures
 from kv_patches.transfer.handoff.adapter import gate_rows
@@ -59,7 +59,7 @@ def lease_rows(module: str, when: Sign = ALWAYS) -> tuple[Row, ...]:
 
 def _builder(module: str, name: str, seam: str) -> Row:
     uses = "vllm_config", "vllm.config.parallel:ParallelConfig.decode_context_parallel_size"
-    builder = Target(f"{module}:{name}MetadataBuilder", ~mentions(module, short.QUESTION))
+    builder = Target(f"{module}:{name}MetadataBuilder", releases.lacks(module, short.QUESTION))
     return builder.wrap(seam, short.split_with_config, short.PATCH, uses=uses)
 
 
@@ -119,7 +119,7 @@ ROWS = (
     ),
     cut_row(CONNECTOR, HALF, "need_truncate", mamba_prompts.CUT, MAMBA, when=~mamba_prompts.V1_IS_FIXED),
     *load_failures.rows(CONNECTOR, *MAPPING),
-    MODULE.used(PARAMETERS, uses=["ReqMeta.do_virtual"], when=release(ASCEND, ">=0.35")),
+    MODULE.used(PARAMETERS, uses=["ReqMeta.do_virtual"], when=releases.FROM_0_35),
     # Its scheduler half, and a step's metadata.
     HALF.wrap(
         "get_num_new_matched_tokens(request, num_computed_tokens)", flat_thread.note_hit, *MAPPING, when=FLAT
@@ -159,7 +159,7 @@ ROWS = (
     ),
     # The pull connector, which `MooncakeConnectorV2` builds.
     *gate_rows(PULL, parameters.pull_gate_of, PARAMETERS, uses=[f"{releases.PULL_METADATA}:ReqMeta"]),
-    PULL_HALF.used(PARAMETERS, uses=["_kv_lease_duration"], when=release(ASCEND, ">=0.35")),
+    PULL_HALF.used(PARAMETERS, uses=["_kv_lease_duration"], when=releases.FROM_0_35),
     PULL_HALF.used(PARAMETERS, LEASES, uses=("vllm_config", "_recving_thread")),
     PULL_HALF.wrap(
         "request_finished(request, ...)", rejections.release_pull, LEASES, when=releases.PULL_FORGETS

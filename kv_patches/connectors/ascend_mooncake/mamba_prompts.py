@@ -1,18 +1,17 @@
 """The rule of `transfer/mamba_prompts.py`, for vllm-ascend's Mooncake connectors."""
 
-from kv_patches.connectors.ascend_mooncake.releases import HYBRID, LAYERWISE, MODULE
+from kv_patches.connectors.ascend_mooncake.releases import HYBRID, LAYERWISE, MODULE, layerwise_has
 from kv_patches.runtime import ASCEND, Patch, Side, Target, defines, release
 from kv_patches.transfer import mamba_prompts
+from kv_patches.transfer.releases import is_cut_on_arrival
 
 CUT = "_truncate_request_for_prefill"
 LAYERWISE_CUT = "_truncate_request_for_hybrid_prefill"
 V1_IS_FIXED, HYBRID_IS_FIXED = (
-    mamba_prompts.is_cut_on_arrival(Target(f"{each}:MooncakeConnectorScheduler"), CUT)
-    for each in (MODULE, HYBRID)
+    is_cut_on_arrival(Target(f"{each}:MooncakeConnectorScheduler"), CUT) for each in (MODULE, HYBRID)
 )
 _LAYERWISE = Target(f"{LAYERWISE}:MooncakeLayerwiseConnectorScheduler")
-_LAYERWISE_CUTS = defines(_LAYERWISE.seam(LAYERWISE_CUT)) | release(ASCEND, ">=0.23")
-LAYERWISE_CUTS_LATE = _LAYERWISE_CUTS & ~mamba_prompts.is_cut_on_arrival(_LAYERWISE, LAYERWISE_CUT)
+LAYERWISE_CUTS_LATE = layerwise_has(LAYERWISE_CUT) & ~is_cut_on_arrival(_LAYERWISE, LAYERWISE_CUT)
 
 PATCH = Patch(
     name="worker.ascend-mamba-prompts",

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from kv_patches.connectors.ascend_mooncake.protocols import CacheSpec, ConnectorWorker, ReqMeta
-from kv_patches.runtime import ASCEND, VLLM, defines, mentions, release
+from kv_patches.runtime import ASCEND, VLLM, Sign, defines, mentions, release
 
 FOLDER = "vllm_ascend.distributed.kv_transfer.kv_p2p"
 MODULE, HYBRID = f"{FOLDER}.mooncake_connector", f"{FOLDER}.mooncake_hybrid_connector"
@@ -17,7 +17,7 @@ PULL_METADATA = f"{FOLDER}.mooncake.metadata"
 _THREAD = f"{MODULE}:KVCacheRecvingThread"
 _SPECS = "vllm.v1.kv_cache_interface"
 _ASCEND_SPECS = "vllm_ascend.core.kv_cache_interface"
-_FROM_0_26, _FROM_0_35 = release(ASCEND, ">=0.26"), release(ASCEND, ">=0.35")
+_FROM_0_26, FROM_0_35 = release(ASCEND, ">=0.26"), release(ASCEND, ">=0.35")
 _OWN_SLOTS = "transfer_groups_need_independent_block_ids"
 
 HAS_HYBRID = defines(HYBRID) | release(ASCEND, ">=0.20")
@@ -61,9 +61,9 @@ PROBED = {
     "MooncakeConnectorScheduler.kv_cache_groups": _HAS_SHARED_SLOTS,
     f"{_ASCEND_SPECS}:AscendMLAAttentionSpec.sparse_head_dim": release(ASCEND, "==0.23.*"),
     "ReqMeta.do_virtual": release(ASCEND, ">=0.27.1"),
-    "ReqMeta.remote_group_page_tokens": _FROM_0_35,
-    "GroupTransferInfo.dcp_sharded": _FROM_0_35,
-    f"{_ASCEND_SPECS}:AscendSFAIndexerCacheSpec.indexer_cp_size": _FROM_0_35,
+    "ReqMeta.remote_group_page_tokens": FROM_0_35,
+    "GroupTransferInfo.dcp_sharded": FROM_0_35,
+    f"{_ASCEND_SPECS}:AscendSFAIndexerCacheSpec.indexer_cp_size": FROM_0_35,
     f"{_SPECS}:MambaSpec.tp_replicated": release(VLLM, ">=0.35"),
     f"{_SPECS}:KVCacheGroup.manager_cls": release(VLLM, ">=0.35"),
 }
@@ -175,3 +175,12 @@ def packs_rotary_part(spec: CacheSpec) -> bool:
     """Whether a sparse layer's rotary part has no tensor of its own, which is possible up to 0.23."""
     dimensions = getattr(spec, "sparse_head_dim", None)
     return bool(dimensions and not dimensions[1])
+
+
+def lacks(module: str, name: str) -> Sign:
+    return ~mentions(module, name)
+
+
+def layerwise_has(cut: str) -> Sign:
+    """From 0.23 the layerwise connector cuts a hybrid model's prompt too, with this method."""
+    return defines(f"{LAYERWISE}:MooncakeLayerwiseConnectorScheduler.{cut}") | release(ASCEND, ">=0.23")

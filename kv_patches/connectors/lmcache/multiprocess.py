@@ -23,7 +23,8 @@ from kv_patches.ranks.save_holds import NULL_BLOCK, SaveHolds
 from kv_patches.runtime import VLLM, Inner, Message, Patch, state_of
 from kv_patches.scheduler.releases import window_groups
 from kv_patches.scheduler.waiting import Offer
-from kv_patches.transfer import cache_hits, saves
+from kv_patches.transfer import saves
+from kv_patches.transfer.releases import computes_whole_prompt
 from kv_patches.transfer.stores.sync_loads import LoadingSteps
 
 
@@ -49,7 +50,7 @@ class LMCacheRequests:
         trackers = self._connector.request_trackers
         if (tracker := trackers.get(request.request_id)) and not _is_looking_up(tracker):
             del trackers[request.request_id]  # It has lost its blocks, as after a failed load.
-        if cache_hits.computes_whole_prompt(request):
+        if computes_whole_prompt(request):
             self._connector._get_or_create_request_tracker(request)
             return 0, False
         tokens, is_async = match(request, num_computed_tokens)

@@ -3,6 +3,7 @@
 from kv_patches.connectors.mooncake.releases import HALF
 from kv_patches.runtime import VLLM, Cure, Patch, Side, Target, defines, release
 from kv_patches.transfer import mamba_prompts
+from kv_patches.transfer.releases import is_cut_on_arrival
 
 CUT = "_truncate_mamba_request_for_prefill"
 
@@ -16,9 +17,7 @@ PATCH = Patch(
     not_needed={
         "its MooncakeConnector does not take hybrid models": release(VLLM, ">=0.18,<0.25")
         & ~defines(f"{HALF}.{CUT}"),
-        "its MooncakeConnector cuts the prompt on arrival": mamba_prompts.is_cut_on_arrival(
-            Target(HALF), CUT
-        ),
+        "its MooncakeConnector cuts the prompt on arrival": is_cut_on_arrival(Target(HALF), CUT),
     },
     connector="MooncakeConnector",
     messages=mamba_prompts.MESSAGES,

@@ -4,7 +4,7 @@ from typing import Any
 
 from kv_patches.engine.addresses import CONNECTORS
 from kv_patches.runtime import Sign, defines, mentions
-from kv_patches.transfer.saves import lacks
+from kv_patches.transfer.releases import lacks
 
 NAME = "MooncakeStoreConnector"
 STORE = f"{CONNECTORS}.mooncake.store"

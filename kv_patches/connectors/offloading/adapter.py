@@ -10,7 +10,7 @@ from kv_patches.connectors.offloading.releases import ASSERTS_SUCCESS, BY_REQUES
 from kv_patches.connectors.offloading.saves import OffloadSaves, WindowStarts
 from kv_patches.engine.addresses import CONNECTORS, MANAGER, OUTPUT, REPORT, REQUEST
 from kv_patches.engine.targets import SCHEDULER
-from kv_patches.runtime import VLLM, Target, members, release
+from kv_patches.runtime import Target, members
 from kv_patches.scheduler.releases import WINDOW_SEAMS, ZEROES_LOADED_BLOCKS
 from kv_patches.transfer import cache_hits, load_failures, targets
 from kv_patches.transfer.saves import allocation_rows, sessions_row, worker_rows
@@ -78,7 +78,7 @@ ROWS = (
     PLANNER.used(SAVES, uses=(*_OF_LAST_SAVES, f"{STATES}:ReqContext.req_id"), when=build.SAVES_AT_FINISH),
     PLANNER.used(SAVES, uses=["_maybe_cleanup_finished_req"], when=build.FORGETS_AT_FINISH),
     CACHE.used(SAVES, uses=["on_request_finished"], when=build.SIGNALS_FINISH),
-    PLANNER.used(LOADS, uses=[f"{_GROUP}.load_window_size_in_chunks"], when=release(VLLM, ">=0.30")),
+    PLANNER.used(LOADS, uses=[f"{_GROUP}.load_window_size_in_chunks"], when=build.HAS_LOAD_WINDOWS),
     PLANNER.used(FAILURES, uses=_OF_DISCARDS),
     PLANNER.used(FAILURES, uses=_OF_SYNC_LOADS, when=build.HAS_SYNC_LOADS),
     WORKER.used(SAVES, uses=("worker", "_unsubmitted_store_jobs", "handle_preemptions")),

@@ -21,6 +21,7 @@ from kv_patches.runtime import VLLM, Inner, Message, Patch
 from kv_patches.scheduler.releases import block_sizes, window_groups
 from kv_patches.scheduler.waiting import Offer
 from kv_patches.transfer import cache_hits
+from kv_patches.transfer.releases import computes_whole_prompt
 
 
 def lookup_covers(window: CacheGroupManager, chunk: int, local: int, end: int) -> bool:
@@ -47,7 +48,7 @@ class OffloadLoads:
         tokens, is_async = match(request, num_computed_tokens)
         if not tokens:
             return tokens, is_async
-        if cache_hits.computes_whole_prompt(request) or not self._can_load(num_computed_tokens, tokens):
+        if computes_whole_prompt(request) or not self._can_load(num_computed_tokens, tokens):
             return cache_hits.decline(request, tokens)
         if self._by_job and self._planner._req_status[request.request_id].transfer_jobs:
             return None, False

@@ -10,7 +10,7 @@ from typing import Any
 from kv_patches.connectors.offloading.protocols import OffloadJob, OffloadKey, OffloadPlanner, OffloadState
 from kv_patches.engine.addresses import CONNECTORS
 from kv_patches.engine.children import is_kind
-from kv_patches.runtime import defines, mentions
+from kv_patches.runtime import VLLM, defines, mentions, release
 
 MODULE = f"{CONNECTORS}.offloading_connector"
 PLANNER = f"{MODULE}:OffloadingConnectorScheduler"
@@ -29,6 +29,7 @@ TAKES_RESETS = defines(f"{PLANNER}._reset_fence") & ~mentions(
 TAKES_WHOLE_TABLES = mentions(f"{PLANNER}._update_req_states", "is_full_table")
 """Holds from 0.33, where the connector itself saves only computed tokens, from the real block table."""
 HAS_SYNC_LOADS = defines(f"{STATES}:SchedulerOffloadConfig.sync_load_budget_bytes")
+HAS_LOAD_WINDOWS = release(VLLM, ">=0.30")
 ASSERTS_SUCCESS = ~defines(f"{COMMON}:OffloadingWorkerMetadata.failed_jobs")
 DRAINS_REQUESTS = defines(f"{PLANNER}._draining_req_ids")
 """From 0.36 more of a finished request's state goes by its id."""

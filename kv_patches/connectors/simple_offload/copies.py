@@ -24,7 +24,8 @@ from kv_patches.engine.protocols import Request, Result, Scheduler, SchedulerOut
 from kv_patches.runtime import VLLM, Inner, Message, Patch, state_of
 from kv_patches.scheduler.releases import block_sizes
 from kv_patches.scheduler.waiting import Offer
-from kv_patches.transfer import cache_hits, saves
+from kv_patches.transfer import saves
+from kv_patches.transfer.releases import computes_whole_prompt
 
 
 class SimpleOffload:
@@ -36,7 +37,7 @@ class SimpleOffload:
         state_of(scheduler, planners).append(planner)
 
     def offer(self, match: Inner[Offer], request: Request, num_computed_tokens: int) -> Offer:
-        if cache_hits.computes_whole_prompt(request) or num_computed_tokens % self._aligned_to:
+        if computes_whole_prompt(request) or num_computed_tokens % self._aligned_to:
             # A hit past the end finds nothing, and still lets go of what an earlier lookup has pinned.
             return match(request, request.num_tokens)
         return match(request, num_computed_tokens)

@@ -1,6 +1,6 @@
 """What differs between the releases and the models of `SimpleCPUOffloadConnector`."""
 
-from kv_patches.transfer.saves import lacks
+from kv_patches.transfer.releases import lacks
 
 IS_ABSENT = lacks("SimpleCPUOffloadConnector")
 

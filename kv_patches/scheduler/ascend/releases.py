@@ -19,6 +19,11 @@ JOB_QUEUE = f"{JOB_MODULE}:BatchJobAwareRequestQueue"
 MLA, SFA = "vllm_ascend.attention.mla_v1:AscendMLAImpl", "vllm_ascend.attention.sfa_v1:AscendSFAImpl"
 FUSE = "_process_weights_for_fused"
 
+_BALANCE, _PROFILING_CHUNK = (
+    mentions(module, "_preempt_request") & ~mentions(module, "drop_stale_output")
+    for module in (BALANCE_MODULE, PROFILING_CHUNK_MODULE)
+)
+PREEMPTS_WITHOUT_THE_FIX = _BALANCE | _PROFILING_CHUNK
 OLD_BALANCE = mentions(f"{BALANCE}.schedule", "finished_recving_kv_req_ids") & (
     defines(f"{SCHEDULER}.skipped_waiting") & ~mentions(BALANCE, "skipped_waiting")
 )

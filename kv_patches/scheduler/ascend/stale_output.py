@@ -6,16 +6,11 @@ stale output, so a producer keeps it, and they resume a request without waiting 
 Rule: such output is dropped. `StaleOutputs._fate` has the row.
 """
 
-from kv_patches.runtime import ASCEND, Side, mentions
+from kv_patches.runtime import ASCEND, Side
 from kv_patches.scheduler import releases
-from kv_patches.scheduler.ascend.releases import BALANCE_MODULE, PROFILING_CHUNK_MODULE
+from kv_patches.scheduler.ascend.releases import PREEMPTS_WITHOUT_THE_FIX
 from kv_patches.scheduler.general.stale_output import DROPPING_RULES
 from kv_patches.scheduler.rules import rule
-
-_BALANCE, _PROFILING_CHUNK = (
-    mentions(module, "_preempt_request") & ~mentions(module, "drop_stale_output")
-    for module in (BALANCE_MODULE, PROFILING_CHUNK_MODULE)
-)
 
 PATCH = rule(
     name="scheduler.ascend-stale-output",
@@ -26,7 +21,7 @@ PATCH = rule(
     tested=ASCEND.tested(">=0.27"),
     not_needed={
         "scheduler.stale-output covers every scheduler of this vllm": ~releases.TRACKS_STALE_OUTPUT,
-        "no copy of the scheduler in this build preempts without vLLM's fix": ~(_BALANCE | _PROFILING_CHUNK),
+        "no copy of the scheduler in this build preempts without vLLM's fix": ~PREEMPTS_WITHOUT_THE_FIX,
     },
     needs=("scheduler.runner-state",),
     brings=DROPPING_RULES,

@@ -21,6 +21,7 @@ Rules:
 
 from kv_patches.engine.addresses import OUTPUT, REQUEST
 from kv_patches.engine.protocols import Request, Scheduler, SchedulerOutput
+from kv_patches.engine.releases import HAS_V1_RUNNER
 from kv_patches.runtime import VLLM, Intervention, defines, members
 from kv_patches.scheduler import releases, waiting
 from kv_patches.scheduler.general import covered_media, skipped_adapters
@@ -125,7 +126,7 @@ PATCH = rule(
     upstream=(releases.STALE_OUTPUT_FIX, releases.KV_DELIVERY_FIX),
     tested=VLLM.tested(">=0.18,<0.35"),
     not_needed={
-        "this build has only the V2 runner, and fetches its drafts for every grammar": ~releases.HAS_V1_RUNNER
+        "this build has only the V2 runner, and fetches its drafts for every grammar": ~HAS_V1_RUNNER
         & defines(f"{OUTPUT}:SchedulerOutput.has_structured_output_spec_decode")
     },
     # A request that starts again looks up the prefix cache, where stock would have gone on.

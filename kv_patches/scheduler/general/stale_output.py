@@ -29,6 +29,7 @@ from kv_patches.engine.protocols import (
     Scheduler,
     SchedulerOutput,
 )
+from kv_patches.engine.releases import HAS_V1_RUNNER
 from kv_patches.runtime import VLLM, Cure, Inner, Intervention, Side, members, mentions, wrap
 from kv_patches.scheduler import kv_delivery, releases
 from kv_patches.scheduler.flight import Fate, Flight
@@ -275,7 +276,7 @@ PROMPT_LOGPROBS_PATCH = rule(
     tested=VLLM.tested(">=0.27,<0.35"),
     not_needed={
         "the patches that drop stale output on this build carry them over": ~releases.TRACKS_STALE_OUTPUT,
-        "this build has only the V2 runner, which computes them again": ~releases.HAS_V1_RUNNER
+        "this build has only the V2 runner, which computes them again": ~HAS_V1_RUNNER
         & mentions("vllm.v1.worker.gpu.sample.prompt_logprob", "resumed_after_prompt"),
     },
     side=Side.PREFILL,

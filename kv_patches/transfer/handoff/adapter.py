@@ -5,7 +5,7 @@ from typing import Any
 
 from kv_patches.engine import addresses, children
 from kv_patches.engine.targets import ENGINE_CORE, OUTPUT_PROCESSOR, SCHEDULER
-from kv_patches.runtime import VLLM, Patch, Row, Sign, Target, connectors, members, release
+from kv_patches.runtime import Patch, Row, Sign, Target, connectors, members
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler.adapter import step_rows
 from kv_patches.scheduler.releases import WINDOW_SEAMS
@@ -24,7 +24,7 @@ def prompt_rows(*patches: Patch | str) -> tuple[Row, ...]:
     later = releases.FIRST_RELEASES.items()
     return (
         SCHEDULER.used(*patches, uses=prompts.SEAMS),
-        *(SCHEDULER.used(*patches, uses=[seam], when=release(VLLM, f">={first}")) for seam, first in later),
+        *(SCHEDULER.used(*patches, uses=[seam], when=when) for seam, when in later),
     )
 
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from kv_patches.engine.addresses import MANAGER, OUTPUT, REPORT, REQUEST, RUNNER_OUTPUT
 from kv_patches.engine.targets import SCHEDULER
-from kv_patches.runtime import Patch, Row, Sign, Target, defines, members, state_of
+from kv_patches.runtime import Patch, Row, Sign, Target, members, state_of
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler.adapter import step_rows
 from kv_patches.scheduler.releases import WINDOW_SEAMS
 from kv_patches.transfer import saves, targets
+from kv_patches.transfer.releases import has_method
 from kv_patches.transfer.stores import sending, steps
 from kv_patches.transfer.stores.releases import JOB_SEAMS
 from kv_patches.transfer.stores.sending import QueuedSaves
@@ -44,7 +45,7 @@ def for_steps(store: Target, patch: Patch) -> tuple[Row, ...]:
         *(
             store.each(f"{name}(request, ...)", StoreSteps.finish, patch, rule=StoreSteps, when=has)
             for name in ("request_finished", "request_finished_all_groups")
-            for has in [defines(f"{store.address}.{name}")]
+            for has in [has_method(store, name)]
         ),
         Target(f"{module}:ReqMeta").wrap("from_request_tracker(tracker, ...)", steps.make_job, patch),
         Target(module).used(patch, uses=of_jobs),
@@ -58,7 +59,7 @@ def for_sending(thread: Target, *patches: Patch) -> tuple[Row, ...]:
         *("request_queue", "token_databases | token_database", "dec_stored_request | finish_store_job"),
         *members(layout, "kv_caches_base_addr", "block_len"),
     )
-    counts = defines(f"{thread.address}.dec_stored_request")
+    counts = has_method(thread, "dec_stored_request")
     return (
         thread.each("add_request(request)", QueuedSaves.queue, *patches, rule=QueuedSaves, uses=uses),
         thread.each("_handle_request(req_meta)", QueuedSaves.run, *patches, rule=QueuedSaves),

@@ -27,8 +27,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.store import worker as store_worker
 from vllm.v1.worker.gpu import kv_connector as runner_connector
 
+from kv_patches.engine.children import leaf_connectors
 from kv_patches.runtime import wrap
-from kv_patches.scheduler.releases import leaf_connectors
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.driver import Driver
 from kv_patches.verify.harness.stores.simulation import stand_in

@@ -16,9 +16,9 @@ import inspect
 from enum import Enum, auto
 from weakref import WeakKeyDictionary
 
+from kv_patches.engine.addresses import SCHEDULER
 from kv_patches.runtime import mentions, wrap
 from kv_patches.runtime.build import Build
-from kv_patches.scheduler.releases import SCHEDULER
 from kv_patches.verify import Fault
 
 _HITS_END_WITHIN_BLOCKS = mentions(SCHEDULER, "partial_tail").holds(Build.installed())

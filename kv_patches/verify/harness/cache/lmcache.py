@@ -17,7 +17,7 @@ from unittest import mock
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import multi_connector
 
-from kv_patches.scheduler.releases import CONNECTORS
+from kv_patches.engine.addresses import CONNECTORS
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.cache.simulation import (
     GARBAGE,

@@ -12,8 +12,8 @@ import numpy as np
 from vllm.v1.kv_offload import cpu
 
 from kv_patches.connectors.offloading.releases import reports_by_job
+from kv_patches.engine.addresses import CONNECTORS
 from kv_patches.runtime import state_of, wrap
-from kv_patches.scheduler.releases import CONNECTORS
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.cache.simulation import (
     GARBAGE,

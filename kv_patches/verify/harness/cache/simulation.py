@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Any, NamedTuple
 
-from kv_patches.scheduler.releases import leaf_connectors
+from kv_patches.engine.children import leaf_connectors
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import engine, peer
 from kv_patches.verify.harness.jobs import Client, Job

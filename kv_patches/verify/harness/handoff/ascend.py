@@ -12,7 +12,7 @@ from unittest import mock
 
 from vllm.distributed.kv_transfer.kv_connector import factory
 
-from kv_patches.scheduler.releases import leaf_connectors
+from kv_patches.engine.children import leaf_connectors
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.driver import Driver
 from kv_patches.verify.harness.handoff.pairs import deaths_as_faults

@@ -9,7 +9,7 @@ from unittest import mock
 
 from vllm.v1.executor import ray_utils
 
-from kv_patches.ranks import ray_reports
+from kv_patches.ranks import adapter, ray_reports
 from kv_patches.runtime import activation
 from kv_patches.runtime.assessment import State
 from kv_patches.verify import NotApplicable
@@ -27,7 +27,7 @@ def _actor_class() -> Any:
     with mock.patch.dict(sys.modules, dict.fromkeys(names, mock.MagicMock())):
         spec.loader.exec_module(module)
     if activation.states().get(ray_reports.PATCH.name) is State.APPLIED:
-        ray_reports.patch_actor(module)
+        adapter.patch_actor(module)
     return module.RayWorkerWrapper
 
 

@@ -1,0 +1,31 @@
+"""What the package wraps for itself, whichever patches are on: to see the connectors, and for /metrics."""
+
+import contextlib
+import functools
+from types import ModuleType
+
+import wrapt
+
+from kv_patches.runtime import in_use, metrics
+from kv_patches.runtime.patch import Hook
+from kv_patches.runtime.rows import Target
+
+ROWS = (
+    # The second name is vLLM 0.10's.
+    Target(in_use.FACTORY).wrap("create_connector | create_connector_v1", in_use.note_connector),
+    Target(in_use.OMNI_SPEC).built(in_use.note_spec),
+    Target("prometheus_client").imported(metrics.join_global),
+    Target("prometheus_client.multiprocess:MultiProcessCollector").wrap(
+        "__init__", metrics.join_multiprocess
+    ),
+)
+
+
+def install() -> None:
+    def land(hook: Hook, module: ModuleType) -> None:
+        # A build that lacks a target still starts. `in_use.is_visible` tells the start-up check of that.
+        with contextlib.suppress(AttributeError):
+            hook.apply(module)
+
+    for hook in (row.hook((0, 0)) for row in ROWS):
+        wrapt.register_post_import_hook(functools.partial(land, hook), hook.module)
