@@ -41,13 +41,20 @@ class Sibling:
         inner(request, blocks if request in self._offered else self._allocation.blocks or blocks)
 
 
-def _first_answer(request: Request, answer: Params) -> Params:
-    return answer
+def _first_answer(request: Request) -> dict[int, Params]:
+    """For `state_of`: the answer that the parent returns, under the id of each child that has given it."""
+    return {}
 
 
 def merge_answers(inner: Inner[Finish], child: object, request: Request) -> Finish:
     saves, answer = inner(request)
-    if answer is None or (first := state_of(request, _first_answer, answer)) is answer:
+    if answer is None:
+        return saves, None
+    given = state_of(request, _first_answer)
+    first = next(iter(given.values()), answer)
+    # One of a child's two methods may call the other, and a child may be a `MultiConnector` itself.
+    if first is answer or id(child) in given:
+        given.update(dict.fromkeys([*given, id(child)], answer))
         return saves, answer
     if repeated := ", ".join(sorted(first.keys() & answer.keys())):
         logger.warning(

@@ -1,6 +1,8 @@
 import os
 from unittest import mock
 
+from vllm.distributed.kv_transfer.kv_connector import factory
+
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.driver import Driver
@@ -14,7 +16,11 @@ def decode_server(reads: bool = True, **settings: object) -> Driver:
         "kv_role": "kv_consumer",
         "kv_connector_extra_config": extra,
     }
-    with mock.patch.dict(os.environ, VLLM_MORIIO_CONNECTOR_READ_MODE=str(reads)):  # Up to 0.23.
+    with (
+        mock.patch.dict(os.environ, VLLM_MORIIO_CONNECTOR_READ_MODE=str(reads)),  # Up to 0.23.
+        # In place of --disable-hybrid-kv-cache-manager.
+        mock.patch.object(factory, "supports_hma", return_value=True),
+    ):
         server = Driver(engine.changed(engine.Setup(transfer=transfer), **settings))
     half = server.scheduler.connector.connector_scheduler
     half.send_notify_block = half._send_transfer_release = mock.Mock()

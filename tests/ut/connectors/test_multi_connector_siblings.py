@@ -1,10 +1,17 @@
 """What a child of `MultiConnector` is told, and what becomes of its answer."""
 
+from unittest import mock
+
 import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata
+from vllm.distributed.kv_transfer.kv_connector import factory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    SupportsHMA,
+)
 
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.driver import Driver
@@ -12,7 +19,7 @@ from kv_patches.verify.harness.driver import Driver
 pytestmark = pytest.mark.patch("worker.multi-connector-transfers")
 
 
-class Child(KVConnectorBase_V1):
+class Child(KVConnectorBase_V1, SupportsHMA):
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = None
 
     def setting(self, name):
@@ -30,13 +37,19 @@ class Child(KVConnectorBase_V1):
     def request_finished(self, request, block_ids):
         return False, self.setting("answer")
 
+    def request_finished_all_groups(self, request, block_ids):
+        """As many connectors do, it calls its other method. This one then makes a new answer."""
+        saves, answer = self.request_finished(request, block_ids[0])
+        return saves, answer and dict(answer)
+
 
 def serve(*settings):
     """The server, the blocks of its one request, and that request's last output."""
     child = {"kv_connector": "Child", "kv_connector_module_path": __name__, "kv_role": "kv_both"}
     children = {"connectors": [child | {"kv_connector_extra_config": each} for each in settings]}
     transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": children}
-    server = Driver(engine.Setup(async_scheduling=False, transfer=transfer))
+    with mock.patch.object(factory, "supports_hma", return_value=True):
+        server = Driver(engine.Setup(async_scheduling=False, transfer=transfer))
     server.add_request("a", range(10))
     step = server.scheduler.schedule()
     [output] = server.end_step(step)

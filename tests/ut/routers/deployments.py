@@ -57,7 +57,7 @@ class Deployment(contextlib.ExitStack):
                 pool.evict_blocks(freed)
                 slots = [block * layer.block_size + at for block in freed for at in range(layer.block_size)]
                 tokens = [[0] * HIDDEN_SIZE for _ in slots]
-                layer.run(model.Row(range(len(slots)), 0, list(freed), slots, None), tokens)
+                layer.run(model.BatchRow(range(len(slots)), 0, list(freed), slots, None), tokens)
 
     def taken_blocks(self, side):
         schedulers = [server.scheduler for server in self.servers[side]]

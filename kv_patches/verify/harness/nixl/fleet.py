@@ -45,6 +45,7 @@ _WITH_A_CLOCK = (
     CONNECTOR.__module__.removesuffix(".connector"),
     "kv_patches.connectors",
     "kv_patches.scheduler",
+    "kv_patches.transfer.handoff",
 )
 
 
