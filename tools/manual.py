@@ -8,7 +8,7 @@ from kv_patches.cli.logs.search import KnownLine
 from kv_patches.listing import HOMES
 from kv_patches.runtime import VLLM, Cure, Patch, Unfixed
 from kv_patches.runtime.counters import INTERVENTIONS
-from tools import connectors, support
+from tools import connectors, inside, support
 from tools.environments import ROOT
 
 _NOTICE = "`make docs` writes this page from the declarations in the code.\n"
@@ -20,6 +20,7 @@ def pages() -> dict[Path, str]:
         "patches": _catalogue(),
         "counters": _counters(),
         "connectors": _connectors(),
+        "inside-a-server": [f"# Inside a server\n\n{_NOTICE}", *inside.page()],
     }
     written = {ROOT / f"docs/{name}.md": "\n".join(page).rstrip() + "\n" for name, page in lines.items()}
     return written | {support.PAGE: support.render(support.read())}

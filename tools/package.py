@@ -3,6 +3,8 @@
 import ast
 import functools
 import importlib.util
+import re
+from collections import Counter
 from collections.abc import Iterator
 
 from tools.environments import ROOT
@@ -53,3 +55,22 @@ def wrap_calls(tree: ast.Module) -> list[ast.Call]:
 def is_temporary(call: ast.Call, tree: ast.Module) -> bool:
     """Whether the caller keeps the result, which is the only way to take the wrapper off again."""
     return not any(isinstance(node, ast.Expr) and node.value is call for node in ast.walk(tree))
+
+
+_OPENS = {
+    "thread": r"(\w+\.)?(Thread|Timer|\w+PoolExecutor|start_new_thread)|.*\.(run_in_executor|to_thread)",
+    "process": r"subprocess\..*|(\w+\.)?(Popen|Process)|os\.(system|fork|exec\w+|spawn\w+)",
+    "socket": r".*\.(socket|get_monitor_socket|open_connection|create_connection|start_server|getaddrinfo)"
+    r"|make_zmq_socket|zmq_ctx|(Replaceable|Receiving)Engine|httpx\.(\w*Client|get|post)|.*urlopen",
+    "file": r"open|os\.(open|stat|unlink|remove|rename|makedirs|mkdir)|unlink|tempfile\.\w+"
+    r"|(\w+\.)?SharedMemory|.*\.(read|write)_(bytes|text)",
+}
+
+
+def opened(tree: ast.Module) -> Counter[str]:
+    """In how many places the module starts a thread or a process, or opens a socket or a file."""
+    used: list[ast.AST] = [node.func for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    # This one is also passed on without being called.
+    used += [node for node in ast.walk(tree) if getattr(node, "attr", "") == "run_in_executor"]
+    names = [ast.unparse(node) for node in set(used)]
+    return Counter(kind for name in names for kind, pattern in _OPENS.items() if re.fullmatch(pattern, name))

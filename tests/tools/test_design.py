@@ -4,7 +4,7 @@ import ast
 import graphlib
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -15,7 +15,16 @@ from kv_patches.runtime.connectors import CONNECTORS
 from kv_patches.runtime.engines import ENGINES
 from kv_patches.runtime.source import Source
 from tools.environments import ROOT
-from tools.package import TREES, imported_modules, imported_names, in_a_server, is_temporary, wrap_calls
+from tools.package import (
+    TREES,
+    imported_modules,
+    imported_names,
+    in_a_server,
+    is_temporary,
+    opened,
+    wrap_calls,
+)
+from tools.resources import RESOURCES
 
 LAYERS = [
     "cli",
@@ -257,6 +266,23 @@ def lasting_wraps(module, tree):
     ]
 
 
+def unregistered_fields(module, tree):
+    """Names of the package's own on a message or an object. Those of metrics are in the runtime."""
+    words = [getattr(node, "attr", None) or getattr(node, "arg", None) for node in ast.walk(tree)]
+    words += [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    found = [word for word in words if isinstance(word, str) and re.fullmatch(r"kv_patches_\w*", word)]
+    return [] if module == "kv_patches.engine.added_fields" else found
+
+
+def undeclared_resources(module, tree):
+    declared = Counter()
+    for each in RESOURCES:
+        declared[each.kind] += each.places * (f"kv_patches.{each.module}" == module)
+    found = opened(tree)
+    kinds = [kind for kind in found | declared if found[kind] != declared[kind]]
+    return [f"{kind}: {found[kind]} in the source, and {declared[kind]} declared" for kind in kinds]
+
+
 def findings(check, trees):
     return {module: sorted(set(found)) for module, tree in trees.items() if (found := check(module, tree))}
 
@@ -294,6 +320,19 @@ def test_every_probe_of_a_release_is_in_a_releases_file():
 
 def test_only_an_adapter_wraps_for_good():
     assert findings(lasting_wraps, in_a_server(but="runtime")) == {}
+
+
+def test_every_thread_socket_and_file_of_a_server_is_declared():
+    assert findings(undeclared_resources, in_a_server()) == {}, "mend RESOURCES in tools/resources.py"
+    assert {f"kv_patches.{each.module}" for each in RESOURCES} <= TREES.keys()
+    assert {name for each in RESOURCES for name in each.patches} <= HOMES.keys()
+    assert "process" not in {each.kind for each in RESOURCES}, "the page says that the package starts none"
+
+
+def test_every_added_field_is_in_the_register_with_its_meaning():
+    assert findings(unregistered_fields, in_a_server(but="runtime")) == {}
+    _, *register = TREES["kv_patches.engine.added_fields"].body
+    assert [type(node) for node in register] == [ast.Assign, ast.Expr] * (len(register) // 2)
 
 
 def test_only_the_runtime_wraps_through_wrapt_or_keeps_attributes_of_its_own():
@@ -351,6 +390,13 @@ def test_a_private_or_nested_class_does_not_hide_a_shared_name():
         (lasting_wraps, "def f(core): add_rule(core, 'step', g, (0, 0))"),
         (lasting_wraps, "ROWS = ()"),
         (lasting_wraps, "HOOK = Hook('vllm.core', apply, ())"),
+        (unregistered_fields, "params['kv_patches_new'] = 1"),
+        (unregistered_fields, "metadata.kv_patches_new = 1"),
+        (undeclared_resources, "threading.Thread(target=f).start()"),
+        (undeclared_resources, "pool = ThreadPoolExecutor(4)"),
+        (undeclared_resources, "context.socket(zmq.REQ)"),
+        (undeclared_resources, "open(path, 'w')"),
+        (undeclared_resources, "subprocess.run(['ls'])"),
         (own_ways_to_wrap, "wrapt.wrap_function_wrapper(cls, 'step', wrapper)"),
         (own_ways_to_wrap, "from wrapt import patch_function_wrapper"),
         (own_ways_to_wrap, "cls.step = wrapt.FunctionWrapper(cls.step, wrapper)"),
