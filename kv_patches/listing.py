@@ -46,6 +46,7 @@ HOMES = {
     "worker.nixl-parameters": (VLLM, "connectors.nixl.parameters"),
     "worker.ascend-parameters": (ASCEND, "connectors.ascend_mooncake.parameters"),
     "worker.pause-during-load": (VLLM, "transfer.handoff.pause"),
+    "worker.kv-checksum": (VLLM, "transfer.checksum.checks"),
     "worker.window-hand-off": (VLLM, "transfer.handoff.window"),
     "worker.stand-in-media": (VLLM, "transfer.handoff.stand_ins"),
     "worker.mooncake-failures": (VLLM, "connectors.mooncake.failures"),
@@ -118,6 +119,8 @@ ADAPTERS = {
     # These two come after the connectors, since they go by what the engine gets from those.
     "transfer.adapter": VLLM,
     "connectors.multi.adapter": VLLM,
+    # After the connectors, since it asks whether a load is a hand-off's before they clear the flag.
+    "transfer.checksum.adapter": VLLM,
     "omni.connectors.adapter": OMNI,
     "omni.standalone.adapter": OMNI,
 }

@@ -30,6 +30,12 @@ HEARTBEAT = "kv_patches_heartbeat_s"
 """In a layerwise load's `kv_transfer_params`: how often the decode server wants a sign of life."""
 WRITERS = "kv_patches_writers"
 """On a load in a layerwise step's metadata: how many samples of the prefill leg write its KV."""
+CHECKSUM = "kv_patches_checksum"
+"""In a hand-off, or in the response to a Mooncake pull: a checksum for each block of the prompt."""
+CHECK = "kv_patches_check"
+"""In `kv_transfer_params` or `vllm_xargs`: check this request's KV, even if `kv_checksum` is off."""
+VERDICT = "kv_patches_verdict"
+"""In the `kv_transfer_params` of such a request's decode answer: what the check has found."""
 
 # Between the workers of two servers.
 
@@ -40,6 +46,8 @@ WITHDRAWN = "kv_patches_withdrawn"
 
 # Between a scheduler and its workers.
 
+CHECKSUM_ORDERS = "kv_patches_checksum_orders"
+"""In a step's metadata: the blocks to sum. The sums come back among the ids of the blocks that failed."""
 CLOCK = "kv_patches_clock"
 """In a NIXL step's metadata: the scheduler's time, from which a worker counts a lease."""
 FINISHED = "kv_patches_finished"

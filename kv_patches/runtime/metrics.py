@@ -49,7 +49,8 @@ class Collector:
         info = GaugeMetricFamily("kv_patches_info", "1, with the package's version", labels=["version"])
         info.add_metric([self._version], 1)
         yield info
-        totals = BOARD.totals([*self._patches, *map(activity.key, self._patches), *INTERVENTIONS])
+        counted = [each.key(reason) for each in INTERVENTIONS.values() for reason in each.reasons or [""]]
+        totals = BOARD.totals([*self._patches, *map(activity.key, self._patches), *counted])
         applied = GaugeMetricFamily(
             "kv_patches_applied",
             "1 if the patch is in place in a process of this server, 0 while none has imported its target",
@@ -65,7 +66,11 @@ class Collector:
             active.add_metric([name], min(1, totals[name], totals[activity.key(name)]))
         yield from (applied, active)
         for name, intervention in INTERVENTIONS.items():
-            yield CounterMetricFamily(f"kv_patches_{name}", intervention.description, value=totals[name])
+            labels = ["reason"] if intervention.reasons else []
+            counter = CounterMetricFamily(f"kv_patches_{name}", intervention.description, labels=labels)
+            for reason in intervention.reasons or [""]:
+                counter.add_metric([reason], totals[intervention.key(reason)])
+            yield counter
         requests, blocks, oldest = (
             GaugeMetricFamily(f"kv_patches_{name}", description, labels=["kind"])
             for name, description in {

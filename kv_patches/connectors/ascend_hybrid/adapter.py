@@ -6,6 +6,7 @@ from kv_patches.connectors.ascend_mooncake.adapter import LEASES, MAMBA, PARAMET
 from kv_patches.connectors.ascend_mooncake.releases import HAS_HYBRID, HYBRID, HYBRID_FORGETS
 from kv_patches.runtime import Target
 from kv_patches.transfer import ascend_timeouts, load_failures
+from kv_patches.transfer.checksum.adapter import checksum_rows
 from kv_patches.transfer.handoff.adapter import gate_rows
 from kv_patches.transfer.mamba_prompts import row as cut_row
 
@@ -15,6 +16,7 @@ HALF, WORKER = (Target(CONNECTOR.address + part, HAS_HYBRID) for part in ("Sched
 THREAD = Target(f"{HYBRID}:KVCacheRecvingThread", HAS_HYBRID)
 
 ROWS = (
+    *checksum_rows(CONNECTOR),
     # The gate comes first, since it hides a hand-off that is refused.
     *gate_rows(CONNECTOR, parameters.gate_of, PARAMETERS),
     cut_row(CONNECTOR, HALF, "need_truncate", mamba_prompts.CUT, MAMBA, when=~mamba_prompts.HYBRID_IS_FIXED),

@@ -20,6 +20,7 @@ from kv_patches.engine.addresses import REQUEST
 from kv_patches.runtime import Row, Sign, Target
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.transfer import ascend_timeouts, load_failures
+from kv_patches.transfer.checksum.adapter import checksum_rows
 from kv_patches.transfer.handoff.adapter import gate_rows
 from kv_patches.transfer.mamba_prompts import row as cut_row
 
@@ -113,6 +114,8 @@ _GROUPED_USES = (
 )
 
 ROWS = (
+    *checksum_rows(CONNECTOR),
+    *checksum_rows(PULL),
     # The connector. The gate comes first, since it hides a hand-off that is refused.
     *gate_rows(
         CONNECTOR, parameters.gate_of, PARAMETERS, uses=[*map(HALF.seam, ("vllm_config", "block_size"))]

@@ -42,6 +42,7 @@ from kv_patches.engine.targets import SCHEDULER
 from kv_patches.runtime import Inner, Row, Target, members
 from kv_patches.runtime.wrapping import add_rule
 from kv_patches.transfer import abandoned_loads, load_failures, mamba_prompts, targets
+from kv_patches.transfer.checksum.adapter import checksum_rows
 from kv_patches.transfer.handoff.adapter import gate_rows
 
 PARAMETERS, FAILURES, BLOCKS = parameters.PATCH, failures.PATCH, blocks.PATCH
@@ -50,6 +51,7 @@ LEASES, PEERS = leases.PATCH, peers.PATCH
 
 def _connector(home: Home) -> Iterator[Row]:
     connector = home.connector
+    yield from checksum_rows(connector)
     yield from abandoned_loads.rows(connector, LEASES)
     yield from gate_rows(connector, parameters.NixlGate, PARAMETERS)
     yield mamba_prompts.row(
