@@ -19,7 +19,7 @@ import torch
 
 HEADS_PER_LAYER = 1 << 16
 _INTEGERS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
-_SLICE_BYTES = {"cpu": 1 << 21, "accelerator": 1 << 25}
+_SLICE_BYTES = {"cpu": 1 << 22, "accelerator": 1 << 25}
 """The engine has not set this memory aside. On a CPU, a slice that fits the cache is also the fastest."""
 
 
@@ -65,57 +65,66 @@ def to_device(values: object, device: torch.device) -> torch.Tensor:
 
 
 class Stack:
-    """Sums parts of one form, from any number of layers."""
+    """Sums parts of one form, from any number of layers.
+
+    A piece's weight is a term for its token plus a term for its index. So the gathered bytes are only added
+    up, once along each of those axes, and the weights are applied to the two small results.
+    """
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self._part = part = parts[0]
-        self.device, self._heads = part.pages.device, part.pages.shape[2]
+        self.device, (_, kernel_blocks, heads, _, row) = part.pages.device, part.pages.shape
         # A gather is fastest with wide elements, and with the axes in the order that they have in memory.
-        axes = (
-            sorted((1, 2, 3), key=lambda axis: -part.pages.stride(axis)) if part.order is None else (1, 2, 3)
-        )
-        self._head_axis, self._axes = 1 + axes.index(2), (0, *axes, 4)
+        in_memory = sorted((1, 2, 3), key=lambda axis: -part.pages.stride(axis))
+        axes = (0, *(in_memory if part.order is None else (1, 2, 3)), 4)
         width = min(as_integers(each.pages).element_size() for each in parts)
         width = width if part.order is None else part.pages.element_size()
-        self._sources = [as_integers(each.pages, width).permute(self._axes) for each in parts]
-        heads = [[each.first_head + head for head in range(self._heads)] for each in parts]
-        self._head_weights = 2 * to_device(heads, self.device)[:, None] + 1
-        pieces = part.pages.shape[-1] * part.pages.element_size() // part.piece_bytes
-        first = part.start // part.piece_bytes
-        self._tokens = to_device(part.tokens, self.device).view(1, part.pages.shape[1], 1, -1, 1)
-        self._piece_weights = 2 * to_device(range(first, first + pieces), self.device) + 1
+        self._sources = [as_integers(each.pages, width).permute(axes) for each in parts]
+        # What is gathered has the layers as its first axis.
+        self._token_axes = 1 + axes.index(1), 1 + axes.index(3)
+        self._tokens = to_device(part.tokens, self.device).view(1, kernel_blocks, 1, -1, 1).permute(axes)
+        numbers = to_device([range(each.first_head, each.first_head + heads) for each in parts], self.device)
+        self._head_weights = (2 * numbers + 1).view(-1, 1, heads, 1, 1).permute(axes).unsqueeze(1)
+        first, end = (
+            each // part.piece_bytes for each in (part.start, part.start + row * part.pages.itemsize)
+        )
+        self._piece_weights = 2 * to_device(range(first, end), self.device) + 1
 
-    def sum(self, blocks: torch.Tensor) -> torch.Tensor:
+    def sum(self, blocks: torch.Tensor, whole: int) -> torch.Tensor:
         """One sum for each column of `blocks`: a block's id, its first token, and the length of its prompt.
 
-        It waits for nothing on the device.
+        The first `whole` of them have no slot past the prompt. It waits for nothing on the device.
         """
-        source, layers = self._sources[0], len(self._sources)
+        source = self._sources[0]
         page_bytes = source[0].nbytes * 8 // self._part.piece_bytes
         room = max(1, _SLICE_BYTES["cpu" if self.device.type == "cpu" else "accelerator"] // page_bytes)
-        blocks_at_once = min(blocks.shape[1], room)
-        layers_at_once = min(layers, room // blocks_at_once)
-        buffer = source.new_empty(layers_at_once * blocks_at_once * source[0].numel())
-        totals = []
-        for ids, starts, ends in blocks.split(blocks_at_once, 1):
-            weights = self._weights(starts, ends)
-            gathered = buffer[: layers_at_once * len(ids) * source[0].numel()]
-            gathered = gathered.view(layers_at_once, len(ids), *source.shape[1:])
-            places, by_head = gathered.unbind(), blocks.new_empty(layers, len(ids), self._heads)
-            summed = [axis + 1 for axis in (1, 2, 3, 4) if axis != self._head_axis]
-            for first in range(0, layers, layers_at_once):
-                sources = self._sources[first : first + layers_at_once]
-                for each, place in zip(sources, places, strict=False):
-                    torch.index_select(each, 0, ids, out=place)
-                pieces = self._pieces(gathered[: len(sources)])
-                torch.sum(pieces.mul_(weights), summed, out=by_head[first : first + len(sources)])
-            totals.append(by_head.mul_(self._head_weights).sum((0, 2)))
-        return torch.cat(totals)
+        at_once = min(blocks.shape[1], room)
+        buffer = source.new_empty(min(len(self._sources), room // at_once), at_once * source[0].numel())
+        slices = enumerate(blocks.split(at_once, 1))
+        return torch.cat([self._sum(some, max(0, whole - at * at_once), buffer) for at, some in slices])
 
-    def _weights(self, starts: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        part, slots = self._part, starts.view(-1, 1, 1, 1, 1) + self._tokens
-        weights = torch.add(self._piece_weights, slots, alpha=2 * part.row_bytes // part.piece_bytes)
-        return weights.mul_(slots < ends.view(-1, 1, 1, 1, 1)).permute(self._axes)
+    def _sum(self, blocks: torch.Tensor, whole: int, buffer: torch.Tensor) -> torch.Tensor:
+        ids, starts, ends = blocks[0], *blocks[1:].view(2, -1, 1, 1, 1, 1)
+        page, slots = self._sources[0][0], starts + self._tokens
+        gathered = buffer[:, : len(ids) * page.numel()].view(len(buffer), len(ids), *page.shape)
+        places, in_prompt = gathered.unbind(), slots[whole:] < ends[whole:]
+        totals: list[torch.Tensor] = []
+        for first in range(0, len(self._sources), len(buffer)):
+            sources = self._sources[first : first + len(buffer)]
+            for each, place in zip(sources, places, strict=False):
+                torch.index_select(each, 0, ids, out=place)
+            pieces = self._pieces(gathered[: len(sources)])
+            if whole < len(ids):
+                pieces[:, whole:].mul_(in_prompt)
+            heads = self._head_weights[first : first + len(sources)]
+            added = pieces.sum(-1, keepdim=True), pieces.sum(self._token_axes, keepdim=True)
+            for total, each in zip(totals, added, strict=False):
+                total[: len(sources)].addcmul_(each, heads)
+            totals = totals or [each.mul_(heads) for each in added]
+        weights = slots * (2 * self._part.row_bytes // self._part.piece_bytes), self._piece_weights
+        return torch.add(
+            *(total.mul_(each).sum((0, 2, 3, 4, 5)) for total, each in zip(totals, weights, strict=True))
+        )
 
     def _pieces(self, gathered: torch.Tensor) -> torch.Tensor:
         if self._part.order is not None:
@@ -128,7 +137,7 @@ def wraps_around(device: torch.device) -> bool:
     pieces = [[-(3**39) + 7**index for index in range(row, row + 4)] for row in (0, 9)]
     pages = to_device(pieces, device).view(1, 1, 1, 2, 4)
     stack = Stack([Part(pages, 9 * HEADS_PER_LAYER, 0, 32, (0, 1))])
-    found = stack.sum(to_device([[0], [70_000], [1 << 20]], device)).item()
+    found = stack.sum(to_device([[0], [70_000], [1 << 20]], device), 0).item()
     weighted = (each * (2 * at + 1) for at, each in enumerate(pieces[0] + pieces[1], 70_000 * 4))
     return (sum(weighted) * (18 * HEADS_PER_LAYER + 1) - int(found)) % 2**64 == 0
 
@@ -145,18 +154,24 @@ class Run(NamedTuple):
 
 def start(stacks: Sequence[Stack], runs: Sequence[Run]) -> Callable[[], list[bytes]]:
     """Gives the device the work. What it returns waits for the result: for each run, 8 bytes a block."""
-    columns = [
-        (np.array(ids), first + span * np.arange(len(ids)), np.full(len(ids), tokens))
-        for ids, first, span, tokens in runs
-    ]
-    device = stacks[0].device
-    blocks = to_device(np.concatenate(columns, axis=1), device)
-    totals = functools.reduce(torch.add, (each.sum(blocks) for each in stacks)).to("cpu", non_blocking=True)
+    columns = np.concatenate(
+        [
+            (np.array(ids), first + span * np.arange(len(ids)), np.full(len(ids), tokens))
+            for ids, first, span, tokens in runs
+        ],
+        axis=1,
+    )
+    is_cut = columns[1] + max(run.span for run in runs) > columns[2]
+    order, device = np.argsort(is_cut, kind="stable"), stacks[0].device
+    blocks, whole = to_device(columns[:, order], device), len(order) - int(is_cut.sum())
+    totals = functools.reduce(torch.add, (each.sum(blocks, whole) for each in stacks))
+    totals = totals.to("cpu", non_blocking=True)
     done = torch.get_device_module(device).Event()
     done.record()
 
     def wait() -> list[bytes]:
         done.synchronize()
-        return [each.numpy().tobytes() for each in totals.split([len(run.ids) for run in runs])]
+        ends = np.cumsum([len(run.ids) for run in runs])
+        return [each.tobytes() for each in np.split(totals.numpy()[np.argsort(order)], ends[:-1])]
 
     return wait

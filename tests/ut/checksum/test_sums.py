@@ -99,6 +99,13 @@ def test_the_sums_of_all_ranks_add_up_to_that_of_one(device, tp, dcp, interleave
     assert total.tolist() == by_definition(rows, 0, 8 * dcp)
 
 
+def test_several_requests_are_summed_together_as_each_is_alone(device):
+    cache = noise((BLOCKS, 2, 8, 16), torch.bfloat16, 0).to(device)
+    stack = Stack(pages.attention_parts(cache, BLOCKS, 8, WHOLE))
+    runs = [Run([4, 2], 0, 8, 11), Run([7], 16, 8, 24), Run([1, 9, 3], 8, 8, 30), Run([5], 0, 8, 1)]
+    assert sums.start([stack], runs)() == [sums.start([stack], [run])()[0] for run in runs]
+
+
 def test_any_one_bit_changes_the_sum_of_its_block_alone(device):
     rows, chance = noise((20, 2, 8), torch.bfloat16, 0), random.Random(0)
     right = summed([paged(rows, [1, 2, 3], 8, "heads first", device, 0)], [1, 2, 3], 8, 20)
