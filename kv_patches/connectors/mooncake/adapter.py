@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from kv_patches.connectors.mooncake import (
+    checksums,
     departures,
     failures,
     late_writes,
@@ -32,11 +33,13 @@ from kv_patches.engine.targets import SCHEDULER
 from kv_patches.runtime import Target, members
 from kv_patches.transfer import abandoned_loads, load_failures
 from kv_patches.transfer import mamba_prompts as prompt_cut
+from kv_patches.transfer.checksum import checks
+from kv_patches.transfer.checksum.adapter import checksum_rows
 from kv_patches.transfer.handoff.adapter import gate_rows
 from kv_patches.transfer.handoff.gate import is_gated
 
 FAILURES, PULLS, LAYOUTS, PAIRING = failures.PATCH, pulls.PATCH, layouts.PATCH, pairing.PATCH
-PARAMETERS, STARTUP = parameters.PATCH, startup.PATCH
+PARAMETERS, STARTUP, CHECKSUM = parameters.PATCH, startup.PATCH, checks.PATCH
 
 MODULE, WORKER, HALF = Target(releases.MODULE), Target(releases.WORKER), Target(releases.HALF)
 CONNECTOR, BOOTSTRAP = Target(releases.CONNECTOR), Target(releases.BOOTSTRAP)
@@ -96,7 +99,7 @@ _SCHEDULER_SIDE = (
 )
 
 _BOTH_WORKERS = (
-    WORKER.built(messages.extend, PULLS, LAYOUTS),
+    WORKER.built(messages.extend, PULLS, LAYOUTS, CHECKSUM),
     WORKER.built(messages.in_each_pull(added_fields.PROMPT, pulled_prompts.needs), PARAMETERS),
     WORKER.built(messages.in_each_pull(added_fields.SHARDING, pairing.sharding), PAIRING),
     WORKER.built(
@@ -136,7 +139,7 @@ _PREFILL_WORKER = (
     _waiting("record_send_reqs(metadata)", WaitingPulls.record, PULLS),
     # The rules below the first run in the pull's own task, and see only its requests that are ready.
     _waiting(_SEND, WaitingPulls.take, PULLS),
-    _sender(_SEND, messages.amend_answers, PAIRING, LAYOUTS, PARAMETERS),
+    _sender(_SEND, messages.amend_answers, PAIRING, LAYOUTS, PARAMETERS, CHECKSUM),
     _sender(_SEND, pairing.check, PAIRING),
     _cache(_SEND, RankCache.check, LAYOUTS),
     _sender(
@@ -145,6 +148,7 @@ _PREFILL_WORKER = (
         PARAMETERS,
         rule=HeldPrompts,
     ),
+    _sender("_build_transfer_params(ready_reqs, ...)", checksums.attach, CHECKSUM),
     MODULE.wrap(
         "_validate_asymmetric_region_lengths(local_regions, remote_regions, local_tp_size, remote_tp_size, "
         "producer_cache_replicated)",
@@ -183,6 +187,7 @@ _DECODE_WORKER = (
     _failing("receive_kv(remote_engine_id, pull_metas)", FailingPulls.start_pulls, FAILURES),
     _failing("receive_kv_from_single_worker(worker_addr, pull_metas)", FailingPulls.ask_worker, FAILURES),
     MODULE.wrap("make_zmq_socket", failures.watch_connection, FAILURES),
+    _receiver(_ANSWER, checksums.read_answer, CHECKSUM),
     _receiver(_ANSWER, listed_media.read_answer, PARAMETERS),
     _receiver(_ANSWER, failures.await_rest_of_answer, FAILURES, when=releases.ANSWERS_AFTER_REFUSAL),
     _failing(_ANSWER, FailingPulls.read_answer, FAILURES),
@@ -198,7 +203,7 @@ _DECODE_WORKER = (
 
 _SEAMS = (
     WORKER.used(
-        *(FAILURES, PULLS, LAYOUTS, PAIRING, PARAMETERS),
+        *(FAILURES, PULLS, LAYOUTS, PAIRING, PARAMETERS, CHECKSUM),
         uses=(
             *("vllm_config", "is_kv_producer", "is_kv_consumer", "tp_rank", "tp_size"),
             *("_encoder", "_xfer_meta_decoder", "_xfer_resp_decoder"),
@@ -265,4 +270,11 @@ _SEAMS = (
     HALF.used(PARAMETERS, uses=["_is_hma_required"], when=releases.TAKES_WINDOWS),
 )
 
-ROWS = (*_SCHEDULER_SIDE, *_BOTH_WORKERS, *_PREFILL_WORKER, *_DECODE_WORKER, *_SEAMS)
+ROWS = (
+    *checksum_rows(CONNECTOR),
+    *_SCHEDULER_SIDE,
+    *_BOTH_WORKERS,
+    *_PREFILL_WORKER,
+    *_DECODE_WORKER,
+    *_SEAMS,
+)

@@ -10,7 +10,7 @@ from typing import Any
 
 from kv_patches.connectors.mooncake import releases
 from kv_patches.connectors.mooncake.protocols import RouterSocket, VllmMooncakeWorker, XferMetadata
-from kv_patches.engine.added_fields import PROMPT, SHARDING, WITHDRAWN
+from kv_patches.engine.added_fields import CHECKSUM, PROMPT, SHARDING, WITHDRAWN
 from kv_patches.runtime import Inner, logger, state_of
 from kv_patches.transfer.handoff.fingerprint import Fingerprint
 from kv_patches.transfer.refusals import REFUSED
@@ -21,7 +21,7 @@ PULL_FIELDS: dict[str, Any] = {
     PROMPT: dict[str, Fingerprint],
     WITHDRAWN: list[str],
 }
-ANSWER_FIELDS: dict[str, Any] = {PROMPT: dict[str, Fingerprint]}
+ANSWER_FIELDS: dict[str, Any] = {PROMPT: dict[str, Fingerprint], CHECKSUM: dict[str, str]}
 
 Fill = Callable[[VllmMooncakeWorker, Any], object]
 """Gives a field's value, from the decode worker and the pull that it is about to send."""

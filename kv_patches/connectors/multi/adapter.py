@@ -8,6 +8,7 @@ from kv_patches.connectors.multi.transfers import ChildTracker, FilteredChild, R
 from kv_patches.engine import addresses
 from kv_patches.runtime import Row, Target, state_of
 from kv_patches.transfer import releases
+from kv_patches.transfer.checksum.adapter import worker_rows
 
 
 def _in_scheduler(connector: MultiConnector) -> bool:
@@ -79,6 +80,7 @@ ROWS: tuple[Row, ...] = (
         when=releases.SAVES_TAILS,
     ),
     # In a worker.
+    *worker_rows(MULTI),
     MULTI.each(
         "bind_connector_metadata(connector_metadata)",
         ReportFilter.begin_step,

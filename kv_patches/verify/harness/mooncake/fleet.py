@@ -173,7 +173,8 @@ class MooncakeFleet(contextlib.ExitStack):
         """`is_child` puts each connector under a `MultiConnector`."""
         super().__init__()
         self.network, self.shape, self._policy, self._is_child = MooncakeNetwork(), shape, policy, is_child
-        self._protocol = protocol
+        self.extra = {"mooncake_protocol": protocol}
+        """The `kv_connector_extra_config` of the servers that are started from now on."""
         self.servers: list[MooncakeServer] = []
         loop = self.loop = self.network.loop
         client = functools.partial(httpx.AsyncClient, transport=httpx.MockTransport(self.network.serve_http))
@@ -212,7 +213,7 @@ class MooncakeFleet(contextlib.ExitStack):
 
     def _start(self, role: str, setup: engine.Setup, port: int, engine_id: str) -> MooncakeServer:
         config: dict[str, Any] = {"kv_connector": "MooncakeConnector", "kv_role": role}
-        config["kv_connector_extra_config"] = {"mooncake_protocol": self._protocol}
+        config["kv_connector_extra_config"] = dict(self.extra)
         if self._is_child:
             config = config | {
                 "kv_connector": "MultiConnector",

@@ -4,8 +4,9 @@ The first rank of a PP stage has the forward pass. It writes a slot to every lay
 ranks, each in a code of its own, and what it reads is right only if they all agree.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from vllm import __version_tuple__
 from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
@@ -93,12 +95,18 @@ class MooncakeRank:
         self._layers = range(-(-LAYERS * pp // setup.pp), -(-LAYERS * (pp + 1) // setup.pp))
         names = [f"model.layers.{layer}.attention" for layer in self._layers]
         rows, row_size = (setup.pool + 1) * shape.kernel_blocks, setup.block_size // shape.kernel_blocks
-        self._row_size = row_size
+        self._row_size, self.tp_group = row_size, ranks.ProcessGroup(tp, setup.tp, [])
         self._views: list[Any] = []
         """Each layer's cache, by kernel block, head, offset, and key or value."""
         tensors = {name: self._make_cache(shape, rows, count, row_size) for name in names}
 
         config, backend = engine.make_config(setup), _backend(shape)
+        kernels = (model.CacheKernel(lambda _, view=view: view) for view in self._views)  # type: ignore[misc]
+        layers = (SimpleNamespace(impl=each, head_size=1, head_size_v=1) for each in kernels)
+        context = dict(zip(names, layers, strict=True))
+        config.compilation_config = engine.changed(config.compilation_config, static_forward_context=context)
+        described = engine.changed(config.model_config.model_arch_config, total_num_kv_heads=shape.heads)
+        config.model_config = engine.changed(config.model_config, model_arch_config=described)
         config.cache_config.kv_cache_layout = "HND"
         config.scheduler_config.disable_hybrid_kv_cache_manager = True
         scripted = {
@@ -119,7 +127,6 @@ class MooncakeRank:
             set_current_vllm_config(config),
             mock.patch.dict(vars(module), scripted),
             mock.patch.object(type(config.model_config), "use_mla", shape.is_mla),
-            mock.patch.object(type(config.model_config), "get_total_num_kv_heads", lambda _: shape.heads),
         ):
             cache_config = _cache_config(setup, shape, names, count)
             self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
@@ -175,6 +182,14 @@ class _StageAttention(model.Attention):
 
 class _WithShare(ranks.Rank):
     share: MooncakeRank
+    place_in_stage = 1
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        with super().turn():
+            if hasattr(self, "share"):  # A rank gets it once it has been built.
+                parallel_state._TP = self.share.tp_group
+            yield
 
     def initialize_from_config(self, cache_config: Any) -> None:
         self.connector = kv_transfer_state._KV_CONNECTOR_AGENT = self.share.connector
@@ -182,7 +197,7 @@ class _WithShare(ranks.Rank):
 
 
 class _RunnerWithShare(_WithShare, ranks.RunnerRank):
-    pass
+    place_in_stage = 0
 
 
 def make_ranks(shares: Sequence[MooncakeRank], config: Any, setup: engine.Setup) -> list[ranks.Rank]:

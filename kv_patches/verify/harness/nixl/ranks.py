@@ -34,7 +34,13 @@ class _HeadsBackend(model._Backend):
         return num_blocks, num_kv_heads, block_size, 2
 
 
+def _by_head(cache: torch.Tensor) -> Any:
+    return np.moveaxis(cache.numpy()[..., 0], 1, 3) if KEYS_APART else cache.numpy()
+
+
 class ShardedAttention(model.Attention):
+    impl = model.CacheKernel(_by_head)
+
     def __init__(self, heads: int, name: str, block_size: int, window: int | None) -> None:
         super().__init__(name, block_size, window)
         self.heads = heads
@@ -55,8 +61,7 @@ class ShardedAttention(model.Attention):
     @property
     def shards(self) -> list[Any]:
         """Each rank's cache, by block, head and offset."""
-        arrays = [each.numpy() for each in (self.tensor, *self.of_other_ranks)]
-        return [np.moveaxis(each[..., 0], 1, 3) for each in arrays] if KEYS_APART else arrays
+        return [_by_head(each) for each in (self.tensor, *self.of_other_ranks)]
 
     @property
     def cache(self) -> Any:
@@ -99,6 +104,7 @@ class _FirstOnHost(_OnHost, ranks.RunnerRank):
 
 class _OtherOnHost(_OnHost):
     layers: list[Any]
+    place_in_stage = 1
 
     def _start(self, cache_config: Any) -> None:
         # In one call, so that layers which share their memory still do.

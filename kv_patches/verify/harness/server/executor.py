@@ -88,8 +88,8 @@ class Executor(MultiprocExecutor):
         return call if non_block else call.result()
 
     def _ask(self, method: str, message: bytes) -> list[Any]:
-        # A stage's forward pass follows the loads of all its ranks, and the last stage samples first.
-        order = sorted(self.ranks, key=lambda rank: (rank.stage.rank, isinstance(rank, RunnerRank)))
+        # The last stage samples first.
+        order = sorted(self.ranks, key=lambda rank: (rank.stage.rank, rank.place_in_stage))
         answers = {}
         for rank in reversed(order) if method == "sample_tokens" else order:
             args, kwargs = pickle.loads(message)

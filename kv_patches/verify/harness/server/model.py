@@ -5,7 +5,7 @@ overwritten or belongs to another request changes the state, and so every later 
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,8 +89,22 @@ class _RecurrentBackend(_Backend):
     get_builder_cls = staticmethod(lambda: _RecurrentBuilder)
 
 
+class CacheKernel:
+    """An attention backend's kernel that stores keys and values, each of which is one number here."""
+
+    def __init__(self, view: Callable[[Any], Any]) -> None:
+        """`view` gives a layer's cache as an array by block, head, offset, and key or value."""
+        self._view = view
+
+    def do_kv_cache_update(self, layer: object, key: Any, value: Any, cache: Any, slots: Any) -> None:
+        view = self._view(cache)
+        blocks, offsets = np.divmod(slots.numpy(), view.shape[2])
+        view[blocks, :, offsets] = torch.cat([key, value], -1).numpy()
+
+
 class Layer(torch.nn.Module):
-    impl = None
+    impl: CacheKernel | None = None
+    head_size = head_size_v = 1
 
     def __init__(self, name: str, block_size: int) -> None:
         super().__init__()

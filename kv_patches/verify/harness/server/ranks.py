@@ -84,6 +84,9 @@ def runners_half(config: Any, cache_config: Any, caches: dict[str, Any]) -> Any:
 class Rank:
     """A TP rank beside a stage's first. It has a connector of its own, and shares that one's forward pass."""
 
+    place_in_stage = -1
+    """Its turn comes before the forward pass, as a synchronous load must, or with 1 after it."""
+
     def __init__(self, config: Any, stage: ProcessGroup, worker: Any = None) -> None:
         self.config, self.stage, self.worker = config, stage, worker
         self.connector: Any = None
@@ -140,6 +143,8 @@ _ALONE = ProcessGroup(0, 1, [])
 
 class RunnerRank(Rank):
     """The first TP rank of a PP stage, with the engine's worker and model runner."""
+
+    place_in_stage = 0
 
     def __init__(self, config: Any, stage: ProcessGroup, setup: engine.Setup) -> None:
         compilation = copy.copy(config.compilation_config)
