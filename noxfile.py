@@ -51,6 +51,7 @@ UNIT = {
             "tests/ut/worker",
             "tests/ut/connectors",
             "tests/ut/nixl",
+            "tests/ut/checksum",
             "tests/ut/dcp/test_mooncake_pairing.py",
             EVERY_CONNECTOR,
         ]
@@ -122,6 +123,7 @@ BENCHMARKS = [
     (VLLM, "starved_pair"),
     (VLLM, "healthy_pair"),
     (VLLM, "slow_loads"),
+    (VLLM, "checksum"),
     (ASCEND, "dcp_planning"),
     (OMNI, "omni_transfer"),
     (OMNI, "omni_stages"),

@@ -31,7 +31,7 @@ def measure(caches, stack, tokens, device):
                 cache.index_select(0, some)
         torch.get_device_module(device).synchronize()
 
-    contenders = [gather, lambda: sums.start([stack], [sums.Run(ids, 0, size, tokens)])()]
+    contenders = [gather, lambda: sums.start([stack], [sums.BlockRun(ids, 0, size, tokens)])()]
     best = [float("inf")] * 2
     for _ in range(ROUNDS):
         for index, run in enumerate(contenders):

@@ -2,7 +2,7 @@
 
 from kv_patches.engine import addresses, children
 from kv_patches.engine.targets import SCHEDULER, SCHEDULERS_CONNECTOR
-from kv_patches.runtime import Inner, Row, Sign, Target, defines, members, state_of
+from kv_patches.runtime import Inner, Row, Sign, Target, members, state_of
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler.adapter import step_rows
 from kv_patches.transfer.checksum import checks, rank, releases
@@ -19,11 +19,7 @@ def worker_rows(connector: Target) -> tuple[Row, ...]:
     return (
         connector.wrap("__init__(vllm_config, role, kv_cache_config)", rank.on_built, PATCH),
         on_ranks("register_kv_caches(kv_caches)", Summer.note_caches),
-        on_ranks(
-            "unregister_kv_caches()",
-            Summer.forget_caches,
-            defines(f"{addresses.CONNECTOR}.unregister_kv_caches"),
-        ),
+        on_ranks("unregister_kv_caches()", Summer.forget_caches, releases.REPLACES_CACHES),
         on_ranks("bind_connector_metadata(connector_metadata)", Summer.take_orders),
         on_ranks("get_finished(finished_req_ids)", Summer.after_finished),
         on_ranks("get_transfer_results(finished_req_ids)", Summer.after_finished, releases.BY_REQUEST),

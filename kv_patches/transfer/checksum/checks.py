@@ -21,7 +21,7 @@ from kv_patches.scheduler.places import Places
 from kv_patches.transfer import load_failures
 from kv_patches.transfer.checksum import messages, outcomes, releases
 from kv_patches.transfer.checksum.orders import OpenOrder
-from kv_patches.transfer.checksum.outcomes import SETTING, Mode, Reason, Result, Verdict
+from kv_patches.transfer.checksum.outcomes import SETTING, Finding, LoadVerdict, Mode, Reason
 from kv_patches.transfer.checksum.rank import Answers
 
 Finish = tuple[bool, dict[str, Any] | None]
@@ -60,7 +60,7 @@ class Checks:
         self._loads: dict[str, OpenOrder] = {}
         self._offers: dict[str, str] = {}
         """Those for the workers to pass on."""
-        self._verdicts: dict[str, Verdict] = {}
+        self._verdicts: dict[str, LoadVerdict] = {}
 
     def on_alloc(self, inner: Inner[None], request: Any, blocks: object, num_external_tokens: int) -> None:
         params = request.kv_transfer_params
@@ -132,19 +132,19 @@ class Checks:
             else:
                 report.invalid_block_ids |= order.blocks
 
-    def _judge(self, order: OpenOrder) -> Verdict:
+    def _judge(self, order: OpenOrder) -> LoadVerdict:
         from kv_patches.transfer.checksum import verdicts
 
         answers = list(order.answers.values())
         if len(answers) < self._ranks:
-            return Verdict(Result.UNCHECKED, Reason.MISSING_RANK)
+            return LoadVerdict(Finding.UNCHECKED, Reason.MISSING_RANK)
         carried = next((each.offer for each in answers if each.offer), None)
         text = carried or (order.request.kv_transfer_params or {}).get(added_fields.CHECKSUM)
         if not (offer := messages.read_offer(text)):
-            return Verdict(Result.UNCHECKED, Reason.MALFORMED if text else Reason.NO_CHECKSUM)
+            return LoadVerdict(Finding.UNCHECKED, Reason.MALFORMED if text else Reason.NO_CHECKSUM)
         verdict = verdicts.judge(offer, answers, order.extents, order.tokens, self._dcp)
-        if verdict.result is Result.SOUND and not order.has_every_group:
-            return Verdict(Result.UNCHECKED, Reason.UNKNOWN_PAGES)
+        if verdict.result is Finding.SOUND and not order.has_every_group:
+            return LoadVerdict(Finding.UNCHECKED, Reason.UNKNOWN_PAGES)
         return verdict
 
     def on_finish(self, inner: Inner[Finish], request: Any) -> Finish:

@@ -11,7 +11,7 @@ import torch
 from kv_patches.runtime import logger
 from kv_patches.transfer.checksum import pages, releases
 from kv_patches.transfer.checksum.messages import Holding
-from kv_patches.transfer.checksum.sums import HEADS_PER_LAYER, Part, Stack
+from kv_patches.transfer.checksum.sums import HEADS_PER_LAYER, CachePart, Stack
 
 
 class RankLayers:
@@ -24,7 +24,7 @@ class RankLayers:
     def of_group(self, index: int, span: int) -> tuple[int, dict[Holding, list[Stack]]]:
         """The group's kind, and its stacks. Layers' kinds add up, so that PP stages' do too."""
         group = self._cache_config.kv_cache_groups[index]
-        total, alike, heads_so_far = 0, dict[tuple[Holding, object], list[Part]](), dict[int, int]()
+        total, alike, heads_so_far = 0, dict[tuple[Holding, object], list[CachePart]](), dict[int, int]()
         for name in sorted(filter(self._is_targets, group.layer_names)):
             parts, shards, kind = self._parts(name, releases.spec_of(group, name), span)
             shard = self.place.tp_rank * shards // self.place.tp
@@ -54,7 +54,7 @@ class RankLayers:
         is_beside = re.split(r"\d", name)[0] == re.split(r"\d", first)[0]
         return is_beside and _number(name) < self._config.model_config.get_total_num_hidden_layers()
 
-    def _parts(self, name: str, spec: Any, span: int) -> tuple[list[Part], int, tuple[object, ...]]:
+    def _parts(self, name: str, spec: Any, span: int) -> tuple[list[CachePart], int, tuple[object, ...]]:
         """The layer's parts, the shards that TP splits their heads into, and what its pages hold."""
         module, blocks = self._modules.get(name), self._cache_config.num_blocks
         cache = self._caches[name] if name in self._caches else releases.bound_cache(module)
@@ -65,7 +65,7 @@ class RankLayers:
         parts = pages.attention_parts(cache, blocks, span, self.place.share(span // spec.block_size))
         shards = releases.head_shards(self._config, spec)
         content = (releases.cache_dtype(self._config, spec), *{part.pages.dtype for part in parts[:1]})
-        backend = type(getattr(module, "impl", None))
+        backend = releases.backend_of(module)
         key = (backend, *(part.form for part in parts))
         if key not in self._orders:
             self._orders[key] = self._ask(name, parts, functools.partial(releases.write, module, cache))
@@ -78,7 +78,7 @@ class RankLayers:
             content,
         )
 
-    def _ask(self, name: str, parts: list[Part], write: Any) -> list[torch.Tensor | None] | None:
+    def _ask(self, name: str, parts: list[CachePart], write: Any) -> list[torch.Tensor | None] | None:
         dtype = self._config.model_config.dtype
         try:
             return pages.true_orders(parts, lambda rows: write(rows.to(dtype)))

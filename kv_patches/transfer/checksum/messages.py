@@ -21,7 +21,7 @@ Ranks with the same holding are replicas.
 """
 
 
-class Extent(NamedTuple):
+class SummedBlocks(NamedTuple):
     """The blocks of one cache group that were summed."""
 
     group: int

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kv_patches.transfer.checksum import releases
-from kv_patches.transfer.checksum.messages import Extent, Order, RankSums
+from kv_patches.transfer.checksum.messages import Order, RankSums, SummedBlocks
 from kv_patches.transfer.load_failures import NULL_BLOCK
 
 
@@ -12,7 +12,7 @@ class OpenOrder:
 
     def __init__(self, number: int, scheduler: Any, request: Any, start: int, tokens: int) -> None:
         self.number, self.request, self.tokens = number, request, tokens
-        self.extents: list[Extent] = []
+        self.extents: list[SummedBlocks] = []
         self.has_every_group = True
         self.blocks: set[int] = set()
         """All that have those tokens, whether they are summed or not."""
@@ -31,14 +31,16 @@ class OpenOrder:
         span, is_state = manager.block_size, releases.is_mamba(manager)
         self.blocks.update(table[start // span :])
         # Connectors move a window's blocks and the last state, whatever else the request still holds.
-        kept = 2 if is_state else releases.window_of(manager) or self.tokens + 1
-        first, end = max(start, self.tokens - kept + 1) // span, -(-self.tokens // span)
+        needed = self.tokens - 1 if is_state else manager.get_num_skipped_tokens(self.tokens)
+        first, end = max(start, needed) // span, -(-self.tokens // span)
         ids = table[first:end]
         if NULL_BLOCK in ids:
             ids = ids[len(ids) - ids[::-1].index(NULL_BLOCK) :]
         if ids and end <= len(table) and (is_state or releases.has_a_block_for_each_run_of_tokens(manager)):
             self.extents.append(
-                Extent(group, self.tokens, 0, 0) if is_state else Extent(group, span, end - len(ids), start)
+                SummedBlocks(group, self.tokens, 0, 0)
+                if is_state
+                else SummedBlocks(group, span, end - len(ids), start)
             )
             self._ids.append(ids)
         else:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kv_patches.transfer.checksum.sums import Part, as_integers
+from kv_patches.transfer.checksum.sums import CachePart, as_integers
 
 
 class Share(NamedTuple):
@@ -30,7 +30,7 @@ class UnknownPages(Exception):
     """A cache whose pages do not have a row for each token."""
 
 
-def attention_parts(cache: Any, blocks: int, span: int, share: Share) -> list[Part]:
+def attention_parts(cache: Any, blocks: int, span: int, share: Share) -> list[CachePart]:
     """A layer's tensors, numbered as the first heads of layer 0. `span` is the tokens of a whole block."""
     views = [_by_head(tensor, blocks, span, share, is_fused) for tensor, is_fused in _tensors(cache, blocks)]
     widths = [view.shape[-1] * view.element_size() for view in views]
@@ -38,16 +38,16 @@ def attention_parts(cache: Any, blocks: int, span: int, share: Share) -> list[Pa
         raise UnknownPages(f"its tensors have the shapes {[tuple(view.shape) for view in views]}")
     slots = range(views[0].shape[1] * views[0].shape[3])
     tokens = tuple(slots if len(slots) == span else map(share.token, slots))
-    return [Part(view, 0, sum(widths[:at]), sum(widths), tokens) for at, view in enumerate(views)]
+    return [CachePart(view, 0, sum(widths[:at]), sum(widths), tokens) for at, view in enumerate(views)]
 
 
-def state_parts(states: Sequence[torch.Tensor], blocks: int) -> list[Part]:
+def state_parts(states: Sequence[torch.Tensor], blocks: int) -> list[CachePart]:
     """A Mamba layer's states. Each is one head's row of one token."""
     parts = []
     for index, state in enumerate(states):
         in_memory = sorted(range(1, state.dim()), key=lambda axis: -state.stride(axis))
         row = state[:blocks].permute(0, *in_memory).view(blocks, 1, 1, 1, -1)
-        parts.append(Part(row, index, 0, row[0].nbytes, (0,)))
+        parts.append(CachePart(row, index, 0, row[0].nbytes, (0,)))
     return parts
 
 
@@ -61,7 +61,7 @@ def _tensors(cache: Any, blocks: int) -> list[tuple[torch.Tensor, bool]]:
 
 
 def _by_head(tensor: torch.Tensor, blocks: int, span: int, share: Share, is_fused: bool) -> torch.Tensor:
-    """As `Part.pages` has it. Where the sizes leave a choice, a layer's only tensor has its heads first."""
+    """As `CachePart.pages` has it. If the sizes leave a choice, a fused tensor has its heads first."""
     kernel_blocks = len(tensor) // blocks
     pages = tensor.unsqueeze(1) if tensor.dim() == 3 else tensor
     if pages.dim() == 4 and kernel_blocks:
@@ -77,9 +77,9 @@ def _by_head(tensor: torch.Tensor, blocks: int, span: int, share: Share, is_fuse
 
 
 def true_orders(
-    parts: Sequence[Part], write: Callable[[torch.Tensor], object]
+    parts: Sequence[CachePart], write: Callable[[torch.Tensor], object]
 ) -> list[torch.Tensor | None] | None:
-    """Each part's `Part.order`. None if the backend stores anything but the elements that it is given.
+    """Each part's `CachePart.order`. None if the backend stores anything but the elements that it is given.
 
     `write` stores a tensor of tokens, heads and rows in the first slots of the null block. Each round marks
     the elements whose number has one bit set. A mark need only be other than zero, so it survives FP8.

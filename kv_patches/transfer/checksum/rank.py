@@ -110,11 +110,13 @@ class Summer:
             order[:2]: RankSums(place.rank, place.stage, {}, {}, offer)
             for order, offer in zip(orders, offers, strict=True)
         }
-        by_group: dict[int, list[tuple[RankSums, sums.Run]]] = {}
+        by_group: dict[int, list[tuple[RankSums, sums.BlockRun]]] = {}
         for answer, (*_, tokens, groups) in zip(answers.values(), orders, strict=True):
             for group, span, first, ids in groups:
                 answer.kinds[group] = self._group(group, span)[0]
-                by_group.setdefault(group, []).append((answer, sums.Run(ids, first * span, span, tokens)))
+                by_group.setdefault(group, []).append(
+                    (answer, sums.BlockRun(ids, first * span, span, tokens))
+                )
         pending = [
             (group, holding, runs, sums.start(stacks, [run for _, run in runs]))
             for group, runs in by_group.items()

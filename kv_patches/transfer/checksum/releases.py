@@ -9,12 +9,11 @@ from kv_patches.runtime import VLLM, defines, members, release
 _CACHES = "vllm.v1.kv_cache_interface"
 _STATE = "vllm.distributed.parallel_state"
 BY_REQUEST = defines(f"{addresses.REPORT}.failed_recving")
+REPLACES_CACHES = defines(f"{addresses.CONNECTOR}.unregister_kv_caches")
 PROBED = {
     "vllm.config.kv_transfer:KVTransferConfig.enable_kv_checksum": release(VLLM, ">=0.36"),
     f"{_CACHES}:KVCacheGroup.enable_kv_transfer": release(VLLM, ">=0.36"),
     f"{_CACHES}:AttentionSpec.max_tp_shards": release(VLLM, ">=0.36"),
-    f"{addresses.GROUP_MANAGER}.params": release(VLLM, ">=0.36"),
-    "vllm.v1.core.single_type_kv_cache_manager:SlidingWindowManager.sliding_window": release(VLLM, "<0.27"),
 }
 """The names that only some releases have, each with releases that must."""
 SEAMS = (
@@ -28,6 +27,7 @@ SEAMS = (
     f"{_CACHES}:MambaSpec",
     "vllm.model_executor.layers.attention.attention:Attention.impl",
     f"{addresses.COORDINATOR}.single_type_managers",
+    f"{addresses.GROUP_MANAGER}.get_num_skipped_tokens(num_computed_tokens)",
 )
 
 
@@ -84,9 +84,9 @@ def is_transferred(group: Any) -> bool:
     return bool(getattr(group, "enable_kv_transfer", True))
 
 
-def window_of(manager: Any) -> int | None:
-    window: int | None = getattr(getattr(manager, "params", manager), "sliding_window", None)
-    return window if children.is_kind(manager, "SlidingWindow") else None
+def backend_of(module: object) -> type:
+    """A cache that is not an attention layer's, such as an indexer's, has none."""
+    return type(getattr(module, "impl", None))
 
 
 def bound_cache(module: Any) -> Any:

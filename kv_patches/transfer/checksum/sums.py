@@ -23,7 +23,7 @@ _SLICE_BYTES = {"cpu": 1 << 22, "accelerator": 1 << 25}
 """The engine has not set this memory aside. On a CPU, a slice that fits the cache is also the fastest."""
 
 
-class Part(NamedTuple):
+class CachePart(NamedTuple):
     """One tensor of a layer's cache: its keys, its values, or both."""
 
     pages: torch.Tensor
@@ -71,7 +71,7 @@ class Stack:
     up, once along each of those axes, and the weights are applied to the two small results.
     """
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[CachePart]) -> None:
         self._part = part = parts[0]
         self.device, (_, kernel_blocks, heads, _, row) = part.pages.device, part.pages.shape
         # A gather is fastest with wide elements, and with the axes in the order that they have in memory.
@@ -104,7 +104,7 @@ class Stack:
         return torch.cat([self._sum(some, max(0, whole - at * at_once), buffer) for at, some in slices])
 
     def _sum(self, blocks: torch.Tensor, whole: int, buffer: torch.Tensor) -> torch.Tensor:
-        ids, starts, ends = blocks[0], *blocks[1:].view(2, -1, 1, 1, 1, 1)
+        ids, (starts, ends) = blocks[0], blocks[1:].view(2, -1, 1, 1, 1, 1)
         page, slots = self._sources[0][0], starts + self._tokens
         gathered = buffer[:, : len(ids) * page.numel()].view(len(buffer), len(ids), *page.shape)
         places, in_prompt = gathered.unbind(), slots[whole:] < ends[whole:]
@@ -136,13 +136,13 @@ def wraps_around(device: torch.device) -> bool:
     """Whether the device multiplies and adds 64-bit integers modulo 2^64. An NPU may not."""
     pieces = [[-(3**39) + 7**index for index in range(row, row + 4)] for row in (0, 9)]
     pages = to_device(pieces, device).view(1, 1, 1, 2, 4)
-    stack = Stack([Part(pages, 9 * HEADS_PER_LAYER, 0, 32, (0, 1))])
+    stack = Stack([CachePart(pages, 9 * HEADS_PER_LAYER, 0, 32, (0, 1))])
     found = stack.sum(to_device([[0], [70_000], [1 << 20]], device), 0).item()
     weighted = (each * (2 * at + 1) for at, each in enumerate(pieces[0] + pieces[1], 70_000 * 4))
     return (sum(weighted) * (18 * HEADS_PER_LAYER + 1) - int(found)) % 2**64 == 0
 
 
-class Run(NamedTuple):
+class BlockRun(NamedTuple):
     """Consecutive blocks of one request."""
 
     ids: Sequence[int]
@@ -152,7 +152,7 @@ class Run(NamedTuple):
     prompt_tokens: int
 
 
-def start(stacks: Sequence[Stack], runs: Sequence[Run]) -> Callable[[], list[bytes]]:
+def start(stacks: Sequence[Stack], runs: Sequence[BlockRun]) -> Callable[[], list[bytes]]:
     """Gives the device the work. What it returns waits for the result: for each run, 8 bytes a block."""
     columns = np.concatenate(
         [

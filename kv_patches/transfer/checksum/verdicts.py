@@ -12,8 +12,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kv_patches.transfer.checksum.messages import MOST_CHOICES, Extent, GroupOffer, Holding, Offer, RankSums
-from kv_patches.transfer.checksum.outcomes import Reason, Result, Verdict
+from kv_patches.transfer.checksum.messages import (
+    MOST_CHOICES,
+    GroupOffer,
+    Holding,
+    Offer,
+    RankSums,
+    SummedBlocks,
+)
+from kv_patches.transfer.checksum.outcomes import Finding, LoadVerdict, Reason
 
 
 def _kind(answers: Sequence[RankSums], group: int) -> int | Reason:
@@ -41,7 +48,7 @@ def _total(sums: Sequence[bytes]) -> np.ndarray:
 
 
 def offer(
-    answers: Sequence[RankSums], extents: Sequence[Extent], tokens: int, dcp: int, has_gone_on: bool
+    answers: Sequence[RankSums], extents: Sequence[SummedBlocks], tokens: int, dcp: int, has_gone_on: bool
 ) -> Offer:
     """A request that `has_gone_on` has since written to its last block, and to its Mamba states."""
     groups = []
@@ -56,32 +63,36 @@ def offer(
 
 
 def judge(
-    offered: Offer, answers: Sequence[RankSums], extents: Sequence[Extent], tokens: int, dcp: int
-) -> Verdict:
+    offered: Offer, answers: Sequence[RankSums], extents: Sequence[SummedBlocks], tokens: int, dcp: int
+) -> LoadVerdict:
     by_kind = {each.kind: each for each in offered.groups}
     verdicts = []
     for extent in extents:
         kind = _kind(answers, extent.group)
         if isinstance(kind, Reason):
-            verdicts.append(Verdict(Result.UNCHECKED, kind))
+            verdicts.append(LoadVerdict(Finding.UNCHECKED, kind))
         elif kind and kind not in by_kind:
-            verdicts.append(Verdict(Result.UNCHECKED, Reason.UNLIKE_PAGES))
+            verdicts.append(LoadVerdict(Finding.UNCHECKED, Reason.UNLIKE_PAGES))
         elif kind and len(by_kind[kind].sums) > 1 and dcp != offered.dcp:
             # The DCP ranks here may each have read another of the replicas that differ.
-            verdicts.append(Verdict(Result.UNCHECKED, Reason.UNEQUAL_REPLICAS))
+            verdicts.append(LoadVerdict(Finding.UNCHECKED, Reason.UNEQUAL_REPLICAS))
         elif kind:
             verdicts += _compare(
                 by_kind[kind], offered.tokens, _replicas(answers, extent.group), extent, tokens
             )
-    for result in (Result.CORRUPT, Result.UNCHECKED):
+    for result in (Finding.CORRUPT, Finding.UNCHECKED):
         if worst := [each for each in verdicts if each.result is result]:
             return worst[0]
-    return min(verdicts, default=Verdict(Result.UNCHECKED, Reason.NO_COMMON_BLOCK))
+    return min(verdicts, default=LoadVerdict(Finding.UNCHECKED, Reason.NO_COMMON_BLOCK))
 
 
 def _compare(
-    offered: GroupOffer, their_tokens: int, replicas: list[list[tuple[int, bytes]]], own: Extent, tokens: int
-) -> Iterator[Verdict]:
+    offered: GroupOffer,
+    their_tokens: int,
+    replicas: list[list[tuple[int, bytes]]],
+    own: SummedBlocks,
+    tokens: int,
+) -> Iterator[LoadVerdict]:
     their_end = min(their_tokens, (offered.first + len(offered.sums[0]) // 8) * offered.span)
     step, end = math.lcm(own.span, offered.span), min(tokens, their_end)
     start = max(own.start, own.first * own.span, offered.first * offered.span)
@@ -89,7 +100,7 @@ def _compare(
     if edges and edges[-1] < end == tokens == their_tokens:
         edges.append(end)
     if len(edges) < 2:
-        yield Verdict(Result.UNCHECKED, Reason.NO_COMMON_BLOCK)
+        yield LoadVerdict(Finding.UNCHECKED, Reason.NO_COMMON_BLOCK)
         return
     at = np.array(edges)
     accepted = np.array([_between(at, _total([each]), offered.span, offered.first) for each in offered.sums])
@@ -98,8 +109,10 @@ def _compare(
         differs = (accepted != _between(at, _total(sums), own.span, own.first)).all(0)
         runs = at[np.flatnonzero(np.diff(differs, prepend=False, append=False))].reshape(-1, 2).tolist()
         if runs:
-            yield Verdict(Result.CORRUPT, None, edges[-1] - edges[0], own.group, sorted(set(ranks)), runs)
-    yield Verdict(Result.SOUND, compared=edges[-1] - edges[0])
+            yield LoadVerdict(
+                Finding.CORRUPT, None, edges[-1] - edges[0], own.group, sorted(set(ranks)), runs
+            )
+    yield LoadVerdict(Finding.SOUND, compared=edges[-1] - edges[0])
 
 
 def _between(edges: np.ndarray, sums: np.ndarray, span: int, first: int) -> np.ndarray:

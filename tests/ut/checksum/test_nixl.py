@@ -9,6 +9,7 @@ import pytest
 pytest.importorskip("vllm.utils.hashing")
 
 import torch
+from vllm import __version_tuple__
 from vllm.model_executor.layers.mamba import mamba_utils
 
 from kv_patches.engine.added_fields import CHECK, CHECKSUM, VERDICT
@@ -74,6 +75,8 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_sound_load_is_served_and_one_changed_value_fails_the_load(fleet, verdicts, layout):
+    if layout in ("TP 4 to 2", "TP 2 to replicated heads") and __version_tuple__[:2] < (0, 21):
+        pytest.skip("this release's connector refuses these sizes of TP")
     prefill, decode = start(fleet, "require", *LAYOUTS[layout])
     for length in (3, 16, 19):
         assert fleet.through(prefill, decode, job(f"of {length}", length, 4)).is_right

@@ -10,7 +10,7 @@ import torch
 
 from kv_patches.transfer.checksum import pages, sums
 from kv_patches.transfer.checksum.pages import Share
-from kv_patches.transfer.checksum.sums import HEADS_PER_LAYER, Run, Stack
+from kv_patches.transfer.checksum.sums import HEADS_PER_LAYER, BlockRun, Stack
 
 WHOLE = Share(0, 1, 1)
 BLOCKS = 12
@@ -48,7 +48,7 @@ def summed(caches, ids, span, tokens, share=WHOLE, first_head=0):
             alike.setdefault(part.form, []).append(
                 part._replace(first_head=layer * HEADS_PER_LAYER + first_head)
             )
-    [values] = sums.start(list(map(Stack, alike.values())), [Run(ids, 0, span, tokens)])()
+    [values] = sums.start(list(map(Stack, alike.values())), [BlockRun(ids, 0, span, tokens)])()
     return np.frombuffer(values, "<u8")
 
 
@@ -102,7 +102,12 @@ def test_the_sums_of_all_ranks_add_up_to_that_of_one(device, tp, dcp, interleave
 def test_several_requests_are_summed_together_as_each_is_alone(device):
     cache = noise((BLOCKS, 2, 8, 16), torch.bfloat16, 0).to(device)
     stack = Stack(pages.attention_parts(cache, BLOCKS, 8, WHOLE))
-    runs = [Run([4, 2], 0, 8, 11), Run([7], 16, 8, 24), Run([1, 9, 3], 8, 8, 30), Run([5], 0, 8, 1)]
+    runs = [
+        BlockRun([4, 2], 0, 8, 11),
+        BlockRun([7], 16, 8, 24),
+        BlockRun([1, 9, 3], 8, 8, 30),
+        BlockRun([5], 0, 8, 1),
+    ]
     assert sums.start([stack], runs)() == [sums.start([stack], [run])()[0] for run in runs]
 
 
@@ -136,7 +141,7 @@ def test_a_page_whose_shape_is_false_is_summed_by_where_the_backend_writes(devic
     before = cache.view(torch.uint8).clone()
     [part] = pages.attention_parts(cache, BLOCKS, 8, WHOLE)
     [order] = pages.true_orders([part], transposing(cache))
-    [found] = sums.start([Stack([part._replace(order=order)])], [Run([5], 0, 8, 6)])()
+    [found] = sums.start([Stack([part._replace(order=order)])], [BlockRun([5], 0, 8, 6)])()
     assert (
         np.frombuffer(found, "<u8").tolist()
         == by_definition(rows[:6], 0, 8)
@@ -170,7 +175,7 @@ def test_states_and_rows_of_any_size_are_summed_whatever_their_padding(device):
             raw[3, flipped] += 1
         states = raw[:, :9].view(BLOCKS, 3, 3).transpose(1, 2), raw[:, 9:30]
         return sums.start(
-            [Stack([each]) for each in pages.state_parts(states, BLOCKS)], [Run([3], 0, 5, 5)]
+            [Stack([each]) for each in pages.state_parts(states, BLOCKS)], [BlockRun([3], 0, 5, 5)]
         )()[0]
 
     assert of(2) == of(3) == of(3, flipped=31)
