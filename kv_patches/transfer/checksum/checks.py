@@ -21,7 +21,7 @@ from kv_patches.scheduler.places import Places
 from kv_patches.transfer import load_failures
 from kv_patches.transfer.checksum import messages, outcomes, releases
 from kv_patches.transfer.checksum.orders import OpenOrder
-from kv_patches.transfer.checksum.outcomes import SETTING, Finding, LoadVerdict, Mode, Reason
+from kv_patches.transfer.checksum.outcomes import SETTING, LoadState, LoadVerdict, Mode, Reason
 from kv_patches.transfer.checksum.rank import Answers
 
 Finish = tuple[bool, dict[str, Any] | None]
@@ -137,14 +137,14 @@ class Checks:
 
         answers = list(order.answers.values())
         if len(answers) < self._ranks:
-            return LoadVerdict(Finding.UNCHECKED, Reason.MISSING_RANK)
+            return LoadVerdict(LoadState.UNCHECKED, Reason.MISSING_RANK)
         carried = next((each.offer for each in answers if each.offer), None)
         text = carried or (order.request.kv_transfer_params or {}).get(added_fields.CHECKSUM)
         if not (offer := messages.read_offer(text)):
-            return LoadVerdict(Finding.UNCHECKED, Reason.MALFORMED if text else Reason.NO_CHECKSUM)
+            return LoadVerdict(LoadState.UNCHECKED, Reason.MALFORMED if text else Reason.NO_CHECKSUM)
         verdict = verdicts.judge(offer, answers, order.extents, order.tokens, self._dcp)
-        if verdict.result is Finding.SOUND and not order.has_every_group:
-            return LoadVerdict(Finding.UNCHECKED, Reason.UNKNOWN_PAGES)
+        if verdict.result is LoadState.SOUND and not order.has_every_group:
+            return LoadVerdict(LoadState.UNCHECKED, Reason.UNKNOWN_PAGES)
         return verdict
 
     def on_finish(self, inner: Inner[Finish], request: Any) -> Finish:

@@ -30,8 +30,7 @@ class OpenOrder:
     def _add(self, group: int, manager: Any, table: list[int], start: int) -> None:
         span, is_state = manager.block_size, releases.is_mamba(manager)
         self.blocks.update(table[start // span :])
-        # Connectors move a window's blocks and the last state, whatever else the request still holds.
-        needed = self.tokens - 1 if is_state else manager.get_num_skipped_tokens(self.tokens)
+        needed = self.tokens - 1 if is_state else releases.first_needed_token(manager, self.tokens)
         first, end = max(start, needed) // span, -(-self.tokens // span)
         ids = table[first:end]
         if NULL_BLOCK in ids:

@@ -41,14 +41,14 @@ class Reason(str, Enum):
     NO_COMMON_BLOCK = "no_common_block"
 
 
-class Finding(str, Enum):
+class LoadState(str, Enum):
     SOUND = "sound"
     CORRUPT = "corrupt"
     UNCHECKED = "unchecked"
 
 
 class LoadVerdict(NamedTuple):
-    result: Finding
+    result: LoadState
     reason: Reason | None = None
     """Why a part of the load, or all of it, was not compared."""
     compared: int = 0
@@ -91,7 +91,7 @@ def passes(verdict: LoadVerdict, mode: Mode, request: Any) -> bool:
             )
         return mode < Mode.REQUIRE
     CHECKED.record("request %r from %r", name, peer)
-    if verdict.result is Finding.CORRUPT:
+    if verdict.result is LoadState.CORRUPT:
         CORRUPT.record("request %r from %r", name, peer)
         logger.error(
             "kv-patches: KV checksum mismatch: request %r from %r, cache group %d, ranks %s, tokens %s",
@@ -101,4 +101,4 @@ def passes(verdict: LoadVerdict, mode: Mode, request: Any) -> bool:
             ", ".join(map(str, verdict.ranks)),
             ", ".join(f"{start}-{end - 1}" for start, end in verdict.tokens[:16]),
         )
-    return verdict.result is Finding.SOUND or mode < Mode.ENFORCE
+    return verdict.result is LoadState.SOUND or mode < Mode.ENFORCE

@@ -11,6 +11,7 @@ _STATE = "vllm.distributed.parallel_state"
 BY_REQUEST = defines(f"{addresses.REPORT}.failed_recving")
 REPLACES_CACHES = defines(f"{addresses.CONNECTOR}.unregister_kv_caches")
 PROBED = {
+    f"{addresses.GROUP_MANAGER}.manager_config": release(VLLM, ">=0.35"),
     "vllm.config.kv_transfer:KVTransferConfig.enable_kv_checksum": release(VLLM, ">=0.36"),
     f"{_CACHES}:KVCacheGroup.enable_kv_transfer": release(VLLM, ">=0.36"),
     f"{_CACHES}:AttentionSpec.max_tp_shards": release(VLLM, ">=0.36"),
@@ -82,6 +83,14 @@ def has_a_block_for_each_run_of_tokens(manager: object) -> bool:
 
 def is_transferred(group: Any) -> bool:
     return bool(getattr(group, "enable_kv_transfer", True))
+
+
+def first_needed_token(manager: Any, tokens: int) -> int:
+    """Connectors move a window's blocks and the last state, even if the manager keeps more."""
+    if not children.is_kind(manager, "SlidingWindow"):
+        return int(manager.get_num_skipped_tokens(tokens))
+    holder = manager.manager_config.params if hasattr(manager, "manager_config") else manager
+    return int(tokens - holder.sliding_window + 1)
 
 
 def backend_of(module: object) -> type:

@@ -20,7 +20,7 @@ from kv_patches.transfer.checksum.messages import (
     RankSums,
     SummedBlocks,
 )
-from kv_patches.transfer.checksum.outcomes import Finding, LoadVerdict, Reason
+from kv_patches.transfer.checksum.outcomes import LoadState, LoadVerdict, Reason
 
 
 def _kind(answers: Sequence[RankSums], group: int) -> int | Reason:
@@ -70,20 +70,20 @@ def judge(
     for extent in extents:
         kind = _kind(answers, extent.group)
         if isinstance(kind, Reason):
-            verdicts.append(LoadVerdict(Finding.UNCHECKED, kind))
+            verdicts.append(LoadVerdict(LoadState.UNCHECKED, kind))
         elif kind and kind not in by_kind:
-            verdicts.append(LoadVerdict(Finding.UNCHECKED, Reason.UNLIKE_PAGES))
+            verdicts.append(LoadVerdict(LoadState.UNCHECKED, Reason.UNLIKE_PAGES))
         elif kind and len(by_kind[kind].sums) > 1 and dcp != offered.dcp:
             # The DCP ranks here may each have read another of the replicas that differ.
-            verdicts.append(LoadVerdict(Finding.UNCHECKED, Reason.UNEQUAL_REPLICAS))
+            verdicts.append(LoadVerdict(LoadState.UNCHECKED, Reason.UNEQUAL_REPLICAS))
         elif kind:
             verdicts += _compare(
                 by_kind[kind], offered.tokens, _replicas(answers, extent.group), extent, tokens
             )
-    for result in (Finding.CORRUPT, Finding.UNCHECKED):
+    for result in (LoadState.CORRUPT, LoadState.UNCHECKED):
         if worst := [each for each in verdicts if each.result is result]:
             return worst[0]
-    return min(verdicts, default=LoadVerdict(Finding.UNCHECKED, Reason.NO_COMMON_BLOCK))
+    return min(verdicts, default=LoadVerdict(LoadState.UNCHECKED, Reason.NO_COMMON_BLOCK))
 
 
 def _compare(
@@ -100,7 +100,7 @@ def _compare(
     if edges and edges[-1] < end == tokens == their_tokens:
         edges.append(end)
     if len(edges) < 2:
-        yield LoadVerdict(Finding.UNCHECKED, Reason.NO_COMMON_BLOCK)
+        yield LoadVerdict(LoadState.UNCHECKED, Reason.NO_COMMON_BLOCK)
         return
     at = np.array(edges)
     accepted = np.array([_between(at, _total([each]), offered.span, offered.first) for each in offered.sums])
@@ -110,9 +110,9 @@ def _compare(
         runs = at[np.flatnonzero(np.diff(differs, prepend=False, append=False))].reshape(-1, 2).tolist()
         if runs:
             yield LoadVerdict(
-                Finding.CORRUPT, None, edges[-1] - edges[0], own.group, sorted(set(ranks)), runs
+                LoadState.CORRUPT, None, edges[-1] - edges[0], own.group, sorted(set(ranks)), runs
             )
-    yield LoadVerdict(Finding.SOUND, compared=edges[-1] - edges[0])
+    yield LoadVerdict(LoadState.SOUND, compared=edges[-1] - edges[0])
 
 
 def _between(edges: np.ndarray, sums: np.ndarray, span: int, first: int) -> np.ndarray:
