@@ -23,7 +23,7 @@ every release and connector, and one server runs only a part: `kv_patches_active
 With `KV_PATCHES` off, the package reads that variable and does nothing else. With it on, the package starts
 no process, changes no file of the engine, and connects only to peers that the server's config or its requests
 lead to. It sets the variables `KV_PATCHES_BOARD`, `KV_PATCHES_CHECKED` and `VLLM_RAY_EXTRA_ENV_VARS_TO_COPY`
-for the server's later processes.
+for the server's later processes, and on vllm-ascend `MC_TRANSFER_TIMEOUT` while it builds a transfer engine.
 
 ## What a client or a peer can make it do
 

@@ -21,7 +21,7 @@ def loader_of(connector: object, request_id: str) -> object:
 
 
 def is_instance(connector: object, address: str) -> bool:
-    """`address` is "module:Name", so that a server with another connector does not import this one."""
+    """Like `isinstance`, for a class that is given as "module:Name" and so need not be imported."""
     return any(f"{cls.__module__}:{cls.__name__}" == address for cls in type(connector).__mro__)
 
 

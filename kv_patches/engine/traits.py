@@ -65,7 +65,7 @@ def sends_in_forward_pass(connector: object) -> bool:
 
 
 def remembers_blocks(connector: object | None) -> bool:
-    """Whether it would go on saving a session from blocks that the session has given up."""
+    """Whether the connector would go on saving a session from blocks that the session has given up."""
     return any(
         is_kind(leaf, "LMCacheMP", "Offloading")
         and not any(is_instance(leaf, address) for address in FORGETTING_CONNECTORS)
@@ -74,16 +74,16 @@ def remembers_blocks(connector: object | None) -> bool:
 
 
 def reports_every_load(loader: object) -> bool:
-    """Whether it reports even an aborted load, and asks for no save that it does not make."""
+    """Whether the connector reports even an aborted load, and asks for no save that it does not make."""
     kinds = ("Nixl", "Mooncake", "Offloading", "SimpleCPUOffload", "AscendStore", "HF3FS")
     return is_kind(loader, *kinds) or proved.is_among(loader, proved.DECLINED)
 
 
 def may_give_up_loads(loader: object) -> bool:
-    """Whether it drops its loads when its server is silent, and asks to save even what it has only loaded."""
+    """Whether the connector drops loads when its server is silent, and asks to save what it has loaded."""
     return is_kind(loader, "LMCacheMP")
 
 
 def loads_only_the_prompts_slots(loader: object) -> bool:
-    """Whether it can leave the rest of a prompt's last block as it was. The others copy whole blocks."""
+    """Whether the connector can leave the rest of a prompt's last block unwritten. Most copy it whole."""
     return is_kind(loader, "MooncakeLayerwiseConnector")

@@ -24,7 +24,7 @@ _EMPTY = "vllm.v1.outputs:EMPTY_MODEL_RUNNER_OUTPUT"
 
 
 def preemption_order_rows(*patches: Patch | str) -> tuple[Row, ...]:
-    """For the patches that count on `handle_preemptions` being called before a step writes to any block."""
+    """The rows that have the V2 runner call `handle_preemptions` before a step writes to any block."""
     seam, rule = "update_requests(scheduler_output)", preemption_order.update_requests
     return (V2_RUNNER.wrap(seam, rule, *patches, uses=preemption_order.SEAMS, when=releases.TAKES_METADATA),)
 
@@ -38,7 +38,9 @@ def stage_report_rows(target: Target, patch: Patch) -> tuple[Row, ...]:
 
 
 def patch_actor(module: ModuleType) -> None:
-    """Ray derives a class from the actor's, whose methods call the base's, and pickles it for the nodes.
+    """Wraps the method with which a Ray actor runs its PP stage.
+
+    Ray derives a class from the actor's, whose methods call the base's, and pickles it for the nodes.
 
     A node may lack the package, so the pickle must not name it. The patched method therefore keeps the
     original's name, under which it is pickled, and cannot be one of wrapt's, which refuse to be. An

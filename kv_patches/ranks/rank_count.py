@@ -66,7 +66,7 @@ def _hear(heard: dict[str, set[int]], rank: int, request_ids: Iterable[str] | No
 
 
 class RankCounts:
-    """The ranks behind one aggregator's counts."""
+    """Remembers which ranks have reported each transfer to one aggregator."""
 
     latest: ClassVar[tuple[RankReport | None, "RankCounts | None"]] = (None, None)
     """The last merged report and its source. A scheduler knows its aggregator by that report alone."""

@@ -13,7 +13,10 @@ TAKES_METADATA = ~mentions(f"{CONNECTOR}.handle_preemptions", "preempted_req_ids
 
 
 def pending_failures(aggregator: object) -> set[str] | None:
-    """From 0.30, the loads that failed by request wait in the aggregator until they have finished."""
+    """The aggregator's set of failed requests that it has not yet passed on.
+
+    From 0.30, the loads that failed by request wait in the aggregator until they have finished.
+    """
     return getattr(aggregator, "_failed_recving_pending", None)
 
 

@@ -40,7 +40,7 @@ class SaveHolds:
         self._given_out_at: dict[int, int] = {}
 
     def queue(self, request_id: str) -> HeldSave:
-        """A save that a thread of this process runs later, inside `reading`, and then `end`s."""
+        """Registers a save that a thread of this process will run, inside `reading`, and then `end`."""
         with self.lock:
             self.saves.append(save := HeldSave(request_id, self._clock))
         return save
@@ -52,7 +52,7 @@ class SaveHolds:
         is_over: Callable[[], bool] | None = None,
         finish: Callable[[], object] | None = None,
     ) -> HeldSave:
-        """A save that cannot be taken back, and reads `blocks` from now on.
+        """Registers a save that has begun to read `blocks`, and that cannot be cancelled.
 
         It goes on until `is_over()`. Or else its connector `end`s it, and `finish()` waits for its reads.
         """
@@ -87,7 +87,7 @@ class SaveHolds:
                 save.cancelled |= save.request_id in request_ids
 
     def give_out(self, blocks: Collection[int]) -> None:
-        """From now on, no save that is already queued starts to read `blocks`."""
+        """Notes that the pool has given `blocks` out again, so that no queued save starts to read them."""
         with self.lock:
             if self.saves and blocks:
                 self._clock += 1

@@ -313,7 +313,11 @@ class Adapter:
 
 
 def _state(pick: Callable[[Adapter], object], *rules: str) -> Callable[..., object]:
-    """A row's `rule`: a part of the scheduler's adapter, if that is not None and one of any `rules` is on."""
+    """Makes a row's `rule`, which picks one part of the scheduler's `Adapter`.
+
+    The row is left off a scheduler where that part is None, or where `rules` are given and none of them is
+    on.
+    """
 
     def state(*objects: Any) -> object:
         adapter = state_of(objects[-1], Adapter)
@@ -369,7 +373,7 @@ def rule_rows(patch: Patch, uses: Sequence[str], *in_some_releases: Mapping[str,
 
 
 def _failure_rows(*patches: Patch | str) -> tuple[Row, ...]:
-    """For the patches that act on a failed load, and tell a client why its request has failed."""
+    """The rows that handle a failed load, and that tell a client why its request has failed."""
     handle, keep = "_handle_invalid_blocks(invalid_block_ids, ...)", error_messages.keep_reason
     return (
         SCHEDULER.each(handle, Adapter.handle_invalid_blocks, *patches, rule=_CHECKS_LOADS),
@@ -386,7 +390,7 @@ def _failure_rows(*patches: Patch | str) -> tuple[Row, ...]:
 
 
 def local_prefill_rows(*patches: Patch | str) -> tuple[Row, ...]:
-    """For the patches that know of a request which this server cannot compute."""
+    """The rows that fail a request which this server cannot compute, as `local_prefill` describes."""
     turn_on = _turns_on([local_prefill.RULE], *patches, uses=local_prefill.SEAMS)
     return turn_on, *step_rows(*patches), *_expected(releases.PREFILLS, *patches), *_failure_rows(*patches)
 

@@ -262,7 +262,10 @@ class BlockOwnership:
         return False
 
     def end_extractions(self, output: ModelRunnerOutput) -> None:
-        """vllm-omni frees a finished request when its own copy of the KV ends. That is one more hold."""
+        """Ends the hold of each request whose KV a vllm-omni stage has finished copying.
+
+        vllm-omni frees a finished request when its own copy of the KV ends. That is one more hold.
+        """
         for request_id in releases.finished_extractions(output):
             if request_id not in self.holds.by_request:
                 continue
@@ -274,7 +277,9 @@ class BlockOwnership:
                 releases.stop_awaiting_extraction(self._scheduler, request_id)
 
     def needs_a_step(self, has_finished_requests: Inner[bool]) -> bool:
-        """Reports come back only with a step, so an engine with nothing else to do steps for them.
+        """Keeps the engine stepping while a transfer holds a finished request's blocks.
+
+        Reports come back only with a step, so an engine with nothing else to do steps for them.
 
         A paused one does not: a pause, and so a sleep, waits until the engine has no work.
         """

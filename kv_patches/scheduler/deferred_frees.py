@@ -49,7 +49,10 @@ def producer_loads(scheduler: Scheduler) -> bool:
 
 
 class DeferredFrees:
-    """Takes one extra reference on each block, so the engine's own free runs as it always does."""
+    """Keeps freed blocks out of the pool until the steps that may write to them have ended.
+
+    Takes one extra reference on each block, so the engine's own free runs as it always does.
+    """
 
     SEAMS = (
         *waiting.SKIPPING_SEAMS,

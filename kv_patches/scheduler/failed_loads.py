@@ -53,7 +53,7 @@ class Damage:
 
 
 def trace(failed: Iterable[int], tables: Iterable[Table], block_sizes: Sequence[int], null: int) -> Damage:
-    """How far a failed load has spread.
+    """Works out which requests and blocks a failed load has damaged.
 
     1. A request is damaged from the first bad block among those that it reads.
     2. A block is bad if its load failed, or if a damaged request computed it after that point.
@@ -89,9 +89,11 @@ def _valid_tokens(table: Table, bad: set[int], block_sizes: Sequence[int]) -> in
 
 
 def tables_in_use(scheduler: Scheduler, batches: list[SchedulerOutput]) -> list[Table]:
-    """`batches` starts with the one whose output has come, and goes on with those in flight.
+    """Finds the block tables that the steps in flight were planned with.
 
-    They know the blocks of a request that has since been preempted or aborted, and the scheduler does not.
+    `batches` starts with the one whose output has come, and goes on with those in flight.
+
+    Batches know the blocks of a request that has since been preempted or aborted, and the scheduler does not.
     """
     tables = list(_admitted(batches))
     admitted = {table.request_id for table in tables}
@@ -109,7 +111,10 @@ def tables_in_use(scheduler: Scheduler, batches: list[SchedulerOutput]) -> list[
 
 
 def _admitted(batches: Iterable[SchedulerOutput]) -> Iterator[Table]:
-    """A table grows after it is yielded, as later batches give its request more blocks."""
+    """Yields the block table of each request that these batches admit.
+
+    A table grows after it is yielded, as later batches give its request more blocks.
+    """
     latest: dict[str, Table] = {}
 
     def admit(request_id: str, groups: Sequence[list[int]], computed: int) -> Table:

@@ -17,7 +17,7 @@ from kv_patches.engine.protocols import SchedulerOutput
 
 
 class Fate(IntEnum):
-    """An output's fate only ever moves down this list."""
+    """What becomes of a stale output. A fate can only change to a later one in this list."""
 
     KEEP = 1
     DROP = 2

@@ -110,7 +110,7 @@ class LoadOrder:
             self._make_room(refused)
 
     def _loaded(self) -> set[Request]:
-        """The requests that hold blocks and wait only for their turn."""
+        """The requests whose KV has arrived, and which now wait only to be scheduled."""
         scheduler = self._scheduler
         names = self._left_waiting.union(scheduler.finished_recving_kv_req_ids)
         return {

@@ -102,7 +102,7 @@ class LocalPrefill:
         return allocate(request, *args, **kwargs)
 
     def check_moved_back(self, damaged: set[str]) -> None:
-        """Fails each damaged running request that cannot be computed from where it has been moved back to."""
+        """Fails each running request that a failed load has moved back to where it cannot be computed."""
         if self._scheduler.recompute_kv_load_failures:
             for request in self._scheduler.running:
                 if request.request_id in damaged:

@@ -283,7 +283,10 @@ def count_no_cached_tokens(request: Request) -> None:
 
 
 def end_aborted_load(scheduler: Scheduler, request_id: str) -> None:
-    """0.35 counts an aborted load against its limit of loads, until it sees the report."""
+    """Takes an aborted load off the scheduler's count of loads.
+
+    0.35 counts an aborted load against its limit of loads, until it sees the report.
+    """
     vars(scheduler).get("_aborted_kv_loads", set()).discard(request_id)
 
 

@@ -53,7 +53,7 @@ class Unloading:
         self._later_loads: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
 
     def has_failed_too_often(self, request: Request) -> bool:
-        """Whether this failed load was the request's last try. An embedding has no last try."""
+        """Whether the request has used up its tries at loading. An embedding request never does."""
         is_pooling = self._scheduler.vllm_config.model_config.runner_type == "pooling"
         return self._later_loads.get(request, 0) + 1 >= MOST_LOADS and not is_pooling
 

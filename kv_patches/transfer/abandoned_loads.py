@@ -107,12 +107,18 @@ class AbandonedLoads:
         return (0 if proved.may_decline_all(self._scheduler) else None), False
 
     def has_finished_requests(self, inner: Inner[bool]) -> bool:
-        """A pause waits until the engine has no work, and must not wait for a prefill worker."""
+        """Keeps the engine stepping until each abandoned load is reported, unless it is paused.
+
+        A pause waits until the engine has no work, and must not wait for a prefill worker.
+        """
         return inner() or (bool(self._abandoned) and self._scheduler.pause_state.name == "UNPAUSED")
 
 
 def _pass_failures_at_once(inner: Inner[RankOutput | None], aggregator: Aggregator) -> RankOutput | None:
-    """The aggregator passes failed blocks at once, but keeps a failed request until its load has finished."""
+    """Hands failed requests to the scheduler in the step in which a rank reports them.
+
+    The aggregator passes failed blocks at once, but keeps a failed request until its load has finished.
+    """
     merged = inner()
     if aggregator._failed_recving_pending and merged and merged.kv_connector_output:
         merged.kv_connector_output.failed_recving |= aggregator._failed_recving_pending

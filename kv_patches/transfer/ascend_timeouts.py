@@ -25,7 +25,10 @@ def longest_transfer_s() -> float:
 
 
 def _build_engine(get: Inner[object], owner: object) -> object:
-    """The binding reads the variable once for each engine, and other engines keep the operator's value."""
+    """Builds a transfer engine with a timeout that outlasts the Ascend transport's own.
+
+    The binding reads the variable once for each engine, and other engines keep the operator's value.
+    """
     given, os.environ[_BINDING] = os.environ.get(_BINDING), _NEVER
     try:
         return get()

@@ -94,7 +94,7 @@ class CacheKeys:
         self._requests, self._has_salt, self._has_media = scheduler.requests, has_salt, has_media
 
     def _mix(self, request: Any) -> _Mixture:
-        """What bears on the whole request."""
+        """Mixes in the things that change all of a request's KV, such as its adapter."""
         mixture = _Mixture()
         adapter = request.lora_request and request.lora_request.lora_name
         identity = adapter, None if self._has_salt else request.cache_salt, _digest_of_embeddings(request)
@@ -123,7 +123,7 @@ class CacheKeys:
         return inner(self._as_shown(request))
 
     def show_new_requests(self, build: Inner[Result], scheduler_output: SchedulerOutput) -> Result:
-        """The workers get the same batch, so the connector has a copy."""
+        """Shows the connector a copy of the batch with mixed token ids. The workers get the real one."""
         batch: Any = scheduler_output
         for index, new in enumerate(scheduler_output.scheduled_new_reqs):
             request = self._requests[new.req_id]
@@ -142,7 +142,10 @@ def _count(request: Any) -> None:
 
 
 def rows(rule: Callable[[Any, Scheduler], CacheKeys | None], patch: Patch) -> tuple[Row, ...]:
-    """`rule` is asked about each of a scheduler's connectors, which may be from any package."""
+    """The rows that show a cache the mixed token ids in place of the real ones.
+
+    `rule` is asked about each of a scheduler's connectors, which may be from any package.
+    """
     uses = (
         SCHEDULER.seam("requests"),
         *members(REQUEST, "all_token_ids", "num_prompt_tokens", "prompt_embeds", "mm_features"),

@@ -60,7 +60,10 @@ class _Unreported:
 
 
 def report(worker: object, request_id: str, groups: Sequence[Sequence[int]]) -> None:
-    """`worker` is the connector's `connector_worker`, and `groups` the load's blocks by cache group."""
+    """Reports a failed load, which the runner takes with the connector's next results.
+
+    `worker` is the connector's `connector_worker`, and `groups` the load's blocks by cache group.
+    """
     if blocks := {block for group in groups for block in group} - {NULL_BLOCK}:
         state_of(worker, _Unreported).failures.append((request_id, blocks))
 

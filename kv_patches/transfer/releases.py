@@ -85,7 +85,7 @@ def is_cut_on_arrival(half: Target, cut: str) -> Sign:
 
 
 def lacks(connector: str) -> Sign:
-    """The factory names every connector, wherever its code lies."""
+    """Holds if vLLM's factory, which names every connector wherever its code lies, does not name this one."""
 
     def holds(build: Build) -> bool:
         factory = build.source.find("vllm.distributed.kv_transfer.kv_connector.factory")

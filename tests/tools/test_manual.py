@@ -1,5 +1,6 @@
 """The generated pages agree with the declarations, and the manual's links lead somewhere."""
 
+import ast
 import importlib.util
 import re
 
@@ -10,8 +11,10 @@ from kv_patches.catalogue import CATALOGUE
 from kv_patches.runtime.engines import within
 from tools import connectors, cures, manual, support
 from tools.environments import ROOT
+from tools.package import TREES
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
+NOT_OUR_FILES = {"kv_patches/verify/area/what_it_fixes.py"}
 each_patch = pytest.mark.parametrize("patch", CATALOGUE.patches, ids=lambda patch: patch.name)
 
 
@@ -67,3 +70,24 @@ def test_the_connector_table_has_each_connector_that_is_run_and_each_patch_that_
     assert (connectors.REAL | connectors.SCRIPTED).keys() <= rows.keys()
     listed = {name for row in rows for name in connectors.patches_of(*row)}
     assert listed == {patch.name for patch in CATALOGUE.patches if patch.connectors}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_a_page_names_only_python_files_that_exist(page):
+    files = [f"/{file.relative_to(ROOT)}" for file in ROOT.glob("[!.]*/**/*.py")] + ["/noxfile.py"]
+    named = set(re.findall(r"`([\w/]+\.py)`", page.read_text(encoding="utf-8"))) - NOT_OUR_FILES
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+def test_the_architecture_names_only_functions_that_exist():
+    owners = [(module.rpartition(".")[2], tree) for module, tree in TREES.items()]
+    classes = [node for _, tree in owners for node in tree.body if isinstance(node, ast.ClassDef)]
+    defined = {
+        f"{name}.{node.name if hasattr(node, 'name') else ast.unparse(node).partition(' ')[0]}"
+        for name, owner in (*owners, *((each.name, each) for each in classes))
+        for node in owner.body
+    }
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").partition("## Glossary")[0]
+    named = {name for name in re.findall(r"`(\w+\.\w+)`", page) if not name.endswith(".py")}
+    assert len(named) > 40
+    assert named - defined == set()

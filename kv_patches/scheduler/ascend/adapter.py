@@ -55,7 +55,10 @@ def _keep_config(init: Inner[None], connector: object, vllm_config: ServerConfig
 
 
 def _declare_over_backport(module: ModuleType) -> None:
-    """vllm-ascend sets read-only properties that fail on a connector without a transfer config."""
+    """Puts our `requires_kv_delivery` in place of the one that vllm-ascend has backported.
+
+    vllm-ascend sets read-only properties that fail on a connector without a transfer config.
+    """
     for name in _IN_BACKPORT:
         kv_delivery.declare(vars(module)[name])
 

@@ -45,7 +45,7 @@ class _RecomputeOutput(SchedulerOutput, Protocol):
 
 
 def _schedule_within(scheduler: Scheduler, limit: str, value: int) -> SchedulerOutput:
-    """One pass of vLLM's own, with one of its limits lowered."""
+    """Runs vLLM's own `schedule` once, with one of the scheduler's limits lowered."""
     usual = vars(scheduler)[limit]
     setattr(scheduler, limit, min(usual, value))
     try:
@@ -55,14 +55,17 @@ def _schedule_within(scheduler: Scheduler, limit: str, value: int) -> SchedulerO
 
 
 def schedule_balanced(copy: object, scheduler: _Balancing) -> SchedulerOutput:
-    """No DP rank admits a request while one of them is full."""
+    """Replaces the balance scheduler's `schedule`: no DP rank admits a request while one of them is full."""
     most = scheduler.max_num_running_reqs
     is_full = max(map(int, scheduler.balance_queue)) == most
     return _schedule_within(scheduler, "max_num_running_reqs", len(scheduler.running) if is_full else most)
 
 
 def schedule_dynamically(copy: object, scheduler: _Batching) -> SchedulerOutput:
-    """Decodes go first, and the token budget follows their number and length."""
+    """Replaces the dynamic-batch scheduler's `schedule` with vLLM's own, under the same policy.
+
+    Decodes go first, and the token budget follows their number and length.
+    """
     budget = scheduler.budget_refiner.refine_budget(scheduler.running, scheduler.max_num_scheduled_tokens)
     scheduler.running.sort(key=lambda request: request.num_computed_tokens < request.num_prompt_tokens)
     return _schedule_within(scheduler, "max_num_scheduled_tokens", budget)

@@ -61,7 +61,7 @@ class StaleOutputs:
         self._is_async = any(cls.__name__ == "AsyncScheduler" for cls in type(scheduler).__mro__)
 
     def _fate(self, request: Request, cause: Cause, engine_drops: bool | None) -> Fate | None:
-        """The table in docs/scheduler.md, row by row. None leaves the output to the engine."""
+        """Decides a stale output's fate, by the table in docs/scheduler.md. None leaves it to the engine."""
         scheduler, rules = self._scheduler, self._rules
         if cause is Cause.REUSED_ID:
             return Fate.ORPHAN
@@ -170,7 +170,10 @@ class StaleOutputs:
         return taken_by_the_update + new_tokens
 
     def take_fresh_drafts(self, take: Inner[None], draft_token_ids: DraftTokenIds) -> None:
-        """Drafts that follow a stale output would be scheduled with no token before them."""
+        """Ignores the draft tokens of a request whose output is stale.
+
+        Drafts that follow a stale output would be scheduled with no token before them.
+        """
         if self.just_landed:
             pairs = zip(draft_token_ids.req_ids, draft_token_ids.draft_token_ids, strict=True)
             fresh = {name: drafts for name, drafts in pairs if name not in self.just_landed}
@@ -180,7 +183,10 @@ class StaleOutputs:
 
 
 class _VisibleTokens(dict[str, int]):
-    """Tokens by request. A hidden request is in no loop, but can be looked up, as routed experts need."""
+    """A batch's token counts by request, with some requests hidden from iteration.
+
+    A hidden request can still be looked up by its id, which the code for routed experts does.
+    """
 
     def __init__(self, tokens: dict[str, int]) -> None:
         super().__init__(tokens)

@@ -61,7 +61,9 @@ def note_list(inner: Inner[SamplingParams], body: CompletionBody) -> SamplingPar
 
 
 class AnswerOfSamples:
-    """One sample hands off, and a router may look for that in any output of the body.
+    """Makes sure that the answer to a body with `n` above 1 has its hand-off.
+
+    One sample hands off, and a router may look for that in any output of the body.
 
     vLLM's own answer has the `kv_transfer_params` of the sample that ends last. NVIDIA Dynamo reads those of
     the first output. So every output from the hand-off on carries it, and on a prefill server a sample that

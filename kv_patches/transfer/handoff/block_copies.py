@@ -105,7 +105,7 @@ def cache_config(connector: object, given: object = None) -> object:
 
 
 def keep_cache_config(inner: Inner[None], connector: object, *args: Any, **kwargs: Any) -> None:
-    """Not every connector keeps it itself."""
+    """Remembers the `KVCacheConfig` that a connector is built with, since not every connector keeps it."""
     inner(*args, **kwargs)
     state_of(connector, cache_config, args[2] if len(args) > 2 else kwargs.get("kv_cache_config"))
 
@@ -116,7 +116,10 @@ def copier_of(connector: Any) -> BlockCopier | None:
 
 
 def can_all_copy(core: Any) -> bool:
-    """Asks an engine core's workers. Another node may lack the package, and would ignore a copy."""
+    """Whether every worker of this engine core can copy blocks.
+
+    Asks an engine core's workers. Another node may lack the package, and would ignore a copy.
+    """
     parallel = core.vllm_config.parallel_config
     if not (parallel.use_ray or parallel.nnodes_within_dp > 1):
         return True

@@ -221,7 +221,7 @@ class Sharing:
             self._failed = []
 
     def _make_room(self, batch: SchedulerOutput) -> None:
-        """Lets the readers go once the engine has been idle for long enough to have all its freed blocks."""
+        """Lets the held readers run, once the engine has been idle so long that no block will be freed."""
         scheduler = self._scheduler
         is_busy = batch.total_num_scheduled_tokens or scheduler.running or self._unsent or self._in_flight
         is_idle = not is_busy and scheduler.pause_state.name != "PAUSED_ALL"

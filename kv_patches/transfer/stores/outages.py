@@ -20,7 +20,7 @@ RPC_FAILED = -900
 
 
 class StoreOutages:
-    """For one client, which any of a worker's threads may call."""
+    """Notices that the store behind one client does not answer. Any of a worker's threads may call it."""
 
     FAILED_PUT: object = RPC_FAILED
     """What a put gives for a key that it has not stored."""

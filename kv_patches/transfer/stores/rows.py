@@ -27,7 +27,7 @@ def for_whole_hits(store: Target, rule: Callable[..., object], patch: Patch, whe
 
 
 def for_steps(store: Target, patch: Patch) -> tuple[Row, ...]:
-    """`store` is the connector's half in a scheduler."""
+    """The rows that keep a store in step with the scheduler. `store` is the connector's scheduler half."""
     module = store.address.partition(":")[0]
     uses = (
         *(*WINDOW_SEAMS, SCHEDULER.seam("requests")),
@@ -53,7 +53,7 @@ def for_steps(store: Target, patch: Patch) -> tuple[Row, ...]:
 
 
 def for_sending(thread: Target, *patches: Patch) -> tuple[Row, ...]:
-    """They go with a rule that sends the client's puts through `sending.running`."""
+    """The rows that track a sending thread's saves. The adapter must also pass puts to `sending.running`."""
     layout = thread.address.partition(":")[0] + ":ChunkedTokenDatabase"
     uses = (
         *("request_queue", "token_databases | token_database", "dec_stored_request | finish_store_job"),
@@ -70,7 +70,7 @@ def for_sending(thread: Target, *patches: Patch) -> tuple[Row, ...]:
 
 
 def for_holds(connector: Target, worker: Target, thread: Target, patch: Patch) -> tuple[Row, ...]:
-    """They cancel a preempted request's saves, and make a step wait for the puts that read its blocks."""
+    """The rows that cancel a preempted request's saves, and hold a step while a put reads its blocks."""
     uses = worker.seam("kv_send_thread"), thread.seam("delete_finished_stored_request(req_id)")
     leaf = targets.in_scheduler(connector)
     return (
@@ -88,7 +88,7 @@ def _has_siblings(cache: object, scheduler: Any) -> bool:
 def for_sync_loads(
     connector: Target, patch: Patch, is_wanted: Callable[..., bool] = _has_siblings, when: Sign = ALWAYS
 ) -> tuple[Row, ...]:
-    """They feed a scheduler's `LoadingSteps`, if `is_wanted(cache, scheduler)` for a cache of that class."""
+    """The rows that tell a scheduler's `LoadingSteps` of loads, if `is_wanted(cache, scheduler)` holds."""
 
     def loading_steps(outer: object, scheduler: object) -> LoadingSteps | None:
         caches = targets.instances_in(outer, connector)
