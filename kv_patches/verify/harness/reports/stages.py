@@ -112,7 +112,8 @@ def make_worker(worker_class: Any, runner: Any, driver: bool = True, connector: 
     worker.parallel_config.enable_fault_tolerance = False
     worker.model_runner, worker.is_driver_worker = runner, driver
     worker.use_v2_model_runner = not hasattr(runner, "kv_connector_output")
-    worker.profiler = worker._pp_transport = worker.iteration_timer = None
+    worker.profiler = worker.iteration_timer = None
+    worker._pp_transport = mock.Mock()  # From 0.35 it carries the hidden states between stages.
     worker._pp_send_work = []
     worker.annotate_profile = lambda scheduler_output: contextlib.nullcontext()
     worker.log_memory_stats = lambda: None

@@ -98,6 +98,8 @@ class Server:
 
     def _deliver(self, outputs: Any) -> None:
         statistics = IterationStats() if outputs.outputs else None
-        processed = self._processor.process_outputs(outputs.outputs, outputs.timestamp, statistics)
+        # From 0.36 the logprobs of a step's outputs come in one piece.
+        packed = {"packed_logprobs": outputs.packed_logprobs} if hasattr(outputs, "packed_logprobs") else {}
+        processed = self._processor.process_outputs(outputs.outputs, outputs.timestamp, statistics, **packed)
         self.core.abort_requests(processed.reqs_to_abort)
         _prometheus(self._setup.draft_tokens).record(outputs.scheduler_stats, statistics)

@@ -30,4 +30,21 @@ def make_worker(config: Any, model: ScriptedModel, v2: bool) -> Any:
         runner.load_model()
     if hasattr(gpu_worker, "row_specs"):  # The newest releases check what a PP stage receives.
         worker._pp_recv_specs = gpu_worker.row_specs(model.make_empty_intermediate_tensors(1).tensors)
+    if hasattr(worker, "_pp_transport") and get_pp_group().world_size > 1:
+        worker._pp_transport = _stage_transport(model)
     return worker
+
+
+def _stage_transport(model: ScriptedModel) -> Any:
+    """From 0.36 it carries the hidden states between PP stages. Every stage here declares the same ones."""
+    from vllm.distributed import pp_transport
+
+    if not hasattr(pp_transport, "intermediate_tensor_specs"):  # 0.35 needs none for NCCL.
+        return None
+
+    def gather(gathered: list[Any], own: object, group: object) -> None:
+        gathered[:] = [own] * len(gathered)
+
+    specs = pp_transport.intermediate_tensor_specs(model.make_empty_intermediate_tensors(1), frozenset())
+    with mock.patch.object(torch.distributed, "all_gather_object", gather):
+        return pp_transport.NcclTransport(get_pp_group(), specs)

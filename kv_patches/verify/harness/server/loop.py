@@ -141,8 +141,13 @@ class LoopServer(Server):
         def any_has_work(group: object, has_unfinished: bool) -> bool:
             return has_unfinished or (self._others_busy_for > 0 and not self.is_paused)
 
-        def agree(group: object, has_unfinished: bool, pending_pause: bool) -> tuple[bool, bool]:
-            return any_has_work(group, has_unfinished), pending_pause
+        def agree(group: object, has_unfinished: bool, pending_pause: bool, **more: Any) -> tuple[Any, ...]:
+            """From 0.36 it also gathers a state of each rank's scheduler, if there is one."""
+            return (
+                any_has_work(group, has_unfinished),
+                pending_pause,
+                *(each and [each] * 2 for each in more.values()),
+            )
 
         return mock.patch.multiple(
             ParallelConfig,

@@ -20,6 +20,7 @@ from vllm.sequence import IntermediateTensors
 from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.worker import mamba_utils
 
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import engine
@@ -196,11 +197,15 @@ class Attention(Layer, AttentionLayerBase):
 class Recurrent(Layer, MambaBase):
     """As Mamba and GDN do, it keeps a state for each draft, and goes on from the last that was accepted."""
 
-    mamba_type = MambaSpec.mamba_type
-
     def __init__(self, name: str, block_size: int, tokens_per_state: int | None) -> None:
         super().__init__(name, block_size)
         self._tokens_per_state = tokens_per_state or engine.MAX_MODEL_LEN
+
+    @property
+    def mamba_type(self) -> Any:
+        """From 0.36 the runner reads the second state of a Mamba2 layer. Linear attention has only one."""
+        needs_two = hasattr(mamba_utils, "_mamba2_ssm_scale_pages") and len(self.get_state_dtype()) < 2
+        return type(MambaSpec.mamba_type).LINEAR if needs_two else MambaSpec.mamba_type
 
     def _states_at(self, table: Sequence[int], end: int) -> Sequence[int]:
         """The blocks of a request that has reached `end`. The runner copies its state there beforehand."""
@@ -320,7 +325,7 @@ class ScriptedModel(torch.nn.Module, Vision):
     def get_mamba_state_copy_funcs(self, kinds: Sequence[object]) -> dict[object, tuple[Any, ...]]:
         return dict.fromkeys(kinds, self.get_mamba_state_copy_func())
 
-    def make_empty_intermediate_tensors(self, batch_size: int, **placement: object) -> Any:
+    def make_empty_intermediate_tensors(self, batch_size: int, *placement: object, **named: object) -> Any:
         return IntermediateTensors({"hidden": torch.zeros(batch_size, engine.HIDDEN_SIZE)})
 
 
