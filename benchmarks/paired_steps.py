@@ -1,4 +1,7 @@
-"""Times the steps of a stock and a patched scheduler in turns, for the benchmarks that compare them.
+"""Times the steps of a control and a patched scheduler in turns, for the benchmarks that compare them.
+
+The control has one patch on, which has no code in a step. Merely turning the package on moves a process's
+memory, which is worth a percent or so either way, and the control has that too.
 
 Each is built in a fork of this process, which must not have applied the patches. In one process, the
 scheduler that was built second would be some 5% faster, since its objects lie closer together.
@@ -17,6 +20,7 @@ import kv_patches.scheduler.adapter
 from kv_patches.runtime.reuse import VARIABLE as CHECKED
 
 WARM_UP = 6
+CONTROL = "scheduler.session-hashes"
 
 
 def turn_on(selection="1"):
@@ -30,9 +34,10 @@ def in_a_fork(function, *arguments):
         return pool.apply(function, arguments)
 
 
-def serve(build, selection, pipe):
+def serve(build, selection, checked, pipe):
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     if selection:
+        os.environ[CHECKED] = checked
         turn_on(selection)
     gc.disable()
     with closing(build()) as contender:
@@ -42,10 +47,12 @@ def serve(build, selection, pipe):
 
 
 @contextmanager
-def started(build, selection):
+def started(build, selection, checked):
     """Gives a function that runs one step, and returns its time."""
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("fork").Process(target=serve, args=(build, selection, theirs))
+    process = multiprocessing.get_context("fork").Process(
+        target=serve, args=(build, selection, checked, theirs)
+    )
     process.start()
     theirs.close()
     try:
@@ -55,22 +62,22 @@ def started(build, selection):
         process.join()
 
 
-def one_pair(build, steps, selection):
-    with started(build, None) as stock, started(build, selection) as patched:
-        times = [(stock(), patched()) for _ in range(WARM_UP + steps)][WARM_UP:]
+def one_pair(build, steps, first, second):
+    with started(build, *first) as baseline, started(build, *second) as patched:
+        times = [(baseline(), patched()) for _ in range(WARM_UP + steps)][WARM_UP:]
     return statistics.median(ours / theirs for theirs, ours in times), statistics.median(t for t, _ in times)
 
 
-def measure(build, pairs, steps, selection="1"):
-    """For each pair, its ratio and stock's time."""
+def measure(build, pairs, steps, selection="1", baseline=CONTROL):
+    """For each pair, its ratio and the baseline's time. A baseline of None is stock."""
     # As in a server, only the first process reads the engine's source.
-    os.environ[CHECKED] = in_a_fork(turn_on, selection)
-    return [one_pair(build, steps, selection) for _ in range(pairs)]
+    sides = [(each, each and in_a_fork(turn_on, each)) for each in (baseline, selection)]
+    return [one_pair(build, steps, *sides) for _ in range(pairs)]
 
 
 def summary(samples):
-    """The mean of the ratios, and a note on its precision and on stock's time."""
+    """The mean of the ratios, and a note on its precision and on the control's time."""
     ratios, times = zip(*samples, strict=True)
-    error, stock_ms = statistics.stdev(ratios) / len(ratios) ** 0.5, statistics.median(times) / 1e6
-    note = f"stock takes {stock_ms:.1f} ms, and the ratio's standard error is {error:.3f}"
+    error, control_ms = statistics.stdev(ratios) / len(ratios) ** 0.5, statistics.median(times) / 1e6
+    note = f"the control takes {control_ms:.1f} ms, and the ratio's standard error is {error:.3f}"
     return statistics.mean(ratios), note
