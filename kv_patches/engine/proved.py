@@ -41,14 +41,13 @@ RESTARTED = {
 """Their requests can start again, as those of the connectors above can. Whatever they then offer is taken."""
 
 ONLY_HAND_OFF = {
-    f"{CONNECTORS}.nixl",
     f"{CONNECTORS}.mooncake.mooncake_connector:",
     f"{CONNECTORS}.moriio.",
     f"{CONNECTORS}.p2p.",
     f"{ASCEND_CONNECTORS}.kv_p2p.",
     "vllm_ascend.models.minimax_m3.fp8_wire_connector:",
 }
-"""As a `kv_producer` they are not there to load, so their server frees blocks at once, as on stock."""
+"""As a `kv_producer` they do not load, so their server frees blocks at once. NIXL loads in any role."""
 
 PREEMPTED_ON_A_PRODUCER = {
     f"{ASCEND_CONNECTORS}.kv_p2p.mooncake_connector:",

@@ -8,6 +8,7 @@ from kv_patches.engine.addresses import RUNNER_OUTPUT
 from kv_patches.engine.targets import AGGREGATOR, SCHEDULER, V2_RUNNER
 from kv_patches.ranks import (
     cpu_reports,
+    drafter_writes,
     pipeline_reports,
     preemption_order,
     rank_count,
@@ -26,7 +27,22 @@ _EMPTY = "vllm.v1.outputs:EMPTY_MODEL_RUNNER_OUTPUT"
 def preemption_order_rows(*patches: Patch | str) -> tuple[Row, ...]:
     """The rows that have the V2 runner call `handle_preemptions` before a step writes to any block."""
     seam, rule = "update_requests(scheduler_output)", preemption_order.update_requests
-    return (V2_RUNNER.wrap(seam, rule, *patches, uses=preemption_order.SEAMS, when=releases.TAKES_METADATA),)
+    calls_it_late = releases.TAKES_METADATA & ~releases.V2_PREEMPTS_FIRST
+    return (V2_RUNNER.wrap(seam, rule, *patches, uses=preemption_order.SEAMS, when=calls_it_late),)
+
+
+def drafter_rows(*patches: Patch | str) -> tuple[Row, ...]:
+    """For the patches that count on a step's writes having landed when its output is back."""
+    return (
+        V2_RUNNER.each(
+            "sample_tokens(grammar_output)",
+            drafter_writes.sample_tokens,
+            *patches,
+            only_if=drafter_writes.has_drafts_and_transfers,
+            uses=drafter_writes.SEAMS,
+            when=~releases.WAITS_FOR_DRAFTER,
+        ),
+    )
 
 
 def stage_report_rows(target: Target, patch: Patch) -> tuple[Row, ...]:

@@ -1,7 +1,7 @@
 """Has the V2 model runner call a connector's `handle_preemptions` before the step writes to any block.
 
-The V1 runner does. V2 first zeroes and copies into its new blocks, which a connector's save may still be
-reading.
+The V1 runner does. Before vLLM 0.36, V2 first zeroes and copies into its new blocks, which a connector's save
+may still be reading.
 """
 
 from contextlib import ExitStack

@@ -7,6 +7,8 @@ from kv_patches.runtime import defines, members, mentions
 V1_RUNNER, V2_RUNNER = "vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.model_runner"
 HAS_V1_RUNNER = defines(V1_RUNNER)
 V2_ASKS_EARLY = defines(f"{V2_RUNNER}:ExecuteModelState.kv_connector_output")
+V2_PREEMPTS_FIRST = mentions(f"{V2_RUNNER}:GPUModelRunner", "handle_preemptions")
+WAITS_FOR_DRAFTER = defines("vllm.v1.worker.gpu.async_utils:AsyncOutput.wait_for_stream")
 NAMES_FAILED_REQUESTS = defines(f"{REPORT}.failed_recving")
 TAKES_METADATA = ~mentions(f"{CONNECTOR}.handle_preemptions", "preempted_req_ids")
 """On 0.18 `handle_preemptions` takes the preempted requests, and is called only if there are some."""
@@ -18,6 +20,11 @@ def pending_failures(aggregator: object) -> set[str] | None:
     From 0.30, the loads that failed by request wait in the aggregator until they have finished.
     """
     return getattr(aggregator, "_failed_recving_pending", None)
+
+
+def is_being_copied(output: object) -> bool:
+    """Without async scheduling, the V2 runner of older releases waits for its output's copy itself."""
+    return hasattr(output, "copy_event")
 
 
 def report_on(tensors: object) -> RankReport | None:

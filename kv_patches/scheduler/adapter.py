@@ -21,7 +21,7 @@ from kv_patches.engine.protocols import (
     SchedulerOutput,
 )
 from kv_patches.engine.targets import BLOCK_POOL, CACHE_MANAGER, SCHEDULER, V1_RUNNER
-from kv_patches.ranks.adapter import preemption_order_rows
+from kv_patches.ranks.adapter import drafter_rows, preemption_order_rows
 from kv_patches.runtime import Inner, Patch, Row, Sign, Target, activity, state_of, wrap
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler import (
@@ -88,16 +88,20 @@ def rules_for(scheduler: Scheduler) -> dict[str, bool]:
     on_consumer = overlap and transfers and config.kv_transfer_config.is_kv_consumer
     on_producer = overlap and transfers and not on_consumer and producer_loads(scheduler)
     loads_race_steps = on_consumer or on_producer
+    # Accepted drafts run past a stop token, as a step in flight does.
+    runs_past_stops = overlap or config.speculative_config is not None
     can_have_fault: dict[str, Callable[[], bool]] = {
         "scheduler.stale-output": lambda: overlap,
         "scheduler.kv-delivery": lambda: overlap and (transfers or releases.is_omni_stage(scheduler)),
         "scheduler.ascend-stale-output": lambda: overlap,
         "scheduler.reused-id": lambda: overlap or releases.is_omni_stage(scheduler),
         "scheduler.prompt-logprobs": lambda: overlap,
-        "scheduler.kv-both-livelock": lambda: overlap,
+        "scheduler.kv-both-livelock": lambda: overlap or transfers,
         "scheduler.parked-request": lambda: overlap,
-        # Accepted drafts run past a stop token, as a step in flight does.
-        "scheduler.streaming-input": lambda: overlap or config.speculative_config is not None,
+        "scheduler.streaming-input": lambda: (
+            runs_past_stops and (sessions.EVERY_MODEL in ENABLED or config.model_config.is_hybrid)
+        ),
+        sessions.EVERY_MODEL: lambda: runs_past_stops,
         "scheduler.queued-session": lambda: (
             sessions.can_unload(connector) and proved.may_start_again(scheduler)
         ),
@@ -129,7 +133,7 @@ class Adapter:
         self.places = state_of(scheduler, Places)
         self.flight = flight = Flight()
         self.stale = stale = StaleOutputs(scheduler, flight, rules)
-        self.unloading = unloading = Unloading(scheduler)
+        self.unloading = unloading = state_of(scheduler, Unloading)
         self.restarts = restarts = Restarts(scheduler, lambda request: stale.decide(request, Cause.RESTART))
 
         def on(rule: str, make: Callable[..., Result], *args: object) -> Result | None:
@@ -170,14 +174,15 @@ class Adapter:
         skipped = shortage.finishing() if shortage else []
         if self.sat_out and self.sat_out.awaiting_tokens:
             skipped += self.sat_out.still_awaiting_tokens()
-        is_empty = bool(pacing and pacing.one_at_a_time and self.flight.steps)
+        is_paced = pacing and pacing.one_at_a_time
+        is_empty = bool(is_paced and self.flight.steps)
         if pacing:
             # A cache reset can preempt everything too, but outside a pass, and only once.
             pacing.emptied = False
 
         starts_again = restarts.pending or self.unloading.without_load
         awaits_output = self.flight.stale and self.keeps_output
-        if is_empty or loads or shortage or prefills or skipped or starts_again or awaits_output:
+        if is_paced or loads or shortage or prefills or skipped or starts_again or awaits_output:
             manager = self.scheduler.kv_cache_manager
             with ExitStack() as for_this_pass:
                 if restarts.pending:
@@ -192,8 +197,10 @@ class Adapter:
                     for_this_pass.enter_context(loads.serving_loaded_first())
                 if shortage:
                     for_this_pass.enter_context(wrap(manager, "allocate_slots", shortage.allocate_slots))
-                if prefills:  # Outermost, so that the two above take no refusal for a lack of room.
+                if prefills:  # Outside the two above, so that they take no refusal for a lack of room.
                     for_this_pass.enter_context(wrap(manager, "allocate_slots", prefills.allocate_slots))
+                if pacing and is_paced and self.scheduler.connector is not None:
+                    for_this_pass.enter_context(wrap(manager, "allocate_slots", pacing.admit_one))
                 if skipped:
                     for_this_pass.enter_context(skipping(skipped))
                     for_this_pass.enter_context(skipped_adapters.keeping_their_places(self.scheduler))
@@ -442,8 +449,10 @@ ROWS = (
         releases.WAITING,
         releases.RUNNERS,
         releases.CACHED_TOKENS,
+        releases.REPLAYS,
     ),
     *rule_rows(load_deadlock.PATCH, LoadOrder.SEAMS, releases.WAITING),
+    _turns_on([sessions.EVERY_MODEL], _TURNS, when=~releases.ENDS_TURNS),
     _turns_on([RESERVING], load_deadlock.PATCH, when=releases.COPIES_RESERVE_NOTHING),
     _turns_on([POLLING], _HOLDS, uses=block_ownership.POLLING_SEAMS, when=releases.SLEEPS_ON_HOLDS),
     _turns_on(
@@ -503,7 +512,14 @@ ROWS = (
         rule=_OWNERSHIP,
         when=releases.SLEEPS_ON_HOLDS,
     ),
+    *drafter_rows(_HOLDS),
     *_failure_rows(_FAILED),
+    SCHEDULER.each(
+        "_update_from_kv_xfer_finished(kv_connector_output)",
+        FailedLoads.check_windows,
+        _FAILED,
+        rule=_state(lambda a: a.failed_loads and a.failed_loads.windows and a.failed_loads),
+    ),
     SCHEDULER.each(
         "_handle_failed_recving",
         FailedLoads.on_failed_requests,
@@ -578,6 +594,7 @@ ROWS = (
         rule=hybrid_loads.with_aligned_chunks,
         when=releases.RUNS_PAST_BLOCK_ENDS,
     ),
+    *step_rows(_HYBRID, when=releases.RUNS_PAST_BLOCK_ENDS),
     # The connectors' `requires_kv_delivery`.
     Target(CONNECTOR).imported(
         kv_delivery.declare, *_DECLARING, uses=("_kv_transfer_config", *traits.SENDER_SEAMS)

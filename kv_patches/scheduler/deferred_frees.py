@@ -39,11 +39,8 @@ def producer_loads(scheduler: Scheduler) -> bool:
         if children := vars(connector).get("_connectors"):
             listed = extra.get("connectors", ())
             return len(listed) != len(children) or any(map(loads, children, listed))
-        return (
-            settings.get("kv_role", "kv_producer") != "kv_producer"
-            or bool(extra.get("bidirectional_kv_xfer"))
-            or not proved.is_among(connector, proved.ONLY_HAND_OFF)
-        )
+        is_producer = settings.get("kv_role", "kv_producer") == "kv_producer"
+        return not (is_producer and proved.is_among(connector, proved.ONLY_HAND_OFF))
 
     return loads(scheduler.connector, vars(scheduler.vllm_config.kv_transfer_config))
 

@@ -10,6 +10,8 @@ Rules:
 3. Under `recompute`, it goes on from its valid prefix where that is safe, and otherwise starts
    again. A load that keeps failing must end, so it is not loaded a second time. `waiting.py` has what
    happens where the connector is not proved to bear a restart or a declined offer.
+4. A load of the whole prompt is of no use if it lacks the start of the last token's window, since that token
+   is computed again. The request goes on as after a failed load under `recompute`, whatever the policy.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,6 +31,9 @@ from kv_patches.scheduler.waiting import Restarts, Unloading
 
 FAILED_LOADS = Intervention(
     "failed_loads", "Requests that failed or were computed again after a failed KV load"
+)
+SHORT_WINDOWS = Intervention(
+    "short_windows", "Loads of a whole prompt that were not used, since they lacked the last token's window"
 )
 
 
@@ -142,8 +147,8 @@ class FailedLoads:
         *PromptLogprobs.SEAMS,
         *Unloading.SEAMS,
         *Restarts.SEAMS,
-        *releases.BLOCK_SIZE_SEAMS,
-        *("failed_recving_kv_req_ids", "recompute_kv_load_failures"),
+        *releases.WINDOW_SEAMS,
+        *("failed_recving_kv_req_ids", "finished_recving_kv_req_ids", "recompute_kv_load_failures"),
         *members(f"{OUTPUT}:NewRequestData", "block_ids", "num_computed_tokens"),
         *members(f"{OUTPUT}:CachedRequestData", "new_block_ids", "num_computed_tokens"),
         *members(MANAGER, "get_block_ids(request_id)", "evict_blocks(block_ids)"),
@@ -166,6 +171,7 @@ class FailedLoads:
         self._scheduler, self._flight, self._stale, self._unloading = scheduler, flight, stale, unloading
         self._counted: WeakSet[Request] = WeakSet()
         self._restarts = restarts
+        self.windows = {} if releases.replays_windows(scheduler) else releases.window_groups(scheduler)
         config = scheduler.vllm_config
         # The V2 runner keeps its own count of computed tokens, and with async scheduling the V1 runner
         # would feed a rewound request its last sample.
@@ -212,17 +218,43 @@ class FailedLoads:
             )
         return set(damaged)
 
+    def check_windows(self, take_reports: Inner[None], kv_connector_output: object) -> None:
+        scheduler = self._scheduler
+        loaded = scheduler.finished_recving_kv_req_ids
+        known = set(loaded)
+        take_reports(kv_connector_output)
+        for request in map(scheduler.requests.get, loaded - known):
+            if request and not request.is_finished() and self._lacks_last_window(request):
+                SHORT_WINDOWS.record("request %r is computed again", request.request_id)
+                releases.set_computed(scheduler, request, 0)
+                scheduler.failed_recving_kv_req_ids.add(request.request_id)
+                self._do_without_load(request)
+
+    def _lacks_last_window(self, request: Request) -> bool:
+        """Whether the cache has kept the window of the token after the last, which starts a block later."""
+        if (end := request.num_computed_tokens) < request.num_tokens:
+            return False
+        tables = self._scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
+        for at, group in self.windows.items():
+            needed, kept = (group.get_num_skipped_tokens(each) // group.block_size for each in (end - 1, end))
+            if any(block.is_null for block in tables[at][max(needed, 0) : kept]):
+                return True
+        return False
+
     def _note(self, request: Request) -> None:
         # The ranks of one load can fail in different steps.
         if request not in self._counted:
             self._counted.add(request)
             FAILED_LOADS.record("the KV load of request %r failed", request.request_id)
         if self._scheduler.recompute_kv_load_failures:
-            self._unloading.without_load.add(request)
-            if self._unloading.has_failed_too_often(request):
-                state_of(self._scheduler, RequestErrors).fail(
-                    request, "the KV load of this request keeps failing"
-                )
+            self._do_without_load(request)
+
+    def _do_without_load(self, request: Request) -> None:
+        self._unloading.without_load.add(request)
+        if self._unloading.has_failed_too_often(request):
+            state_of(self._scheduler, RequestErrors).fail(
+                request, "the KV load of this request keeps failing"
+            )
 
     def _has_every_block(self, request: Request) -> bool:
         groups = self._scheduler.kv_cache_manager.get_blocks(request.request_id).blocks

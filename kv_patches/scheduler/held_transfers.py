@@ -1,7 +1,7 @@
 """Shows what transfers hold in /metrics, and logs each one that is overdue. It changes no request.
 
-The transfers are looked at when their number changes, and once a second while there are any. Any other
-step only compares a few lengths.
+The transfers are looked at once a second while there are any, and also when their number changes if they are
+few. Any other step only compares a few lengths.
 """
 
 import time
@@ -18,6 +18,7 @@ from kv_patches.scheduler.block_ownership import Hold, Holds
 OVERDUE_SECONDS = 30
 OVERDUE = Intervention("overdue_transfers", f"Transfers that held blocks for over {OVERDUE_SECONDS} s")
 
+_FEW = 64
 _PEER_FIELDS = ("remote_engine_id", "remote_host", "remote_port", "remote_bootstrap_addr", "transfer_id")
 
 
@@ -53,7 +54,8 @@ class HeldTransfers:
             len(self._holds.by_request),
             len(self._left_behind),
         )
-        if sizes != self._sizes or (any(sizes) and time.monotonic() >= self._looked_at + 1):
+        is_due = any(sizes) and time.monotonic() >= self._looked_at + 1
+        if is_due or (sizes != self._sizes and max(sizes) <= _FEW):
             self._sizes = sizes
             self._look(time.monotonic())
 

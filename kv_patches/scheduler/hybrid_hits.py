@@ -7,7 +7,7 @@ attention layers' hit with a state that is empty.
 Rule: a hit goes beyond what every group has only for a request that loads its prompt from a prefill
 server, and only if the full-attention groups have all of it.
 
-`hybrid_loads.py` has three more rules for earlier releases. One is also for models with a sliding window.
+`hybrid_loads.py` has four more rules for earlier releases. One is also for models with a sliding window.
 """
 
 from collections.abc import Sequence

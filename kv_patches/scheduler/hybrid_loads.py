@@ -4,9 +4,11 @@
    free block of the next group's hit. So every group's hit leaves the free queue first.
 2. Up to 0.25, with `--mamba-cache-mode align`, a chunk that starts within a block can run past its end. That
    block keeps the state from the chunk's start, and is cached as that of its end. So the chunk stops there.
-3. Up to 0.25, the step that starts an async load also zeroes its blocks, and on a device the zeroing can
-   come second. So the blocks that such a load fills are not zeroed. If it fails they are freed, and zeroed
+3. Up to 0.25, the step that starts a load also zeroes its blocks, and on a device the zeroing can
+   come second. So the blocks that a load fills are not zeroed. If it fails they are freed, and zeroed
    when they are next given out.
+4. Up to 0.22, with `--mamba-cache-mode align`, the scheduler dies on an assertion that nothing is loaded.
+   So the request waits a pass and is then computed, or fails if its connector's offer cannot be declined.
 """
 
 from collections.abc import Sequence
@@ -15,11 +17,21 @@ from kv_patches.engine import traits
 from kv_patches.engine.addresses import MANAGER, POOL, REQUEST, SCHEDULER, STATUS
 from kv_patches.engine.children import CHILDREN_SEAMS, loader_of
 from kv_patches.engine.protocols import Block, Request, Scheduler
-from kv_patches.runtime import Inner, activity, members, state_of
+from kv_patches.runtime import Inner, Intervention, activity, members, state_of
 from kv_patches.scheduler import releases
+from kv_patches.scheduler.request_errors import RequestErrors
+from kv_patches.scheduler.waiting import Unloading
 
 NAME = "scheduler.hybrid-hits"
+UNLOADABLE = Intervention(
+    "unloadable_hits", "Loads that this vLLM cannot make into a hybrid model's prefix cache"
+)
+_CANNOT_LOAD = (
+    "vLLM before 0.23 cannot load KV for a hybrid model with prefix caching. Start the server with "
+    "--no-enable-prefix-caching"
+)
 SEAMS = (
+    *Unloading.SEAMS,
     *releases.WINDOW_SEAMS,
     *CHILDREN_SEAMS,
     *members(SCHEDULER, "connector", "requests", "needs_kv_cache_zeroing", "need_mamba_block_aligned_split"),
@@ -68,12 +80,30 @@ class HybridLoads:
         num_new_local_computed_tokens: int = 0,
         num_external_computed_tokens: int = 0,
     ) -> int:
-        tokens = split(request, num_new_tokens, num_new_local_computed_tokens, num_external_computed_tokens)
+        try:
+            tokens = split(
+                request, num_new_tokens, num_new_local_computed_tokens, num_external_computed_tokens
+            )
+        except (
+            AssertionError
+        ):  # Only the call can tell, since some of vllm-ascend's releases replace the method.
+            if not num_external_computed_tokens:
+                raise
+            self._do_without_load(request)
+            return 0
         start = request.num_computed_tokens + num_new_local_computed_tokens + num_external_computed_tokens
         rest_of_block = -start % self._scheduler.vllm_config.cache_config.block_size
         if 0 < rest_of_block <= num_new_tokens and start + rest_of_block < request.num_tokens:
             return rest_of_block
         return tokens
+
+    def _do_without_load(self, request: Request) -> None:
+        without_load = state_of(self._scheduler, Unloading).without_load
+        if request in without_load:
+            state_of(self._scheduler, RequestErrors).fail(request, _CANNOT_LOAD)
+        else:
+            UNLOADABLE.record("request %r: %s", request.request_id, _CANNOT_LOAD)
+            without_load.add(request)
 
     def note_load(
         self,
@@ -93,9 +123,13 @@ class HybridLoads:
         while self._loads:
             request_id, tokens = self._loads.popitem()
             request = self._scheduler.requests.get(request_id)
-            if request is None or request.status.name != "WAITING_FOR_REMOTE_KVS":
+            if request is None:
                 continue
-            is_whole, sizes = self._fills_last_block(request), releases.block_sizes(self._scheduler)
+            is_async = request.status.name == "WAITING_FOR_REMOTE_KVS"
+            is_whole, sizes = (
+                is_async and self._fills_last_block(request),
+                releases.block_sizes(self._scheduler),
+            )
             for table, size in zip(self._manager.get_block_ids(request_id), sizes, strict=True):
                 end = -(-tokens.stop // size) if is_whole else tokens.stop // size
                 filled.update(table[tokens.start // size : end])

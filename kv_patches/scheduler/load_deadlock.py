@@ -15,10 +15,11 @@ Rules:
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import Any
 from weakref import WeakSet
 
-from kv_patches.engine.addresses import MANAGER, STATUS, links
+from kv_patches.engine.addresses import MANAGER, QUEUE, STATUS, links
 from kv_patches.engine.protocols import KVCacheBlocks, Request, RequestQueue, Scheduler, SchedulerOutput
 from kv_patches.runtime import VLLM, Cure, Inner, Intervention, Side, members, state_of, wrap
 from kv_patches.scheduler import releases, waiting
@@ -34,21 +35,43 @@ RESERVING = "reserving for loads"
 
 
 class _LoadedFirst:
-    """Stands for the queue of loads while it has loaded requests, and shows only those."""
+    """Stands for the queue of loads while it has loaded requests, and shows only those.
 
-    def __init__(self, queue: RequestQueue, loaded: set[Request]) -> None:
-        self._queue = queue
-        self._next = deque(request for request in queue if request in loaded)
+    It looks for them in batches, since thousands can be loaded and a pass may have room for a few.
+    """
 
-    def select(self, select: Inner[object]) -> object:
-        return self if self._next else select()
+    BATCH = 64
+
+    def __init__(self, queue: RequestQueue, loaded: set[str]) -> None:
+        self._queue, self._loaded, self._unseen = queue, loaded, len(loaded)
+        self._next: deque[Request] = deque()
+        self._in_place = ExitStack()
+
+    def put_in_place(self, scheduler: Scheduler) -> ExitStack:
+        self._in_place.enter_context(wrap(scheduler, releases.SELECT_QUEUE, self._select))
+        return self._in_place
+
+    def _select(self, select: Inner[object]) -> object:
+        if self._unseen and not self._next:
+            wanted = min(self._unseen, self.BATCH)
+            self._next.extend(
+                islice((each for each in self._queue if each.request_id in self._loaded), wanted)
+            )
+            self._unseen = self._unseen - wanted if len(self._next) == wanted else 0
+        if self._next:
+            return self
+        self._in_place.close()  # The pass may go on through every request that is still loading.
+        return select()
 
     def peek_request(self) -> Request:
         return self._next[0]
 
     def pop_request(self) -> Request:
-        self._queue.remove_request(self._next[0])
-        return self._next.popleft()
+        request = self._next.popleft()
+        if request is self._queue.peek_request():  # A priority queue sorts itself again after a removal.
+            return self._queue.pop_request()
+        self._queue.remove_request(request)
+        return request
 
 
 class LoadOrder:
@@ -58,7 +81,8 @@ class LoadOrder:
         *releases.BLOCK_COUNT_SEAMS,
         f"{releases.SELECT_QUEUE}() | kv_holding_waiting",
         "_update_waiting_for_remote_kv(request)",
-        *("failed_recving_kv_req_ids", "finished_recving_kv_req_ids"),
+        "finished_recving_kv_req_ids",
+        *members(QUEUE, "peek_request()", "pop_request()"),
         f"{MANAGER}.allocate_slots(request, num_new_tokens, num_new_computed_tokens, "
         "new_computed_blocks, num_lookahead_tokens, num_external_computed_tokens, delay_cache_blocks, ...)",
         *members(STATUS, _LOADING, "WAITING", "PREEMPTED"),
@@ -72,7 +96,7 @@ class LoadOrder:
         self._reserved_for: WeakSet[Request] = WeakSet()
         self._left_waiting: set[str] = set()
         """Loaded requests that the scheduler has taken note of, but found no room for."""
-        self._loaded_before_pass: set[Request] = set()
+        self._loaded_before_pass: set[str] = set()
         self._refused: Request | None = None
         self._free_at_refusal = 0
 
@@ -91,8 +115,9 @@ class LoadOrder:
         may_be_stuck = loaded and not (scheduler.running or self._flight.steps)
         with ExitStack() as wrappers:
             if loaded and not releases.serves_loaded_first(scheduler):
-                select = _LoadedFirst(scheduler.skipped_waiting, loaded).select
-                wrappers.enter_context(wrap(scheduler, releases.SELECT_QUEUE, select))
+                wrappers.enter_context(
+                    _LoadedFirst(scheduler.skipped_waiting, loaded).put_in_place(scheduler)
+                )
             if may_be_stuck or self._reserves:
                 wrappers.enter_context(wrap(scheduler.kv_cache_manager, "allocate_slots", self._allocate))
             yield
@@ -100,7 +125,9 @@ class LoadOrder:
             self._refused = None
 
     def after_pass(self, batch: SchedulerOutput) -> None:
-        left = [r for r in self._loaded_before_pass if r.status.name in ("WAITING", "PREEMPTED")]
+        noted = self._loaded_before_pass.difference(self._scheduler.finished_recving_kv_req_ids)
+        requests = filter(None, map(self._scheduler.requests.get, noted))
+        left = [request for request in requests if request.status.name in ("WAITING", "PREEMPTED")]
         refused, self._refused, self._loaded_before_pass = self._refused, None, set()
         for request in left:
             if not request.num_computed_tokens:
@@ -109,17 +136,14 @@ class LoadOrder:
         if refused and refused.request_id in self._left_waiting and not batch.num_scheduled_tokens:
             self._make_room(refused)
 
-    def _loaded(self) -> set[Request]:
-        """The requests whose KV has arrived, and which now wait only to be scheduled."""
+    def _loaded(self) -> set[str]:
+        """The ids of the requests whose KV has arrived, and which now wait only to be scheduled."""
         scheduler = self._scheduler
-        names = self._left_waiting.union(scheduler.finished_recving_kv_req_ids)
-        return {
-            request
-            for request in map(scheduler.requests.get, names)
-            if request is not None
-            and not request.is_finished()
-            and (request.num_computed_tokens or request.request_id in scheduler.failed_recving_kv_req_ids)
+        left = filter(None, map(scheduler.requests.get, self._left_waiting))
+        with_blocks = {
+            each.request_id for each in left if each.num_computed_tokens and not each.is_finished()
         }
+        return with_blocks.union(scheduler.finished_recving_kv_req_ids)
 
     def _allocate(
         self, allocate: Inner[KVCacheBlocks | None], request: Request, *args: Any, **kwargs: Any
@@ -154,8 +178,8 @@ class LoadOrder:
         return self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
 
     def _make_room(self, refused: Request) -> None:
-        scheduler, loaded = self._scheduler, self._loaded()
-        others = [request for request in releases.load_queue(scheduler) if request in loaded - {refused}]
+        scheduler, loaded = self._scheduler, self._loaded() - {refused.request_id}
+        others = [request for request in releases.load_queue(scheduler) if request.request_id in loaded]
         # A connector can also return blocks at the end of the pass, as it builds its metadata.
         if (
             not others
@@ -184,7 +208,8 @@ PATCH = rule(
         Cure("https://github.com/vllm-project/vllm/pull/57104"),
         Cure("https://github.com/vllm-project/vllm/pull/57841"),
     ),
-    tested=VLLM.tested(">=0.18"),
+    tested=VLLM.tested(">=0.18,<0.36"),
+    not_needed={"this build serves loaded requests first, and loads none again": releases.NEVER_RELOADS},
     needs=("scheduler.negative-counter", "scheduler.ascend-copies", "worker.ascend-decode-only"),
     side=Side.DECODE,
 )

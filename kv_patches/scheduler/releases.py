@@ -48,6 +48,12 @@ HONOURS_KV_DELIVERY = mentions(SCHEDULER, "requires_kv_delivery")
 SPARES_BLOCKS_IN_FLIGHT = defines(f"{SCHEDULER}._request_blocks_can_be_freed")
 DEFERS_FREES = defines(f"{SCHEDULER}.deferred_frees")
 FREES_AT_ONCE = mentions(f"{SCHEDULER}._preempt_request", "kv_cache_manager") & ~DEFERS_FREES
+ENDS_TURNS = mentions(f"{SCHEDULER}._handle_stopped_request", "drop_stale_output") & mentions(
+    f"{SCHEDULER}._update_request_as_session", "keep_end"
+)
+"""From 0.33 the scheduler drops a finished turn's output, and keeps a preempted session's context."""
+NEVER_RELOADS = defines(f"{REQUEST}.has_failed_kv_load") & defines(f"{SCHEDULER}.kv_holding_waiting")
+"""From 0.36 a request whose load has failed is not loaded again, which ends the last deadlock of loads."""
 SLEEPS_ON_HOLDS = ~mentions(f"{SCHEDULER}.has_finished_requests", "connector")
 ZEROES_LOADED_BLOCKS = ~defines(f"{SCHEDULER}._skip_zero_block_ids") & ~release(VLLM, ">=0.26")
 COPIES_RESERVE_NOTHING = defines(f"{SCHEDULER}._inflight_prefills") & (
@@ -307,6 +313,14 @@ def longest_chunk(scheduler: Scheduler) -> int:
 def start_after_hit(request: Request, hit: int) -> int:
     """The first token to compute. From 0.31, some models compute the end of a hit again."""
     return hit and (getattr(request, "replay_start", 0) or hit)
+
+
+REPLAYS = {f"{SCHEDULER}.prefix_replay_tokens": defines(f"{SCHEDULER}._mark_prefix_replay")}
+
+
+def replays_windows(scheduler: Scheduler) -> bool:
+    """From 0.31, some models compute their windows again after a hit, so a load need not bring them."""
+    return bool(getattr(scheduler, "prefix_replay_tokens", 0))
 
 
 def looks_up_each_group(scheduler: Scheduler) -> bool:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kv_patches.engine.addresses import QUEUE, STATUS
-from kv_patches.engine.protocols import OutputsByClient, Request, Scheduler
-from kv_patches.runtime import VLLM, Cure, Intervention, Side
+from kv_patches.engine.addresses import MANAGER, QUEUE, STATUS
+from kv_patches.engine.protocols import KVCacheBlocks, OutputsByClient, Request, Scheduler
+from kv_patches.runtime import VLLM, Cure, Inner, Intervention, Side
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.rules import rule
@@ -19,15 +19,16 @@ STALLS = Intervention(
 class Progress:
     """Symptom: a `kv_both` server under memory pressure is busy for ever and answers nothing.
 
-    Cause: with steps overlapping, a failed allocation can preempt every running request before any of
-    their output is in. If that output is dropped, they all start again, and meet the same end.
+    Cause: a failed allocation can preempt every running request, because a victim's blocks stay taken for a
+    step in flight or for a connector's save. If their output in flight is dropped, or they are still in
+    their prompts, they all start again and meet the same end.
 
-    Rule: once such a preemption has left nothing running, steps do not overlap until some request has
-    made progress. A step that runs alone has no stale output, so progress comes. Every such livelock
-    passes through that state, because the request that the policy favours is preempted last.
+    Rule: once such a preemption has left nothing running, one request runs, one step at a time, until some
+    request has made progress. It has no stale output and no rival for blocks, so progress comes. Every such
+    livelock passes through that state, because the request that the policy favours is preempted last.
     """
 
-    SEAMS = ("max_num_scheduled_tokens",)
+    SEAMS = ("max_num_scheduled_tokens", f"{MANAGER}.allocate_slots(request, ...)", f"{STATUS}.RUNNING")
 
     def __init__(self, scheduler: Scheduler, flight: Flight) -> None:
         self.emptied = False
@@ -35,7 +36,8 @@ class Progress:
         self._scheduler, self._flight = scheduler, flight
 
     def note_preemption(self, request: Request, dropped: bool) -> None:
-        self.emptied = dropped and not self._scheduler.running and self._flight.carries(request.request_id)
+        loses_output = dropped and self._flight.carries(request.request_id)
+        self.emptied = not self._scheduler.running and (loses_output or self._scheduler.connector is not None)
 
     def stop_overlapping(self) -> None:
         self.one_at_a_time = True
@@ -50,6 +52,11 @@ class Progress:
             yield
         finally:
             scheduler.max_num_scheduled_tokens = budget
+
+    def admit_one(self, allocate: Inner[KVCacheBlocks | None], request: Request) -> KVCacheBlocks | None:
+        """Refuses blocks to a second request. The scheduler takes that for a full pool."""
+        is_second = self._scheduler.running and request.status.name != "RUNNING"
+        return None if is_second else allocate(request)
 
     def note_outputs(self, results: OutputsByClient) -> None:
         outputs = (output for result in results.values() for output in result.outputs)
@@ -93,12 +100,9 @@ class Parking:
 LIVELOCK_PATCH = rule(
     name="scheduler.kv-both-livelock",
     symptom="Under memory pressure, a kv_both server's requests preempt each other for ever",
-    upstream=(releases.KV_DELIVERY_FIX, Cure(releases.PREEMPTION_STORM_FIX)),
-    tested=VLLM.tested(">=0.27,<0.30"),
-    not_needed={
-        "scheduler.kv-delivery brings the same rule to this build": ~releases.HONOURS_KV_DELIVERY,
-        "this build's consumers preempt no request that is in flight": releases.SPARES_BLOCKS_IN_FLIGHT,
-    },
+    upstream=(releases.KV_DELIVERY_FIX, releases.PREEMPTION_STORM_FIX),
+    tested=VLLM.tested(">=0.27"),
+    not_needed={"scheduler.kv-delivery brings the same rule to this build": ~releases.HONOURS_KV_DELIVERY},
     needs=("scheduler.runner-state",),
 )
 

@@ -3,9 +3,9 @@
 from weakref import WeakSet
 
 from kv_patches.engine import traits
-from kv_patches.engine.addresses import BLOCK, MANAGER, REQUEST, RUNNER_OUTPUT, SCHEDULER, STATUS
+from kv_patches.engine.addresses import BLOCK, MANAGER, REQUEST, RUNNER_OUTPUT, STATUS
 from kv_patches.engine.protocols import ModelRunnerOutput, Request, Scheduler
-from kv_patches.runtime import VLLM, Inner, Intervention, logger, members, mentions
+from kv_patches.runtime import VLLM, Inner, Intervention, logger, members
 from kv_patches.scheduler import releases, waiting
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.general import stale_output
@@ -14,6 +14,9 @@ from kv_patches.scheduler.rules import rule
 UNLOADED = Intervention(
     "sessions_unloaded", "Queued sessions that gave up their blocks so that something could run"
 )
+
+EVERY_MODEL = "ending the turns of every model"
+"""The part of `TurnEnds` that only older releases need. Later ones get only a recurrent state wrong."""
 
 _SEAMS = (*waiting.Unloading.SEAMS, *members(REQUEST, "num_computed_tokens", "resumable"))
 
@@ -129,13 +132,7 @@ STREAMING_INPUT_PATCH = rule(
     name="scheduler.streaming-input",
     symptom="A streaming-input session hangs or loses its context after a preemption or a stop token",
     upstream=(releases.STALE_OUTPUT_FIX,),
-    tested=VLLM.tested(">=0.18,<0.35"),
-    not_needed={
-        "this build drops a finished turn's output, and keeps a preempted session's context": (
-            mentions(f"{SCHEDULER}._handle_stopped_request", "drop_stale_output")
-            & mentions(f"{SCHEDULER}._update_request_as_session", "keep_end")
-        )
-    },
+    tested=VLLM.tested(">=0.18"),
     needs=("scheduler.runner-state",),
     brings=stale_output.DROPPING_RULES,
 )

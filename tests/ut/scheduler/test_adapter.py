@@ -161,7 +161,7 @@ def test_a_request_that_gave_up_its_blocks_does_not_wait_for_a_load_that_never_s
 
 def test_sessions_keep_their_blocks_under_a_connector_that_would_save_from_them(monkeypatch, log):
     monkeypatch.setattr(peer, "PeerConnector", type("LMCacheMPConnector", (peer.PeerConnector,), {}))
-    assert "_update_request_as_session" not in Engine().wrapped()
+    assert state_of(Engine().scheduler, Adapter).sessions is None
     assert "scheduler.queued-session stands aside" in log.text
 
 
@@ -191,8 +191,8 @@ def test_a_request_does_not_get_the_prompt_logprobs_of_the_last_one_with_its_id(
 def test_a_rule_that_is_left_out_does_not_come_along_with_another(monkeypatch):
     monkeypatch.setattr("kv_patches.scheduler.adapter.ENABLED", ENABLED & {"scheduler.reused-id"})
     engine = Engine(async_scheduling=True)
-    of_rank_count = "_update_from_kv_xfer_finished"
-    assert engine.wrapped().keys() == {"schedule", "update_from_output", "add_request", of_rank_count}
+    of_other_rows = {"_update_from_kv_xfer_finished", "_update_request_as_session"}
+    assert engine.wrapped().keys() - of_other_rows == {"schedule", "update_from_output", "add_request"}
     assert state_of(engine.scheduler, Adapter).logprobs is None
 
 

@@ -6,7 +6,9 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
+from kv_patches.engine import proved
 from kv_patches.runtime import wrap
+from kv_patches.verify import Fault
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import job
@@ -66,12 +68,22 @@ def test_a_request_that_reuses_an_id_does_not_go_on_from_the_last_ones_state():
     prepare(SETUP, LONG, job("short", 3, 2, request_id="long", arrives=4)).run()
 
 
-@pytest.mark.skipif(before("0.23"), reason="the scheduler takes no load for such a model")
 @pytest.mark.parametrize("loaded", [5, 11, 14])
 def test_a_load_that_ends_within_a_block_leaves_no_wrong_state_in_the_prefix_cache(loaded):
     first = job("first", 0, 1, peer.Transfers(peer.Load(loaded)), prompt=tuple(range(23)))
     again = job("again", 0, 3, prompt=tuple(range(loaded + 4 - loaded % 4 + 1)), arrives=12)
     prepare(SETUP, first, again).run()
+
+
+@pytest.mark.skipif(not before("0.23"), reason="the scheduler takes a load for such a model")
+def test_a_load_that_would_kill_the_scheduler_fails_its_request_if_it_cannot_be_declined(monkeypatch, log):
+    monkeypatch.setattr(proved, "DECLINED", set())
+    run = prepare(SETUP, job("loads", 11, 1, peer.Transfers(peer.Load(8))), job("plain", 6, 3))
+    with pytest.raises(Fault, match="request loads ended with an error"):
+        run.run()
+    assert run.errors == {"loads"}
+    assert all(client.done for client in run.clients)
+    assert "--no-enable-prefix-caching" in log.text
 
 
 def test_a_turn_that_starts_within_a_block_leaves_no_wrong_state_in_the_prefix_cache():

@@ -51,3 +51,8 @@ def test_every_block_that_is_computed_here_is_zeroed(load):
 @pytest.mark.skipif(not before("0.26"), reason="the engine decides")
 def test_a_last_block_that_smaller_blocks_fill_in_part_is_zeroed():
     assert unzeroed(Load(10), {"remote_block_size": 2}) == [0, 1]
+
+
+@pytest.mark.skipif(not before("0.26"), reason="the engine decides")
+def test_the_whole_blocks_of_a_sync_load_are_not_zeroed():
+    assert unzeroed(Load(10, sync=True)) == [0, 1]

@@ -4,9 +4,10 @@ pytest.importorskip("vllm.utils.hashing")
 
 from kv_patches.runtime import wrap
 from kv_patches.scheduler.load_deadlock import GIVEN_UP
+from kv_patches.verify.harness.driver import Driver
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import job
-from kv_patches.verify.harness.peer import Load, Transfers
+from kv_patches.verify.harness.peer import Load, Transfers, transfer
 from kv_patches.verify.harness.simulation import prepare, simulate
 
 pytestmark = pytest.mark.patch("worker.load-deadlock")
@@ -17,6 +18,19 @@ def test_loads_run_ahead_of_an_urgent_request_that_needs_their_blocks_and_lose_n
     before = GIVEN_UP.count
     simulation = simulate(Setup(pool=4, policy="priority"), *loads, job("urgent", 11, 1, arrives=1))
     assert (simulation.preemptions, GIVEN_UP.count) == (0, before)
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "priority"])
+def test_more_loaded_requests_than_one_batch_all_run_in_the_same_step(policy):
+    setup = Setup(
+        pool=400, max_running=200, token_budget=200, policy=policy, transfer=transfer("kv_consumer")
+    )
+    driver = Driver(setup)
+    for index in range(150):
+        driver.add_request(str(index), [1] * 4, 1, Transfers(Load(3)))
+    loaded = {str(index) for index in range(150) if index % 10}
+    driver.run_steps(finished_recving=loaded)
+    assert driver.scheduler.schedule().num_scheduled_tokens.keys() == loaded
 
 
 @pytest.mark.parametrize("policy", ["fcfs", "priority"])

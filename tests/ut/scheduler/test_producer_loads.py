@@ -1,10 +1,14 @@
 """A `kv_producer` that loads, from a store or through a `MultiConnector`'s child."""
 
+import inspect
+
 import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
-from kv_patches.scheduler.deferred_frees import producer_loads
+from kv_patches.runtime import state_of, wrap
+from kv_patches.scheduler import releases
+from kv_patches.scheduler.adapter import Adapter
 from kv_patches.verify.harness import engine, peer
 from kv_patches.verify.harness.engine import Setup, free_blocks
 from kv_patches.verify.harness.jobs import job
@@ -48,7 +52,18 @@ def test_a_producer_that_only_hands_off_frees_at_once(transfer):
     assert free_blocks(simulation.scheduler) == 8
 
 
-@pytest.mark.parametrize("is_bidirectional", [False, True])
-def test_a_nixl_producer_loads_only_if_it_is_bidirectional(is_bidirectional):
-    transfer = NIXL | {"kv_connector_extra_config": {"bidirectional_kv_xfer": is_bidirectional}}
-    assert producer_loads(engine.make_scheduler(Setup(transfer=transfer))) == is_bidirectional
+def test_a_nixl_producer_defers_its_frees_since_a_request_can_make_it_load():
+    scheduler = engine.make_scheduler(Setup(transfer=NIXL))
+    request = engine.make_request(Setup(), "a", [1] * 9, 1)
+    request.kv_transfer_params = {"do_remote_prefill": True}
+    half = scheduler.connector.connector_scheduler
+    assert inspect.unwrap(type(half).get_num_new_matched_tokens)(half, request, 0) == (9, True)
+    assert state_of(scheduler, Adapter).frees or releases.defers_frees(scheduler)
+
+
+def test_the_connector_hears_of_preemptions_once_in_each_step_of_the_v2_runner():
+    run, heard = prepare(Setup(v2_runner=True, transfer=peer.transfer()), job("a", 7, 4)), []
+    connector = run.server.executor.ranks[0].connector
+    wrap(connector, "handle_preemptions", lambda handle, metadata: heard.append(metadata))
+    run.run()
+    assert len(heard) == len(set(map(id, heard)))

@@ -21,7 +21,8 @@ from tests.ut.simulation import extras, stock_limits
 BLOCK = 4
 
 
-def scenario(seed, variant, with_extras=False):
+def scenario(seed, variant, with_extras=False, job_variant=None):
+    """`variant(setup)` and `job_variant(random, job, setup)` change what was drawn, within stock's limits."""
     random, more = Random(seed), Random(f"extras {seed}")
     setup = _setup(random, rough_transfers=seed % 2)
     setup = stock_limits.within(variant(extras.for_setup(more, setup) if with_extras else setup))
@@ -32,6 +33,7 @@ def scenario(seed, variant, with_extras=False):
         for index in range(random.randint(2, 6))
     ]
     jobs = [extras.for_job(more, job, setup) for job in jobs] if with_extras else jobs
+    jobs = [job_variant(more, job, setup) for job in jobs] if job_variant else jobs
     jobs = tuple(stock_limits.job_within(job, setup) for job in jobs)
     resets = () if seed % 2 else tuple(random.sample(range(1, 12), random.choice([0, 0, 0, 1, 3])))
     pool = just_enough(setup, jobs) + stock_limits.spare_blocks(setup)
@@ -113,9 +115,9 @@ def _with_rough_transfers(random, job, setup):
 
     length = len(job.prompt)
     children = range(len(setup.transfer.get("kv_connector_extra_config", {}).get("connectors", "1")))
-    # After a load of the whole prompt, the last token is computed again. That needs the start of its
-    # window, or the recurrent state before it, which the connectors know.
-    longest = length - (any(setup.windows) or setup.recurrent)
+    # After a load of the whole prompt, the last token is computed again. That needs the recurrent state
+    # before it, which the connectors know.
+    longest = length - setup.recurrent
     load = Load(
         tokens=random.choice([longest, random.randint(1, longest)]),
         child=random.choice(children),

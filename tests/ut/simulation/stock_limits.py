@@ -55,8 +55,6 @@ def within(setup):
         setup = replace(setup, recurrent=False)
     if v2 and setup.recurrent and before("0.25"):  # The config refuses the Mamba cache mode `align`.
         setup = replace(setup, prefix_caching=False)
-    if setup.recurrent and setup.transfer and before("0.23"):  # The scheduler asserts that nothing is loaded.
-        setup = replace(setup, prefix_caching=False)
     # The drafter looks ahead into the next image, and a hybrid model's chunk must reach the end of a block.
     if setup.encoder_cache and (setup.draft_tokens or (setup.recurrent and setup.prefix_caching)):
         setup = replace(setup, encoder_cache=max(setup.encoder_cache, 16))
@@ -73,6 +71,8 @@ def within(setup):
         setup = replace(setup, max_running=64)
     if setup.pp > 1 and is_async and not v2 and (setup.npu or before("0.23")):
         setup = replace(setup, **WHOLE_PROMPTS)
+        if setup.recurrent and not setup.npu:  # Its prefix caching cuts a prompt into chunks too.
+            setup = replace(setup, prefix_caching=False)
     if setup.npu and setup.pp > 1 and setup.recurrent and setup.prefix_caching:
         has_async_class = is_async and setup.scheduler
         setup = replace(setup, **{"prefix_caching" if has_async_class else "async_scheduling": False})
