@@ -106,13 +106,6 @@ WITH_PACKAGE = {
     ],
     ASCEND: [(set_up_ucm, [EVERY_CONNECTOR])],
 }
-# Only vLLM 0.36.0, which is not in the matrix, has shared loads, checkpoints and some connectors.
-AHEAD_OF_MATRIX = [
-    "tests/ut/connectors/test_multi_connector_transfers.py",
-    "tests/ut/connectors/test_mooncake_failures.py",
-    "tests/ut/nixl/test_checkpoints.py",
-    f"{EVERY_CONNECTOR}/test_every_connector.py",
-]
 BENCHMARKS = [
     (VLLM, "scheduler_step"),
     (VLLM, "caches"),
@@ -205,8 +198,6 @@ def matrix(session: nox.Session) -> None:
         if not found:
             support.record(name, report)
         failures += found
-    if not wanted:
-        failures += pytest(set_up("vllm-0.36.0"), AHEAD_OF_MATRIX)
     if failures:
         session.error("\n".join(failures))
     if not wanted:

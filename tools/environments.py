@@ -33,7 +33,7 @@ LMCACHE = [
 # For vLLM 0.26.0, which has all that its front end and its vLLM workers import.
 DYNAMO = ["ai-dynamo==1.4.2", "ai-dynamo-runtime==1.4.2"]
 LINT = ["ruff", "mypy", "nox", "matplotlib", "pypi-simple"]
-TESTED_ALWAYS = ("vllm-0.26.0", "ascend-0.26.0rc1", "omni-0.26.0", "vllm-0.35.0", "ascend-0.18.0")
+TESTED_ALWAYS = ("vllm-0.26.0", "ascend-0.26.0rc1", "omni-0.26.0", "vllm-0.36.0", "ascend-0.18.0")
 ASCEND_WITHOUT_WHEEL = ("0.23.0.post1", "0.27.1rc1", "0.28.0rc1")
 EXTRA = {
     "vllm-0.10.0": ["transformers==4.53.3"],
@@ -41,6 +41,7 @@ EXTRA = {
     "vllm-0.23.0": ["nixl==1.3.1", ROUTER],
     "vllm-0.26.0": ["ray", "nixl==1.3.1", ROUTER],
     "vllm-0.35.0": ["ray", "nixl==1.5.2", ROUTER],
+    "vllm-0.36.0": ["ray", "nixl==1.5.2", ROUTER],
 }
 
 
