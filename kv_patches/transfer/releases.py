@@ -40,15 +40,31 @@ SPEC_SEAMS = (
 )
 
 
+def _specs_by_group(cache: Any) -> list[list[Any]]:
+    return [
+        list(group.kv_cache_specs.values()) if hasattr(group, "kv_cache_specs") else [group.kv_cache_spec]
+        for group in (cache.kv_cache_groups if cache else ())
+    ]
+
+
+def block_sizes(cache: Any) -> dict[int, int]:
+    """The block size of each of a `KVCacheConfig`'s attention groups, by the group's index."""
+    groups = enumerate(_specs_by_group(cache))
+    return {at: spec.block_size for at, specs in groups for spec in specs if hasattr(spec, "dtype")}
+
+
+def lookahead_of_loads(config: Any) -> int:
+    """For how many draft tokens a load gets slots. Only 0.23 and 0.24 give any, and not with EAGLE."""
+    from vllm import __version_tuple__
+
+    drafts = config.speculative_config
+    has_some = drafts and __version_tuple__[:2] in ((0, 23), (0, 24)) and drafts.uses_draft_model()
+    return drafts.num_speculative_tokens if has_some else 0
+
+
 def cache_types(cache: Any) -> tuple[set[str], set[str]]:
     """The element types of a `KVCacheConfig`'s attention layers, and those of each kind of Mamba layer."""
-    specs = [
-        spec
-        for group in (cache.kv_cache_groups if cache else ())
-        for spec in (
-            group.kv_cache_specs.values() if hasattr(group, "kv_cache_specs") else [group.kv_cache_spec]
-        )
-    ]
+    specs = [spec for group in _specs_by_group(cache) for spec in group]
     states = {" and ".join(map(str, spec.dtypes)) for spec in specs if hasattr(spec, "dtypes")}
     return {str(spec.dtype) for spec in specs if hasattr(spec, "dtype")}, states
 

@@ -30,7 +30,7 @@ from kv_patches.connectors.mooncake.pulls import WaitingPulls
 from kv_patches.connectors.mooncake.startup import ListenerStart
 from kv_patches.engine import added_fields, addresses, children
 from kv_patches.engine.targets import SCHEDULER
-from kv_patches.runtime import Target, members
+from kv_patches.runtime import Target, members, state_of
 from kv_patches.transfer import abandoned_loads, load_failures
 from kv_patches.transfer import mamba_prompts as prompt_cut
 from kv_patches.transfer.checksum import checks
@@ -100,6 +100,7 @@ _SCHEDULER_SIDE = (
 
 _BOTH_WORKERS = (
     WORKER.built(messages.extend, PULLS, LAYOUTS, CHECKSUM),
+    WORKER.built(lambda worker: state_of(worker, layouts.has_several_heads), PARAMETERS, LAYOUTS),
     WORKER.built(messages.in_each_pull(added_fields.PROMPT, pulled_prompts.needs), PARAMETERS),
     WORKER.built(messages.in_each_pull(added_fields.SHARDING, pairing.sharding), PAIRING),
     WORKER.built(
@@ -130,6 +131,15 @@ _PREFILL_WORKER = (
         ),
         when=~releases.BOUNDS_REGISTRATION,
     ),
+    MODULE.wrap(
+        "get_mooncake_bootstrap_addr(vllm_config)",
+        startup.find_first_node,
+        STARTUP,
+        uses=members(
+            "vllm.config.parallel:ParallelConfig", "nnodes_within_dp", "local_engines_only", "master_addr"
+        ),
+        when=~releases.SPANS_NODES,
+    ),
     _starting("register_kv_caches(...)", ListenerStart.register_caches, STARTUP),
     _starting("register_worker_with_bootstrap()", ListenerStart.register, STARTUP),
     _starting("_mooncake_sender_listener(ready_event)", ListenerStart.listen, STARTUP),
@@ -149,6 +159,19 @@ _PREFILL_WORKER = (
         rule=HeldPrompts,
     ),
     _sender("_build_transfer_params(ready_reqs, ...)", checksums.attach, CHECKSUM),
+    _cache(
+        "_build_transfer_params(ready_reqs, agent_meta, ...)",
+        RankCache.name_kernel_blocks,
+        LAYOUTS,
+        uses=("device_kv_caches", "kv_cache_config", *_in("SendBlockMeta", "local_block_ids")),
+        when=releases.MISTAKES_KERNEL_BLOCKS,
+    ),
+    MODULE.wrap(
+        "_validate_asymmetric_region_lengths(local_regions, remote_regions, ...)",
+        layouts.refuse_larger_pages,
+        LAYOUTS,
+        uses=["TransferRegion.kv_block_len"],
+    ),
     MODULE.wrap(
         "_validate_asymmetric_region_lengths(local_regions, remote_regions, local_tp_size, remote_tp_size, "
         "producer_cache_replicated)",
@@ -267,7 +290,9 @@ _SEAMS = (
     WORKER.used(PULLS, uses=["_layerwise"], when=releases.HAS_LAYERWISE_MODE),
     WORKER.used(LAYOUTS, uses=["_layer_specs"], when=releases.KNOWS_PAGES),
     WORKER.used(LAYOUTS, uses=[f"{releases.STATE_SPEC}.tp_replicated"], when=releases.REPLICATES_STATE),
-    HALF.used(PARAMETERS, uses=["_is_hma_required"], when=releases.TAKES_WINDOWS),
+    HALF.used(PARAMETERS, uses=["_has_mamba", releases.COMPUTED_BLOCKS], when=releases.KNOWS_PAGES),
+    WORKER.used(PARAMETERS, uses=["block_len"], when=releases.ANSWERS_AFTER_REFUSAL),
+    WORKER.used(PARAMETERS, LAYOUTS, uses=[releases.PAGE_ORDER]),
 )
 
 ROWS = (

@@ -17,6 +17,7 @@ Rules:
 """
 
 import copy
+import resource
 from collections.abc import Awaitable, Collection
 from contextvars import ContextVar
 
@@ -27,6 +28,8 @@ from kv_patches.connectors.mooncake.unsettled import Unsettled
 from kv_patches.runtime import VLLM, Cure, Inner, Patch, Side, logger, state_of
 from kv_patches.transfer import load_failures
 
+STOCK_PULLS = 1023
+"""ZeroMQ's default limit on sockets."""
 SOCKETS_PER_PULL = 4
 """Its own, both ends of its monitor, and the connector's monitor."""
 _asked: ContextVar[Unsettled] = ContextVar("asked")
@@ -38,7 +41,9 @@ class FailingPulls:
         import zmq
 
         self._worker, context = worker, worker.async_zmq_ctx
-        context.set(zmq.MAX_SOCKETS, context.get(zmq.MAX_SOCKETS) * SOCKETS_PER_PULL)
+        # As from 0.36, there may be as many sockets as the limit on open files has room for.
+        room = min(context.get(zmq.SOCKET_LIMIT), resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        context.set(zmq.MAX_SOCKETS, max(room, STOCK_PULLS * SOCKETS_PER_PULL))
 
     async def find_engine(self, inner: object, remote_engine_id: str, pull_metas: PullMetas) -> None:
         """Replaces the connector's method, which asks only at the first request's address."""

@@ -1,7 +1,8 @@
 """Has a prefill worker write the right bytes, or none, when the two servers are laid out differently.
 
 Symptom: with TP above the number of KV heads on one side, tokens are wrong or every pull fails. With unequal
-PP nothing is served. A hybrid model gets wrong tokens with unequal TP.
+PP nothing is served. A hybrid model gets wrong tokens with unequal TP, and any model if its kernel
+splits blocks.
 
 Cause: the connector takes the ranks of a TP group either for copies of each other, or for all different. It
 expects a decode stage to have each layer of a prefill stage, and cuts any page into equal slices.
@@ -9,10 +10,12 @@ expects a decode stage to have each layer of a prefill stage, and cuts any page 
 Rules:
 1. A decode rank gets each of its KV heads from one of the ranks that it asks (`dcp.routes.head_copy`).
 2. It gets the layers that both stages have. A prefill rank keeps the KV until every decode stage has asked.
-3. A copy never goes beyond its kernel block.
-4. A page that is not a row of whole heads is not cut. The pull is refused, and the prefill request freed.
+3. A block that the kernel splits is copied as its kernel blocks, and no copy goes beyond one of those.
+4. A page that is not a row of whole heads is not cut, and an MLA page is not put into a larger one. The pull
+   is refused, and the prefill request freed.
 """
 
+import dataclasses
 from collections.abc import Awaitable, Sequence
 from itertools import compress
 from typing import Any
@@ -23,6 +26,25 @@ from kv_patches.connectors.mooncake.protocols import SendMeta, VllmMooncakeWorke
 from kv_patches.dcp.layout import Layout
 from kv_patches.dcp.routes import head_copy
 from kv_patches.runtime import VLLM, Cure, Inner, Message, Patch, Side, defines, release, state_of
+from kv_patches.transfer.handoff import layouts
+
+
+def has_several_heads(worker: VllmMooncakeWorker) -> bool:
+    """For `state_of`, when the worker is built."""
+    model = worker.vllm_config.model_config
+    return bool(not model.use_mla and model.get_total_num_kv_heads() > worker.tp_size)
+
+
+def _has_tokens_first(worker: VllmMooncakeWorker) -> bool:
+    """Whether a page mixes its heads. With one head on a rank, as with MLA, the order makes no difference."""
+    order = releases.page_order(worker) or "HN"
+    return order.find("N") < order.find("H") and state_of(worker, has_several_heads)
+
+
+def of_pages(worker: VllmMooncakeWorker) -> dict[str, str]:
+    """What a worker adds to the layout in a fingerprint."""
+    order, length = "NHD" if _has_tokens_first(worker) else "HND", releases.uncompared_length(worker)
+    return layouts.stated({"VLLM_KV_CACHE_LAYOUT": order, "the attention backend's page length": length})
 
 
 class RankCache:
@@ -38,6 +60,7 @@ class RankCache:
         )
         states = [spec for spec in self._specs.values() if isinstance(spec, MambaSpec)]
         self.heads: int | None = None if model.use_mla or states else model.get_total_num_kv_heads()
+        self.has_whole_pages = model.use_mla and not states
         self._splits_state = not all(map(releases.is_replicated, states))
         self._is_nvfp4 = worker.vllm_config.cache_config.cache_dtype.startswith("nvfp4")
         self._is_padded = any(map(releases.is_padded, self._specs.values()))
@@ -56,7 +79,33 @@ class RankCache:
         cuts_pages = self.heads and min(tp, self.heads) != min(other_tp, self.heads)
         if cuts_pages and (self._is_padded or self._is_nvfp4):
             return f"{'NVFP4' if self._is_nvfp4 else 'padded'} KV pages cannot be cut into heads"
+        if cuts_pages and _has_tokens_first(self._worker):
+            return "KV pages with VLLM_KV_CACHE_LAYOUT=NHD cannot be cut into heads"
         return None
+
+    def name_kernel_blocks(
+        self, inner: Inner[object], ready_reqs: Sequence[tuple[str, Any]], agent_meta: Any
+    ) -> object:
+        """The connector would take the id of a block for that of a kernel block."""
+        import msgspec
+
+        cache = next(iter(self._worker.device_kv_caches.values()))
+        parts = len(cache[0] if len(cache) == 2 else cache) // self._worker.kv_cache_config.num_blocks
+        if parts < 2:
+            return inner(ready_reqs, agent_meta)
+
+        def split(groups: list[list[int]]) -> list[list[int]]:
+            return [[block * parts + part for block in group for part in range(parts)] for group in groups]
+
+        held = [
+            (name, dataclasses.replace(send, local_block_ids=split(send.local_block_ids)))
+            for name, send in ready_reqs
+        ]
+        asked = {
+            name: (transfer_id, split(groups))
+            for name, (transfer_id, groups) in agent_meta.req_blocks.items()
+        }
+        return inner(held, msgspec.structs.replace(agent_meta, req_blocks=asked))
 
     def plan_heads(
         self,
@@ -112,11 +161,23 @@ def check_lengths(
     producer_cache_replicated: bool,
 ) -> str | None:
     answer = answering.get(None)
-    if answer and local_tp_size != remote_tp_size and (heads := state_of(answer.worker, RankCache).heads):
+    if answer and (heads := state_of(answer.worker, RankCache).heads):
         return inner(
             local_regions, remote_regions, min(local_tp_size, heads), min(remote_tp_size, heads), False
         )
     return inner(local_regions, remote_regions, local_tp_size, remote_tp_size, producer_cache_replicated)
+
+
+def refuse_larger_pages(
+    inner: Inner[str | None], local_regions: list[Any], remote_regions: list[Any]
+) -> object:
+    """The connector compares no lengths for MLA. This is all that a stock decode rank shows of its blocks."""
+    answer = answering.get(None)
+    if answer and state_of(answer.worker, RankCache).has_whole_pages:
+        pairs = zip(local_regions, remote_regions, strict=False)
+        if any(theirs.kv_block_len >= 2 * ours.kv_block_len for ours, theirs in pairs):
+            answer.refuse_layout("into larger blocks; use the same --block-size and attention backend")
+    return inner(local_regions, remote_regions)
 
 
 def align_shared_layers(inner: Inner[object], local_regions: list[Any], remote_regions: list[Any]) -> object:

@@ -10,8 +10,10 @@ server keeps one request for each `transfer_id`, and only if it has ended at its
 Rules: those of `handoff/check.py`, and for the prefill server:
 1. A `transfer_id` is its first request's until that one's blocks are free.
 2. The decode server pulls whatever happens, so a request that stops is handed off too.
-3. Only the prompt's blocks are handed off. The worker sends the last of those that it is given.
+3. Only the prompt's blocks are handed off, since the worker sends the last of those that it is given. Before
+   0.25 a request also has blocks for draft tokens.
 4. The router passes no answer on, so the fingerprints meet in the worker: see `pulled_prompts.py`.
+5. Before 0.25 the connector would load a Mamba state that already has the last token, so nothing is loaded.
 """
 
 from collections.abc import Sequence
@@ -20,8 +22,9 @@ from typing import Any
 from kv_patches.connectors.mooncake import releases
 from kv_patches.engine.added_fields import LISTED, PROMPT
 from kv_patches.engine.protocols import KVConnectorOutput
-from kv_patches.runtime import VLLM, Inner, Message, Patch
-from kv_patches.transfer.handoff import check, fields, fingerprint, gate
+from kv_patches.runtime import VLLM, Inner, Message, Patch, state_of
+from kv_patches.transfer import releases as transfer_releases
+from kv_patches.transfer.handoff import block_copies, check, fields, fingerprint, gate
 from kv_patches.transfer.handoff.check import Claims, Decision, Pairing, Terms
 from kv_patches.transfer.handoff.fields import TEXT, FieldType, Params
 from kv_patches.transfer.handoff.fingerprint import Fingerprint
@@ -38,14 +41,21 @@ PULL_FIELDS = {
 class MooncakeGate(gate.Gate):
     def __init__(self, connector: gate.GatedConnector) -> None:
         half = self._half = connector.connector_scheduler
+        cache, role = (
+            state_of(connector, block_copies.cache_config),
+            half.vllm_config.kv_transfer_config.kv_role,
+        )
+        self._block_sizes = transfer_releases.block_sizes(cache)
+        loses_states = bool(transfer_releases.cache_types(cache)[1]) and not releases.takes_states(half)
         terms = Terms(
             Pairing.BY_TRANSFER_ID,
-            half.vllm_config.kv_transfer_config.kv_role,
-            loads=not half.is_kv_producer,
-            hands_off=not half.is_kv_consumer,
+            "model with Mamba layers before vLLM 0.25" if loses_states else role,
+            loads=not (half.is_kv_producer or loses_states),
+            hands_off=not (half.is_kv_consumer or loses_states),
             load_fields=PULL_FIELDS,
             hand_off_fields={"transfer_id": TEXT},
             loads_and_hands_off=True,
+            layout={"--block-size": ",".join(map(str, sorted(set(self._block_sizes.values()))))},
         )
         super().__init__(connector, terms)
         self._senders = Claims[HandedRequest]()
@@ -54,24 +64,34 @@ class MooncakeGate(gate.Gate):
 
     def decide(self, request: HandedRequest, params: Params) -> Decision:
         decision = super().decide(request, params)
+        if decision.hands_off and releases.is_layerwise(self._half):
+            # The connector raises in the scheduler at any other prefill leg.
+            if request.sampling_params is None:
+                decision.hands_off, decision.mistake = False, "the layerwise mode hands off only a completion"
+            else:
+                gate.end_after_one_token(request)
         if decision.hands_off and not self._senders.take(check.name_of(self.terms, params), request):
             decision.hands_off = False
             decision.mistake = None if params.get(LISTED) else "another request has the same transfer_id"
         return decision
 
     def on_load(self, request: HandedRequest, wanted: int) -> None:
-        self._for_workers[request.request_id] = fingerprint.needed(self.prompt(request), wanted)
+        prompt, length = self.prompt(request), request.num_prompt_tokens
+        need = self._for_workers[request.request_id] = fingerprint.needed(prompt, wanted)
+        # From 0.36 a drafter may compute the prompt's end again, which a prefill server without it has too.
+        if wanted < length and not self.has_windows and self._counts(wanted) == self._counts(length):
+            need |= fingerprint.needed(prompt, length)
 
     def finish(
         self, inner: gate.Finisher, request: HandedRequest, blocks: Sequence[Any], hands_off: bool
     ) -> gate.Finish:
         if not hands_off:
             return inner(request, blocks)
-        status, of_prompt = request.status, self._of_prompt(request, blocks)
-        if of_prompt is not None and status is type(status)["FINISHED_STOPPED"]:
+        status = request.status
+        if status is type(status)["FINISHED_STOPPED"]:
             request.status = type(status)["FINISHED_LENGTH_CAPPED"]
         try:
-            holds, answer = inner(request, blocks if of_prompt is None else of_prompt)
+            holds, answer = inner(request, self._of_prompt(request, blocks))
         finally:
             request.status = status
         params, length = request.kv_transfer_params or {}, request.num_prompt_tokens
@@ -82,17 +102,22 @@ class MooncakeGate(gate.Gate):
             self._end_send(params)
         return holds, answer
 
-    def _of_prompt(self, request: HandedRequest, blocks: Sequence[Any]) -> Sequence[Any] | None:
-        """The blocks that hold the prompt. None if a sliding window has moved past it."""
-        if request.max_tokens == 1:
-            return blocks
-        if releases.has_windows(self._half):
-            return blocks if request.num_computed_tokens <= request.num_prompt_tokens else None
-        parallel = self.config.parallel_config
+    def _counts(self, tokens: int) -> dict[int, int]:
+        """How many blocks of each attention group a decode server allocates to load so many tokens."""
+        parallel, slots = (
+            self.config.parallel_config,
+            tokens + transfer_releases.lookahead_of_loads(self.config),
+        )
         shards = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-        count = -(-request.num_prompt_tokens // (self.config.cache_config.block_size * shards))
-        tables = fields.block_tables(blocks)
-        return tuple(table[:count] for table in tables) if tables is blocks else blocks[:count]
+        return {at: -(-slots // (size * shards)) for at, size in self._block_sizes.items()}
+
+    def _of_prompt(self, request: HandedRequest, blocks: Sequence[Any]) -> Sequence[Any]:
+        """The blocks without those for the answer and for draft tokens."""
+        if request.max_tokens == 1 and releases.leaves_out_drafts():
+            return blocks
+        tables, counts = fields.block_tables(blocks), self._counts(request.num_prompt_tokens)
+        cut = tuple(table[: counts.get(at)] for at, table in enumerate(tables))
+        return cut if tables is blocks else cut[0]
 
     def _end_send(self, params: Params) -> None:
         self._senders.end(check.name_of(self.terms, params), stays_taken=LISTED in params)

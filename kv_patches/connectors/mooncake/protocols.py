@@ -63,6 +63,8 @@ class VllmMooncakeStep(Protocol):
 
 class VllmMooncakeWorker(Protocol):
     vllm_config: Any
+    kv_cache_config: Any
+    device_kv_caches: dict[str, Any]
     tp_rank: int
     tp_size: int
     pp_size: int

@@ -1,13 +1,14 @@
 """Has a prefill worker refuse a pull that is for another prompt than its KV.
 
-1. Each scheduler gives its workers the fingerprint of a prompt, with the transfer.
+1. Each scheduler gives its workers the fingerprint of a prompt, with the transfer. Each worker adds the
+   order of its pages, which its attention backend may have chosen.
 2. The decode rank puts its own in the pull. If either side has none, the pull is served.
 """
 
 from collections.abc import Awaitable, Sequence
 from contextvars import ContextVar
 
-from kv_patches.connectors.mooncake import listed_media
+from kv_patches.connectors.mooncake import layouts, listed_media
 from kv_patches.connectors.mooncake.messages import answering
 from kv_patches.connectors.mooncake.protocols import SendMeta, VllmMooncakeWorker, XferMetadata
 from kv_patches.engine.added_fields import PROMPT
@@ -24,9 +25,10 @@ def start_step(inner: Inner[None], worker: object, metadata: object) -> None:
     inner(metadata)
 
 
-def needs(worker: object, pull: XferMetadata) -> dict[str, Fingerprint] | None:
+def needs(worker: VllmMooncakeWorker, pull: XferMetadata) -> dict[str, Fingerprint] | None:
     known = _of_step.get({})
-    return {name: known[name] for name in pull.req_blocks if name in known} or None
+    own = layouts.of_pages(worker)
+    return {name: known[name] | own for name in pull.req_blocks if name in known} or None
 
 
 class HeldPrompts:
@@ -47,11 +49,11 @@ class HeldPrompts:
     def compare(
         self, inner: Inner[object], ready_reqs: Sequence[tuple[str, SendMeta]], agent_meta: XferMetadata
     ) -> object:
-        needed = getattr(agent_meta, PROMPT, None) or {}
+        needed, own = getattr(agent_meta, PROMPT, None) or {}, layouts.of_pages(self._worker)
         for request_id, send in ready_reqs:
             if (offer := self._offers.get(send.p_req_id)) and (need := needed.get(request_id)):
                 if listed_media.is_news(offer, need):
                     answering.get().added.setdefault(PROMPT, {})[send.transfer_id] = offer
-                if reason := fingerprint.mismatch(offer, need):
+                if reason := fingerprint.mismatch(offer | own, need):
                     answering.get().refuse(request_id, f"refused a pull: {reason}")
         return inner(ready_reqs, agent_meta)

@@ -5,7 +5,7 @@ import sys
 from typing import Any, cast
 
 from kv_patches.connectors.mooncake.protocols import PullMeta, XferMetadata
-from kv_patches.engine.addresses import CONNECTORS
+from kv_patches.engine.addresses import CONNECTORS, MANAGER
 from kv_patches.engine.children import is_instance
 from kv_patches.runtime import VLLM, defines, mentions, release
 
@@ -23,7 +23,16 @@ ANSWERS_AFTER_REFUSAL = ~mentions(f"{WORKER}.send_kv_to_decode", "ok_ready_reqs"
 BOUNDS_REGISTRATION = mentions(f"{WORKER}.register_worker_with_bootstrap", "TimeoutException")
 BINDS_THREADS = defines(f"{WORKER}.device_id")
 HAS_LAYERWISE_MODE = defines(f"{MODULE}:_use_layerwise")
-TAKES_WINDOWS, REPLICATES_STATE = release(VLLM, ">=0.21"), release(VLLM, ">=0.35")
+REPLICATES_STATE = release(VLLM, ">=0.35")
+PAGE_ORDER = "kv_cache_layout | vllm.config.cache:CacheConfig.kv_cache_layout"
+COMPUTED_BLOCKS = f"{MANAGER}.get_block_ids_for_computed_tokens"
+SPANS_NODES = mentions(f"{MODULE}:get_mooncake_bootstrap_addr", "master_addr")
+MISTAKES_KERNEL_BLOCKS = (
+    defines(f"{WORKER}._sync_block_size_with_kernel")
+    & ~defines(f"{WORKER}._logical_to_kernel_block_ids")
+    & release(VLLM, "<0.25")
+)
+"""From 0.20 to 0.24. An earlier release does not start if its kernel splits blocks."""
 MAPS_HEADS = mentions(f"{MODULE}:_compute_sender_transfer_plan", "total_num_kv_heads")
 KNOWS_PAGES = defines(f"{WORKER}._layer_specs") | release(VLLM, ">=0.25")
 _KNOWS_LAYERS = defines(f"{MODULE}:_align_transfer_regions") | release(VLLM, ">=0.24")
@@ -54,8 +63,28 @@ def is_layerwise(half: object) -> bool:
     return getattr(half, "_layerwise", False)
 
 
-def has_windows(half: object) -> bool:
-    return getattr(half, "_is_hma_required", False)
+def takes_states(half: object) -> bool:
+    """Whether the connector transfers Mamba states, which it does from 0.25."""
+    return hasattr(half, "_has_mamba")
+
+
+def leaves_out_drafts() -> bool:
+    """From 0.25 the scheduler gives a connector only the blocks of computed tokens."""
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+
+    return hasattr(KVCacheManager, "get_block_ids_for_computed_tokens")
+
+
+def uncompared_length(worker: object) -> int | None:
+    """On 0.18, the bytes of a block in each tensor. Later releases put them in the pull, and compare them."""
+    return getattr(worker, "block_len", None)
+
+
+def page_order(worker: Any) -> str | None:
+    """The order of heads (H) and tokens (N) in a page, as in "NHD", or from 0.29 in "LBNHC"."""
+    return getattr(worker, "kv_cache_layout", None) or getattr(
+        worker.vllm_config.cache_config, "kv_cache_layout", None
+    )
 
 
 def decode_stages(pull: XferMetadata) -> int:

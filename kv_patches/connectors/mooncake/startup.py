@@ -9,6 +9,8 @@ fails if the bootstrap server takes five seconds to answer, as it does while its
 Rules:
 1. A registration that times out is tried again, and the bootstrap server accepts it twice.
 2. The error of a listener or a bootstrap server that cannot start is raised in the worker.
+3. The workers of an engine that spans nodes all register on its first node, as from 0.24. With a list on each
+   node, a decode rank would ask only some of them, and go without the others' heads.
 """
 
 import threading
@@ -60,6 +62,12 @@ async def accept_again(inner: Inner[Awaitable[object]], server: Any, payload: An
         if stages.get(payload.pp_rank) == payload.addr:
             del stages[payload.pp_rank]
     return await inner(payload)
+
+
+def find_first_node(inner: Inner[tuple[str, int]], vllm_config: Any) -> tuple[str, int]:
+    (host, port), parallel = inner(vllm_config), vllm_config.parallel_config
+    is_apart = parallel.nnodes_within_dp > 1 and not parallel.local_engines_only and host == "127.0.0.1"
+    return parallel.master_addr if is_apart else host, port
 
 
 def start_server(inner: Inner[None], server: Any) -> None:

@@ -19,4 +19,10 @@ ROWS = (
         only_if=is_reader,
         when=releases.HAS_ONE_TABLE,
     ),
+    HALF.each(
+        "build_connector_meta(scheduler_output)",
+        loads.hide_plain_requests,
+        PATCH,
+        when=releases.LISTS_NEW_REQUESTS,
+    ),
 )

@@ -10,8 +10,11 @@ Rules:
 2. Up to 0.26 the workers read DP rank 0, whichever rank has prefilled. Another rank's hand-off is computed.
 3. Up to 0.29 a read needs as many blocks on both servers. With more on the prefill server, the connector
    takes their ids for its own, and with fewer it asserts. So both lists are cut to the prompt's blocks.
+4. Up to 0.23 write mode takes each new request for a hand-off. It is not shown one that has none.
 """
 
+import copy
+from itertools import compress
 from typing import Any
 
 from kv_patches.connectors.moriio import releases
@@ -19,6 +22,7 @@ from kv_patches.engine.addresses import links
 from kv_patches.engine.protocols import Request
 from kv_patches.runtime import VLLM, Inner, Message, Patch, Side
 from kv_patches.transfer.handoff.admissions import note_unusable
+from kv_patches.transfer.handoff.api_server import params_of
 from kv_patches.transfer.handoff.check import BLOCKS, LOAD
 from kv_patches.transfer.handoff.gate import NEEDS, Match
 
@@ -68,6 +72,14 @@ def pair_prompts_blocks(inner: Inner[None], half: object, request: Request, bloc
             type(blocks)(tuple(each[:count] for each in blocks.blocks)),
         )
     inner(request, blocks)
+
+
+def hide_plain_requests(inner: Inner[object], half: object, scheduler_output: Any) -> object:
+    new = scheduler_output.scheduled_new_reqs
+    if not all(handed := [isinstance(params_of(each.sampling_params), dict) for each in new]):
+        scheduler_output = copy.copy(scheduler_output)
+        scheduler_output.scheduled_new_reqs = list(compress(new, handed))
+    return inner(scheduler_output)
 
 
 PATCH = Patch(

@@ -12,3 +12,5 @@ READS_DP_RANK_0 = mentions(f"{MODULE}:MoRIIOConnectorWorker._read_blocks", "dp0_
 """Up to 0.26."""
 HAS_ONE_TABLE = ~defines(f"{MODULE}:MoRIIOConnector.request_finished_all_groups")
 """Up to 0.29, a hand-off is a flat list of block ids."""
+LISTS_NEW_REQUESTS = mentions(f"{MODULE}:MoRIIOConnectorScheduler.build_connector_meta", "scheduled_new_reqs")
+"""Up to 0.23."""

@@ -50,7 +50,7 @@ class Gate:
         is_pulled_unseen = decision.hands_off and self.terms.pairing is Pairing.BY_TRANSFER_ID
         if is_pulled_unseen and self.has_windows and request.max_tokens > 1:
             # The decode server pulls whatever this request ends with, so that must be the prompt's KV.
-            request.max_tokens, request.sampling_params.min_tokens = 1, 0
+            end_after_one_token(request)
         return decision
 
     def awaits_peer(self, params: Params, wanted: int) -> bool:
@@ -164,6 +164,11 @@ class Gate:
             finish = self.finish(inner, request, block_ids, admission.decision.hands_off)
         self.admissions.end(request, self.may_be_read_again(request, params))
         return finish
+
+
+def end_after_one_token(request: Request) -> None:
+    request.max_tokens = request.sampling_params.max_tokens = 1
+    request.sampling_params.min_tokens = 0
 
 
 def is_gated(connector: GatedConnector) -> bool:

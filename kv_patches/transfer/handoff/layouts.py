@@ -42,6 +42,10 @@ def of_server(config: Any, cache: Any, of_connector: Settings) -> dict[str, str]
         "the model's head size": model.get_head_size(),
         **of_connector,
     }
+    return stated(settings)
+
+
+def stated(settings: Settings) -> dict[str, str]:
     return {_KEY + name: str(value) for name, value in settings.items() if value not in (None, "")}
 
 

@@ -25,8 +25,7 @@ SEAMS = (
     *members(f"{_MEDIA}:PlaceholderRange", "offset", "extract_embeds_range()"),
     f"{_MEDIA}:MultiModalFieldElem.data",
     "vllm.lora.request:LoRARequest.lora_name",
-    "vllm.sampling_params:SamplingParams.prompt_logprobs",
-    "vllm.sampling_params:SamplingParams.min_tokens",
+    *members("vllm.sampling_params:SamplingParams", "prompt_logprobs", "min_tokens", "max_tokens"),
     "vllm.v1.utils:tensor_data(tensor)",
 )
 

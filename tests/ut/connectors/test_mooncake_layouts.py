@@ -1,11 +1,13 @@
 """Real bytes between servers that are laid out differently, through vLLM's MooncakeConnector."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
 pytest.importorskip("vllm.distributed.kv_transfer.kv_connector.v1.mooncake")
 
+from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.mooncake import ranks
 from kv_patches.verify.harness.mooncake.fleet import LegResult, MooncakeFleet, prompt
 from kv_patches.verify.harness.mooncake.ranks import CacheShape
@@ -65,7 +67,7 @@ def test_unequal_pp_gets_each_layer_and_frees_after_the_last_stage(prefill, deco
         assert results(fleet, *servers) == {LegResult.RIGHT}
 
 
-@PAGES
+@pytest.mark.skipif(not ranks.TAKES_KERNEL_BLOCKS, reason="this release does not start with such blocks")
 @pytest.mark.parametrize("shape", [MLA, CacheShape()], ids=["MLA", "GQA"])
 def test_a_block_of_two_kernel_blocks_does_not_overwrite_its_neighbour(shape):
     with MooncakeFleet(shape._replace(kernel_blocks=2)) as fleet:
@@ -101,3 +103,52 @@ def test_another_block_size_is_an_error_also_with_replicated_heads():
     with MooncakeFleet() as fleet:
         prefill, decode = fleet.start("kv_producer", tp=4), fleet.start("kv_consumer", block_size=8)
         assert fleet.through(prefill, decode, 1) is LegResult.ERROR
+
+
+@pytest.mark.patch("worker.mooncake-parameters")
+@pytest.mark.parametrize("shape", [MLA, CacheShape(1), CacheShape()], ids=["MLA", "1 head", "GQA"])
+def test_larger_blocks_on_the_decode_server_are_an_error_with_equal_tp(shape):
+    with MooncakeFleet(shape) as fleet:
+        prefill, decode = fleet.start("kv_producer", tp=2), fleet.start("kv_consumer", tp=2, block_size=8)
+        assert fleet.through(prefill, decode, 1) is LegResult.ERROR
+
+
+@pytest.mark.skipif(not ranks.TAKES_UNEQUAL_TP, reason="this release's pull does not show its blocks' length")
+@pytest.mark.parametrize("shape", [MLA, CacheShape(1)], ids=["MLA", "1 head"])
+def test_a_stock_decode_servers_larger_blocks_are_known_by_their_length(shape):
+    with MooncakeFleet(shape) as fleet:
+        prefill, decode = fleet.start("kv_producer", tp=2), fleet.start("kv_consumer", tp=2, block_size=8)
+        for rank in decode.ranks:
+            getattr(rank.worker._encoder, "fills", {}).clear()
+        assert fleet.through(prefill, decode, 1) is LegResult.ERROR
+
+
+@pytest.mark.patch("worker.mooncake-parameters")
+@pytest.mark.parametrize(
+    ("prefill", "decode", "result"),
+    [
+        (("NHD", 1), ("NHD", 1), LegResult.RIGHT),
+        (("NHD", 2), ("HND", 2), LegResult.RIGHT),
+        (("NHD", 1), ("HND", 1), LegResult.ERROR),
+        (("HND", 1), ("NHD", 1), LegResult.ERROR),
+        (("NHD", 1), ("NHD", 2), LegResult.ERROR),
+        (("NHD", 2), ("NHD", 1), LegResult.ERROR),
+    ],
+    ids=str,
+)
+def test_pages_with_their_tokens_first_go_only_whole_into_such_pages(prefill, decode, result):
+    with MooncakeFleet() as fleet:
+        servers = []
+        for role, (order, tp) in (("kv_producer", prefill), ("kv_consumer", decode)):
+            fleet.shape = CacheShape(order=order)
+            servers.append(fleet.start(role, tp=tp))
+        assert fleet.through(*servers, 1) is result
+
+
+@pytest.mark.patch("worker.mooncake-startup")
+@pytest.mark.parametrize(("nodes", "host"), [(1, "127.0.0.1"), (2, "first-node")])
+def test_all_workers_of_an_engine_register_with_one_bootstrap_server(nodes, host):
+    parallel = engine.changed(
+        engine.make_config(engine.Setup(tp=2)).parallel_config, nnodes=nodes, master_addr="first-node"
+    )
+    assert ranks.module.get_mooncake_bootstrap_addr(SimpleNamespace(parallel_config=parallel))[0] == host

@@ -32,6 +32,7 @@ TAKES_UNEQUAL_TP = hasattr(module, "_get_tp_ratio")
 FLAT_BLOCKS = module.PullReqMeta.__annotations__["local_block_ids"] == list[int]
 """0.18 knows one cache group and one prefill worker for each rank."""
 TAKES_PP = hasattr(module, "_align_transfer_regions")
+TAKES_KERNEL_BLOCKS = hasattr(module.MooncakeConnectorWorker, "_sync_block_size_with_kernel")
 TAKES_STATE = hasattr(module, "MambaSpec")
 _KEYS_APART = __version_tuple__[:2] < (0, 26)
 _BACKEND_LISTS = 2 if __version_tuple__[:2] < (0, 35) else 3
@@ -48,6 +49,8 @@ class CacheShape(NamedTuple):
     """Bytes after each page, for each of its heads. The connector's check of lengths then passes."""
     is_state: bool = False
     """To the workers each layer is a Mamba layer. Keys and values stand for its two states."""
+    order: str = "HND"
+    """Of the heads and the tokens in a page."""
 
 
 def _backend(shape: CacheShape) -> Any:
@@ -81,6 +84,12 @@ def _cache_config(setup: engine.Setup, shape: CacheShape, names: list[str], head
     return caches.KVCacheConfig(num_blocks=setup.pool + 1, kv_cache_tensors=[], kv_cache_groups=[group])
 
 
+def _in_order(pages: Any, shape: CacheShape) -> Any:
+    """A view of the same shape, which ends in heads, tokens and content, over memory in the shape's order."""
+    *outer, heads, tokens, content = pages.shape
+    return pages if shape.order == "HND" else pages.view(*outer, tokens, heads, content).transpose(-2, -3)
+
+
 def mooncake_in(connector: Any) -> Any:
     children = vars(connector).get("_connectors", [connector])
     return next(each for each in children if isinstance(each, module.MooncakeConnector))
@@ -107,7 +116,7 @@ class MooncakeRank:
         config.compilation_config = engine.changed(config.compilation_config, static_forward_context=context)
         described = engine.changed(config.model_config.model_arch_config, total_num_kv_heads=shape.heads)
         config.model_config = engine.changed(config.model_config, model_arch_config=described)
-        config.cache_config.kv_cache_layout = "HND"
+        config.cache_config.kv_cache_layout = shape.order
         config.scheduler_config.disable_hybrid_kv_cache_manager = True
         scripted = {
             **engine_class(lambda: MemoryEngine(transport)),
@@ -120,7 +129,7 @@ class MooncakeRank:
             "get_current_attn_backends_and_specs": lambda *args: ([backend], [], [])[:_BACKEND_LISTS],
             "check_compressed_kernel_split": lambda *args: None,
             "select_common_block_size": lambda *args: row_size,
-            "get_kv_cache_layout": lambda: "HND",
+            "get_kv_cache_layout": lambda: shape.order,
             "get_mooncake_bootstrap_addr": lambda config: ("127.0.0.1", port),
         }
         with (
@@ -139,12 +148,12 @@ class MooncakeRank:
         page = 2 * heads * row_size
         pages = torch.zeros(rows, page + heads * shape.padding // 4)[:, :page]
         if shape.is_state or (_KEYS_APART and not shape.is_mla):
-            tensor = pages.view(rows, 2, heads, row_size, 1)
+            tensor = _in_order(pages.view(rows, 2, heads, row_size, 1), shape)
             self._views.append(np.moveaxis(tensor.numpy()[..., 0], 1, 3))
             if shape.is_state:
                 return tensor.unbind(1) if _STATES_APART else tensor.view(rows, 1, 1, -1)
             return tensor.transpose(2, 3)
-        tensor = pages.view(rows, heads, row_size, 2)
+        tensor = _in_order(pages.view(rows, heads, row_size, 2), shape)
         self._views.append(tensor.numpy())
         return tensor[:, 0] if shape.is_mla else tensor
 
