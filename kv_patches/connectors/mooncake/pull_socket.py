@@ -12,7 +12,6 @@ reconnects under the same identity, so that a late answer still finds it.
 """
 
 import asyncio
-import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -21,55 +20,30 @@ import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
+from kv_patches.connectors.mooncake.connections import Connection, IdleConnections
 from kv_patches.connectors.mooncake.late_writes import is_refused
 from kv_patches.connectors.mooncake.unsettled import Unsettled
 from kv_patches.engine.added_fields import WITHDRAWN
+from kv_patches.runtime import state_of
 
 LOOK_UP_S = 5
 """How often the bootstrap server is asked for a worker whose address neither answers nor refuses."""
 REFUSED_S = 3
 """How long a pull that has not been sent outlasts refusals, as from a sidecar that is restarting."""
 
-_OPTIONS = {
-    # A frozen worker accepts the connection, and completes the handshake when it wakes.
-    zmq.HANDSHAKE_IVL: 0,
-    zmq.RECONNECT_IVL_MAX: 1000,
-    # A NAT forgets an idle connection, and a host that has restarted says so only when it is sent something.
-    zmq.TCP_KEEPALIVE: 1,
-    zmq.TCP_KEEPALIVE_IDLE: 60,
-}
-
 
 class PullSocket:
     """Use it in a `with` statement, as the socket itself."""
 
     def __init__(self, context: Any, pulls: Unsettled, connect: Callable[[object], object]) -> None:
-        """`connect(context)` is vLLM's way to make the socket and connect it."""
         self._context, self._address, self._pulls = context, pulls.address.now, pulls
-        self._sent, self._retries = False, True
+        self._sent, self._retries, self._has_had_trouble = False, True, False
         self._old_addresses: set[bytes] = set()
         self._withdrawn: set[str] = set()
         self._errands: list[asyncio.Future[Any] | asyncio.TimerHandle] = []
-        self._sockets: list[zmq.asyncio.Socket] = []
-        try:
-            connect(self)
-        except Exception:
-            self.__exit__()
-            raise
-
-    def socket(self, socket_type: int) -> zmq.asyncio.Socket:
-        """Makes the socket in place of the context, since options count only if set before it connects."""
-        self._socket: zmq.asyncio.Socket = self._context.socket(socket_type)
-        self._sockets.append(self._socket)
-        name = f"kv-patches-{uuid.uuid4().hex}"
-        self._socket.setsockopt(zmq.IDENTITY, name.encode())
-        for option, value in _OPTIONS.items():
-            self._socket.setsockopt(option, value)
-        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
-        # The default address is made from a file descriptor, which a closing socket may still have.
-        self._events = self._socket.get_monitor_socket(events, f"inproc://{name}")
-        self._sockets.append(self._events)
-        return self._socket
+        self._idle = state_of(pulls.worker, IdleConnections)
+        self._connection = self._idle.take(self._address) or Connection(context, connect)
+        self._socket = self._connection.dealer
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._socket, name)
@@ -77,17 +51,15 @@ class PullSocket:
     def __enter__(self) -> "PullSocket":
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, error: object, *details: object) -> None:
         self._pulls.departures.listeners.discard(self._withdraw)
         for errand in self._errands:
             errand.cancel()
-        try:
-            # ZeroMQ's I/O thread would block on an event that nobody can receive.
-            if len(self._sockets) > 1:
-                self._socket.disable_monitor()
-        finally:
-            for socket in reversed(self._sockets):
-                socket.close(linger=0)
+        # After anything but a plain success, the worker may send one more answer.
+        if self._pulls.have_succeeded() and not (error or self._withdrawn or self._has_had_trouble):
+            self._idle.keep(self._address, self._connection)
+        else:
+            self._connection.close()
 
     def get_monitor_socket(self, *events: object) -> zmq.asyncio.Socket:
         """From 0.35 the connector gives up at any event. Here it does so only before the pull is sent."""
@@ -101,7 +73,18 @@ class PullSocket:
     async def send(self, pull: bytes) -> None:
         self._pull, loop = pull, asyncio.get_running_loop()
         self._watching = self._start(self._watch())
-        self._errands.append(loop.call_later(LOOK_UP_S, lambda: self._start(self._look_up_while_silent())))
+        if self._connection.expiry:  # It has served a pull, so its handshake is complete.
+            await self._send_pull()
+        else:
+            self._errands.append(
+                loop.call_later(LOOK_UP_S, lambda: self._start(self._look_up_while_silent()))
+            )
+
+    async def _send_pull(self) -> None:
+        self._sent = True
+        await self._socket.send(self._pull)
+        self._pulls.departures.listeners.add(self._withdraw)
+        self._withdraw()
 
     def _start(self, errand: Awaitable[Any]) -> asyncio.Future[Any]:
         self._errands.append(future := asyncio.ensure_future(errand))
@@ -131,17 +114,15 @@ class PullSocket:
         now = asyncio.get_running_loop().time
         patient_until = now() + REFUSED_S
         while True:
-            message = parse_monitor_message(await self._events.recv_multipart())
+            message = parse_monitor_message(await self._connection.events.recv_multipart())
             event = message["event"]
             if message["endpoint"] in self._old_addresses:
                 continue
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 if not self._sent:
-                    self._sent = True
-                    await self._socket.send(self._pull)
-                    self._pulls.departures.listeners.add(self._withdraw)
-                    self._withdraw()
+                    await self._send_pull()
                 continue
+            self._has_had_trouble = True
             if not self._sent:
                 is_lost = (not self._retries or await is_refused(self._address)) and not await self._follow()
                 if is_lost and not (self._retries and now() < patient_until):
@@ -161,7 +142,7 @@ class PullSocket:
             self._socket.disconnect(self._address)
             self._old_addresses = self._old_addresses - {new.encode()} | {self._address.encode()}
             self._socket.connect(new)
-            self._address = new
+            self._address, self._has_had_trouble = new, True
         return self._address != old
 
     async def _look_up_while_silent(self) -> None:

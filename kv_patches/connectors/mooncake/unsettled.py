@@ -23,13 +23,13 @@ class Unsettled:
         """The loads that have no answer yet."""
         self.is_cut_off: asyncio.Future[None] = worker.receiver_loop.create_future()
         self.address, self.departures = PrefillAddress(worker, pulls, address), state_of(worker, Departures)
-        self._worker, self._late_writes = worker, state_of(worker, LateWrites)
+        self.worker, self._late_writes = worker, state_of(worker, LateWrites)
         self._failed: set[str] = set()
         self._failed_writes: PullMetas = {}
 
     def name_engine(self) -> None:
         """Notes the transfer engine that this pull names. The connector has just put its port in the pull."""
-        self._late_writes.ports[self] = self._worker.rpc_port
+        self._late_writes.ports[self] = self.worker.rpc_port
 
     def fail(self, reason: str) -> None:
         """Contact is lost, so the requests fail. Their blocks stay taken."""
@@ -40,6 +40,9 @@ class Unsettled:
     def is_in_doubt(self) -> bool:
         """Whether a request that has failed has blocks which may still be written."""
         return bool(self._failed_writes or self._failed & self._loading())
+
+    def have_succeeded(self) -> bool:
+        return not (self.pulls or self._failed)
 
     def can_succeed(self) -> bool:
         return bool(self._loading() - self._failed)
@@ -73,11 +76,11 @@ class Unsettled:
         for request_id, pull in pulls.items():
             pull.pull_tasks_count -= 1
             if pull.pull_tasks_count <= 0 and any(block_groups(pull)):
-                self._worker.finished_recving_reqs.add(request_id)
+                self.worker.finished_recving_reqs.add(request_id)
 
     def _report(self, pulls: PullMetas, reason: str) -> None:
         if request_ids := [request_id for request_id in pulls if request_id not in self._failed]:
             logger.warning("kv-patches: the pulls of %r have failed: %s", request_ids, reason)
         for request_id in request_ids:
             self._failed.add(request_id)
-            load_failures.report(self._worker, request_id, block_groups(pulls[request_id]))
+            load_failures.report(self.worker, request_id, block_groups(pulls[request_id]))

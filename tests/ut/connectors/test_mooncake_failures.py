@@ -12,7 +12,7 @@ pytest.importorskip("vllm.utils.hashing")
 import zmq
 from vllm.v1.request import RequestStatus
 
-from kv_patches.connectors.mooncake import late_writes
+from kv_patches.connectors.mooncake import connections, late_writes
 from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Ending
 from tests.ut.connectors import mooncake_sockets as mooncake
 
@@ -342,6 +342,26 @@ def test_a_layerwise_answer_that_leaves_out_a_layer_fails_its_load(request, serv
         pair.worker.answer(ok_reqs=[request_id], covered_layers=covered)
         pair.drained()
     assert pair.endings == {"a": ending, "b": Ending.RESUMED}
+
+
+def test_a_connection_serves_another_pull_only_after_a_success_and_only_while_it_is_new(servers):
+    pair, askers = servers(), []
+
+    def pull(request_id, field, reuse_s=60):
+        with mock.patch.object(connections, "REUSE_S", reuse_s):
+            pair.ask(request_id)
+            askers.append(pair.worker.asker)
+            pair.worker.answer(**{field: [request_id]})
+            pair.drained()
+            loop = pair.ranks[0].connector_worker.receiver_loop
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0.01), loop).result()
+
+    pull("a", "ok_reqs")
+    pull("b", "err_reqs")
+    pull("c", "ok_reqs", reuse_s=0)
+    pull("d", "ok_reqs", reuse_s=0)
+    assert [askers.index(each) for each in askers] == [0, 0, 2, 3]
+    assert pair.endings == dict.fromkeys("acd", Ending.RESUMED) | {"b": Ending.ERROR}
 
 
 def test_a_prefill_server_that_comes_back_on_other_ports_is_found(servers):

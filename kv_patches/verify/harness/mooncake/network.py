@@ -110,6 +110,10 @@ class QueueSocket:
         elif option == zmq.TCP_KEEPALIVE_IDLE:
             self._keepalive_s = value
 
+    def getsockopt(self, option: int) -> int:
+        assert option == zmq.EVENTS
+        return 0 if self._inbox.empty() else zmq.POLLIN
+
     def bind_to_random_port(self, host: str) -> int:
         port = next(self._network.numbers)
         self.address = f"{host}:{port}"
