@@ -283,6 +283,7 @@ _SEAMS = (
         uses=(
             *("connector_worker", "_vllm_config", "vllm.config.model:ModelConfig.is_multimodal_model"),
             "vllm.v1.outputs:KVConnectorOutput.kv_connector_worker_meta",
+            f"{addresses.GROUP_MANAGER}.block_size",
             *members(addresses.STATUS, "FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"),
         ),
     ),
@@ -290,7 +291,7 @@ _SEAMS = (
     WORKER.used(PULLS, uses=["_layerwise"], when=releases.HAS_LAYERWISE_MODE),
     WORKER.used(LAYOUTS, uses=["_layer_specs"], when=releases.KNOWS_PAGES),
     WORKER.used(LAYOUTS, uses=[f"{releases.STATE_SPEC}.tp_replicated"], when=releases.REPLICATES_STATE),
-    HALF.used(PARAMETERS, uses=["_has_mamba", releases.COMPUTED_BLOCKS], when=releases.KNOWS_PAGES),
+    HALF.used(PARAMETERS, uses=["_has_mamba"], when=releases.KNOWS_PAGES),
     WORKER.used(PARAMETERS, uses=["block_len"], when=releases.ANSWERS_AFTER_REFUSAL),
     WORKER.used(PARAMETERS, LAYOUTS, uses=[releases.PAGE_ORDER]),
 )

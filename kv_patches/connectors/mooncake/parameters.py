@@ -11,7 +11,7 @@ Rules: those of `handoff/check.py`, and for the prefill server:
 1. A `transfer_id` is its first request's until that one's blocks are free.
 2. The decode server pulls whatever happens, so a request that stops is handed off too.
 3. Only the prompt's blocks are handed off, since the worker sends the last of those that it is given. Before
-   0.25 a request also has blocks for draft tokens.
+   0.25, and under DCP before 0.36, a request also ends with blocks for draft tokens.
 4. The router passes no answer on, so the fingerprints meet in the worker: see `pulled_prompts.py`.
 5. Before 0.25 the connector would load a Mamba state that already has the last token, so nothing is loaded.
 """
@@ -104,16 +104,12 @@ class MooncakeGate(gate.Gate):
 
     def _counts(self, tokens: int) -> dict[int, int]:
         """How many blocks of each attention group a decode server allocates to load so many tokens."""
-        parallel, slots = (
-            self.config.parallel_config,
-            tokens + transfer_releases.lookahead_of_loads(self.config),
-        )
-        shards = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-        return {at: -(-slots // (size * shards)) for at, size in self._block_sizes.items()}
+        slots = tokens + transfer_releases.lookahead_of_loads(self.config)
+        return {at: -(-slots // self.groups[at].block_size) for at in self._block_sizes}
 
     def _of_prompt(self, request: HandedRequest, blocks: Sequence[Any]) -> Sequence[Any]:
         """The blocks without those for the answer and for draft tokens."""
-        if request.max_tokens == 1 and releases.leaves_out_drafts():
+        if request.max_tokens == 1 and self.config.speculative_config is None:
             return blocks
         tables, counts = fields.block_tables(blocks), self._counts(request.num_prompt_tokens)
         cut = tuple(table[: counts.get(at)] for at, table in enumerate(tables))

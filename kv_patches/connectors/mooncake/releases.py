@@ -5,7 +5,7 @@ import sys
 from typing import Any, cast
 
 from kv_patches.connectors.mooncake.protocols import PullMeta, XferMetadata
-from kv_patches.engine.addresses import CONNECTORS, MANAGER
+from kv_patches.engine.addresses import CONNECTORS
 from kv_patches.engine.children import is_instance
 from kv_patches.runtime import VLLM, defines, mentions, release
 
@@ -25,7 +25,6 @@ BINDS_THREADS = defines(f"{WORKER}.device_id")
 HAS_LAYERWISE_MODE = defines(f"{MODULE}:_use_layerwise")
 REPLICATES_STATE = release(VLLM, ">=0.35")
 PAGE_ORDER = "kv_cache_layout | vllm.config.cache:CacheConfig.kv_cache_layout"
-COMPUTED_BLOCKS = f"{MANAGER}.get_block_ids_for_computed_tokens"
 SPANS_NODES = mentions(f"{MODULE}:get_mooncake_bootstrap_addr", "master_addr")
 MISTAKES_KERNEL_BLOCKS = (
     defines(f"{WORKER}._sync_block_size_with_kernel")
@@ -66,13 +65,6 @@ def is_layerwise(half: object) -> bool:
 def takes_states(half: object) -> bool:
     """Whether the connector transfers Mamba states, which it does from 0.25."""
     return hasattr(half, "_has_mamba")
-
-
-def leaves_out_drafts() -> bool:
-    """From 0.25 the scheduler gives a connector only the blocks of computed tokens."""
-    from vllm.v1.core.kv_cache_manager import KVCacheManager
-
-    return hasattr(KVCacheManager, "get_block_ids_for_computed_tokens")
 
 
 def uncompared_length(worker: object) -> int | None:

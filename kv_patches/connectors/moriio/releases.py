@@ -5,9 +5,9 @@ from kv_patches.runtime import VLLM, defines, mentions, release
 
 MODULE = f"{CONNECTORS}.moriio.moriio_connector"
 OFFERS_ONLY_HAND_OFFS = mentions(
-    f"{MODULE}:MoRIIOConnectorScheduler.get_num_new_matched_tokens", "do_remote_prefill"
+    f"{MODULE}:MoRIIOConnectorScheduler.get_num_new_matched_tokens", "kv_transfer_params"
 ) & ~release(VLLM, "<0.33")
-"""0.32 names the flag too, but asks for it only in write mode."""
+"""0.32 reads the parameters too, but only in write mode."""
 READS_DP_RANK_0 = mentions(f"{MODULE}:MoRIIOConnectorWorker._read_blocks", "dp0_engine_id")
 """Up to 0.26."""
 HAS_ONE_TABLE = ~defines(f"{MODULE}:MoRIIOConnector.request_finished_all_groups")

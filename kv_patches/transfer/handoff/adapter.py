@@ -70,7 +70,7 @@ def _engine_core_rows(*patches: Patch | str) -> tuple[Row, ...]:
         ("model_executor", "scheduler", "vllm_config"),
     )
     return (
-        SCHEDULER.built(gate.note_windows, *patches, uses=WINDOW_SEAMS),
+        SCHEDULER.built(gate.note_groups, *patches, uses=WINDOW_SEAMS),
         Target(addresses.REQUEST).built(gate.drop_other_types, *patches),
         SCHEDULER.each(
             "add_request(request)", gate.admit, *patches, only_if=gate.gates_of, uses=children.CHILDREN_SEAMS

@@ -41,6 +41,8 @@ class Gate:
         self.admissions = Admissions(terms, self.decide, self.prompt)
         self.has_windows = False
         """Whether a request's later tokens move a window or change a recurrent state."""
+        self.groups: Sequence[Any] = ()
+        """The manager of each cache group. Its `block_size` counts the tokens of all DCP ranks."""
         self._cache = state_of(connector, block_copies.cache_config)
         state_of(connector, _gates).append(self)
 
@@ -186,9 +188,10 @@ def gates_of(scheduler: Scheduler) -> dict[Gate, object]:
     return {gate: each for each in leaf_connectors(scheduler.connector) for gate in state_of(each, _gates)}
 
 
-def note_windows(scheduler: Scheduler) -> None:
+def note_groups(scheduler: Scheduler) -> None:
     for gate in gates_of(scheduler):
         gate.has_windows = bool(window_groups(scheduler))
+        gate.groups = scheduler.kv_cache_manager.coordinator.single_type_managers
 
 
 def drop_other_types(request: Request) -> None:

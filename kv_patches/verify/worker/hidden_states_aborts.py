@@ -23,7 +23,9 @@ def reproduce() -> str:
         server.abort("queued")
     except KeyError as error:
         raise Fault("the engine died when a queued request was aborted") from error
-    server.run_steps(finished_sending={"queued"})
+    # The connector is one class for both halves, so this is what a worker would report.
+    saved, _ = server.scheduler.connector.get_finished({"queued"})
+    server.run_steps(finished_sending=saved)
     if not server.is_idle:
         raise Fault("an aborted request stayed in the scheduler")
     return "a queued request was aborted, and the engine went on"
