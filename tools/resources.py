@@ -119,11 +119,19 @@ RESOURCES = (
     ),
     Resource(
         "socket",
+        "connectors.mooncake.connections",
+        _MOONCAKE,
+        "Each pull's ZeroMQ socket, in place of vLLM's, and two in-process sockets that watch it. After a "
+        "pull has succeeded, they serve further pulls for 1 s.",
+        "A decode leg names the bootstrap server, and that names the worker, as on stock.",
+        places=2,
+    ),
+    Resource(
+        "socket",
         "connectors.mooncake.pull_socket",
         _MOONCAKE,
-        "Each pull's ZeroMQ socket, in place of vLLM's, and up to two in-process sockets that watch it.",
-        "A decode leg names the bootstrap server, and that names the worker, as on stock.",
-        places=3,
+        "From vLLM 0.35, an unconnected socket for each pull, in place of vLLM's monitor.",
+        _NOTHING,
     ),
     Resource(
         "socket",

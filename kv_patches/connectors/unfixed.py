@@ -42,7 +42,7 @@ _MOONCAKE = (
     Unfixed(
         "With Mooncake, servers with unequal TP (0.18) or with PP (up to 0.23) transfer nothing",
         cause="The connector of that release has no way to do it",
-        advice="Use the same TP on both sides, and no PP",
+        advice="Use the same TP on both sides and no PP, or vLLM 0.19 for unequal TP and 0.24 for PP",
         messages=(
             "Mooncake: Heterogeneous TP is not supported yet",
             "Mooncake Transfer Engine does not support pipeline parallelism yet",
@@ -50,7 +50,31 @@ _MOONCAKE = (
         connector="MooncakeConnector",
     ),
     Unfixed(
-        "With Mooncake, each load fails between servers with unlike DCP, or a hybrid model's unequal TP",
+        "With Mooncake before vLLM 0.25, a model with Mamba layers does not start, or transfers nothing",
+        cause="The connector of that release does not know Mamba states",
+        advice="Use vLLM 0.25 or later",
+        messages=(
+            Message("object has no attribute 'data_ptr'", within="register_kv_caches"),
+            "is not for a model with Mamba layers before vLLM 0.25",
+        ),
+        connector="MooncakeConnector",
+    ),
+    Unfixed(
+        "With Mooncake before vLLM 0.20, a server whose attention kernel splits blocks does not start",
+        cause="The connector of that release takes only blocks of the kernel's own size",
+        advice="Use a --block-size that the attention backend takes whole, or vLLM 0.20 or later",
+        messages=("assert self.block_size == kernel_block_size",),
+        connector="MooncakeConnector",
+    ),
+    Unfixed(
+        "With Mooncake on vLLM 0.18, a model whose layers have caches of unequal size does not start",
+        cause="The connector of that release has one block length for all layers",
+        advice="Use vLLM 0.19 or later",
+        messages=(Message("All kv cache tensors must have the same size", within="mooncake_connector"),),
+        connector="MooncakeConnector",
+    ),
+    Unfixed(
+        "With Mooncake, each load fails between servers with unlike DCP, blocks or pages",
         cause="The prefill server refuses a layout for which the connector would send wrong KV",
         advice="Give both servers the setting that the message names",
         messages=("kv-patches: MooncakeConnector cannot transfer KV",),
@@ -145,6 +169,13 @@ _OTHERS = (
         cause="That release registers each child's metrics under the same names",
         advice="Use one child of each class, or vLLM 0.20 or later",
         messages=(Message("Duplicated timeseries in CollectorRegistry", within="build_prom_metrics"),),
+        connector="MultiConnector",
+    ),
+    Unfixed(
+        "With MultiConnector and a model with several cache groups, the server does not start",
+        cause="Before vLLM 0.21 the parent takes one cache group, and later only what all its children take",
+        advice="Set --disable-hybrid-kv-cache-manager, or use vLLM 0.21 with children that take groups",
+        messages=("Connector MultiConnector does not support HMA",),
         connector="MultiConnector",
     ),
     Unfixed(
