@@ -2,7 +2,16 @@
 
 from functools import partial
 
-from kv_patches.connectors.offloading import copier, failures, holds, load_budget, loads, reused_ids, saves
+from kv_patches.connectors.offloading import (
+    copier,
+    failures,
+    holds,
+    load_budget,
+    loads,
+    resets,
+    reused_ids,
+    saves,
+)
 from kv_patches.connectors.offloading import releases as build
 from kv_patches.connectors.offloading.failures import DiscardedSaves, FailedCopies, SyncOffers
 from kv_patches.connectors.offloading.load_budget import FailedSyncLoads, NoSyncLoads
@@ -26,6 +35,7 @@ _BUILD, _UPDATE = "build_connector_meta(scheduler_output)", "update_connector_ou
 _MATCH = "get_num_new_matched_tokens(request, num_computed_tokens)"
 _BIND = "bind_connector_metadata(connector_metadata)"
 _OWN_TABLES, _BY_ID = ~build.BY_DICTIONARIES & ~build.TAKES_WHOLE_TABLES, ~BY_REQUEST & ~build.DRAINS_REQUESTS
+_STALE_WINDOWS = build.TAKES_WHOLE_TABLES & ~build.RESETS_WINDOWS
 _STATE, _JOB = f"{STATES}:RequestOffloadState", f"{STATES}:TransferJobStatus"
 _CONFIG, _GROUP = f"{STATES}:SchedulerOffloadConfig", f"{STATES}:GroupOffloadConfig"
 _COPIER, _OLD = f"{CONNECTORS}.offloading.worker:OffloadingWorker", f"{MODULE}:OffloadingWorker"
@@ -66,6 +76,9 @@ _OF_ZEROING = (
 
 _discards = partial(PLANNER.each, rule=DiscardedSaves)
 _tables = partial(PLANNER.each, rule=OffloadSaves, when=_OWN_TABLES)
+_tiers = partial(
+    targets.in_scheduler(CONNECTOR).each, rule=resets.with_tiers, when=build.CAN_RESET & ~build.FENCES_RESETS
+)
 _budget = partial(Target.each, when=build.HAS_SYNC_LOADS)
 
 ROWS = (
@@ -85,18 +98,23 @@ ROWS = (
     WORKER.used(FAILURES, uses=_OF_COPIES, when=ASSERTS_SUCCESS),
     CONNECTOR.used(LOADS, uses=_OF_ZEROING, when=~BY_REQUEST & ZEROES_LOADED_BLOCKS),
     # The scheduler, and the connector that it calls.
-    PLANNER.built(reused_ids.follow, SAVES, when=_BY_ID),
-    SCHEDULER.each("add_request(request)", reused_ids.add, SAVES, only_if=reused_ids.followed, when=_BY_ID),
+    PLANNER.built(reused_ids.follow, SAVES, when=~BY_REQUEST),
+    SCHEDULER.each(
+        "add_request(request)", reused_ids.add, SAVES, only_if=reused_ids.followed, when=~BY_REQUEST
+    ),
     sessions_row(CONNECTOR, SAVES),
     targets.around(CONNECTOR).each(_MATCH, SyncOffers.match, FAILURES, rule=SyncOffers),
     *for_sync_loads(CONNECTOR, FAILURES, when=BY_REQUEST),
     cache_hits.recurrent_states_row(CONNECTOR, LOADS),
     *allocation_rows(CONNECTOR, SAVES, rule=holds.OffloadAllocations),
+    _tiers("reset_cache()", resets.TierResets.reset, LOADS, uses=[f"{_JOB}.pending_count"]),
+    _tiers(_MATCH, resets.TierResets.offer, LOADS),
+    _tiers(_UPDATE, resets.TierResets.take_reports, LOADS),
     # The planner, which is the connector's half there.
     _discards(_BUILD, DiscardedSaves.discard_preempted, FAILURES, when=BY_REQUEST),
     _discards(_BUILD, DiscardedSaves.ask_for_failures, FAILURES, when=ASSERTS_SUCCESS & ~BY_REQUEST),
     PLANNER.each(_BUILD, loads.hide_preemptions, LOADS, when=~BY_REQUEST),
-    PLANNER.each(_BUILD, reused_ids.hide_finishes, SAVES, when=_BY_ID),
+    PLANNER.each(_BUILD, reused_ids.hide_finishes, SAVES, when=~BY_REQUEST),
     PLANNER.each(_BUILD, WindowStarts.build, SAVES, rule=WindowStarts, when=build.BY_DICTIONARIES),
     _discards(_UPDATE, DiscardedSaves.note_failures, FAILURES, when=ASSERTS_SUCCESS),
     _discards(
@@ -104,7 +122,11 @@ ROWS = (
     ),
     PLANNER.each(_MATCH, loads.OffloadLoads.offer, LOADS, rule=loads.OffloadLoads),
     _budget(PLANNER, "_reserve_sync_load(...)", NoSyncLoads.reserve, FAILURES, rule=load_budget.for_states),
-    PLANNER.each("reset_cache()", loads.reset, LOADS, when=build.CAN_RESET),
+    PLANNER.built(loads.refuse_context_parallelism, LOADS, when=~build.KNOWS_DCP),
+    PLANNER.each(
+        "reset_cache()", resets.WindowTables.reset, SAVES, rule=resets.WindowTables, when=_STALE_WINDOWS
+    ),
+    PLANNER.each("reset_cache()", resets.reset, LOADS, when=build.CAN_RESET),
     _tables("update_state_after_alloc(request, ...)", OffloadSaves.admit, SAVES),
     _tables("request_finished(request, ...)", OffloadSaves.finish, SAVES),
     CACHE.each(

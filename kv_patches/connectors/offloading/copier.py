@@ -19,6 +19,7 @@ class CopyResult:
     success: bool = True
     transfer_size: None = None
     transfer_time: None = None
+    fatal: bool = False
 
 
 class Copier(Forwarder):
@@ -29,19 +30,25 @@ class Copier(Forwarder):
         self.on_submit: Callable[..., bool] = lambda submit, *job: submit(*job)
         self.on_result: list[Callable[[CopyResult], CopyResult]] = []
         """Each gets every copy's result, and returns the one that the worker is to see."""
-        self.refused: list[CopyResult] = []
+        self._refused: list[CopyResult] = []
+
+    def _submit(self, submit: Callable[..., bool], job_id: Any, *specs: object) -> bool:
+        """A copy that is refused becomes one that has failed, since up to 0.35 the worker asserts."""
+        if not self.on_submit(submit, job_id, *specs):
+            self._refused.append(CopyResult(job_id, success=False))
+        return True
 
     def transfer_async(self, *job: object) -> bool:
-        return self.on_submit(self._target.transfer_async, *job)
+        return self._submit(self._target.transfer_async, *job)
 
     def submit_load(self, *job: object, **options: object) -> bool:
-        return self.on_submit(lambda *job: self._target.submit_load(*job, **options), *job)
+        return self._submit(lambda *job: self._target.submit_load(*job, **options), *job)
 
     def submit_store(self, *job: object, **options: object) -> bool:
-        return self.on_submit(lambda *job: self._target.submit_store(*job, **options), *job)
+        return self._submit(lambda *job: self._target.submit_store(*job, **options), *job)
 
     def get_finished(self) -> list[CopyResult]:
-        results, self.refused = [*self.refused, *self._target.get_finished()], []
+        results, self._refused = [*self._refused, *self._target.get_finished()], []
         for rule in self.on_result:
             results = list(map(rule, results))
         return results

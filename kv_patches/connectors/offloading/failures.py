@@ -6,7 +6,7 @@ load within the step, that step's saves have been planned already.
 Rules:
 1. A copy that fails or is refused is reported once, as any other. A load is reported as failed.
 2. What a failed save has written is never offered. Up to 0.20 a worker has no way to say that it failed,
-   so its assertion stands.
+   so it fails each load from those slots until they are written again.
 3. Nor is any save that was under way when a load failed, on a server that makes loads within a step. It may
    have read that load's blocks. No save reads those of an asynchronous load.
    Up to 0.20 a preemption ends a request's saves at once, so they are discarded if a step in flight loads.
@@ -38,11 +38,13 @@ class FailedCopies:
     """Reports one worker's failed copies, and lets the worker see them succeed."""
 
     def __init__(self, worker: OffloadWorker) -> None:
-        self._worker, self._copier = worker, state_of(worker, Copier)
+        self._worker, copier = worker, state_of(worker, Copier)
         self._loads: dict[int, tuple[str, list[int]]] = {}
         self._can_fail_saves = False
-        self._copier.on_submit = self._submit
-        self._copier.on_result.append(self._ended)
+        self._slots: dict[int, set[int]] = {}
+        self._spoiled_slots: set[int] = set()
+        copier.on_submit = self._submit
+        copier.on_result.append(self._ended)
 
     def bind(self, bind: Inner[None], connector_metadata: object) -> None:
         # A scheduler without the package would offer what a failed save has written.
@@ -50,21 +52,27 @@ class FailedCopies:
         bind(connector_metadata)
 
     def _submit(self, submit: Inner[bool], job_id: int, *specs: object) -> bool:
-        if (request_id := releases.loads_of(self._worker).get(job_id)) is not None:
+        request_id = releases.loads_of(self._worker).get(job_id)
+        if request_id is not None:
             self._loads[job_id] = request_id, releases.gpu_blocks(specs, is_save=False)
-        if not submit(job_id, *specs):
-            self._copier.refused.append(CopyResult(job_id, success=False))
-        return True
+        if not self._can_fail_saves:
+            self._slots[job_id] = releases.cache_slots(specs, is_save=request_id is None)
+        return submit(job_id, *specs)
 
     def _ended(self, result: CopyResult) -> CopyResult:
-        load = self._loads.pop(result.job_id, None)
-        if result.success:
+        load, slots = self._loads.pop(result.job_id, None), self._slots.pop(result.job_id, set())
+        is_save = not load and result.job_id not in releases.loads_of(self._worker)
+        if is_save:
+            self._spoiled_slots -= slots
+        if result.success and self._spoiled_slots.isdisjoint(slots):
             return result
         if load:
             load_failures.report(self._worker, load[0], [load[1]])
-        elif self._can_fail_saves and result.job_id not in releases.loads_of(self._worker):
+        elif is_save and self._can_fail_saves:
             report = vars(self._worker)["_connector_worker_meta"]
             vars(report).setdefault(FAILED_JOBS, set()).add(result.job_id)
+        elif is_save and slots:
+            self._spoiled_slots |= slots
         else:
             return result
         logger.warning("kv-patches: the offloading %s %d failed", "load" if load else "save", result.job_id)

@@ -7,7 +7,9 @@ Rules:
    `transfer/cache_hits.py` allows it.
 2. A load waits for the request's saves, and on a model whose new blocks are zeroed, for the zeroing.
 3. A request that is preempted between two steps may load in the next.
-4. A reset of the cache forgets every job, and may follow another at once.
+4. A reset of the cache keeps the rules in `resets.py`.
+5. Up to 0.20 the connector does not know that a block holds more tokens with DCP or PCP, so such a server
+   does not start.
 """
 
 import copy
@@ -18,6 +20,7 @@ from kv_patches.connectors.offloading.protocols import OffloadPlanner
 from kv_patches.engine.addresses import links
 from kv_patches.engine.protocols import CacheGroupManager, Request, Result, Scheduler, SchedulerOutput
 from kv_patches.runtime import VLLM, Inner, Message, Patch
+from kv_patches.runtime.errors import StartupRefused
 from kv_patches.scheduler.releases import block_sizes, window_groups
 from kv_patches.scheduler.waiting import Offer
 from kv_patches.transfer import cache_hits
@@ -80,14 +83,13 @@ def hide_preemptions(
     return build(step)
 
 
-def reset(inner: Inner[None], planner: OffloadPlanner) -> None:
-    earlier, planner._current_batch_jobs_to_flush = planner._current_batch_jobs_to_flush, set()
-    inner()
-    planner._current_batch_jobs_to_flush |= earlier
-    for request_id, state in list(planner._req_status.items()):
-        state.transfer_jobs.clear()
-        if state.req.is_finished():
-            del planner._req_status[request_id]
+def refuse_context_parallelism(planner: object, scheduler: Any) -> None:
+    ranks = scheduler.vllm_config.parallel_config
+    if ranks.decode_context_parallel_size * ranks.prefill_context_parallel_size > 1:
+        raise StartupRefused(
+            "kv-patches: this release's OffloadingConnector miscounts blocks with DCP or PCP, and the first "
+            "long prompt would kill the engine. Use vLLM 0.21.0 or later, or turn one of them off."
+        )
 
 
 def after_zeroing(start: Inner[None], connector: Any) -> None:

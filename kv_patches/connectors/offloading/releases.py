@@ -32,7 +32,12 @@ HAS_SYNC_LOADS = defines(f"{STATES}:SchedulerOffloadConfig.sync_load_budget_byte
 HAS_LOAD_WINDOWS = release(VLLM, ">=0.30")
 ASSERTS_SUCCESS = ~defines(f"{COMMON}:OffloadingWorkerMetadata.failed_jobs")
 DRAINS_REQUESTS = defines(f"{PLANNER}._draining_req_ids")
-"""From 0.36 more of a finished request's state goes by its id."""
+"""From 0.36 a finished request's saves can be planned over several steps."""
+RESETS_WINDOWS = defines(f"{PLANNER}.bind_core_block_ids")
+FENCES_RESETS = defines(f"{PLANNER}._reset_fence")
+KNOWS_DCP = ~defines(f"{PLANNER}._reqs_being_stored") | mentions(
+    "vllm.v1.kv_offload.spec", "decode_context_parallel_size"
+)
 
 
 def reports_by_job(planner: OffloadPlanner) -> bool:
@@ -58,6 +63,11 @@ def knows_allocations(planner: OffloadPlanner) -> bool:
 def forgets_at_finish(planner: OffloadPlanner) -> bool:
     """0.26 tells its manager of a finish before the last save, and the one with tiers then has no state."""
     return hasattr(planner, "_maybe_cleanup_finished_req") and is_kind(planner.manager, "Tiering")
+
+
+def resets_tiers(planner: OffloadPlanner) -> bool:
+    """Up to 0.23 the manager with tiers has only its base class's reset, which does nothing."""
+    return not type(planner.manager).reset_cache.__qualname__.startswith("OffloadingManager.")
 
 
 def covers_windows(planner: OffloadPlanner) -> bool:
@@ -92,8 +102,29 @@ def loads_of(worker: object) -> dict[int, str | None]:
     return {job_id: name for job_id, (name, is_save) in vars(worker)["_jobs"].items() if not is_save}
 
 
-def gpu_blocks(specs: Iterable[Any], is_save: bool) -> list[int]:
-    """The GPU blocks that a copy reads or writes. `specs` are its source and target, up to 0.24 as a pair."""
+def _gpu_and_cache(specs: Iterable[Any], is_save: bool) -> tuple[Any, Any]:
+    """`specs` are a copy's source and target, up to 0.24 as a pair."""
     first, *rest = specs
     source, target = first if isinstance(first, tuple) else (first, *rest)
-    return list((source if is_save else target).block_ids.tolist())
+    return (source, target) if is_save else (target, source)
+
+
+def gpu_blocks(specs: Iterable[Any], is_save: bool) -> list[int]:
+    return list(_gpu_and_cache(specs, is_save)[0].block_ids.tolist())
+
+
+def cache_slots(specs: Iterable[Any], is_save: bool) -> set[int]:
+    """Empty for a medium from another package that does not number its slots."""
+    return set(map(int, getattr(_gpu_and_cache(specs, is_save)[1], "block_ids", ())))
+
+
+def forget(planner: Any, request_id: str) -> OffloadState:
+    """Takes a request's state from the planner. From 0.35 its parts keep more of it by the request's id."""
+    state: OffloadState = planner._req_status[request_id]
+    getattr(planner, "_remove_request", planner._req_status.pop)(request_id)
+    getattr(planner, "_draining_req_ids", set()).discard(request_id)
+    return state
+
+
+def context_of(state: Any) -> object:
+    return state.make_req_context() if hasattr(state, "make_req_context") else state.req_context

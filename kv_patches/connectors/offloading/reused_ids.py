@@ -32,10 +32,10 @@ def add(inner: Inner[Result], scheduler: Scheduler, request: Request) -> Result:
 
 
 def _set_aside(planner: OffloadPlanner, request_id: str) -> None:
-    old = planner._req_status.pop(request_id)
+    old = releases.forget(planner, request_id)
     if releases.owes_finish(old):
         old.finished_signaled = True
-        planner.manager.on_request_finished(old.req_context)
+        planner.manager.on_request_finished(releases.context_of(old))
     if old.transfer_jobs:
         planner._req_status[name := f"{request_id}\0{min(old.transfer_jobs)}"] = old
         for job_id in old.transfer_jobs:

@@ -29,7 +29,7 @@ _OF_PLANNER = (
     "vllm.v1.core.single_type_kv_cache_manager:ChunkedLocalAttentionManager.attention_chunk_size",
 )
 _OF_WORKER = (
-    *("_connector_metadata", "device", "load_stream", "store_stream"),
+    *("_connector_metadata", "device", "load_stream", "store_stream", "_backend"),
     *members(f"{_PACKAGE}.worker:SimpleCPUOffloadMetadata", "load_gpu_blocks", "store_gpu_blocks"),
 )
 

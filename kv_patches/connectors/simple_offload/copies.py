@@ -92,6 +92,7 @@ def after_the_model(launch: Inner[Result], worker: Any) -> Result:
             worker.load_stream.wait_stream(model_stream)
         if copies.store_gpu_blocks:
             worker.store_stream.wait_stream(model_stream)
+            releases.read_in_stream_order(worker._backend)
     return launch()
 
 

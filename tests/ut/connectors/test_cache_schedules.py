@@ -7,13 +7,13 @@ import pytest
 pytest.importorskip("vllm.utils.hashing")
 
 from tests.ut.simulation import cache_schedules, caches
+from tests.ut.simulation.stock_limits import before
 
 if importlib.util.find_spec("vllm_ascend"):
     pytest.skip("these connectors are vLLM's, and need its runners", allow_module_level=True)
 
-NAMES = ["offloading", "lmcache"] + ["simple_offload"] * bool(
-    importlib.util.find_spec("vllm.v1.simple_kv_offload")
-)
+# From 0.36 vLLM's LMCache connector is a copy of the package's, which tests/e2e runs with the real package.
+NAMES = ["offloading", *["lmcache"] * before("0.36"), *["simple_offload"] * (not before("0.19"))]
 
 
 def faults(results):

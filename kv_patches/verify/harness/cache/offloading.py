@@ -96,6 +96,8 @@ class ScriptedCopier:
         for job_id in job_ids & self._jobs.keys():
             self._jobs[job_id].synchronize()
 
+    make_compute_wait = wait
+
     def start_deferred_setup(self) -> None: ...
     def shutdown(self) -> None: ...
 
