@@ -31,12 +31,12 @@ BACKLOG = "tests/e2e/test_prefill_backlog.py"
 NIXL_SERVERS = [f"tests/e2e/test_nixl_{name}.py" for name in ("pair", "unequal_tp", "stock_side")]
 STORE_BESIDE_NIXL = "tests/e2e/test_store_beside_nixl.py"
 ODD_REQUESTS = "tests/e2e/test_odd_requests.py"
-LMCACHE_SERVERS = "tests/e2e/test_lmcache.py"
+LMCACHE_SERVERS = ["tests/e2e/test_lmcache.py", "tests/e2e/test_cache_identity.py"]
 RAY = "tests/e2e/test_ray.py"
 DYNAMO = "tests/e2e/test_dynamo.py"
 STAND_INS, STALLED_WRITE = "tests/e2e/test_stand_in_images.py", "tests/e2e/test_stalled_write.py"
 EVERY_CONNECTOR, ROUTERS = "tests/ut/every_connector", "tests/ut/routers"
-ONLY_IN_MATRIX = [BACKLOG, DYNAMO, LMCACHE_SERVERS, ODD_REQUESTS, RAY, STORE_BESIDE_NIXL, *NIXL_SERVERS[1:]]
+ONLY_IN_MATRIX = [BACKLOG, DYNAMO, *LMCACHE_SERVERS, ODD_REQUESTS, RAY, STORE_BESIDE_NIXL, *NIXL_SERVERS[1:]]
 SCHEDULER = ["tests/ut/scheduler", "tests/ut/simulation"]
 ASCEND_CONNECTORS = [
     str(path)
@@ -100,7 +100,7 @@ MATRIX_SERVERS["ascend-0.27.1rc1"] = ["tests/ut/ascend_schedulers/test_pipeline.
 # The tests that need a package which stays out of the engine's environment, and what installs it.
 WITH_PACKAGE = {
     VLLM: [
-        (set_up_lmcache, [LMCACHE_SERVERS]),
+        (set_up_lmcache, LMCACHE_SERVERS),
         (set_up_lmcache, [EVERY_CONNECTOR]),
         (set_up_dynamo, [DYNAMO]),
     ],

@@ -34,6 +34,7 @@ REAL = {
 """The tests that run it in the engine's own processes, with its real transport."""
 SCRIPTED = {
     (VLLM, "OffloadingConnector"): f"{_HARNESS}/cache/offloading.py",
+    (VLLM, "HF3FSKVConnector"): f"{_HARNESS}/cache/hf3fs.py",
     (VLLM, "SimpleCPUOffloadConnector"): f"{_HARNESS}/cache/simple_offload.py",
     (ASCEND, "MooncakeConnectorV1"): f"{_HARNESS}/dcp",
     (ASCEND, "MooncakeHybridConnector"): f"{_HARNESS}/reports/ascend_hybrid.py",

@@ -78,6 +78,7 @@ CONNECTORS = (
         ),
         "lmcache_mp_connector",
     ),
+    KnownConnector(VLLM, ("HF3FSKVConnector",), ("hf3fs",), (f"{_VLLM}.hf3fs",), "hf3fs_connector"),
     KnownConnector(VLLM, ("MoRIIOConnector",), ("moriio",), (f"{_VLLM}.moriio",), r"moriio_\w+"),
     KnownConnector(
         VLLM,

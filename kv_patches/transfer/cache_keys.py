@@ -7,9 +7,7 @@ so the request's lookups, saves and locks all move to keys of its own. Other req
 
 import copy
 import hashlib
-import re
 import struct
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,9 +25,6 @@ _TAKE_A_REQUEST = (
 )
 _MIXED_IDS = 4
 """Each takes 31 bits of a digest, and so stays a positive int32."""
-_NUMBERED = re.compile(r"renderer\d+-mm-\d+-")
-"""With no cache for media the engine numbers them, and every server starts at the same number."""
-_THIS_ENGINE = uuid.uuid4().hex
 
 
 class MixedTokens(Sequence[int]):
@@ -96,7 +91,7 @@ class CacheKeys:
     def _mix(self, request: Any) -> _Mixture:
         """Mixes in the things that change all of a request's KV, such as its adapter."""
         mixture = _Mixture()
-        adapter = request.lora_request and request.lora_request.lora_name
+        adapter = request.lora_request and (request.lora_request.lora_name, request.lora_request.lora_path)
         identity = adapter, None if self._has_salt else request.cache_salt, _digest_of_embeddings(request)
         if any(identity):
             mixture.add(0, _MIXED_IDS, *(part or None for part in identity))
@@ -108,16 +103,17 @@ class CacheKeys:
         if is_plain or isinstance(request, _KeyedRequest):
             return request
         mixture = state_of(request, self._mix)
-        has_good_key = self._has_media and not any(_NUMBERED.search(each.identifier) for each in media)
-        if mixture.masks or not has_good_key:
+        if mixture.masks or not self._has_media:
             for each in media[mixture.media :]:
-                engine = _THIS_ENGINE if _NUMBERED.search(each.identifier) else None
-                mixture.add(int(each.mm_position.offset), each.mm_position.length, each.identifier, engine)
+                mixture.add(int(each.mm_position.offset), each.mm_position.length, each.identifier)
             mixture.media = len(media)
         if not mixture.masks:
             return request
         state_of(request, _count)
         return _KeyedRequest(request, mixture.masks)
+
+    def has_own_keys(self, request: Any) -> bool:
+        return self._as_shown(request) is not request
 
     def show(self, inner: Inner[Result], request: Any) -> Result:
         return inner(self._as_shown(request))
@@ -134,6 +130,13 @@ class CacheKeys:
                 data = batch.scheduled_new_reqs[index] = copy.copy(batch.scheduled_new_reqs[index])
                 data.prompt_token_ids, data.mm_features = shown.prompt_token_ids, []
         return build(batch)
+
+
+class OnlyTokenIds(CacheKeys):
+    """For a store that keys by block hashes. It reads the prompt's ids, which embeddings come without."""
+
+    def _as_shown(self, request: Any) -> Any:
+        return _KeyedRequest(request, {}) if request.prompt_token_ids is None else request
 
 
 def _count(request: Any) -> None:
@@ -154,7 +157,8 @@ def rows(rule: Callable[[Any, Scheduler], CacheKeys | None], patch: Patch) -> tu
         f"{OUTPUT}:SchedulerOutput.scheduled_new_reqs",
         *members("vllm.multimodal.inputs:MultiModalFeatureSpec", "identifier", "mm_position"),
         *members("vllm.multimodal.inputs:PlaceholderRange", "offset", "length"),
-        *("vllm.lora.request:LoRARequest.lora_name", "vllm.v1.utils:tensor_data(tensor)"),
+        *members("vllm.lora.request:LoRARequest", "lora_name", "lora_path"),
+        "vllm.v1.utils:tensor_data(tensor)",
     )
     cache = Target(LEAF_CONNECTOR.address, inside=LEAF_CONNECTOR.inside, is_foreign=True)
 

@@ -100,6 +100,10 @@ def is_cut_on_arrival(half: Target, cut: str) -> Sign:
     return mentions(f"{half.address}.on_new_request", cut)
 
 
+HASHES_ADAPTER_PATHS = mentions("vllm.v1.core.kv_cache_utils:_gen_lora_extra_hash_keys", "lora_path")
+"""From 0.31 a block hash has all of a request's identity."""
+
+
 def lacks(connector: str) -> Sign:
     """Holds if vLLM's factory, which names every connector wherever its code lies, does not name this one."""
 

@@ -1,4 +1,4 @@
-"""A real `mooncake_master`, and what a server needs to use its store over TCP."""
+"""A real `mooncake_master` and a real LMCache server, and what a vLLM server needs to use each over TCP."""
 
 import json
 import socket
@@ -36,6 +36,29 @@ def store_connector():
         "kv_connector": "MooncakeStoreConnector",
         "kv_role": "kv_both",
         "kv_connector_extra_config": {"lookup_rpc_port": free_port()},
+    }
+
+
+class CacheServer(Process):
+    def __init__(self, log, device):
+        self.port = free_port()
+        command = [sys.executable, "-m", "lmcache.v1.multiprocess.server", "--host", "127.0.0.1"]
+        command += ["--port", self.port, "--chunk-size", 128 if device == "npu" else 32]
+        command += ["--l1-size-gb", 0.25, "--no-l1-use-lazy", "--eviction-policy", "LRU"]
+        command += ["--supported-transfer-mode", "auto"]
+        super().__init__([*command, "--disable-observability"], environment(device), log)
+
+    def is_ready(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+def lmcache_connector(cache):
+    return {
+        "kv_connector": "LMCacheMPConnector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": cache.port},
     }
 
 

@@ -57,6 +57,9 @@ ROWS = (
     # Its half there. The releases that follow the scheduler still need the rule for whole hits.
     rows.for_whole_hits(STORE, steps.whole_hits, STEPS, ~releases.KNOWS_READMISSION),
     rows.for_whole_hits(STORE, steps.whole_hits, FAILURES, releases.KNOWS_READMISSION),
+    STORE.each(
+        _BUILD, steps.LastSaves.build, STEPS, rule=steps.last_saves, when=releases.WAITS_ONLY_FOR_RELEASES
+    ),
     *rows.for_steps(STORE, STEPS),
     STORE.each(
         "update_state_after_alloc(request, blocks, num_external_tokens)",

@@ -16,6 +16,8 @@ BACKEND = f"{STORE}.backend.mooncake_backend:MooncakeBackend"
 
 WAITS_FOR_SAVES = mentions(f"{WORKER}.wait_for_save", "join") | mentions(WORKER, "add_save_batch")
 """Before the blocks of a save can be written again."""
+WAITS_ONLY_FOR_RELEASES = defines(f"{WORKER}.handle_released_saves")
+"""On 0.30 a step waits only for the saves of the requests that have finished or been preempted."""
 CAN_SKIP_NULL_BLOCKS = defines(f"{THREADS_MODULE}:KVCacheStoreSendingThread._skip_null_blocks")
 KNOWS_READMISSION = mentions(SCHEDULER_MODULE, "_newly_allocated_req_ids")
 FILTERS_LOADS = defines(f"{SCHEDULER}._loading_req_ids")

@@ -1,9 +1,11 @@
 """What the package wraps of LMCache's connectors, and in which order."""
 
-from kv_patches.connectors.lmcache import keys, multiprocess, releases
+from functools import partial
+
+from kv_patches.connectors.lmcache import failed_loads, keys, multiprocess, releases
 from kv_patches.connectors.lmcache.multiprocess import PATCH, LMCacheHolds, LMCacheRequests
-from kv_patches.engine.addresses import MANAGER
-from kv_patches.engine.targets import SCHEDULER
+from kv_patches.engine.addresses import CONNECTORS, MANAGER
+from kv_patches.engine.targets import LEAF_CONNECTOR, SCHEDULER
 from kv_patches.runtime import Row, Target, members, state_of
 from kv_patches.scheduler.releases import WINDOW_SEAMS
 from kv_patches.transfer import cache_hits, cache_keys, saves, targets
@@ -49,11 +51,18 @@ def _for_vllms_own(connector: Target) -> tuple[Row, ...]:
     )
 
 
+_blending = partial(LEAF_CONNECTOR.each, rule=keys.blending)
+
 ROWS = (
     SCHEDULER.used(PATCH, uses=(*cache_hits.SEAMS, *WINDOW_SEAMS)),
     Target(releases.MODULE).used(PATCH, uses=_OF_MODULE),
     *_for_vllms_own(Target(f"{releases.MODULE}:LMCacheMPConnector", ~releases.IS_FALLBACK)),
     *_for_vllms_own(Target(f"{releases.MODULE}:LMCacheMPConnectorUpstream", releases.IS_FALLBACK)),
+    Target(f"{CONNECTORS}.lmcache_connector:LMCacheConnectorV1").each(
+        "wait_for_save()", failed_loads.leave_out_saves, failed_loads.NAME, uses=["_get_connector_metadata()"]
+    ),
     # Innermost, so that the rules above see the scheduler's own requests.
     *cache_keys.rows(keys.own_keys, keys.PATCH),
+    _blending("get_num_new_matched_tokens(request, ...)", keys.Blending.match, keys.PATCH),
+    _blending("build_connector_meta(scheduler_output)", keys.Blending.build, keys.PATCH),
 )

@@ -49,3 +49,8 @@ def what_keys_hold(connector: object) -> tuple[bool, bool]:
 def blends(connector: object) -> bool:
     config = getattr(vars(connector).get("_lmcache_engine"), "config", None)
     return bool(getattr(config, "enable_blending", False))
+
+
+def has_failed_load(connector: object) -> bool:
+    """Whether this step's load has failed on this worker. Older versions of the package do not notice."""
+    return bool(getattr(vars(connector).get("_lmcache_engine"), "_invalid_block_ids", None))

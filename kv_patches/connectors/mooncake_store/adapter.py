@@ -88,8 +88,8 @@ ROWS = (
     *rows.for_sending(SENDER, STEPS, SAVES),
     _PROGRESS.each("_record_saved(...)", QueuedSaves.unless_cancelled, SAVES, rule=QueuedSaves),
     # A worker's lookups and loads.
-    _SHARED_KEYS.used(FAILURES, uses=("put_step", "_kv_cache_groups")),
-    _SHARED_KEYS.each("lookup(...)", failures.miss, FAILURES, only_if=failures.mixes_states),
+    _SHARED_KEYS.used(FAILURES, uses=("put_step", "dcp_size", "_kv_cache_groups | put_step")),
+    _SHARED_KEYS.each("lookup(...)", failures.miss, FAILURES, only_if=failures.loads_wrongly),
     WORKER.each("lookup(...)", failures.look_up, FAILURES, when=_HIDES_FAILURES),
     WORKER.each("register_kv_caches(...)", failures.follow_loads, FAILURES, when=_HIDES_FAILURES),
     Target(_MODULE, _HIDES_FAILURES).used(FAILURES, uses=_OF_LOADS),

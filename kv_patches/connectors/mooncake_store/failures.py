@@ -47,15 +47,19 @@ def look_up(inner: Inner[object], worker: StoreWorker, *args: object) -> object:
         return inner(0, [])
 
 
-def mixes_states(worker: Any) -> bool:
-    """Ranks that share a KV head share their keys, and so would all load one rank's recurrent state."""
-    if worker.put_step == 1 or not any(
-        is_kind(each.kv_cache_spec, "Mamba") for each in worker._kv_cache_groups
-    ):
+def loads_wrongly(worker: Any) -> bool:
+    """Ranks that share a KV head take turns to put its blocks, though their states or DCP shards differ."""
+    if worker.put_step == 1:
+        return False
+    if worker.dcp_size > 1:
+        fault = "stores only a part of each DCP rank's blocks. vLLM 0.24 stores them all"
+    elif any(is_kind(each.kv_cache_spec, "Mamba") for each in releases.cache_groups(worker)):
+        fault = "stores the Mamba states of several ranks under one key. vLLM 0.27 keeps them apart"
+    else:
         return False
     logger.warning(
-        "kv-patches: nothing is loaded from the store. With more TP ranks than KV heads, this release "
-        "stores the Mamba states of several ranks under one key."
+        "kv-patches: nothing is loaded from the store. With more TP ranks than KV heads, this release %s.",
+        fault,
     )
     return True
 

@@ -25,7 +25,7 @@ REPORTS_EVERY_FAILURE = _mentions("worker", "_load_request")
 BOUNDS_LOOKUPS = _mentions("worker", "_lookup_timeout_s")
 RECORDS_PROGRESS = defines(f"{WORKER_MODULE}:KVCacheStoreSendingThread._saved_offset")
 CUTS_WHOLE_HITS = ~_mentions("worker", "usable_length")
-SHARES_KEYS_ACROSS_RANKS = defines(f"{WORKER}.put_step") & defines(f"{WORKER}._kv_cache_groups")
+SHARES_KEYS_ACROSS_RANKS = defines(f"{WORKER}.put_step")
 WAS_RENAMED = defines(RENAMED)
 STATE_PUTS = ("partial_tail_offloads", "boundary_puts")
 """A job's puts of Mamba states, beside those of its tokens."""
@@ -38,6 +38,11 @@ def drop_state_puts(job: object) -> None:
 def block_sizes(worker: object) -> list[int]:
     groups = vars(worker).get("token_dbs", [worker])
     return [vars(each).get("store_layout", each).block_size for each in groups]
+
+
+def cache_groups(worker: object) -> list[Any]:
+    """0.21 has one group, and no list of them."""
+    return getattr(worker, "_kv_cache_groups", [])
 
 
 def receiving_threads(worker: object) -> list[Any]:

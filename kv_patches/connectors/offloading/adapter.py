@@ -54,6 +54,7 @@ _OF_JOBS = (
     *members(f"{OUTPUT}:SchedulerOutput", "finished_req_ids", "preempted_req_ids"),
 )
 _OF_LAST_SAVES = f"{_STATE}.max_offload_tokens", "_current_batch_allocated_block_ids"
+_OF_FINISHED = "_remove_request(req_id)", f"{_STATE}.make_req_context()"
 _OF_DISCARDS = (
     *members(REPORT, "invalid_block_ids", "kv_connector_worker_meta"),
     "_jobs | _job_statuses | _reqs_being_stored",
@@ -89,6 +90,7 @@ ROWS = (
     PLANNER.used(SAVES, LOADS, FAILURES, uses=_OF_JOBS, when=_BY_ID),
     PLANNER.used(SAVES, uses=("_next_stored_block_idx", "block_size_factor"), when=build.BY_DICTIONARIES),
     PLANNER.used(SAVES, uses=(*_OF_LAST_SAVES, f"{STATES}:ReqContext.req_id"), when=build.SAVES_AT_FINISH),
+    PLANNER.used(SAVES, uses=_OF_FINISHED, when=build.DRAINS_REQUESTS),
     PLANNER.used(SAVES, uses=["_maybe_cleanup_finished_req"], when=build.FORGETS_AT_FINISH),
     CACHE.used(SAVES, uses=["on_request_finished"], when=build.SIGNALS_FINISH),
     PLANNER.used(LOADS, uses=[f"{_GROUP}.load_window_size_in_chunks"], when=build.HAS_LOAD_WINDOWS),

@@ -27,6 +27,7 @@ class OffloadState(Protocol):
 class OffloadJob(Protocol):
     req_id: str
     is_store: bool
+    pending_count: int
     failed: bool
     keys: Collection[OffloadKey]
 

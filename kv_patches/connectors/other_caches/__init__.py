@@ -1,1 +1,1 @@
-"""The caches that have no patch of their own, such as `HF3FSKVConnector` and `ExampleConnector`."""
+"""The caches that have no patch of their own, such as FlexKV, UCM and `ExampleConnector`."""

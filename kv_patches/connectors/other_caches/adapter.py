@@ -1,17 +1,18 @@
-"""What the package wraps of the caches that have no patch of their own."""
+"""What the package wraps of the caches that have no patch of their own, and of every cache's keys."""
 
-from kv_patches.connectors.lmcache.keys import PATCH
-from kv_patches.engine.children import is_kind
-from kv_patches.engine.protocols import Scheduler
-from kv_patches.runtime import activity
-from kv_patches.transfer import cache_keys
+from kv_patches.connectors.lmcache.keys import PATCH as KEYS
+from kv_patches.connectors.other_caches import keys, recurrent_states
+from kv_patches.engine.targets import LEAF_CONNECTOR, SCHEDULER
+from kv_patches.transfer import block_hashes, cache_keys
 
-
-def _own_keys(connector: object, scheduler: Scheduler) -> cache_keys.CacheKeys | None:
-    if not is_kind(connector, "HF3FSKVConnector", "ExampleConnector"):
-        return None
-    activity.mark(PATCH.name)
-    return cache_keys.CacheKeys(scheduler, has_salt=False, has_media=is_kind(connector, "ExampleConnector"))
-
-
-ROWS = cache_keys.rows(_own_keys, PATCH)
+ROWS = (
+    LEAF_CONNECTOR.each(
+        "get_num_new_matched_tokens(request, num_computed_tokens)",
+        recurrent_states.SyncHits.match,
+        recurrent_states.PATCH,
+        rule=recurrent_states.sync_hits,
+        uses=[SCHEDULER.seam("need_mamba_block_aligned_split")],
+    ),
+    *cache_keys.rows(keys.own_keys, KEYS),
+    *block_hashes.rows(KEYS),
+)

@@ -29,6 +29,8 @@ _OF_PLANNER = (
     "vllm.v1.core.single_type_kv_cache_manager:ChunkedLocalAttentionManager.attention_chunk_size",
 )
 _OF_WORKER = (
+    f"{_PACKAGE}.copy_backend:DmaCopyBackend._store_params",
+    f"{_PACKAGE}.cuda_mem_ops:BatchMemcpyParams.attrs",
     *("_connector_metadata", "device", "load_stream", "store_stream", "_backend"),
     *members(f"{_PACKAGE}.worker:SimpleCPUOffloadMetadata", "load_gpu_blocks", "store_gpu_blocks"),
 )

@@ -46,3 +46,8 @@ def moves_layers(half: object) -> bool:
 def has_failed_loads(report: Any) -> bool:
     """Whether a `KVConnectorOutput` names failed blocks, or failed requests as it can from vLLM 0.30."""
     return bool(report.invalid_block_ids or getattr(report, "failed_recving", None))
+
+
+def forbids_hits(request: object) -> bool:
+    """As for prompt logprobs. Where a request lacks this field, the scheduler itself declines the hit."""
+    return bool(getattr(request, "skip_reading_prefix_cache", False))

@@ -37,8 +37,7 @@ class StoreSteps:
         self._states = {at: each for at, each in window_groups(scheduler).items() if is_kind(each, "Mamba")}
 
     def match(self, match: Inner[object], request: Request) -> object:
-        """Where a request lacks the field, the scheduler itself declines the hit."""
-        return (0, False) if vars(request).get("skip_reading_prefix_cache") else match(request)
+        return (0, False) if releases.forbids_hits(request) else match(request)
 
     def admit(self, admit: Inner[None], request: Request) -> None:
         self._admitted.add(request.request_id)

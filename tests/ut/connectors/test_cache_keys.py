@@ -1,21 +1,27 @@
 """Caches that make their keys from token ids. The simulation checks every answer, and LMCache's locks."""
 
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
 import torch
+from vllm.distributed.kv_transfer.kv_connector import factory
+from vllm.lora.request import LoRARequest
 
 from kv_patches.runtime import wrap
+from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.cache.lmcache import LMCacheSimulation
 from kv_patches.verify.harness.cache.simulation import CacheOptions
 from kv_patches.verify.harness.engine import HIDDEN_SIZE, Setup
 from kv_patches.verify.harness.jobs import job
-from kv_patches.verify.harness.server import adapters
+from kv_patches.verify.harness.server import adapters, media
 from kv_patches.verify.harness.server.answers import Image
 from kv_patches.verify.harness.simulation import Scenario
+from kv_patches.verify.harness.stores.simulation import stand_in
 from kv_patches.verify.worker.cache_keys import PROMPT, tokens_found
 from tests.ut.simulation.stock_limits import before
 
@@ -86,9 +92,71 @@ def embeddings(value):
     [
         ({"cache_salt": "one"}, {"cache_salt": "other"}),
         ({"cache_salt": "adapter-1"}, {"lora_request": adapters.request(1)}),
+        ({"lora_request": adapters.request(1)}, {"lora_request": LoRARequest("adapter-1", 1, "elsewhere")}),
         (embeddings(1.0), embeddings(2.0)),
         ({}, {"cache_salt": "one"}),
     ],
 )
 def test_another_server_finds_kv_only_for_the_same_salt_adapter_and_embeddings(one, other):
     assert (tokens_found(one, one), tokens_found(one, other)) == (8, 0)
+
+
+def scheduler_with(name, module, **parts):
+    """vLLM's own class of that name, around a scripted `module` of the cache's package."""
+    setup = Setup(max_loras=2, encoder_cache=16, transfer={"kv_connector": name, "kv_role": "kv_both"})
+    with stand_in(module, SimpleNamespace(**parts)), mock.patch.object(factory, "supports_hma", bool):
+        return setup, engine.make_scheduler(setup)
+
+
+def test_flexkv_is_shown_other_token_ids_for_all_that_its_namespace_leaves_out():
+    package = mock.Mock()
+    setup, scheduler = scheduler_with(
+        "FlexKVConnectorV1", "flexkv.integration.vllm.vllm_v1_adapter", FlexKVConnectorV1Impl=package
+    )
+    package().get_num_new_matched_tokens.return_value = 0, False
+
+    def keys(**fields):
+        """Those of its lookup and of its save."""
+        request = engine.make_request(setup, "a", PROMPT, 1, **fields)
+        scheduler.connector.get_num_new_matched_tokens(request, 0)
+        scheduler.connector.request_finished(request, [])
+        calls = package().get_num_new_matched_tokens, package().request_finished
+        [key] = {tuple(each.call_args.args[0].all_token_ids[:8]) for each in calls}
+        return key
+
+    images = [{"mm_features": [media.feature(Image(4, 4, content))]} for content in (1, 2)]
+    others = [*images, embeddings(1.0), embeddings(2.0), {"lora_request": adapters.request(1)}]
+    assert keys() == keys(cache_salt="tenant") == tuple(PROMPT[:8])
+    assert len({keys(), *(keys(**each) for each in others * 2)}) == 1 + len(others)
+
+
+def lmcache_v1(**state):
+    package = mock.Mock(return_value=mock.Mock(**state))
+    module = "lmcache.integration.vllm.vllm_v1_adapter"
+    with stand_in(
+        "lmcache.inprocess.integration.vllm.vllm_v1_adapter", SimpleNamespace(LMCacheConnectorV1Impl=package)
+    ):
+        return (*scheduler_with("LMCacheConnectorV1", module, LMCacheConnectorV1Impl=package), package())
+
+
+def test_with_blending_a_request_with_an_adapter_neither_loads_nor_saves():
+    setup, scheduler, package = lmcache_v1(config=SimpleNamespace(enable_blending=True))
+    package.get_num_new_matched_tokens.return_value = 4
+    package.build_connector_meta.return_value.requests = [SimpleNamespace(req_id=name) for name in "ab"]
+    scheduler.add_request(engine.make_request(setup, "a", PROMPT, 1))
+    scheduler.add_request(engine.make_request(setup, "b", PROMPT, 1, lora_request=adapters.request(1)))
+    step = scheduler.schedule()
+    assert step.num_scheduled_tokens == {"a": len(PROMPT) - 4, "b": len(PROMPT)}
+    assert [each.req_id for each in step.kv_connector_metadata.requests] == ["a"]
+
+
+@pytest.mark.patch("worker.failed-loads")
+@pytest.mark.parametrize(("failed_blocks", "skipped"), [(set(), 4), ({1}, len(PROMPT))])
+def test_lmcache_stores_nothing_in_the_step_in_which_its_load_has_failed(failed_blocks, skipped):
+    _, scheduler, package = lmcache_v1(_invalid_block_ids=failed_blocks)
+    save = SimpleNamespace(token_ids=PROMPT, save_spec=SimpleNamespace(skip_leading_tokens=4))
+    package.wait_for_save = lambda: seen.append(save.save_spec.skip_leading_tokens)
+    seen = []
+    scheduler.connector.bind_connector_metadata(SimpleNamespace(requests=[save]))
+    scheduler.connector.wait_for_save()
+    assert seen == [skipped]

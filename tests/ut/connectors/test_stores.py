@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from kv_patches.connectors.mooncake_store import releases
 from kv_patches.runtime import wrap
@@ -241,6 +242,34 @@ def test_ranks_that_share_a_kv_head_load_no_mamba_state(ranks, hit, monkeypatch)
     with prepare(Store, replace(IN_ORDER, recurrent=True, prefix_caching=True)) as simulation:
         request = engine.make_request(simulation.setup, "a", TEXT[:9], 1)
         assert simulation.cache.get_num_new_matched_tokens(request, 0)[0] == hit
+
+
+@pytest.mark.skipif(IS_ASCEND or not before("0.24"), reason="each DCP rank stores all of its blocks")
+def test_dcp_ranks_that_share_a_kv_head_load_nothing(monkeypatch):
+    """Each would have put only every second block of its own, so that the other rank's load always fails."""
+    worker = importlib.import_module(releases.WORKER_MODULE)
+    monkeypatch.setattr(worker, "get_tensor_model_parallel_world_size", lambda: 16)
+    monkeypatch.setattr(worker, "get_dcp_group", lambda: SimpleNamespace(world_size=2, rank_in_group=0))
+    monkeypatch.setattr(ScriptedMooncake, "batch_is_exist", lambda store, keys: [1] * len(keys))
+    with prepare(Store, IN_ORDER) as simulation:
+        request = engine.make_request(simulation.setup, "a", TEXT[:9], 1)
+        assert simulation.cache.get_num_new_matched_tokens(request, 0)[0] == 0
+
+
+def test_a_prompt_of_embeddings_is_planned_like_any_other():
+    with prepare(Store, IN_ORDER) as simulation:
+        request = engine.make_request(simulation.setup, "a", [0] * 9, 1, prompt_embeds=torch.ones(9, 4))
+        request.prompt_token_ids = None
+        simulation.scheduler.add_request(request)
+        [save] = simulation.scheduler.schedule().kv_connector_metadata.requests
+        assert (save.can_save, save.token_len_chunk) == (True, 8)
+
+
+@needs_groups
+@pytest.mark.skipif(not IS_ASCEND, reason="vLLM's store keeps such blocks, which this pool is too small for")
+def test_a_block_that_leaves_its_window_under_a_slow_save_is_not_stored_with_other_kv():
+    setup = replace(HYBRID, token_budget=4, pool=14)
+    assert prepare(Store, setup, Job("a", TEXT[:37], 2), ticks=(3,)).run().checked_blocks
 
 
 @bounded_by_the_patch

@@ -1,0 +1,1 @@
+"""vLLM's `HF3FSKVConnector`."""
