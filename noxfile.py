@@ -28,7 +28,10 @@ ASCEND_PAIRS = "tests/e2e/ascend"
 PRESSURE = "tests/e2e/test_memory_pressure.py"
 # It waits for minutes, so only `make matrix` runs it.
 BACKLOG = "tests/e2e/test_prefill_backlog.py"
-NIXL_SERVERS = [f"tests/e2e/test_nixl_{name}.py" for name in ("pair", "unequal_tp", "stock_side")]
+NIXL_SERVERS = [
+    f"tests/e2e/test_nixl_{name}.py"
+    for name in ("pair", "unequal_tp", "stock_side", "push", "unequal_blocks")
+]
 STORE_BESIDE_NIXL = "tests/e2e/test_store_beside_nixl.py"
 ODD_REQUESTS = "tests/e2e/test_odd_requests.py"
 LMCACHE_SERVERS = ["tests/e2e/test_lmcache.py", "tests/e2e/test_cache_identity.py"]
@@ -90,6 +93,7 @@ MATRIX_SERVERS = {name: [PRESSURE, BACKLOG] for name in ("vllm-0.18.0", "vllm-0.
 MATRIX_SERVERS |= {name: [*MATRIX_SERVERS[name], *NIXL_SERVERS, ODD_REQUESTS] for name in (VLLM, NEWEST)}
 MATRIX_SERVERS |= {name: [STANDALONE] for name in ("omni-0.28.0", "omni-0.30.0", "omni-0.32.0rc1")}
 MATRIX_SERVERS[VLLM] += [STORE_BESIDE_NIXL, RAY]
+MATRIX_SERVERS["vllm-0.23.0"] += NIXL_SERVERS[:1]
 for each in ("vllm-0.18.0", "vllm-0.23.0", NEWEST):
     MATRIX_SERVERS[each] += ["tests/ut/handoff", ROUTERS]
 MATRIX_SERVERS[NEWEST] += [STAND_INS, STALLED_WRITE]

@@ -24,6 +24,7 @@ _HARNESS = "kv_patches/verify/harness"
 REAL = {
     (VLLM, "NixlConnector"): "tests/e2e/test_nixl_pair.py",
     (VLLM, "NixlPullConnector"): "tests/e2e/test_nixl_pair.py",
+    (VLLM, "NixlPushConnector"): "tests/e2e/test_nixl_push.py",
     (VLLM, "MooncakeConnector"): "tests/e2e/test_memory_pressure.py",
     (VLLM, "MooncakeStoreConnector"): "tests/e2e/test_mooncake_store.py",
     (VLLM, "LMCacheMPConnector"): "tests/e2e/test_lmcache.py",
@@ -78,7 +79,10 @@ NOT_INSTALLABLE = {
     ),
 }
 _ONLY = {
-    (VLLM, "NixlPushConnector"): {"worker.nixl-failures", "worker.window-hand-off"},
+    (VLLM, "NixlPushConnector"): {
+        "worker.window-hand-off",
+        *(f"worker.nixl-{name}" for name in ("parameters", "failures", "leases", "peers", "blocks")),
+    },
     (VLLM, "MooncakePullConnector"): set(),
     (ASCEND, "MooncakePushConnector"): set(),
 }

@@ -40,6 +40,13 @@ RESOURCES = (
     ),
     Resource(
         "thread",
+        "connectors.nixl.push_loads",
+        ("worker.nixl-peers", "worker.nixl-parameters"),
+        "Up to 4 threads on each decode rank of the push connector, which see whether a port is closed.",
+        "A silent prefill server takes one for up to a second at a time, while a load from it is withdrawn.",
+    ),
+    Resource(
+        "thread",
         "connectors.mooncake.late_writes",
         _MOONCAKE,
         "A thread of asyncio's default pool, which opens a transfer engine and closes the old one.",
@@ -116,6 +123,13 @@ RESOURCES = (
         "A hand-off names the host and the port, as it does for vLLM's own handshake. A rank keeps at most 6 "
         "to each address, and closes them after 20 s without a question. A question about the block size "
         "has one of its own for up to 5 s.",
+    ),
+    Resource(
+        "socket",
+        "connectors.nixl.push_loads",
+        ("worker.nixl-peers", "worker.nixl-parameters"),
+        "A TCP connection to a prefill server's handshake port. It sends nothing, and is closed at once.",
+        "It goes only to an address at which vLLM's own handshake has succeeded.",
     ),
     Resource(
         "socket",
@@ -246,6 +260,8 @@ INFLUENCE = {
     ),
     "Whoever can reach a prefill server's handshake or pull port": (
         "With NIXL it can ask whether a lease is held. The answer is yes or no, and changes nothing.",
+        "With NIXL's push connector it can ask whether a request is there and has a given prompt, and "
+        "withdraw a registration whose random id it knows. A server keeps up to 65,536 withdrawals.",
         "With vLLM's Mooncake connector it can pull a request's KV by its transfer id, as on stock. Each "
         "pull waits in an asyncio task of its own until the timeout, and can be withdrawn.",
         "With vllm-ascend's it can ask whether a request is held, and have it kept 60 s at a time.",

@@ -13,11 +13,31 @@ _NIXL = (
     Unfixed(
         "With NIXL, servers with unequal block sizes transfer nothing",
         cause="The connector of that release cannot pair their blocks for this model or these TP sizes",
-        advice="Use the same --block-size on both sides",
+        advice="Use the same --block-size on both sides. A hybrid model can have two from vLLM 0.27",
         messages=(
             "HMA does not support different remote block size yet",
             "Different local/remote block sizes are not supported when P TP > D TP",
             "Prefix caching with heterogeneous physical_blocks_per_logical is not supported",
+        ),
+        connector="NixlConnector",
+    ),
+    Unfixed(
+        "With NIXL, servers with unequal TP transfer nothing",
+        cause="That release cannot split a Mamba state, or KV heads that several ranks share",
+        advice="Use the same TP on both sides, or vLLM 0.20 for a Mamba model and 0.24 for shared heads",
+        messages=(
+            "Mamba does not support heterogeneous TP yet",
+            "Remote P worker KV layer cache must be of shape",
+        ),
+        connector="NixlConnector",
+    ),
+    Unfixed(
+        "With NIXL, a model with MLA layers beside other attention does not start or transfers nothing",
+        cause="The connector of that release takes all layers to have pages of one size",
+        advice="Use vLLM 0.24 or later",
+        messages=(
+            "All kv cache tensors must have the same size",
+            "All remote layers must have the same block size",
         ),
         connector="NixlConnector",
     ),

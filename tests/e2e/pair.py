@@ -62,7 +62,8 @@ class NixlServer(Server):
     def __init__(self, model, role, *arguments, on_failure="fail", lease_s=30, engine_id=None, **options):
         """`beside` lists other connectors' configs, which then follow NIXL under a `MultiConnector`."""
         beside, device = options.pop("beside", None), options.get("device", "cpu")
-        config = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": device}
+        connector = options.pop("connector", "NixlConnector")
+        config = {"kv_connector": connector, "kv_role": role, "kv_buffer_device": device}
         config["kv_connector_extra_config"] = {"kv_lease_duration": lease_s}
         if beside is not None:
             children = {"connectors": [config, *beside]}

@@ -1,10 +1,12 @@
 """Ends a prefill server's leases on time. These are the newest releases' rules, for `worker.nixl-leases`."""
 
 import time
+from typing import Any
 
 from kv_patches.connectors.nixl.protocols import NixlScheduler, NixlStep, NixlWorker
 from kv_patches.engine.added_fields import CLOCK
-from kv_patches.runtime import Inner
+from kv_patches.runtime import Inner, state_of
+from kv_patches.transfer.load_failures import Connector, TransferResults
 
 FIRST_HEARTBEAT_SECONDS = 0.5
 
@@ -39,3 +41,30 @@ def renew_soon(inner: Inner[None], half: NixlScheduler, request: object) -> None
     inner(request)
     due = time.perf_counter() + FIRST_HEARTBEAT_SECONDS
     half._last_heartbeat_time = min(half._last_heartbeat_time, due - half._heartbeat_interval)
+
+
+class ReplicatedRank:
+    """A PCP rank whose KV nobody reads. The scheduler frees a hand-off once every rank has reported it."""
+
+    def __init__(self, worker: NixlWorker) -> None:
+        self._unreported: set[str] = set()
+
+    def note(self, inner: Inner[None], metadata: NixlStep) -> None:
+        inner(metadata)
+        self._unreported.update(metadata.reqs_to_send)
+
+    def take(self) -> set[str]:
+        unreported, self._unreported = self._unreported, set()
+        return unreported
+
+
+def is_replicated(worker: Any) -> bool:
+    is_producer = worker is not None and worker.vllm_config.kv_transfer_config.kv_role == "kv_producer"
+    return is_producer and worker.pcp_rank > 0 and not worker.pcp_dcp_sharded
+
+
+def report_at_once(inner: Inner[TransferResults], connector: Connector) -> TransferResults:
+    """The connector drops what such a rank reports."""
+    results = inner()
+    results.finished_sending.update(state_of(connector.connector_worker, ReplicatedRank).take())
+    return results

@@ -16,24 +16,19 @@ Rules, which compare no clocks:
 This file has the prefill side, and `reads` the decode side.
 """
 
-import contextlib
 import secrets
-from collections.abc import Callable, Container, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Container, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
-from kv_patches.connectors.nixl import lease_field
+from kv_patches.connectors.nixl import lease_field, releases, side_channel
 from kv_patches.connectors.nixl.protocols import NixlScheduler, RankKey
-from kv_patches.connectors.nixl.side_channel import ListenerSocket
+from kv_patches.connectors.nixl.side_channel import HELD, NOT_HELD
 from kv_patches.engine.added_fields import LEASE
 from kv_patches.engine.protocols import Request, Scheduler
 from kv_patches.runtime import VLLM, Inner, Patch, Side
 from kv_patches.transfer import load_failures
 from kv_patches.transfer.handoff.gate import Finish
-
-_LISTENER: ContextVar[tuple[Container[RankKey], Callable[[bytes], bool]]] = ContextVar("listener")
-"""Set in a listener's thread: the ranks that it has, and whether a lease is held."""
 
 
 class GrantedLeases:
@@ -45,15 +40,13 @@ class GrantedLeases:
         self._agents: dict[RankKey, str] = {}
 
     def note_agents(self, inner: Inner[None], metadata: Mapping[RankKey, Any]) -> None:
-        import msgspec
-
         inner(metadata)
         for rank, handshake in metadata.items():
-            agent = msgspec.msgpack.decode(handshake.agent_metadata_bytes)["agent_metadata"]
+            agent = releases.rank_in(handshake.agent_metadata_bytes).agent_metadata
             self._agents[rank] = lease_field.digest(agent)
 
     def listen(self, inner: Inner[None], encoded_data: Container[RankKey]) -> None:
-        _LISTENER.set((encoded_data, self._is_held))
+        side_channel.LISTENER.set((encoded_data, self._answer))
         inner(encoded_data)
 
     def grant(self, inner: Inner[Finish], request: Request) -> Finish:
@@ -64,17 +57,11 @@ class GrantedLeases:
             hand_off[LEASE] = ".".join((lease_id, *self._agents.values()))
         return holds_blocks, hand_off
 
-    def _is_held(self, lease_id: bytes) -> bool:
-        """Whether the scheduler still has the lease's request, which it forgets as it frees the blocks."""
+    def _answer(self, lease_id: bytes) -> bytes:
+        """A lease is held while the scheduler has its request, which it forgets as it frees the blocks."""
         request = self._requests.get(lease_id)
-        return request is not None and self._scheduler.requests.get(request.request_id) is request
-
-
-@contextlib.contextmanager
-def open_socket(inner: Inner[Any]) -> Iterator[object]:
-    with inner() as socket:
-        answers = _LISTENER.get(None)
-        yield ListenerSocket(socket, *answers) if answers else socket
+        is_held = request is not None and self._scheduler.requests.get(request.request_id) is request
+        return HELD if is_held else NOT_HELD
 
 
 PATCH = Patch(

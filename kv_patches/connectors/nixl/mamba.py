@@ -16,7 +16,6 @@ from kv_patches.transfer.handoff.gate import Finish
 
 class StateSlots:
     def __init__(self, half: NixlScheduler, states: dict[int, Any]) -> None:
-        """`states` has the `MambaSpec` of each such cache group."""
         self._half, self._groups, spec = half, states.keys(), next(iter(states.values()))
         self._scratch: int = spec.num_speculative_blocks
         self._keeps_every_state = spec.mamba_cache_mode == "all"
@@ -47,9 +46,13 @@ class StateSlots:
         return [of_group(slots) if index in self._groups else slots for index, slots in enumerate(tables)]
 
 
-def state_slots(half: NixlScheduler) -> StateSlots | None:
+def state_groups(kv_cache_config: Any) -> dict[int, Any]:
+    """The `MambaSpec` of each cache group that has one."""
     from vllm.v1.kv_cache_interface import MambaSpec
 
-    specs = [group.kv_cache_spec for group in half.kv_cache_config.kv_cache_groups]
-    states = {index: spec for index, spec in enumerate(specs) if isinstance(spec, MambaSpec)}
-    return StateSlots(half, states) if states else None
+    specs = [group.kv_cache_spec for group in kv_cache_config.kv_cache_groups]
+    return {index: spec for index, spec in enumerate(specs) if isinstance(spec, MambaSpec)}
+
+
+def state_slots(half: NixlScheduler) -> StateSlots | None:
+    return StateSlots(half, states) if (states := state_groups(half.kv_cache_config)) else None

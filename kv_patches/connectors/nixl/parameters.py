@@ -5,19 +5,19 @@ prompt, or `kv_transfer_params` with a field missing or empty, kills the decode 
 
 Cause: the connector promises to load the whole prompt from whatever blocks the request names.
 
-Rule: `check`. NIXL lets a server of any role do either half. The push connector is left as it is.
+Rule: `check`. NIXL lets a server of any role do either half. `push_parameters` has the push connector.
 """
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-from kv_patches.connectors.nixl import releases
+from kv_patches.connectors.nixl import layouts, releases
 from kv_patches.connectors.nixl.protocols import NixlScheduler
 from kv_patches.connectors.nixl.side_channel import BlockSizeQuestion
 from kv_patches.connectors.nixl.unlike_dcp import TokenShares
 from kv_patches.engine.added_fields import DCP, LEASE
-from kv_patches.runtime import VLLM, Message, Patch, Side
+from kv_patches.runtime import VLLM, Message, Patch, Side, state_of
 from kv_patches.transfer.handoff import fields, fingerprint, gate
 from kv_patches.transfer.handoff.check import BLOCKS, Action, Decision, Extent, Pairing, Terms
 from kv_patches.transfer.handoff.fields import COUNT, NUMBER, TEXT, Params, omissible, optional
@@ -33,15 +33,18 @@ FIELDS = {
     "remote_registration_generation": omissible(COUNT),
     fingerprint.FIELD: fingerprint.TYPE,
 }
-_LATER_SIZES = ("pp_size", "dcp_size")
-"""Older releases do not read them."""
-_HINTS = {
+HINTS = {
     "remote_num_tokens": optional(COUNT),
     "remote_block_size": optional(COUNT),
     "remote_blocks_expiry_time": optional(NUMBER),
     "remote_lease_extension": optional(NUMBER),
     DCP: optional(TEXT),
 }
+_STATES_TWICE = "this release would run the last token through a Mamba state twice. Use vLLM 0.19 or later"
+
+
+def peer_fields() -> fields.Fields:
+    return {**FIELDS, **dict.fromkeys(releases.load_fields() & {"pp_size", "dcp_size"}, _RANKS)}
 
 
 @functools.cache
@@ -56,6 +59,7 @@ class NixlGate(gate.Gate):
         self._dcp = TokenShares(half.vllm_config.parallel_config, is_mapped="dcp_size" in read)
         self._questions: dict[int, BlockSizeQuestion] = {}
         """By the identity of a request's `kv_transfer_params`, until the request ends."""
+        self._unloadable = _STATES_TWICE if releases.loads_states_twice(half) else None
         # With a buffer on the host, the connector saves for a hand-off in place of starting the load.
         does_both = not half.use_host_buffer
         # Only an MLA model's cache groups may differ from those of its peer.
@@ -66,11 +70,12 @@ class NixlGate(gate.Gate):
             half.vllm_config.kv_transfer_config.kv_role,
             loads=True,
             hands_off=True,
-            load_fields={BLOCKS: tables, **FIELDS, **{name: _RANKS for name in _LATER_SIZES if name in read}},
-            hints=_HINTS,
+            load_fields={BLOCKS: tables, **peer_fields()},
+            hints=HINTS,
             extent=self._extent,
             loads_and_hands_off=does_both,
             loads_last_turn=does_both and releases.loads_last_turn(half),
+            layout=state_of(half, layouts.own_layout),
         )
         super().__init__(connector, terms)
 
@@ -78,7 +83,7 @@ class NixlGate(gate.Gate):
         if params.get(BLOCKS) and fields.BLOCK_IDS.accepts(params[BLOCKS]):
             params[BLOCKS] = fields.block_tables(params[BLOCKS])  # The worker dies of a flat list.
         decision = super().decide(request, params)
-        if decision.load is Action.LOAD and (reason := self._dcp.mismatch(params)):
+        if decision.load is Action.LOAD and (reason := self._unloadable or self._dcp.mismatch(params)):
             decision.load, decision.mistake = Action.RELEASE, reason
         return decision
 
@@ -95,7 +100,7 @@ class NixlGate(gate.Gate):
         # The releases that give their DCP size also pair larger blocks with smaller ones.
         if tokens and "dcp_size" in params and len(table) * size < wanted:
             return Extent(tokens)
-        sizes, question = _divisors(size), self._questions.get(id(params))
+        sizes, question = layouts.readable_sizes(half, _divisors(size)), self._questions.get(id(params))
         if self._dcp.is_in_doubt(params) or not (tokens or params.get(fingerprint.FIELD)):
             # With nothing else to go by, twice as many blocks may be another prompt's, or another DCP's.
             theirs = self._dcp.tokens_per_block(question.size) if question and question.size else size

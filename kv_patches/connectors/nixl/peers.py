@@ -19,12 +19,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kv_patches.connectors.nixl import lease_field, releases
+from kv_patches.connectors.nixl import layouts, lease_field, releases
 from kv_patches.connectors.nixl.agent_locks import AgentLocks
 from kv_patches.connectors.nixl.lease_field import LeasedId
 from kv_patches.connectors.nixl.protocols import NixlLoad, NixlStep, NixlWorker, RemoteRank
 from kv_patches.connectors.nixl.side_channel import Address
-from kv_patches.runtime import VLLM, Inner, Intervention, Patch, Side, logger, state_of
+from kv_patches.runtime import VLLM, Inner, Intervention, Patch, Side, state_of
 
 RECONNECTED = Intervention("reconnected_peers", "Second NIXL handshakes with a restarted or cut-off server")
 HANDSHAKE_THREADS = 32
@@ -106,11 +106,9 @@ class PrefillPeers:
             return not is_alone or all(map(self._worker.nixl_wrapper.check_remote_metadata, agents))
 
     def _refuse(self, request_id: str, load: NixlLoad) -> None:
-        logger.warning(
-            "kv-patches: the load of request %r has failed, since engine %r has restarted or is cut off",
-            *(request_id, load.remote.engine_id),
+        layouts.refuse(
+            self._worker, request_id, load, f"engine {load.remote.engine_id!r} has restarted or is cut off"
         )
-        releases.fail(self._worker, request_id, load)
 
     def _connect(self, request_id: str, load: NixlLoad) -> None:
         with self._worker._handshake_lock:

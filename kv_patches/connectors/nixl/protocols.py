@@ -10,6 +10,8 @@ from kv_patches.transfer.handoff.prompts import HandedRequest
 
 Tables = Sequence[Sequence[int]]
 """Block ids, by cache group."""
+Registration = dict[str, Any]
+"""What a decode rank of the push connector sends to have its blocks written."""
 AgentName = str | bytes
 RankKey = int | tuple[int, int]
 """A TP rank, or from 0.26 a PP rank and a TP rank."""
@@ -30,6 +32,9 @@ class RemoteKV(Protocol):
 class NixlLoad(Protocol):
     local_block_ids: Tables
     """Empty if it only tells the prefill server to free its blocks."""
+    local_physical_block_ids: Tables
+    """The same, as the attention kernel splits them."""
+    tp_size: int
     remote: RemoteKV
 
 
@@ -37,6 +42,8 @@ class NixlStep(Protocol):
     reqs_to_recv: dict[str, NixlLoad]
     reqs_to_send: dict[str, float]
     heartbeat_by_engine: Mapping[str, object]
+    push_registrations: dict[str, Registration]
+    push_finished_blocks: Mapping[str, object]
 
 
 class RemoteRank(Protocol):
@@ -44,6 +51,7 @@ class RemoteRank(Protocol):
 
     engine_id: str
     agent_metadata: bytes
+    kv_cache_layout: str
     block_size: int
 
 
@@ -70,11 +78,18 @@ class NixlScheduler(Protocol):
     _reqs_need_recv: dict[str, tuple[HandedRequest, Tables]]
     _heartbeat_interval: float
     _last_heartbeat_time: float
+    _push_pending_registrations: dict[str, Registration]
 
 
 class NixlWorker(Protocol):
     engine_id: str
     block_size: int
+    backend_name: str
+    world_size: int
+    use_mla: bool
+    enable_permute_local_kv: bool
+    device_kv_caches: dict[str, Any]
+    _has_mamba: bool
     device_id: int
     use_host_buffer: bool
     vllm_config: Any
@@ -95,6 +110,14 @@ class NixlWorker(Protocol):
     _recving_transfers: Handles
     _failed_recv_reqs: queue.Queue[str] | set[str]
     _reqs_to_send: dict[str, float]
+    _reqs_to_process: set[str]
+    consumer_notification_counts_by_req: dict[str, int]
+    kv_cache_config: Any
+    # The push connector's.
+    _sending_transfers: Handles
+    _pending_d_registrations: dict[str, Registration]
+    _finished_blocks_inbox: queue.Queue[object]
+    _push_writer_wake: threading.Event
 
     def _background_nixl_handshake(self, req_id: str, remote_engine_id: str, meta: NixlLoad) -> None: ...
     def _cleanup_remote_engine(self, engine_id: str, *, log_eviction: bool) -> None: ...

@@ -7,7 +7,7 @@
    reads whenever the worker does not.
 3. Each attention layer polls one recent read, so that an answer can be in by the end of the step.
 4. A read that NIXL has failed fails its load at once. It stays in progress, which keeps its blocks, until its
-   `Fence` has ended.
+   `Fence` has ended. So does a write of the push connector.
 """
 
 import contextlib
@@ -31,7 +31,13 @@ from kv_patches.connectors.nixl.protocols import (
     NixlLoad,
     NixlWorker,
 )
-from kv_patches.connectors.nixl.side_channel import ASK_AGAIN_SECONDS, IDLE_SECONDS, Questions, address_of
+from kv_patches.connectors.nixl.side_channel import (
+    ASK_AGAIN_SECONDS,
+    HELD,
+    IDLE_SECONDS,
+    Questions,
+    address_of,
+)
 from kv_patches.runtime import Inner, Intervention, logger, state_of, wrap
 from kv_patches.transfer import load_failures
 
@@ -65,7 +71,7 @@ class _TrackedRead:
 
 
 class Reads:
-    """Every call but those of the timer and the layers comes with `AgentLocks.calling` held."""
+    """The pull connector makes its calls with `AgentLocks.calling` held."""
 
     def __init__(self, worker: NixlWorker) -> None:
         self._worker, self._limit = worker, releases.load_limit(worker)
@@ -79,7 +85,7 @@ class Reads:
         """The handles of the posted reads with a lease that have not landed."""
         self._recent: OrderedDict[object, float] = OrderedDict()
         """Until when the layers poll each of those, in the order of their turns."""
-        self._unanswered: dict[int, _TrackedRead] = {}
+        self._unanswered: dict[int | None, _TrackedRead] = {}
         self._has_timer = self._was_polled = False
         self.connector: object = None
         self._on_layers: contextlib.ExitStack | None = None
@@ -94,6 +100,15 @@ class Reads:
             inner(req_id, meta)
         finally:
             self._posting = None
+
+    def name_the_hand_off(self, inner: Inner[None], remote_agent_name: AgentName, notif_msg: bytes) -> None:
+        """With MLA the worker reads one prefill rank, and releases the others by an id that they lack."""
+        if self._posting is not None:
+            notif_msg = b"%s:%s" % (
+                self._posting[1].remote.request_id.encode(),
+                notif_msg.rpartition(b":")[2],
+            )
+        inner(remote_agent_name, notif_msg=notif_msg)
 
     def note_source(self, inner: Inner[object], agent_name: AgentName) -> object:
         descriptors = inner(agent_name)
@@ -115,7 +130,8 @@ class Reads:
         notif_msg: bytes = b"",
     ) -> object:
         descriptors = Descriptors(operation, local_xfer_side, local_indices, remote_xfer_side, remote_indices)
-        if self._posting is None:
+        # The push connector posts on a thread of its own. A write with no notification is a fence's.
+        if self._posting is None or (operation != "READ" and not notif_msg):
             return inner(*descriptors, notif_msg=notif_msg)
         request_id, load = self._posting
         lease, source = lease_field.lease_of(load), self._sources.get(remote_xfer_side, "")
@@ -196,7 +212,7 @@ class Reads:
             if is_alone and fence.has_ended(self._sources):
                 read.fence = None
                 return False
-        if not read.is_reported:
+        if not read.is_reported and read.descriptors.operation == "READ":
             read.is_reported = True
             FENCED.record("a read of request %r", read.request_id)
             logger.warning(
@@ -212,9 +228,9 @@ class Reads:
         if lease.is_unwanted:
             self._settle(self._unanswered.pop(read.number), is_sound=True)
         elif read.questions:
-            for number, is_held in self._questions.answers(address):
+            for number, answer in self._questions.answers(address):
                 if (answered := self._unanswered.pop(number, None)) and answered.lease is not None:
-                    self._settle(answered, is_held or answered.lease.is_unwanted)
+                    self._settle(answered, answer == HELD or answered.lease.is_unwanted)
         if read.outcome != IN_PROGRESS or now < read.next_question:
             return
         if read.questions * ASK_AGAIN_SECONDS > self._limit:

@@ -9,19 +9,19 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kv_patches.connectors.nixl import releases
 from kv_patches.connectors.nixl.protocols import NixlLoad, RankKey
-from kv_patches.runtime import Forwarder, logger
+from kv_patches.runtime import Forwarder, Inner, logger
 
 if TYPE_CHECKING:
     import zmq
 
-_HELD, _NOT_HELD = b"held", b"not held"
+HELD, NOT_HELD, OTHER_PROMPT = b"held", b"not held", b"other prompt"
 ASK_AGAIN_SECONDS = 1
 IDLE_SECONDS = 20
 """A connection is closed after this long, before anything on the way forgets it."""
@@ -31,23 +31,32 @@ _MOST_CONNECTIONS = 1 + _HANDSHAKE_SECONDS // ASK_AGAIN_SECONDS
 """To one server. So an answer may take as long as a handshake."""
 
 Address = tuple[str, int]
+LISTENER: ContextVar[tuple[Container[RankKey], Callable[[bytes], bytes]]] = ContextVar("listener")
+"""Set in a listener's thread: the ranks that it has, and what answers a question."""
+
+
+@contextlib.contextmanager
+def open_socket(inner: Inner[Any]) -> Iterator[object]:
+    with inner() as socket:
+        answers = LISTENER.get(None)
+        yield ListenerSocket(socket, *answers) if answers else socket
 
 
 class ListenerSocket(Forwarder):
     """Stands in for the listener's socket, which gets only the handshakes that it survives."""
 
     def __init__(
-        self, socket: "zmq.Socket[bytes]", ranks: Container[RankKey], is_held: Callable[[bytes], bool]
+        self, socket: "zmq.Socket[bytes]", ranks: Container[RankKey], answer: Callable[[bytes], bytes]
     ) -> None:
         super().__init__(socket)
-        self._socket, self._ranks, self._is_held = socket, ranks, is_held
+        self._socket, self._ranks, self._answer = socket, ranks, answer
 
     def recv_multipart(self) -> Sequence[bytes]:
         while True:
             sender, *frames = message = self._socket.recv_multipart()
             if len(frames) == 2 and frames[0]:
-                is_held = self._is_held(frames[0].partition(b" ")[2])
-                self._socket.send_multipart([sender, frames[0], _HELD if is_held else _NOT_HELD])
+                answer = self._answer(frames[0].partition(b" ")[2])
+                self._socket.send_multipart([sender, frames[0], answer])
             elif len(frames) == 2 and self._is_for_a_rank(frames[1]):
                 return message
             else:
@@ -106,18 +115,18 @@ class Questions:
     def addresses(self) -> list[Address]:
         return list(self._servers)
 
-    def answers(self, address: Address) -> list[tuple[int, bool]]:
-        """Each question's number, and whether its lease was held."""
+    def answers(self, address: Address) -> list[tuple[int | None, bytes]]:
+        """Each question's number, and its answer. A stock server's handshake has no number."""
         import zmq
 
-        answers: list[tuple[int, bool]] = []
+        answers: list[tuple[int | None, bytes]] = []
         if (server := self._servers.get(address)) is None:
             return answers
         for socket in list(server.sockets):
             with contextlib.suppress(zmq.ZMQError, ValueError):
                 while True:
-                    question, *answer = socket.recv_multipart(zmq.NOBLOCK)
-                    answers.append((int(question.partition(b" ")[0]), answer == [_HELD]))
+                    question, answer, *_ = socket.recv_multipart(zmq.NOBLOCK)
+                    answers.append((int(question.partition(b" ")[0]) if question else None, answer))
                     if socket is server.sockets[-1]:
                         server.silent_since = math.inf
         if server.silent_since == math.inf:
@@ -133,11 +142,7 @@ class Questions:
 
 
 class BlockSizeQuestion:
-    """A handshake that asks only for a prefill server's block size. The scheduler polls it.
-
-    A hand-off that gives no number of tokens may have more blocks than the prompt needs here. Then it is
-    either another prompt's, or from a server with smaller blocks, which the connector can read.
-    """
+    """A handshake that asks only for a prefill server's block size. The scheduler polls it."""
 
     def __init__(self, address: Address) -> None:
         import zmq
@@ -158,8 +163,8 @@ class BlockSizeQuestion:
 
         try:
             handshake = msgspec.msgpack.decode(self._sockets[0].recv_multipart(zmq.NOBLOCK)[1])
-            rank = SimpleNamespace(**msgspec.msgpack.decode(handshake["agent_metadata_bytes"]))
-            self.size = int(rank.block_size * releases.kernel_blocks(rank))
+            rank = releases.layout_of(releases.rank_in(handshake["agent_metadata_bytes"]))
+            self.size = int(rank.block_size * (rank.splits or 1))
         except zmq.Again:
             if time.monotonic() < self._deadline:
                 return True
@@ -190,5 +195,7 @@ def _connect(sockets: list["zmq.Socket[bytes]"], address: Address) -> None:
 
     sockets.append(socket := zmq.Context.instance().socket(zmq.DEALER))
     socket.setsockopt(zmq.LINGER, 0)
+    socket.setsockopt(zmq.SNDHWM, 0)  # Thousands of loads may be asked about at once.
+    socket.setsockopt(zmq.RCVHWM, 0)
     socket.setsockopt(zmq.IPV6, is_valid_ipv6_address(address[0]))
     socket.connect(make_zmq_path("tcp", *address))

@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from kv_patches.connectors.nixl import lease_field, releases
 from kv_patches.connectors.nixl.protocols import NixlLoad, NixlStep, NixlWorker
 from kv_patches.connectors.nixl.reads import Reads
-from kv_patches.connectors.nixl.side_channel import ASK_AGAIN_SECONDS, Questions, address_of
+from kv_patches.connectors.nixl.side_channel import ASK_AGAIN_SECONDS, HELD, Questions, address_of
 from kv_patches.runtime import Inner, Intervention, logger, state_of
 from kv_patches.transfer import load_failures
 
 TIMED_OUT = Intervention("timed_out_loads", "NIXL loads whose prefill server was silent for kv_load_timeout")
-_LONGEST_STEP_SECONDS = 2 * ASK_AGAIN_SECONDS
+LONGEST_STEP_SECONDS = 2 * ASK_AGAIN_SECONDS
 
 
 @dataclass
@@ -43,7 +43,7 @@ class LoadDeadlines:
             if (elapsed := time.monotonic() - self._last_look) >= ASK_AGAIN_SECONDS:
                 self._last_look += elapsed
                 self._hear()
-                self._look(min(elapsed, _LONGEST_STEP_SECONDS))
+                self._look(min(elapsed, LONGEST_STEP_SECONDS))
             for request_id, load in metadata.reqs_to_recv.items():
                 if any(load.local_block_ids):
                     self._waits[next(self._numbers)] = _Wait(request_id, load)
@@ -51,8 +51,8 @@ class LoadDeadlines:
 
     def _hear(self) -> None:
         for address in self._questions.addresses():
-            for number, is_held in self._questions.answers(address):
-                if is_held and number in self._waits:
+            for number, answer in self._questions.answers(address):
+                if answer == HELD and number in self._waits:
                     self._waits[number].silent_seconds = 0
         delivering = state_of(self._worker, Reads).delivering
         if delivering and releases.renews_leases(self._worker):
@@ -68,7 +68,7 @@ class LoadDeadlines:
             if self._worker._recving_metadata.get(wait.request_id) is not wait.load:
                 del self._waits[number]
             elif wait.silent_seconds >= self._limit:
-                self._fail(self._waits.pop(number))
+                fail_as_overdue(self._worker, wait.request_id, self._waits.pop(number).load, self._limit)
             else:
                 wait.silent_seconds += elapsed
                 if 2 * wait.silent_seconds >= self._limit:
@@ -82,17 +82,18 @@ class LoadDeadlines:
         if lease is not None and self._worker._remote_agents.get(load.remote.engine_id):
             self._questions.ask(address_of(load), number, lease.lease_id)
 
-    def _fail(self, wait: _Wait) -> None:
-        TIMED_OUT.record("request %r", wait.request_id)
-        logger.warning(
-            "kv-patches: the load of request %r has failed: %r gave no sign of its KV for %g s (%s)",
-            *(wait.request_id, wait.load.remote.host, self._limit, releases.LIMIT),
-        )
-        load_failures.report(self._worker, wait.request_id, wait.load.local_block_ids)
-
     def post(self, inner: Inner[None], req_id: str, meta: NixlLoad) -> None:
         try:
             inner(req_id, meta)
         except Exception:
             logger.exception("kv-patches: the load of request %r has failed, since it cannot be read", req_id)
             releases.fail(self._worker, req_id, meta)
+
+
+def fail_as_overdue(worker: NixlWorker, request_id: str, load: NixlLoad, limit: float) -> None:
+    TIMED_OUT.record("request %r", request_id)
+    logger.warning(
+        "kv-patches: the load of request %r has failed: %r gave no sign of its KV for %g s (%s)",
+        *(request_id, load.remote.host, limit, releases.LIMIT),
+    )
+    load_failures.report(worker, request_id, load.local_block_ids)

@@ -22,6 +22,11 @@ class TokenShares:
     def statement(self) -> Params:
         return {} if self._is_mapped else {DCP: self._own}
 
+    def layout(self) -> dict[str, str]:
+        """The same for the push connector, whose prefill server compares the two."""
+        own = f"TP {self._tp} and {self._own}" if self._dcp > 1 else self._own
+        return {} if self._is_mapped else {"the DCP layout": own}
+
     def mismatch(self, params: Params) -> str | None:
         theirs, tp = params.get(DCP) or self._own, params.get("tp_size") or self._tp
         if self._is_mapped or (theirs == self._own and (self._dcp == 1 or tp == self._tp)):

@@ -1,7 +1,11 @@
 """What the NIXL tests share."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 
+from kv_patches.runtime import Row
 from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.nixl.fleet import CONNECTOR, REMOTE_DECODE
 
@@ -29,3 +33,28 @@ def between_layers(node):
 def assert_load_failed(client, policy="fail"):
     assert not client.complaint(), client.complaint()
     assert client.failed if policy == "fail" else client.is_right
+
+
+def warm(fleet, node, work, tokens):
+    """Puts the start of the prompt in the server's prefix cache."""
+    if tokens:
+        fleet.ask(node, job(f"start of {work.id}", 0, 1, prompt=work.prompt[: tokens + 1]))
+
+
+def assert_loaded(client):
+    """The answer is right, and its server has computed only the prompt's last token."""
+    assert client.is_right, client.complaint() or client
+    assert client.started_at == len(client.job.prompt) - 1
+
+
+@contextlib.contextmanager
+def stock(is_stock):
+    """A server that is built in this block gets none of the rules of `connectors/nixl`."""
+    set_up = Row._set_up
+
+    def without_nixl(row, *args):
+        if not (is_stock and any(name.startswith("worker.nixl") for name in row.patches)):
+            set_up(row, *args)
+
+    with mock.patch.object(Row, "_set_up", without_nixl):
+        yield

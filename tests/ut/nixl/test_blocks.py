@@ -17,6 +17,7 @@ from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.nixl import ranks
 from kv_patches.verify.harness.nixl.fleet import REMOTE_DECODE, SETUP
 from tests.ut.nixl.steps import as_from_stock
+from tests.ut.simulation.stock_limits import before
 
 pytestmark = pytest.mark.patch("worker.nixl-blocks")
 
@@ -36,7 +37,7 @@ def test_larger_decode_blocks_get_their_own_tokens_after_any_prefix_hit(fleet, r
     fleet.check_drained()
 
 
-def hybrid(role, scratch=0, mode="none"):
+def hybrid(role, scratch=0, mode="none", cuts=True):
     """The scheduler half alone: a worker needs a real Mamba layer."""
     transfer = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
     setup = replace(SETUP, pool=32, async_scheduling=False, transfer=transfer)
@@ -52,7 +53,9 @@ def hybrid(role, scratch=0, mode="none"):
     cache.kv_cache_groups.append(caches.KVCacheGroupSpec(["states"], spec))
     with mock.patch.multiple(engine, make_config=lambda _: config, make_cache_config=lambda _: cache):
         driver = Driver(setup)
-    if not hasattr(driver.scheduler.connector.connector_scheduler, "_truncate_mamba_request_for_prefill"):
+    if cuts and not hasattr(
+        driver.scheduler.connector.connector_scheduler, "_truncate_mamba_request_for_prefill"
+    ):
         pytest.skip("this release does not transfer states, or has its own rules for them")
     return driver
 
@@ -93,3 +96,9 @@ def test_a_prompt_whose_cut_form_is_all_in_the_prefix_cache_is_served():
         pytest.skip("this release does not tell a connector that a request has arrived")
     for name in "ab":
         assert prefill_on(prefill, name, 2 * SETUP.block_size + 1)["remote_block_ids"]
+
+
+@pytest.mark.skipif(not before("0.19"), reason="this release leaves a prompt's last token out of its state")
+def test_a_mamba_state_that_has_seen_the_last_token_is_not_loaded():
+    prefill, decode = (hybrid(role, cuts=False) for role in ("kv_producer", "kv_consumer"))
+    assert send(decode, "a", 9, prefill_on(prefill, "a", 9)).num_scheduled_tokens == {"a": 9}

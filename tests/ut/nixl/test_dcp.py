@@ -13,6 +13,7 @@ from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.nixl import fleet as nixl
 from kv_patches.verify.harness.nixl import ranks
+from kv_patches.verify.harness.server.model import CacheKernel
 from tests.ut.simulation.stock_limits import before
 
 pytestmark = [
@@ -35,7 +36,8 @@ class Layout(NamedTuple):
             config.parallel_config.cp_kv_cache_interleave_size = self.interleave
             return config
 
-        with wrap(engine, "make_config", with_dcp):
+        takes_dcp = mock.patch.object(CacheKernel, "need_to_return_lse_for_decode", True, create=True)
+        with wrap(engine, "make_config", with_dcp), takes_dcp:
             node = fleet.start(role, replace(nixl.SETUP, tp=self.tp, block_size=self.block, pool=32))
         node.server.executor.stages[0].worker.model_runner.dcp_world_size = 1  # The forward pass has no DCP.
         return node

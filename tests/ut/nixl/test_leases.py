@@ -4,6 +4,8 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
+
+from kv_patches.runtime import wrap
 from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.nixl.fleet import LEASE_S, SETUP
 from kv_patches.verify.harness.nixl.network import Host
@@ -15,6 +17,7 @@ from tests.ut.nixl.steps import (
     prefilled,
     with_heartbeats,
 )
+from tests.ut.simulation.stock_limits import before
 
 pytestmark = pytest.mark.patch("worker.nixl-leases")
 
@@ -155,3 +158,29 @@ def test_a_failure_that_shows_during_a_forward_pass_reaches_the_worker(fleet):
     read.state = "DONE"
     fleet.run(lambda: client.done)
     assert_load_failed(client)
+
+
+@pytest.mark.skipif(before("0.30"), reason="this release does not wait for a replicated PCP rank")
+def test_a_replicated_pcp_rank_reports_each_hand_off(fleet):
+    """The second TP rank plays it. Nobody reads from it, and its lease is never started."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker import NixlBaseConnectorWorker
+
+    def build(inner, worker, *args, **kwargs):
+        inner(*args, **kwargs)
+        worker.pcp_rank = worker.tp_rank
+
+    with wrap(NixlBaseConnectorWorker, "__init__", build):
+        prefill = fleet.start("kv_producer", replace(SETUP, tp=2))
+    assert prefilled(fleet, prefill, "a")[1]
+    fleet.check_drained(LEASE_S + 5)
+
+
+@pytest.mark.skipif(not before("0.21"), reason="this release names the hand-off, and plans its ranks earlier")
+def test_with_mla_every_prefill_rank_is_released(fleet):
+    prefill, decode = fleet.start("kv_producer", replace(SETUP, tp=2)), fleet.start("kv_consumer")
+    assert fleet.through(prefill, decode, job("first", 10, 4)).is_right
+    decode.workers[0].use_mla = True
+    work, hand_off = prefilled(fleet, prefill, "a")
+    decode.abort(decode.send(replace(work, name="another id"), hand_off))
+    assert fleet.ask(decode, job("b", 3, 1)).is_right
+    fleet.check_drained()

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -18,6 +19,7 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector import factory
 from vllm.platforms import current_platform
 
+from kv_patches.runtime import wrap
 from kv_patches.verify import Fault
 from kv_patches.verify.harness.engine import Setup, free_blocks
 from kv_patches.verify.harness.jobs import Client, Job, job
@@ -63,6 +65,29 @@ class Caller(Client):
         return self.done and not (self.failed or self.cut_short or self.complaint())
 
 
+class Writer:
+    """The thread of a `NixlPushConnector` worker. It goes round its loop once between two steps."""
+
+    def __init__(self, worker: Any) -> None:
+        self.is_stalled, self._worker, self._is_woken = False, worker, False
+        worker._push_writer_stop.set()
+        worker._push_writer_wake.set()
+        worker._push_writer_thread.join()
+        worker._push_writer_wake = SimpleNamespace(set=self._wake, wait=bool, clear=bool)
+
+    def _wake(self) -> None:
+        self._is_woken = True
+
+    def take_turn(self) -> None:
+        worker, ends = self._worker, iter([False, True])
+        if not self.is_stalled and (self._is_woken or worker._push_finished_blocks):
+            self._is_woken = False
+            worker._push_writer_stop = SimpleNamespace(
+                is_set=ends.__next__, wait=lambda timeout: None, set=bool
+            )
+            worker._push_writer_loop()
+
+
 class Node:
     """One start of one server."""
 
@@ -90,6 +115,16 @@ class Node:
         self.scheduler = self.server.scheduler
         self.connector = _nixl_in(self.scheduler.connector)
         self.workers = [_nixl_in(rank.connector).connector_worker for rank in self.server.executor.ranks]
+        self.writers = [Writer(each) for each in self.workers if hasattr(each, "_push_writer_loop")]
+        self._unstarted: dict[str, Caller] = {}
+        wrap(self.scheduler, "schedule", self._note_starts)
+
+    def _note_starts(self, inner: Callable[[], Any]) -> Any:
+        step = inner()
+        for new in step.scheduled_new_reqs:
+            if caller := self._unstarted.pop(new.req_id, None):
+                caller.started_at = new.num_computed_tokens
+        return step
 
     def send(self, work: Job, params: Any = None, **sampling: Any) -> Caller:
         """A prefill server is asked for one token, as by a router."""
@@ -100,6 +135,7 @@ class Node:
             setattr(fields["sampling_params"], name, value)
         with self._running():
             caller.request = self.server.add(fields | {"arrival_time": self.network.time()}, caller)
+        self._unstarted[work.id] = caller
         return caller
 
     def abort(self, caller: Caller) -> None:
@@ -114,6 +150,11 @@ class Node:
             self._await_handshakes()
         if self.host.power is Power.ON:
             self._run_timers()
+            for writer in self.writers:
+                with self._running():
+                    self.network.lead += self.host.ranks_clock
+                    writer.take_turn()
+                self._await_handshakes()
 
     @property
     def taken_blocks(self) -> int:
@@ -205,6 +246,7 @@ class Fleet(contextlib.ExitStack):
     ) -> Node:
         """`beside` puts NIXL under a `MultiConnector`, before these. `transfer` is `KVTransferConfig`'s."""
         config = {**_NIXL, "kv_role": role, "kv_connector_extra_config": extra or {}}
+        config["kv_connector"] = transfer.pop("kv_connector", config["kv_connector"])
         if beside is not None:
             children = {"connectors": [config, *beside]}
             config = {**config, "kv_connector": "MultiConnector", "kv_connector_extra_config": children}
@@ -286,6 +328,5 @@ def _modules(*prefixes: str) -> list[Any]:
 
 
 def _nixl_in(connector: Any) -> Any:
-    return next(
-        each for each in vars(connector).get("_connectors", [connector]) if isinstance(each, CONNECTOR)
-    )
+    children = vars(connector).get("_connectors", [connector])
+    return next(each for each in children if type(each).__module__ == CONNECTOR.__module__)

@@ -53,7 +53,8 @@ class CopyingAgent:
     def make_prepped_xfer(
         self, operation: str, local: list[Span], local_ids: Any, remote: list[Span], remote_ids: Any
     ) -> list[tuple[Span, Span]]:
-        return [(local[to], remote[source]) for to, source in zip(local_ids, remote_ids, strict=True)]
+        pairs = [(local[ours], remote[theirs]) for ours, theirs in zip(local_ids, remote_ids, strict=True)]
+        return pairs if operation == "READ" else [(theirs, ours) for ours, theirs in pairs]
 
     def transfer(self, pairs: list[tuple[Span, Span]]) -> None:
         for (to, length), (source, _) in pairs:

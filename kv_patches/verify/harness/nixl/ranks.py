@@ -73,6 +73,7 @@ class ShardedAttention(model.Attention):
         return np.where((heads == heads[:, :1]).all(1), heads[:, 0], -1).astype(int).tolist()
 
     def run(self, row: model.BatchRow, hidden: list[list[int]]) -> None:
+        self.block_size = self.cache.shape[2]  # A backend's kernel may have split the scheduler's blocks.
         super().run(row, hidden)
         blocks, offsets = np.divmod(np.array(row.slots, int), self.block_size)
         for shard in self.shards:
