@@ -5,8 +5,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from kv_patches.runtime.engines import ASCEND, OMNI, VLLM, Engine
-from kv_patches.runtime.patch import Patch
+from kv_patches.runtime.patch import Cure, Patch
 from kv_patches.runtime.rows import Row, with_rows
+from kv_patches.runtime.signs import installed
 
 HOMES = {
     "scheduler.stale-output": (VLLM, "scheduler.general.stale_output"),
@@ -27,6 +28,7 @@ HOMES = {
     "scheduler.ascend-producer-preemption": (ASCEND, "scheduler.ascend.producer_preemption"),
     "scheduler.ascend-job-queue": (ASCEND, "scheduler.ascend.job_queue"),
     "scheduler.omni-deferred-frees": (OMNI, "scheduler.omni.deferred_frees"),
+    "worker.observer": (VLLM, "scheduler.held_transfers"),
     "worker.block-ownership": (VLLM, "scheduler.block_ownership"),
     "worker.deferred-free": (VLLM, "scheduler.deferred_frees"),
     "worker.producer-deferred-free": (VLLM, "scheduler.deferred_frees:PRODUCER_PATCH"),
@@ -142,6 +144,16 @@ NEEDS_FROM_ABOVE = {
 }
 """What a patch needs of a higher layer, which its own declaration may not name."""
 
+BACKPORTS_WITHOUT_A_LINK = {
+    "scheduler.session-hashes",
+    "worker.multi-connector-count",
+    "worker.offloading-loads",
+    "worker.nixl-blocks",
+    "worker.ascend-mamba-prompts",
+    "omni.store-return-code",
+}
+"""A later release has the rule of each, and no longer its fault, but the pull request is not known."""
+
 
 def load(engines: Collection[Engine]) -> tuple[Patch, ...]:
     """A patch of any other engine has only its name, which KV_PATCHES and other patches may mention."""
@@ -149,7 +161,13 @@ def load(engines: Collection[Engine]) -> tuple[Patch, ...]:
         _declared(home) if engine in engines else Patch(name, "", (), engine, "", (), {})
         for name, (engine, home) in HOMES.items()
     ]
-    return with_rows(patches, [rows_of(name) for name, engine in ADAPTERS.items() if engine in engines])
+    # The commands load every adapter, and a plugin's may have rows of a patch that vLLM alone has too.
+    adapters = [
+        [replace(row, when=installed(engine) & row.when) for row in rows_of(name)]
+        for name, engine in ADAPTERS.items()
+        if engine in engines
+    ]
+    return with_rows(patches, adapters)
 
 
 def rows_of(adapter: str) -> tuple[Row, ...]:
@@ -160,4 +178,6 @@ def rows_of(adapter: str) -> tuple[Row, ...]:
 def _declared(home: str) -> Patch:
     module, _, name = home.partition(":")
     patch: Patch = vars(importlib.import_module(f"kv_patches.{module}"))[name or "PATCH"]
-    return replace(patch, needs=(*patch.needs, *NEEDS_FROM_ABOVE.get(patch.name, ())))
+    is_backport = Cure in map(type, patch.upstream) or patch.name in BACKPORTS_WITHOUT_A_LINK
+    needs = (*patch.needs, *NEEDS_FROM_ABOVE.get(patch.name, ()))
+    return replace(patch, needs=needs, is_backport=is_backport)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kv_patches.catalogue import CATALOGUE
+from kv_patches.cli import effects
 from kv_patches.cli.logs.search import KnownLine
 from kv_patches.listing import HOMES
 from kv_patches.runtime import VLLM, Cure, Patch, Unfixed
@@ -72,10 +73,13 @@ def _link(name: str) -> str:
 
 def _catalogue() -> Iterator[str]:
     yield f"# Patch catalogue\n\n{_NOTICE}"
-    yield "Each source file opens with the cause and the rule. [Support](support.md) has the releases.\n"
+    yield "Each source file opens with the cause and the rule. [Support](support.md) has the releases."
+    yield "[Deployment](deployment.md#three-steps) says what counts as a backport.\n"
     for patch in CATALOGUE.patches:
         source = _source_file(patch)
         yield f"## {patch.name}\n\n{patch.symptom}.\n"
+        yield f"- Origin: {effects.origin(patch)}"
+        yield f"- For a request with no fault: {effects.WITHOUT_A_FAULT[patch.name]}"
         yield f"- Source: [{source}](../{source})"
         yield f"- Offered on: `{patch.engine.distribution}{patch.offered}`"
         if patch.connector:

@@ -8,7 +8,10 @@ from kv_patches.runtime.selection import Selection
 
 def add_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help="connectors such as nixl, patches or areas (default: all)"
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="connectors such as nixl, patches, areas, observe or backports (default: all)",
     )
 
 

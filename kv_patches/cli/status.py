@@ -12,7 +12,7 @@ from rich.text import Text
 
 from kv_patches import VARIABLE, setting
 from kv_patches.catalogue import CATALOGUE
-from kv_patches.cli import display, names
+from kv_patches.cli import display, effects, names
 from kv_patches.runtime.assessment import Assessment, State, assess_all, refusal
 from kv_patches.runtime.build import Build, version_of
 from kv_patches.runtime.connectors import CONNECTORS
@@ -109,6 +109,8 @@ def _as_json(assessment: Assessment) -> dict[str, object]:
         "reason": assessment.reason,
         "symptom": patch.symptom,
         "upstream": list(patch.upstream),
+        "backport": patch.is_backport,
+        "without_a_fault": effects.WITHOUT_A_FAULT[patch.name],
     }
 
 
@@ -135,7 +137,10 @@ def _show_patches(out: Console, assessments: list[Assessment], is_off: bool) -> 
             state += " (untested)" if each.untested else ""
             label = (f"{state:<{16 if is_off else 12}}", _STYLES.get(each.state, "dim"))
             out.print(Text.assemble(f"  {each.patch.name:<{width}}  ", label, "  ", each.patch.symptom))
-            if each.state is not State.APPLIED:
-                out.print(f"  {'':<{width}}  ({each.reason})", style="dim")
+            origin, effect = effects.origin(each.patch), effects.WITHOUT_A_FAULT[each.patch.name]
+            notes = [f"{origin.capitalize()}. For a request with no fault: {effect}"]
+            notes += [] if each.state is State.APPLIED else [f"({each.reason})"]
+            for note in notes:
+                out.print(Text(f"  {'':<{width}}  {note}", style="dim"))
     for reason, patches in absent.items():
         out.print(f"\n{reason}: {', '.join(patches)}", style="dim")

@@ -4,7 +4,7 @@ from kv_patches.runtime.counters import Intervention
 from kv_patches.runtime.engines import ASCEND, OMNI, VLLM
 from kv_patches.runtime.faults import Message, Side, Unfixed
 from kv_patches.runtime.log import logger
-from kv_patches.runtime.patch import Cure, Hook, Patch, own_class
+from kv_patches.runtime.patch import Cure, Hook, OtherCure, Patch, own_class
 from kv_patches.runtime.rows import Row, Target
 from kv_patches.runtime.seams import members
 from kv_patches.runtime.signs import Sign, defines, mentions, release
@@ -20,6 +20,7 @@ __all__ = [
     "Inner",
     "Intervention",
     "Message",
+    "OtherCure",
     "Patch",
     "Row",
     "Side",

@@ -44,11 +44,13 @@ def activate(catalogue: Catalogue, value: str) -> None:
     for each in assessments:
         is_applied = each.state is State.APPLIED
         _assessments[each.patch.name] = replace(each, state=State.PENDING) if is_applied else each
-    _log(assessments, build)
+    _log(assessments, build, value, selection)
     applied = [each.patch for each in assessments if each.is_in_effect]
     COLLECTOR.start([patch.name for patch in applied])
-    activity.watch(applied)
+    activity.watch([each.patch for each in assessments if each.is_in_effect or _runs_for_others(each)])
+    activity.OBSERVING.update(patch.name for patch in applied if selection.only_observes(patch))
     in_use.LISTENERS.append(functools.partial(_on_use, selection))
+    adapter.WHEN_STARTED.append(_log_active)
     adapter.install()
     for each in assessments:
         for hook in each.hooks:
@@ -79,17 +81,28 @@ def _stop_if_refused(selection: Selection) -> None:
         raise StartupRefused(message)
 
 
-def _log(assessments: list[Assessment], build: Build) -> None:
+def _runs_for_others(assessment: Assessment) -> bool:
+    return assessment.state is State.DISABLED and bool(assessment.needed_by)
+
+
+def _log_active() -> None:
+    active = activity.among(list(_assessments))
+    needed = [name for name in active if _runs_for_others(_assessments[name])]
+    selected = ", ".join(name for name in active if name not in needed) or "none"
+    others = f"; and, since those need them: {', '.join(needed)}" if needed else ""
+    logger.info("kv-patches: can act in this server: %s%s", selected, others)
+
+
+def _log(assessments: list[Assessment], build: Build, value: str, selection: Selection) -> None:
+    announce(f"kv-patches: on; version {version_of()}; {VARIABLE}={value}")
     applied = sum(each.state is State.APPLIED for each in assessments)
-    announce(
-        f"kv-patches: on; version {version_of()}; this build needs {applied} of {len(assessments)} patches"
-    )
+    logger.debug("kv-patches: this build needs %d of %d patches", applied, len(assessments))
     for each in assessments:
         if each.state is State.UNSUPPORTED:
             logger.warning("kv-patches: %s is unsupported: %s", each.patch.name, each.reason)
         elif each.state is State.INCOMPATIBLE:
             logger.warning("kv-patches: %s", describe(each))
-        elif each.state is State.DISABLED and each.needed_by:
+        elif _runs_for_others(each) and each.patch.name in selection.removed:
             announce(f"kv-patches: {each.patch.name} is disabled: {each.reason}")
     ahead = [
         each.patch
@@ -143,11 +156,11 @@ def _land(assessment: Assessment, hook: Hook, selection: Selection, module: Modu
         return give_up(f"patching {hook.module} raised {error!r}")
     if _assessments[name].state is State.PENDING:
         _assessments[name] = assessment
-    if assessment.state is not State.DISABLED and (name, hook.module) not in _announced:
+    if (name, hook.module) not in _announced:
         _announced.add((name, hook.module))
         board.BOARD.add(name)
         note = " (untested on this release)" if assessment.untested else ""
-        announce(f"kv-patches: applied {name} to {hook.module}{note}")
+        logger.debug("kv-patches: applied %s to %s%s", name, hook.module, note)
     return None
 
 

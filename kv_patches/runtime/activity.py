@@ -1,4 +1,4 @@
-"""Which patches can act in this server, for `kv_patches_active`.
+"""Which patches can act in this server, for `kv_patches_active` and the log.
 
 A patch is applied as soon as its module is imported, which engines do for code that they never run.
 It is active:
@@ -14,6 +14,8 @@ from kv_patches.runtime.connectors import KnownConnector
 from kv_patches.runtime.log import logger
 from kv_patches.runtime.patch import Patch, ServerConfig
 
+OBSERVING: set[str] = set()
+"""The patches that are selected only to watch. Such a patch refuses any setting that would make it act."""
 _waiting: dict[str, Patch] = {}
 
 
@@ -42,6 +44,12 @@ def key(name: str) -> str:
 def mark(name: str) -> None:
     if _waiting.pop(name, None):
         BOARD.add(key(name))
+
+
+def among(names: Sequence[str]) -> list[str]:
+    """Those that are in place, and active, in some process of this server."""
+    totals = BOARD.totals([*names, *map(key, names)])
+    return [name for name in names if totals[name] and totals[key(name)]]
 
 
 def watch(patches: Sequence[Patch]) -> None:

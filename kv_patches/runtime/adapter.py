@@ -1,7 +1,8 @@
-"""What the package wraps for itself, whichever patches are on: to see the connectors, and for /metrics."""
+"""What the package wraps for itself, whichever patches are on: for the log, and for /metrics."""
 
 import contextlib
 import functools
+from collections.abc import Callable
 from types import ModuleType
 
 import wrapt
@@ -10,7 +11,17 @@ from kv_patches.runtime import in_use, metrics
 from kv_patches.runtime.patch import Hook
 from kv_patches.runtime.rows import Target
 
+WHEN_STARTED: list[Callable[[], None]] = []
+"""Each is called when an engine core has built its workers and its scheduler."""
+
+
+def _on_started(core: object) -> None:
+    for callback in WHEN_STARTED:
+        callback()
+
+
 ROWS = (
+    Target("vllm.v1.engine.core:EngineCore").built(_on_started),
     # The second name is vLLM 0.10's.
     Target(in_use.FACTORY).wrap("create_connector | create_connector_v1", in_use.note_connector),
     Target(in_use.OMNI_SPEC).built(in_use.note_spec),

@@ -111,6 +111,8 @@ def assess_all(catalogue: Catalogue, build: Build, selection: Selection) -> list
     }
     needed_by: dict[str, list[str]] = {}
     for name in [name for name, each in found.items() if each.is_in_effect]:
+        if selection.only_observes(catalogue[name]):
+            continue
         patch, needs = catalogue[name], _needs(catalogue[name], if_selected)
         incompatibles = (each for each in needs if each.state is State.INCOMPATIBLE)
         if drifted := [each for each in incompatibles if _stops_every_use(each.stops, patch)]:

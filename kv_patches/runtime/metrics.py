@@ -50,7 +50,7 @@ class Collector:
         info.add_metric([self._version], 1)
         yield info
         counted = [each.key(reason) for each in INTERVENTIONS.values() for reason in each.reasons or [""]]
-        totals = BOARD.totals([*self._patches, *map(activity.key, self._patches), *counted])
+        totals = BOARD.totals([*self._patches, *counted])
         applied = GaugeMetricFamily(
             "kv_patches_applied",
             "1 if the patch is in place in a process of this server, 0 while none has imported its target",
@@ -61,9 +61,10 @@ class Collector:
             "1 if the patch is in place, and this server's connectors and config let it act",
             labels=["patch"],
         )
+        can_act = activity.among(self._patches)
         for name in self._patches:
             applied.add_metric([name], min(1, totals[name]))
-            active.add_metric([name], min(1, totals[name], totals[activity.key(name)]))
+            active.add_metric([name], int(name in can_act))
         yield from (applied, active)
         for name, intervention in INTERVENTIONS.items():
             labels = ["reason"] if intervention.reasons else []

@@ -31,7 +31,14 @@ class ServerConfig(Protocol):
 
 
 class Cure(str):
-    """The link of an upstream pull request that cures a patch's fault, or a part of it."""
+    """The link of an upstream pull request that cures a patch's fault, or a part of it.
+
+    It has been merged, and the patch carries its rule. That makes the patch a backport.
+    """
+
+
+class OtherCure(Cure):
+    """A cure that makes no patch a backport: it has not been merged, or the patch works in another way."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +95,11 @@ class Patch:
     """Why its messages come, in one sentence. `kv-patches explain` prints it."""
     side: Side = Side.SAME
     active_if: Callable[[ServerConfig], bool] | None = None
-    """Whether it can act in a server that has built a connector. Only `kv_patches_active` asks."""
+    """Whether it can act in a server that has built a connector. `kv_patches_active` asks."""
+    observes: bool = False
+    """Whether KV_PATCHES=observe has it. There it runs without its `needs`, and must change no outcome."""
+    is_backport: bool = False
+    """Whether it carries a fix that upstream has merged. The listing sets this."""
 
     @property
     def connectors(self) -> tuple[str, ...]:

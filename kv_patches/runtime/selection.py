@@ -1,10 +1,13 @@
 """Which patches a KV_PATCHES value selects.
 
 The most specific mention of a patch decides, wherever it stands in the list: its own name, then
-its area or connector, then `all`. Between equals, a removal wins.
+its area, connector or mode, then `all`. Between equals, a removal wins.
 
 A connector stands for its own patches and those for any connector. Removing it takes only the patches
 that no remaining connector has.
+
+The mode `observe` stands for the patches that only watch, and `backports` for those and the backports.
+Removing `backports` leaves the ones that watch.
 """
 
 import difflib
@@ -18,7 +21,7 @@ from kv_patches.runtime.errors import StartupRefused
 from kv_patches.runtime.faults import Unfixed
 from kv_patches.runtime.patch import Patch
 
-ALL = "all"
+ALL, OBSERVE, BACKPORTS = "all", "observe", "backports"
 _ON = ("1", "true", "yes", "on")
 
 
@@ -34,11 +37,19 @@ class Selection:
         is_shared = not own and any(each.engine is not OMNI or patch.engine is OMNI for each in added)
         if patch.name in (*self.added, *self.removed):
             return patch.name not in self.removed
-        if patch.area in self.removed or (own and own <= removed):
+        mode = OBSERVE if patch.observes else BACKPORTS if patch.is_backport else None
+        if patch.area in self.removed or mode in self.removed or (own and own <= removed):
             return False
         if patch.area in self.added or own & added or is_shared:
             return True
+        if mode and (mode in self.added or BACKPORTS in self.added):
+            return True
         return ALL in self.added and ALL not in self.removed
+
+    def only_observes(self, patch: Patch) -> bool:
+        """Whether the patch is selected only to watch, so that it must change no request's outcome."""
+        others = tuple(name for name in self.added if name not in (OBSERVE, BACKPORTS))
+        return patch.observes and self.includes(patch) and not Selection(others, self.removed).includes(patch)
 
     def names(self, patch: Patch) -> bool:
         return patch.name in self.added
@@ -66,7 +77,9 @@ class Catalogue:
 
     def select(self, value: str) -> Selection:
         names = [patch.name for patch in self.patches]
-        known = list(dict.fromkeys([ALL, *(name.partition(".")[0] for name in names), *names]))
+        known = list(
+            dict.fromkeys([ALL, OBSERVE, BACKPORTS, *(name.partition(".")[0] for name in names), *names])
+        )
         added: list[str] = []
         removed: list[str] = []
         for word in words(value):
@@ -75,7 +88,7 @@ class Catalogue:
             if name not in known and not connectors.called(name):
                 spoken = list(dict.fromkeys(each.words[0] for each in connectors.CONNECTORS))
                 raise StartupRefused(
-                    f"{name!r} is not the name of a patch, an area or a connector. "
+                    f"{name!r} is not the name of a patch, an area, a connector or a mode. "
                     f"Did you mean {_nearest(name, [*spoken, *known])!r}? "
                     f"`kv-patches status` lists the patches, and the connectors are {', '.join(spoken)}."
                 )

@@ -45,6 +45,10 @@ def mentions(address: str, identifier: str) -> Sign:
     return Sign(holds, (address, identifier))
 
 
+def installed(engine: Engine) -> Sign:
+    return Sign(lambda build: engine in build.versions)
+
+
 def release(engine: Engine, specifier: str) -> Sign:
     """The engine's version is known and within `specifier`. For what the code cannot show."""
 

@@ -29,6 +29,7 @@ from kv_patches.scheduler import (
     deferred_frees,
     error_messages,
     failed_loads,
+    held_transfers,
     hybrid_hits,
     hybrid_loads,
     kv_delivery,
@@ -108,6 +109,7 @@ def rules_for(scheduler: Scheduler) -> dict[str, bool]:
         "scheduler.unwritten-blocks": lambda: scheduler.policy.name == "PRIORITY",
         "scheduler.runner-state": lambda: is_async_pipeline(scheduler) or has_drafts_in_one_stage(scheduler),
         covered_media.RULE: lambda: covered_media.may_be_computed_later(scheduler),
+        "worker.observer": lambda: transfers,
         "worker.block-ownership": lambda: transfers,
         POLLING: lambda: transfers,
         "worker.deferred-free": lambda: on_consumer,
@@ -145,7 +147,7 @@ class Adapter:
         self.turn_ends = on("scheduler.streaming-input", sessions.TurnEnds, stale, unloading)
         self.sessions = on("scheduler.queued-session", sessions.QueuedSessions, flight, unloading)
         self.ownership = on("worker.block-ownership", BlockOwnership)
-        self.held = HeldTransfers(scheduler, self.ownership.holds) if self.ownership else None
+        self.held = on("worker.observer", HeldTransfers, self.ownership and self.ownership.holds)
         self.failed_loads = on("worker.failed-loads", FailedLoads, flight, stale, unloading, restarts)
         self.load_order = on("worker.load-deadlock", LoadOrder, flight, unloading, rules[RESERVING])
         self.prefills = on(local_prefill.RULE, state_of, local_prefill.LocalPrefill)
@@ -337,6 +339,8 @@ _PLANS = _state(lambda a: (a.takes_part_in_steps or a.sessions or a.sat_out or a
 _TAKES_OUTPUT = _state(lambda a: (a.takes_part_in_steps or a.turn_ends) and a)
 _CHECKS_LOADS = _state(lambda a: (a.failed_loads or a.prefills) and a)
 _OWNERSHIP = _state(lambda a: a.ownership)
+_OBSERVES = _state(lambda a: a.held)
+_OWN_HOLDS = _state(lambda a: a.held and a.held.keeps_holds and a.held)
 _KEEPING = _state(lambda a: a.stale, "scheduler.stale-output")
 _STEP_SEAMS = (
     *("connector", "kv_cache_manager", "requests", "running", "vllm_config"),
@@ -406,6 +410,7 @@ _STALE, _DELIVERY = stale_output.PATCH, stale_output.KV_DELIVERY_PATCH
 _REUSED, _RUNNER = stale_output.REUSED_ID_PATCH, runner_state.PATCH
 _TURNS, _QUEUED = sessions.STREAMING_INPUT_PATCH, sessions.QUEUED_SESSION_PATCH
 _HOLDS, _FAILED, _HYBRID = block_ownership.PATCH, failed_loads.PATCH, hybrid_hits.PATCH
+_OBSERVER = held_transfers.PATCH
 _CONSUMER, _PRODUCER = deferred_frees.PATCH, deferred_frees.PRODUCER_PATCH
 _WINDOW, _STORM = deferred_frees.WINDOW_PATCH, deferred_frees.STORM_PATCH
 _DECLARING = (_DELIVERY, "scheduler.ascend-stale-output")
@@ -437,6 +442,7 @@ ROWS = (
     *rule_rows(_QUEUED, sessions.QueuedSessions.SEAMS, releases.WAITING, releases.CHUNKS),
     *rule_rows(unwritten_blocks.PATCH, unwritten_blocks.SEAMS),
     *rule_rows(_RUNNER, runner_state.SEAMS, releases.RUNNERS, releases.COUNTERS),
+    *rule_rows(_OBSERVER, HeldTransfers.SEAMS),
     *rule_rows(_HOLDS, BlockOwnership.SEAMS, releases.ABORTED_LOADS, releases.EXTRACTIONS),
     *rule_rows(_CONSUMER, DeferredFrees.SEAMS, releases.CASCADE),
     *rule_rows(_PRODUCER, DeferredFrees.SEAMS, releases.CASCADE, releases.DEFERRING),
@@ -494,6 +500,11 @@ ROWS = (
     ),
     SCHEDULER.each(_START_TURN, session_hashes.start_turn, session_hashes.PATCH, uses=session_hashes.SEAMS),
     # The scheduler: who holds a finished request's blocks, and failed loads.
+    SCHEDULER.each(
+        "_free_request(request, delay_free_blocks)", HeldTransfers.finish, _OBSERVER, rule=_OWN_HOLDS
+    ),
+    SCHEDULER.each("_connector_finished(request)", HeldTransfers.ask_connector, _OBSERVER, rule=_OBSERVES),
+    SCHEDULER.each("_free_blocks(request)", HeldTransfers.free, _OBSERVER, rule=_OWN_HOLDS),
     SCHEDULER.each(
         "_free_request(request, delay_free_blocks)", BlockOwnership.finish, _HOLDS, rule=_OWNERSHIP
     ),

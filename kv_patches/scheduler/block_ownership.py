@@ -298,6 +298,7 @@ PATCH = rule(
     symptom="An abort during a transfer, or a late report, kills the engine or frees blocks that are in use",
     upstream=links("issues", 46240, 43226, 49089, 50565),
     tested=VLLM.tested(">=0.18"),
+    needs=("worker.observer",),
     messages=(
         "assert req_id in self.requests",
         "assert RequestStatus.is_finished(req.status)",

@@ -1,22 +1,34 @@
-"""Shows what transfers hold in /metrics, and logs each one that is overdue. It changes no request.
+"""Shows what transfers hold in /metrics, and logs each that is overdue or hands off freed blocks.
 
-The transfers are looked at once a second while there are any, and also when their number changes if they are
-few. Any other step only compares a few lengths.
+Symptom: requests hang or a pool fills up, and nothing in the log or the metrics says why.
+
+Rules, none of which changes a request:
+1. The transfers are looked at once a second while there are any, and also when their number changes if they
+   are few. Any other step only compares a few lengths.
+2. `worker.block-ownership` knows what holds each finished request. Without it, the engine frees a request at
+   its first report, so every hold that began with the request's end lasts until the blocks are freed.
+3. A prefill leg that ends although its prompt is not computed was preempted in its last step, and has ended
+   on that step's stale token. Its blocks have been freed, and its decode leg will hang or fail.
 """
 
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kv_patches.engine.protocols import Request, Scheduler
+from kv_patches.engine import traits
+from kv_patches.engine.addresses import BLOCK, MANAGER, REQUEST, STATUS
+from kv_patches.engine.children import CHILDREN_SEAMS
+from kv_patches.engine.protocols import Request, Result, SaveAnswer, Scheduler
 from kv_patches.ranks.rank_count import ranks_heard
-from kv_patches.runtime import Intervention, logger, state_of
+from kv_patches.runtime import VLLM, Inner, Intervention, logger, members, state_of
 from kv_patches.runtime.gauges import Held, show_held
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.block_ownership import Hold, Holds
+from kv_patches.scheduler.rules import rule
 
 OVERDUE_SECONDS = 30
 OVERDUE = Intervention("overdue_transfers", f"Transfers that held blocks for over {OVERDUE_SECONDS} s")
+FREED = Intervention("freed_hand_offs", "Prefill legs that were answered after their blocks had been freed")
 
 _FEW = 64
 _PEER_FIELDS = ("remote_engine_id", "remote_host", "remote_port", "remote_bootstrap_addr", "transfer_id")
@@ -35,15 +47,57 @@ class _Seen:
 
 
 class HeldTransfers:
-    """Measures what transfers hold. It runs with `worker.block-ownership`, which declares its seams."""
+    SEAMS = (
+        "finished_recving_kv_req_ids",
+        *releases.WAITING_SEAMS,
+        *CHILDREN_SEAMS,
+        f"{MANAGER}.get_blocks(request_id)",
+        f"{BLOCK}.is_null",
+        *members(
+            REQUEST, "kv_transfer_params", "num_preemptions", "num_computed_tokens", "num_prompt_tokens"
+        ),
+        *members(STATUS, "WAITING_FOR_REMOTE_KVS", "FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"),
+        "vllm.config.parallel:ParallelConfig.world_size",
+    )
 
-    def __init__(self, scheduler: Scheduler, holds: Holds) -> None:
-        self._scheduler, self._holds = scheduler, holds
+    def __init__(self, scheduler: Scheduler, holds: Holds | None) -> None:
+        """`holds` are those of `worker.block-ownership`, if that is on."""
+        self.keeps_holds = holds is None
+        self._scheduler, self._holds = scheduler, holds or Holds()
         self._left_behind = state_of(scheduler, blocks_left_behind)
         self._seen: dict[tuple[Request, Hold], _Seen] = {}
         self._loads = releases.load_queue(scheduler)
         self._sizes = (0, 0, 0, 0)
         self._looked_at = 0.0
+
+    def finish(self, finish: Inner[Result], request: Request, delay_free_blocks: bool = False) -> Result:
+        if delay_free_blocks:
+            self._holds.add(request.request_id, Hold.LOAD)
+        return finish(request, delay_free_blocks)
+
+    def ask_connector(self, ask: Inner[SaveAnswer], request: Request) -> SaveAnswer:
+        if request.num_preemptions and request.num_computed_tokens < request.num_prompt_tokens:
+            self._note_if_handed_off(request)
+        answer = ask(request)
+        if answer[0] and self.keeps_holds:
+            self._holds.add(request.request_id, Hold.SAVE)
+        return answer
+
+    def free(self, free: Inner[None], request: Request) -> None:
+        self._holds.forget(request.request_id)
+        return free(request)
+
+    def _note_if_handed_off(self, request: Request) -> None:
+        params = request.kv_transfer_params
+        is_answered = request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
+        is_prefill_leg = isinstance(params, dict) and params.get("do_remote_decode")
+        if is_answered and is_prefill_leg and not traits.sends_in_forward_pass(self._scheduler.connector):
+            FREED.record("request %r", request.request_id)
+            logger.warning(
+                "kv-patches: request %r hands off freed blocks: it was preempted in its last step, and has "
+                "the KV of %d of its %d prompt tokens. scheduler.kv-delivery prevents this.",
+                *(request.request_id, request.num_computed_tokens, request.num_prompt_tokens),
+            )
 
     def after_step(self) -> None:
         if not (self._seen or self._loads or self._holds.by_request or self._left_behind):
@@ -61,6 +115,9 @@ class HeldTransfers:
 
     def _look(self, now: float) -> None:
         before, self._seen, self._looked_at = self._seen, {}, now
+        if self.keeps_holds:  # vllm-omni frees some requests without `_free_blocks`.
+            for request_id in self._holds.by_request.keys() - self._scheduler.requests.keys():
+                self._holds.forget(request_id)
         held = {kind: Held() for kind in Hold}
         for request, kind in dict.fromkeys(self._transfers()):
             seen = self._seen[request, kind] = before.get((request, kind)) or _Seen(now, self._count(request))
@@ -100,3 +157,12 @@ class HeldTransfers:
             *(kind.name.lower(), request.request_id, blocks, seconds, peer or "the request names none"),
             "unknown" if heard is None else ", ".join(str(rank) for rank in ranks if rank not in heard),
         )
+
+
+PATCH = rule(
+    name="worker.observer",
+    symptom="Nothing shows what transfers hold, which are overdue, or that freed blocks are handed off",
+    upstream=(),
+    tested=VLLM.tested(">=0.18"),
+    observes=True,
+)

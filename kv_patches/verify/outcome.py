@@ -39,7 +39,7 @@ _SPEED_UP = {
     Verdict.REMAINS: "speed-up missing",
     Verdict.NOT_REPRODUCED: "speed-up already there",
 }
-WORDS = {"omni.standalone": _FEATURE, "omni.spinning-sender": _SPEED_UP}
+WORDS = {"worker.observer": _FEATURE, "omni.standalone": _FEATURE, "omni.spinning-sender": _SPEED_UP}
 """What a verdict is called where the patch mends no fault."""
 
 

@@ -64,14 +64,15 @@ def test_the_plugin_reaches_every_forked_process(pair, ranks):
     core = logged_by("EngineCore", pair.prefill)
     assert "Initializing a V1 LLM engine" in core
     assert "kv-patches: on" not in core
-    assert "kv-patches: applied" in core + logged_by("APIServer", pair.prefill)
+    assert core.count("kv-patches: can act in this server: ") == 1
 
 
 def test_the_plugin_reaches_every_spawned_process(pair, ranks):
     probe.assert_workers_are_patched(pair.decode, ranks)
     core = logged_by("EngineCore", pair.decode)
     assert "kv-patches: on" in core
-    assert "applied worker.rank-count to vllm.v1.core.sched.scheduler" in core
+    [active] = [line for line in core.splitlines() if "kv-patches: can act in this server: " in line]
+    assert "worker.rank-count" in active
 
 
 def test_under_memory_pressure_every_answer_equals_a_single_servers(pair, expected):

@@ -9,7 +9,8 @@ from collections import Counter, defaultdict
 import pytest
 
 from kv_patches.catalogue import CATALOGUE
-from kv_patches.listing import ADAPTERS, HOMES
+from kv_patches.cli.effects import WITHOUT_A_FAULT
+from kv_patches.listing import ADAPTERS, BACKPORTS_WITHOUT_A_LINK, HOMES
 from kv_patches.runtime.build import Build
 from kv_patches.runtime.connectors import CONNECTORS
 from kv_patches.runtime.engines import ENGINES
@@ -360,6 +361,11 @@ def test_the_listing_has_each_declared_patch_under_its_own_name_and_engine():
         if isinstance(node, ast.Assign) and re.match(r"(Patch|rule|declare)\(", ast.unparse(node.value))
     }
     assert declared <= {home for _, home in HOMES.values()}
+
+
+def test_every_patch_says_what_it_changes_for_a_request_that_has_no_fault():
+    assert WITHOUT_A_FAULT.keys() == HOMES.keys(), "give each patch one sentence in kv_patches/cli/effects.py"
+    assert HOMES.keys() >= BACKPORTS_WITHOUT_A_LINK
 
 
 def test_no_two_classes_share_a_name():

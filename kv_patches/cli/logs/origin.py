@@ -18,6 +18,7 @@ START_UP_MARKS = (
     b"Creating v1 connector",
     b"Created connector",
     b"kv-patches: applied ",
+    b"kv-patches: can act in this server: ",
 )
 """Text around these is worth giving to `Facts.read`."""
 
@@ -77,6 +78,8 @@ class Facts:
 
         self.release = max(found(rb"LLM engine \(v([\w.+-]{1,60})\)"), default=self.release)
         self.applied |= found(rb"kv-patches: applied ([a-z]{1,20}\.[a-z0-9-]{1,60}) ")
+        for listed in found(rb"kv-patches: can act in this server: ([ -~]{1,5000})"):
+            self.applied.update(re.findall(r"[a-z]+\.[a-z0-9-]+", listed))
         self.engines |= {each for each in ENGINES if each.package.encode() in text}
         names = found(rb"""kv_connector['"]?[=:] ?['"](\w+)""")
         classes = found(rb"connector with name: (\w+)")

@@ -15,7 +15,7 @@ from kv_patches.connectors.mooncake.messages import Answering
 from kv_patches.connectors.mooncake.protocols import VllmMooncakeWorker, XferMetadata
 from kv_patches.connectors.mooncake.releases import MODULE, PULL
 from kv_patches.engine.added_fields import SHARDING
-from kv_patches.runtime import VLLM, Cure, Inner, Patch, Side, defines, logger, mentions, release
+from kv_patches.runtime import VLLM, Inner, OtherCure, Patch, Side, defines, logger, mentions, release
 
 
 class Sharding(NamedTuple):
@@ -75,7 +75,7 @@ def check(
 PATCH = Patch(
     name="dcp.mooncake-pairing",
     symptom="With vLLM's MooncakeConnector and unlike DCP on the two sides, tokens are silently wrong",
-    upstream=(Cure("https://github.com/vllm-project/vllm/pull/53205"),),
+    upstream=(OtherCure("https://github.com/vllm-project/vllm/pull/53205"),),
     engine=VLLM,
     offered=">=0.18",
     tested=VLLM.tested(">=0.18"),

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from kv_patches.engine.addresses import MANAGER, QUEUE, STATUS
 from kv_patches.engine.protocols import KVCacheBlocks, OutputsByClient, Request, Scheduler
-from kv_patches.runtime import VLLM, Cure, Inner, Intervention, Side
+from kv_patches.runtime import VLLM, Inner, Intervention, OtherCure, Side
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.rules import rule
@@ -109,7 +109,7 @@ LIVELOCK_PATCH = rule(
 PARKED_REQUEST_PATCH = rule(
     name="scheduler.parked-request",
     symptom="A decode server hangs: a preempted request waits for blocks that a finished load holds",
-    upstream=(releases.STALE_OUTPUT_FIX, Cure(releases.PREEMPTION_STORM_FIX)),
+    upstream=(releases.STALE_OUTPUT_FIX, OtherCure(releases.PREEMPTION_STORM_FIX)),
     tested=VLLM.tested(">=0.27,<0.30"),
     not_needed={
         "only this package parks requests here, and it keeps them in order": ~releases.TRACKS_STALE_OUTPUT,

@@ -14,9 +14,10 @@ Rules:
 import itertools
 from typing import Any
 
+from kv_patches import setting
 from kv_patches.engine import added_fields, children
 from kv_patches.engine.protocols import SchedulerOutput
-from kv_patches.runtime import VLLM, Inner, Patch, Side, state_of
+from kv_patches.runtime import VLLM, Inner, Patch, Side, activity, state_of
 from kv_patches.scheduler.places import Places
 from kv_patches.transfer import load_failures
 from kv_patches.transfer.checksum import messages, outcomes, releases
@@ -39,6 +40,11 @@ def checks_of(owner: Any, scheduler: Any = None) -> "Checks | None":
     if owner.connector is None or releases.has_own_checksum(owner.vllm_config.kv_transfer_config):
         return None
     mode = outcomes.mode_of(owner.vllm_config.kv_transfer_config.kv_connector_extra_config)
+    if mode > Mode.REPORT and PATCH.name in activity.OBSERVING:
+        raise ValueError(
+            f"{SETTING}={mode.name.lower()} fails requests, and KV_PATCHES={setting()} has the checksum "
+            f"only to watch. Set {SETTING} to report, or use KV_PATCHES={setting()},{PATCH.name}"
+        )
     if any(state_of(leaf, can_be_checked) for leaf in children.leaf_connectors(owner.connector)):
         return Checks(owner, mode)
     if mode:
@@ -182,6 +188,7 @@ PATCH = Patch(
     tested=VLLM.tested(">=0.18"),
     not_needed={},
     needs=load_failures.NEEDS,
+    observes=True,
     connector="NixlConnector",
     other_connectors=(
         "MooncakeConnector",

@@ -179,6 +179,8 @@ def test_it_says_when_the_log_shows_that_the_patch_is_there_or_not_needed(explai
     assert "KV_PATCHES=1" in advice(*start_up("NixlConnector"))[1]
     assert "0.35.0, which does not take the patch" in advice(*start_up("NixlConnector", "0.35.0"))[1]
     assert advice("kv-patches: applied scheduler.stale-output to vllm.v1.core.sched.scheduler")[0]
+    assert advice("kv-patches: can act in this server: worker.observer, scheduler.stale-output")[0]
+    assert not advice("kv-patches: can act in this server: worker.observer")[0]
 
 
 def test_a_fault_with_no_patch_is_called_known_and_unfixed(explain, monkeypatch, tmp_path, capsys):

@@ -28,6 +28,23 @@ def test_rows_stand_under_their_connector_with_their_symptom():
     assert "needs it" not in shown
 
 
+def test_it_says_where_each_patch_comes_from_and_what_it_changes_without_a_fault():
+    shown = python(
+        "-m", "kv_patches.cli", "status", "scheduler.kv-delivery", "worker.observer", COLUMNS="400"
+    )
+    assert "A backport. For a request with no fault: If a producer preempts it" in shown.stdout
+    assert "Our own. For a request with no fault: Nothing." in shown.stdout
+
+
+def test_under_observe_nothing_runs_but_the_patches_that_watch():
+    code, report = command_json("status", KV_PATCHES="observe")
+    running = [
+        each for each in report["patches"] if each["state"] == "applied" or "still runs" in each["reason"]
+    ]
+    assert (code, [each["name"] for each in running]) == (0, ["worker.observer", "worker.kv-checksum"])
+    assert (running[0]["backport"], running[0]["without_a_fault"]) == (False, "Nothing.")
+
+
 def test_off_it_says_what_turning_on_would_do():
     code, report = command_json("status")
     assert (code, report["enabled"]) == (0, False)

@@ -17,7 +17,7 @@ TOY_PLUGIN = """
     from kv_patches.runtime.activation import activate, states
     from kv_patches.runtime.selection import Catalogue
 
-    logging.basicConfig(level="INFO")
+    logging.basicConfig(level="DEBUG")
 
     def apply(module):
         core = own_class(module, "Core")
@@ -51,7 +51,7 @@ def test_a_patch_is_pending_until_its_module_is_imported_and_then_logged(toy):
         print(states()["toy.fault"].value, Core().step())
     """)
     assert done.stdout.splitlines() == ["pending False", "applied ['ours']"]
-    assert "applied toy.fault to vllm.core (untested on this release)" in done.stderr
+    assert "DEBUG:vllm.kv_patches:kv-patches: applied toy.fault to vllm.core (untested on" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -72,3 +72,22 @@ def test_only_a_patch_that_can_act_is_active_and_applied_keeps_its_meaning(tmp_p
     assert done.returncode == 0, done.stderr
     applied = ["any", "nixl", "mooncake", "store", "pipeline"]
     assert json.loads(done.stdout) == {"applied": applied, "active": active}
+
+
+def test_a_started_server_logs_one_line_with_the_patches_that_can_act_and_the_rules_they_need(tmp_path):
+    toy_build(tmp_path, core="", other="")
+    for module, text in {
+        f"{CONNECTORS}.factory": FACTORY,
+        "vllm.v1.engine.core": "class EngineCore: ...",
+    }.items():
+        file = tmp_path / f"{module.replace('.', '/')}.py"
+        file.parent.mkdir(parents=True)
+        file.write_text(text)
+    server = SERVER.replace('patch("any"),', 'patch("any", needs=("toy.needed",)), patch("needed"),')
+    server = server.replace('"1")', '"toy.any,toy.unimported,toy.nixl,toy.mooncake")')
+    start = "from vllm.v1.engine.core import EngineCore; EngineCore()"
+    script = f"import logging; logging.basicConfig(level='INFO', format='%(message)s'){server}{start}"
+    done = python("-c", script, "1", "nixl.connector", path=[tmp_path])
+    assert done.stderr.splitlines()[1:] == [
+        "kv-patches: can act in this server: toy.any, toy.nixl; and, since those need them: toy.needed"
+    ]

@@ -50,12 +50,12 @@ def start(tmp_path):
 
 
 def test_what_a_patch_needs_lands_once_in_catalogue_order_and_stays_disabled(start):
-    done = start("toy.side,toy.top")
+    done = start("toy.side,toy.top,-toy.base,-toy.middle")
     landed, states = json.loads(done.stdout)
     assert landed == ["base", "top", "middle", "side"]
     assert [name for name in states if states[name] == "disabled"] == ["base", "middle", "alone"]
     for name in ("base", "middle"):
-        (line,) = (line for line in done.stderr.splitlines() if f"toy.{name}" in line)
+        (line,) = (line for line in done.stderr.splitlines() if f"kv-patches: toy.{name}" in line)
         assert "disabled" in line
         assert "needed by toy.top, toy.side" in line
 

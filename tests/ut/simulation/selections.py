@@ -21,12 +21,12 @@ from kv_patches.runtime.build import Build
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import host
 
-STOCK, ALL = "0", "all"
+STOCK, ALL, OBSERVE, BACKPORTS = "0", "all", "observe", "backports"
 _MARK = "faults: "
 
 
 def run(seeds, every_selection):
-    """By selection and seed: the `fault`, or whether the run `preempts` and what each job `loaded`."""
+    """By selection and seed: the `fault`, or its `steps`, whether it `preempts` and what jobs `loaded`."""
     command = [sys.executable, "-m", __name__, str(seeds), str(int(every_selection))]
     done = subprocess.run(command, env={**os.environ, "KV_PATCHES": STOCK}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -62,7 +62,7 @@ def _simulate(selection, scenarios):
     for seed, scenario in scenarios.items():
         try:
             run = Simulation(scenario).run()
-            results[seed] = {"preempts": run.preemptions > 0, "loaded": run.loaded}
+            results[seed] = {"preempts": run.preemptions > 0, "loaded": run.loaded, "steps": run.tick}
         except Exception as error:
             results[seed] = {"fault": str(error) if isinstance(error, Fault) else repr(error)}
     return results
@@ -83,7 +83,9 @@ def _main(seeds, every_selection):
     partial = partial_selections(build)
     gc.freeze()
     with mock.patch.object(Build, "installed", lambda: build):
-        results = {selection: _in_a_fork(selection, scenarios) for selection in (STOCK, ALL)}
+        results = {
+            selection: _in_a_fork(selection, scenarios) for selection in (STOCK, ALL, OBSERVE, BACKPORTS)
+        }
         # Where stock fails, a selection that lacks some patch cannot do worse.
         served = [seed for seed, result in results[STOCK].items() if "fault" not in result]
         for turn, selection in enumerate(partial):

@@ -7,7 +7,7 @@ import pytest
 pytest.importorskip("vllm.utils.hashing")
 
 from tests.ut.simulation import selections
-from tests.ut.simulation.selections import ALL, STOCK
+from tests.ut.simulation.selections import ALL, BACKPORTS, OBSERVE, STOCK
 from tests.ut.simulation.stock_limits import before
 
 # Up to 0.23, stock frees blocks that a step in flight writes to, and escapes harm only if no load takes them
@@ -59,3 +59,12 @@ def test_no_selection_fails_a_seed_that_stock_serves(results):
 def test_every_selection_loads_what_stock_loads(results):
     assert sum(any(result.get("loaded", {}).values()) for result in results[STOCK].values()) >= 3
     assert lost_loads(results) == {}
+
+
+def test_observe_changes_no_run_whether_stock_serves_it_or_not(results):
+    assert results[OBSERVE] == results[STOCK]
+
+
+@pytest.mark.patch("scheduler.kv-delivery")
+def test_the_backports_serve_seeds_that_stock_fails(results):
+    assert faults(results, BACKPORTS).keys() < faults(results, STOCK).keys()
