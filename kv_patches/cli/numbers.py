@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Callable
 
 
 def whole(text: str) -> int:
@@ -15,3 +16,20 @@ def count(text: str) -> int:
     if not (number := whole(text)):
         raise argparse.ArgumentTypeError("must be at least 1")
     return number
+
+
+def up_to(most: int) -> Callable[[str], int]:
+    def bounded(text: str) -> int:
+        if (number := count(text)) > most:
+            raise argparse.ArgumentTypeError(f"must be at most {most}")
+        return number
+
+    return bounded
+
+
+def counts(text: str) -> list[int]:
+    """In "129,257" the comma parts two numbers. In "4,096" it cannot, and in "2,500, 8k" it need not."""
+    words = re.split(r"\s*;\s*|\s*,\s+|\s+,?", text.strip(" ,;"))
+    is_one = re.compile(r"[0-9]{1,3}(,[0-9]{3})+").fullmatch
+    parted = ([word] if words[1:] and is_one(word) else re.split(r",(?!0[0-9]{2}\b)", word) for word in words)
+    return [count(each) for word in parted for each in word]

@@ -1,10 +1,13 @@
-"""Check a running prefill/decode pair: is the KV pulled, and are the answers the decode server's own?"""
+"""Check a running prefill/decode pair: is the KV pulled, and does it arrive whole?"""
 
 import argparse
+import itertools
 import json
 import os
 import re
-from dataclasses import asdict, dataclass, field
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from urllib.parse import urlsplit
 
 from rich.console import Console
@@ -12,7 +15,7 @@ from rich.console import Console
 from kv_patches.cli import display, numbers
 from kv_patches.cli.pairs import answers, client, pulls, trials
 from kv_patches.cli.pairs.client import Endpoint, RequestFailed
-from kv_patches.cli.pairs.pulls import PullEvidence
+from kv_patches.cli.pairs.report import ProbeReport
 from kv_patches.cli.pairs.route import PairRoute
 from kv_patches.cli.pairs.servers import ServerIdentity
 from kv_patches.cli.pairs.trials import LengthTrial, Prober
@@ -20,26 +23,14 @@ from kv_patches.cli.pairs.trials import LengthTrial, Prober
 MAX_LENGTHS = 32
 MAX_TOKENS = 1 << 20
 MAX_TIMEOUT_S = 3600
+MAX_REQUESTS = 10_000
+MAX_CONCURRENCY = 256
 _USUAL_BLOCK_SIZE = 16
+_CHECKSUM = "worker.kv-checksum"
 
 
 class CannotProbe(Exception):
     """It says nothing about whether the pair is sound."""
-
-
-@dataclass
-class ProbeReport:
-    ok: bool = False
-    summary: str = ""
-    failing_lengths: list[int] = field(default_factory=list)
-    prefill: ServerIdentity | None = None
-    decode: ServerIdentity | None = None
-    model: str | None = None
-    requests: int = 0
-    noise: float | None = None
-    tolerance: float | None = None
-    prompts: list[dict[str, object]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,9 +51,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: $VLLM_API_KEY",
     )
     add("--model", help="default: the first that both servers list")
-    add("--dcp", type=_counts, default=[], metavar="SIZES", help="DCP sizes other than 1, 2, 4 and 8")
+    add("--dcp", type=numbers.counts, default=[], metavar="SIZES", help="DCP sizes other than 1, 2, 4 and 8")
     add("--block-size", type=numbers.count, metavar="TOKENS", help="default: from each server's /metrics")
-    add("--lengths", type=_counts, metavar="TOKENS", help="prompt lengths of your own, such as 129,8k")
+    add("--lengths", type=numbers.counts, metavar="TOKENS", help="prompt lengths of your own, such as 129,8k")
+    add(
+        "--requests",
+        type=numbers.up_to(MAX_REQUESTS),
+        default=1,
+        metavar="N",
+        help="prompts to send through the pair, of each length in turn (default: one of each)",
+    )
+    add(
+        "--concurrency",
+        type=numbers.up_to(MAX_CONCURRENCY),
+        default=1,
+        metavar="N",
+        help="how many of them at a time (default: 1)",
+    )
     add("--timeout", type=_seconds, default=60, metavar="SECONDS", help="for each request (default: 60)")
     parser.epilog = (
         "Exits 1 if the pair fails at some prompt length, and 2 if it could not be checked. "
@@ -105,26 +110,42 @@ def _probe(arguments: argparse.Namespace, report: ProbeReport, out: Console) -> 
     if not sizes:
         sizes = [_USUAL_BLOCK_SIZE]
         report.notes.append(f"No /metrics shows the block size. It was taken as {sizes[0]}: see --block-size")
-    lengths = _lengths(arguments, sizes, min(side.models[report.model] or MAX_TOKENS for side in sides))
+    lengths = _lengths(arguments, sizes, sides, report.model)
 
     route = PairRoute(prefill, decode, bootstrap, report.model)
     route.find_engines()
-    prober = Prober(route, max(sizes))
+    prober = Prober(route, max(sizes), all(_CHECKSUM in side.patches for side in sides))
     prober.choose_vocabulary()
+    planned = list(itertools.islice(itertools.cycle(lengths), max(arguments.requests, len(lengths))))
+    out.print(
+        f"Sending {len(planned)} prompts through the pair, {arguments.concurrency} at a time: "
+        f"{sum(planned)} tokens in all.\n"
+    )
+    made: list[LengthTrial] = []
     try:
-        for number, length in enumerate(lengths, 1):
-            with out.status(f"{length:,} tokens"):
-                trial = prober.try_length(length, measure_fault=number in (1, len(lengths)))
-            out.print(f"[{number}/{len(lengths)}] {_describe(trial)}")
-            if trial.error:
-                break  # More requests would only pile up behind it.
+        with out.status("Waiting for the pair"):
+            _try_all(prober, planned, arguments.concurrency, made)
     finally:
         report.requests = route.completions
-        _judge(prober, report)
-    out.print(f"\nThe decode server differs from itself by up to {prober.noise:.2g}.", end=" ")
-    out.print(f"The tolerance is {prober.tolerance:.2g}.")
-    if report.ok:
-        _check_strength(prober, report)
+        report.judge(made)
+        report.draw(out)
+
+
+def _try_all(prober: Prober, lengths: list[int], concurrency: int, made: list[LengthTrial]) -> None:
+    """It stops at any error but a failed request's own, since more requests would only pile up behind it."""
+    stop = threading.Event()
+
+    def try_one(length: int) -> None:
+        if not stop.is_set():
+            made.append(trial := prober.try_length(length))
+            if trial.error and trial.error.status != 500:
+                stop.set()
+
+    with ThreadPoolExecutor(concurrency) as threads:
+        try:
+            list(threads.map(try_one, lengths))
+        finally:
+            stop.set()
 
 
 def _refuse_swap(prefill: Endpoint, decode: Endpoint, bootstrap: Endpoint | None) -> None:
@@ -148,69 +169,18 @@ def _model(wanted: str | None, sides: tuple[ServerIdentity, ServerIdentity]) -> 
     raise CannotProbe(f"the servers do not both serve {what}: prefill has {prefill}, and decode has {decode}")
 
 
-def _lengths(arguments: argparse.Namespace, block_sizes: list[int], model_limit: int) -> list[int]:
-    longest = min(model_limit, MAX_TOKENS) - answers.TOKENS - 1
-    lengths = sorted(set(arguments.lengths or trials.boundary_lengths(block_sizes, arguments.dcp, longest)))
+def _lengths(
+    arguments: argparse.Namespace, block_sizes: list[int], sides: tuple[ServerIdentity, ...], model: str
+) -> list[int]:
+    longest = min(MAX_TOKENS, *(side.models[model] or MAX_TOKENS for side in sides)) - answers.TOKENS - 1
+    windows = [side.window for side in sides if side.window]
+    usual = trials.boundary_lengths(block_sizes, arguments.dcp, longest, windows)
+    lengths = sorted(set(arguments.lengths or usual))
     if not lengths or lengths[0] < 2 or lengths[-1] > longest:
-        raise CannotProbe(f"a prompt must have from 2 to {longest:,} tokens")
+        raise CannotProbe(f"a prompt must have from 2 to {longest} tokens")
     if len(lengths) > MAX_LENGTHS:
         raise CannotProbe(f"that makes {len(lengths)} prompt lengths, and the limit is {MAX_LENGTHS}")
     return lengths
-
-
-def _describe(trial: LengthTrial) -> str:
-    if trial.error or trial.pulled is None:
-        return f"{trial.length:,} tokens: {trial.error}"
-    return f"{trial.length:,} tokens: pull {trial.pulled.value}, distance {trial.distance:.2g}"
-
-
-def _judge(prober: Prober, report: ProbeReport) -> None:
-    report.noise, report.tolerance = prober.noise, prober.tolerance
-    problems = {trial.length: trial.problem(prober.tolerance) for trial in prober.trials}
-    report.prompts = [
-        {
-            "length": trial.length,
-            "distance": trial.distance,
-            "pull": trial.pulled and trial.pulled.value,
-            "problem": problems[trial.length],
-        }
-        for trial in prober.trials
-    ]
-    report.failing_lengths = failing = [length for length, problem in problems.items() if problem]
-    report.ok = not failing
-    if failing:
-        others = f" It also fails at {', '.join(map(str, failing[1:]))}." if failing[1:] else ""
-        report.summary = f"The pair fails at a prompt length of {failing[0]}: {problems[failing[0]]}.{others}"
-    else:
-        report.summary = (
-            f"The pair is sound at {len(problems)} prompt lengths, in {report.requests} requests."
-        )
-
-
-def _check_strength(prober: Prober, report: ProbeReport) -> None:
-    """A check that could not have failed is no pass."""
-    evidence = [trial.pulled for trial in prober.trials]
-    if PullEvidence.UNKNOWN in evidence:
-        raise CannotProbe(
-            "the answers agree, but nothing shows that KV was pulled. "
-            "The decode server needs vLLM's own /metrics, or --enable-prompt-tokens-details"
-        )
-    unseen = [length for length, effect in prober.fault_effects.items() if effect <= prober.tolerance]
-    if len(unseen) == len(prober.fault_effects):
-        raise CannotProbe("a wrong block would move the decode server's answers less than they vary anyway")
-    if unseen:
-        report.notes.append(
-            f"At {unseen[0]} tokens, one wrong block could pass: its effect is within the tolerance"
-        )
-    if likely := evidence.count(PullEvidence.LIKELY):
-        report.notes.append(
-            f"Other traffic kept {likely} of the pulls from being told apart. "
-            "--enable-prompt-tokens-details on the decode server would settle it"
-        )
-
-
-def _counts(text: str) -> list[int]:
-    return [numbers.count(word) for word in re.split(r"[\s,;]+", text.strip(" ,;"))]
 
 
 def _seconds(text: str) -> float:

@@ -8,10 +8,8 @@ from typing import Any
 from kv_patches.cli.pairs.client import RequestFailed
 
 TOKENS = 8
-SETTINGS: dict[str, object] = {
-    "max_tokens": TOKENS,
-    "temperature": 0,
-    "ignore_eos": True,
+GREEDY: dict[str, object] = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
+WITH_LOGPROBS = GREEDY | {
     "logprobs": 5,
     "return_tokens_as_token_ids": True,
     # A model's generation config could set it, and it would make an answer depend on where the prompt ends.
@@ -40,7 +38,7 @@ class Completion:
                 return cls(tokens, top, cached and int(cached))
         except (LookupError, TypeError, ValueError, AttributeError):
             pass
-        raise RequestFailed(f"the decode server's answer lacks log-probabilities: {str(body)[:300]}")
+        raise RequestFailed(f"an answer lacks log-probabilities: {str(body)[:300]}")
 
     def after_first(self) -> "Completion":
         return Completion(self.tokens[1:], self.top[1:])

@@ -26,7 +26,7 @@ class PullEvidence(str, Enum):
     """A load failed meanwhile."""
     NOT_PULLED = "not pulled"
     UNKNOWN = "unknown"
-    """The server shows neither the counters nor a request's cached tokens."""
+    """The server shows no counters, and the request's cached tokens do not prove a pull."""
 
 
 def evidence(before: MetricsPage, after: MetricsPage, cached_tokens: int | None, least: int) -> PullEvidence:
@@ -37,8 +37,9 @@ def evidence(before: MetricsPage, after: MetricsPage, cached_tokens: int | None,
 
     if any(rise(name) > 0 for name in _FAILURES):
         return PullEvidence.FAILED
-    if cached_tokens is not None:
-        return PullEvidence.CONFIRMED if cached_tokens >= least else PullEvidence.NOT_PULLED
+    # Too few prove nothing: from vLLM 0.31 they are the prefill server's.
+    if (cached_tokens or 0) >= least:
+        return PullEvidence.CONFIRMED
     if not after.samples(_LOADED):
         return PullEvidence.UNKNOWN
     if rise(_LOADED) < least:

@@ -13,6 +13,8 @@ class ServerIdentity:
     models: dict[str, int | None]
     """With the most tokens that each takes."""
     block_size: int | None
+    window: int | None
+    """The sliding window. /metrics shows it only if every layer has it."""
     version: str | None
     """The package's. None if /metrics does not show it."""
     patches: list[str]
@@ -30,14 +32,17 @@ class ServerIdentity:
         except (RequestFailed, LookupError, TypeError):
             release = None  # A gateway may pass on only /v1.
         page = server.metrics()
-        sizes = [
-            int(size) for size in page.labels("vllm:cache_config_info", "block_size") if size.isdecimal()
-        ]
+
+        def setting(name: str) -> int | None:
+            values = page.labels("vllm:cache_config_info", name)
+            return max(map(int, filter(str.isdecimal, values)), default=0) or None
+
         return cls(
             server.url,
             release,
             models,
-            max(sizes, default=0) or None,
+            setting("block_size"),
+            setting("sliding_window"),
             max(page.labels("kv_patches_info", "version"), default=None),
             page.labels("kv_patches_applied", "patch"),
             page.labels("kv_patches_active", "patch"),

@@ -5,21 +5,25 @@ import json
 import random
 import threading
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 BLOCK = 16
 
 
-class ToyServer(HTTPServer):
+class ToyServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.seen, self.counters, self.generator = [], Counter(), random.Random(0)
-        self.noise, self.key, self.details, self.has_metrics = 0, None, False, True
+        self.noise, self.key, self.details, self.has_metrics = 0, None, None, True
+        self.reach = 1000
+        """The last tokens, on which an answer depends."""
         self.step = 2**-20
         """In which logits are rounded."""
         self.load = lambda tokens: tokens
         """Gives the KV that a pull brings, or None if the server computes it."""
+        self.verdict = lambda tokens: None
+        """Gives the checksum's verdict on a pull."""
         self.meanwhile = lambda: None
         self.intercept = lambda path, body: None
         """Gives a status and a body to answer with instead."""
@@ -48,13 +52,17 @@ class ToyServer(HTTPServer):
         prompt, parameters = body["prompt"], body.get("kv_transfer_params", {})
         if parameters.get("do_remote_decode"):
             hand_off = {"do_remote_prefill": True, "remote_block_ids": [prompt]}
+            hand_off["kv_patches_check"] = parameters.get("kv_patches_check")
             return {"kv_transfer_params": None if "transfer_id" in parameters else hand_off}
         loaded = self.load(prompt) if parameters else None
         self.counters.update({"loaded" if loaded else "computed": len(prompt), "needed": len(prompt)})
         self.meanwhile()
+        if "logprobs" not in body:
+            verdict = parameters.get("kv_patches_check") and self.verdict(prompt)
+            return {"kv_transfer_params": verdict and {"kv_patches_verdict": verdict}}
         context, top = list(loaded or prompt), []
         for _ in range(body["max_tokens"]):
-            model = random.Random(str(context))
+            model = random.Random(str(context[-self.reach :]))
             exact = {token: -3 * model.random() for token in range(1000, 1008)}
             scores = Counter(
                 {token: self.generator.gauss(value, self.noise) for token, value in exact.items()}
@@ -63,7 +71,7 @@ class ToyServer(HTTPServer):
             context.append(scores.most_common(1)[0][0])
             top.append({f"token_id:{token}": value for token, value in scores.most_common(body["logprobs"])})
         logprobs = {"tokens": [f"token_id:{token}" for token in context[len(prompt) :]], "top_logprobs": top}
-        details = {"cached_tokens": len(loaded or ())} if self.details else None
+        details = {"cached_tokens": self.details(loaded or ())} if self.details else None
         return {"choices": [{"logprobs": logprobs}], "usage": {"prompt_tokens_details": details}}
 
 
