@@ -32,6 +32,7 @@ LMCACHE = [
 ]
 # For vLLM 0.26.0, which has all that its front end and its vLLM workers import.
 DYNAMO = ["ai-dynamo==1.4.2", "ai-dynamo-runtime==1.4.2"]
+TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LINT = ["ruff", "mypy", "nox", "matplotlib", "pypi-simple"]
 TESTED_ALWAYS = ("vllm-0.26.0", "ascend-0.26.0rc1", "omni-0.26.0", "vllm-0.36.0", "ascend-0.18.0")
 ASCEND_WITHOUT_WHEEL = ("0.23.0.post1", "0.27.1rc1", "0.28.0rc1")
@@ -111,6 +112,13 @@ def set_up_dynamo(folder: Path) -> Path:
     target = folder / "dynamo"
     uv("pip", "install", "--python", folder, "--no-deps", "--target", target, *DYNAMO)
     return target
+
+
+def download_trained_model(folder: Path) -> Path:
+    """Into the user's Hugging Face cache. Returns the model's folder."""
+    arguments = f"{TRAINED_MODEL!r}, allow_patterns=['*.json', '*.safetensors', '*.txt']"
+    script = f"import huggingface_hub; print(huggingface_hub.snapshot_download({arguments}))"
+    return Path(subprocess.check_output([folder / "bin/python", "-c", script], text=True).strip())
 
 
 def make_room(name: str) -> None:

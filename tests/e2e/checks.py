@@ -34,3 +34,11 @@ def explained(*servers):
     """The patches that `kv-patches explain` names for the servers' logs. None stands for an unfixed fault."""
     command = [sys.executable, "-m", "kv_patches.cli", "explain", "--json", *(each.log for each in servers)]
     return {fault["patch"] for fault in json.loads(subprocess.check_output(command))["faults"]}
+
+
+def run_probe(prefill, decode, *arguments):
+    """The exit code of `kv-patches probe`, and its report."""
+    command = [sys.executable, "-m", "kv_patches.cli", "probe", "--json", *map(str, arguments)]
+    done = subprocess.run([*command, "--prefill", prefill.url, "--decode", decode.url], stdout=subprocess.PIPE)
+    print(done.stdout.decode())
+    return done.returncode, json.loads(done.stdout)

@@ -21,12 +21,12 @@ import httpx
 from tests.e2e.server import MODEL_NAME, Process, Server, ServerError, environment, free_port
 
 
-def mooncake(role, **settings):
+def mooncake(role, extra=None, **settings):
     """The arguments that give a server the connector."""
     config = {
         "kv_connector": "MooncakeConnector",
         "kv_role": role,
-        "kv_connector_extra_config": {"mooncake_protocol": "tcp"},
+        "kv_connector_extra_config": {"mooncake_protocol": "tcp", **(extra or {})},
         **settings,
     }
     return "--kv-transfer-config", json.dumps(config)
@@ -41,11 +41,11 @@ def check_mooncake(device):
 
 
 class PrefillServer(Server):
-    def __init__(self, model, *arguments, env=None, **options):
+    def __init__(self, model, *arguments, env=None, extra=None, **options):
         port = free_port()
         self.bootstrap_url = f"http://127.0.0.1:{port}"
         env = {"VLLM_MOONCAKE_BOOTSTRAP_PORT": str(port), **(env or {})}
-        super().__init__(model, *mooncake("kv_producer"), *arguments, env=env, **options)
+        super().__init__(model, *mooncake("kv_producer", extra), *arguments, env=env, **options)
         check_mooncake(self.device)
 
     def engine_id(self):
@@ -53,8 +53,8 @@ class PrefillServer(Server):
 
 
 class DecodeServer(Server):
-    def __init__(self, model, *arguments, on_failure="fail", **options):
-        connector = mooncake("kv_consumer", kv_load_failure_policy=on_failure)
+    def __init__(self, model, *arguments, on_failure="fail", extra=None, **options):
+        connector = mooncake("kv_consumer", extra, kv_load_failure_policy=on_failure)
         super().__init__(model, *connector, *arguments, **options)
 
 
@@ -64,7 +64,7 @@ class NixlServer(Server):
         beside, device = options.pop("beside", None), options.get("device", "cpu")
         connector = options.pop("connector", "NixlConnector")
         config = {"kv_connector": connector, "kv_role": role, "kv_buffer_device": device}
-        config["kv_connector_extra_config"] = {"kv_lease_duration": lease_s}
+        config["kv_connector_extra_config"] = {"kv_lease_duration": lease_s, **options.pop("extra", {})}
         if beside is not None:
             children = {"connectors": [config, *beside]}
             config = {**config, "kv_connector": "MultiConnector", "kv_connector_extra_config": children}

@@ -1,30 +1,18 @@
-"""`kv-patches probe` on real pairs: sound and busy, and then with one wrong block."""
+"""`kv-patches probe` on real pairs: sound and busy, and then with each kind of damage."""
 
 import asyncio
 import contextlib
 import itertools
-import json
-import subprocess
-import sys
 import threading
 
 import pytest
 
 pytest.importorskip("vllm")
 
-from tests.e2e import probe, tiny_model, wrong_block
-from tests.e2e.checks import assert_alive_and_drained, explained
+from tests.e2e import damage, probe, tiny_model
+from tests.e2e.checks import assert_alive_and_drained, explained, run_probe
 from tests.e2e.pair import DecodeServer, NixlPair, NixlServer, Pair, PrefillServer, Single
 from tests.e2e.server import FORK, running
-
-
-def run_probe(prefill, decode, *arguments):
-    command = [sys.executable, "-m", "kv_patches.cli", "probe", "--json", *arguments]
-    done = subprocess.run(
-        [*command, "--prefill", prefill.url, "--decode", decode.url], stdout=subprocess.PIPE
-    )
-    print(done.stdout.decode())
-    return done.returncode, json.loads(done.stdout)
 
 
 @contextlib.contextmanager
@@ -52,7 +40,7 @@ def traffic(*clients):
 
 
 @pytest.mark.parametrize("connector", ["nixl", "mooncake"])
-def test_it_passes_a_busy_sound_pair_and_catches_one_wrong_block(connector, model, device, logs):
+def test_it_passes_a_busy_sound_pair_and_catches_each_kind_of_damage(connector, model, device, logs):
     def options(side):
         return {
             "log": logs / f"probed-{connector}-{side}.log",
@@ -62,19 +50,19 @@ def test_it_passes_a_busy_sound_pair_and_catches_one_wrong_block(connector, mode
 
     if connector == "nixl":
         pytest.importorskip("nixl")
-        prefill = NixlServer(model, "kv_producer", *wrong_block.ARGUMENTS, **options("prefill"))
-        decode = NixlServer(model, "kv_consumer", *wrong_block.ARGUMENTS, **options("decode"))
+        prefill = NixlServer(model, "kv_producer", *damage.ARGUMENTS, **options("prefill"))
+        decode = NixlServer(model, "kv_consumer", *damage.ARGUMENTS, **options("decode"))
         client, arguments = NixlPair, ()
     else:
-        prefill = PrefillServer(model, *wrong_block.ARGUMENTS, **options("prefill"))
-        decode = DecodeServer(model, *wrong_block.ARGUMENTS, **options("decode"))
+        prefill = PrefillServer(model, *damage.ARGUMENTS, **options("prefill"))
+        decode = DecodeServer(model, *damage.ARGUMENTS, **options("decode"))
         client, arguments = Pair, ("--bootstrap", prefill.bootstrap_url)
 
     with running(prefill, decode):
         with traffic(client(prefill, decode), Single(decode)) as others:
-            code, report = run_probe(prefill, decode, *arguments)
+            code, report = run_probe(prefill, decode, *arguments, "--requests", 40, "--concurrency", 4)
         assert (code, report["failing_lengths"]) == (0, [])
-        assert {each["pull"] for each in report["prompts"]} <= {"confirmed", "likely"}
+        assert {(each["result"], each["checked_by"]) for each in report["prompts"]} == {("sound", "checksum")}
         assert len(others) > 2
         assert all(answer.tokens for answer in others)
         for side in ("prefill", "decode"):
@@ -86,9 +74,11 @@ def test_it_passes_a_busy_sound_pair_and_catches_one_wrong_block(connector, mode
         assert_alive_and_drained(prefill, decode)
         assert explained(prefill, decode) == set()
 
-        wrong_block.start(prefill, decode)
         size = report["decode"]["block_size"]
-        short, long = wrong_block.POSITION * size, (wrong_block.POSITION + 1) * size + 1
-        code, report = run_probe(prefill, decode, *arguments, "--lengths", f"{short},{long},500")
-        assert (code, report["failing_lengths"]) == (1, [long, 500])
-        assert {each["pull"] for each in report["prompts"]} == {"confirmed"}
+        short, long = damage.POSITION * size, (damage.POSITION + 1) * size + 1
+        for kind in damage.KINDS:
+            damage.start(kind, prefill, decode)
+            code, report = run_probe(prefill, decode, *arguments, "--lengths", f"{short},{long},500")
+            assert (code, report["failing_lengths"]) == (1, [long, 500]), kind
+            assert report["prompts"][-1]["wrong_tokens"][-1][-1] == (damage.POSITION + 1) * size
+        assert explained(decode) == {"worker.kv-checksum"}
