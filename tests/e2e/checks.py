@@ -39,6 +39,8 @@ def explained(*servers):
 def run_probe(prefill, decode, *arguments):
     """The exit code of `kv-patches probe`, and its report."""
     command = [sys.executable, "-m", "kv_patches.cli", "probe", "--json", *map(str, arguments)]
-    done = subprocess.run([*command, "--prefill", prefill.url, "--decode", decode.url], stdout=subprocess.PIPE)
+    done = subprocess.run(
+        [*command, "--prefill", prefill.url, "--decode", decode.url], stdout=subprocess.PIPE
+    )
     print(done.stdout.decode())
     return done.returncode, json.loads(done.stdout)

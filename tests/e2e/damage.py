@@ -84,7 +84,9 @@ class Damage:
         config, count = self.vllm_config, self.model_runner.kv_cache_config.num_blocks
         layers = map(releases.bound_cache, config.compilation_config.static_forward_context.values())
         share = releases.place(config).share(config.parallel_config.decode_context_parallel_size)
-        return [[part.pages[block] for part in pages.attention_parts(each, count, span, share)] for each in layers]
+        return [
+            [part.pages[block] for part in pages.attention_parts(each, count, span, share)] for each in layers
+        ]
 
 
 def start(kind, *servers):

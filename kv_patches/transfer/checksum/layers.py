@@ -70,7 +70,7 @@ class RankLayers:
         if key not in self._orders:
             self._orders[key] = self._ask(name, parts, functools.partial(releases.write, module, cache))
         if (orders := self._orders[key]) is None:
-            shapes = [(tuple(part.pages.shape[1:]), part.pages.dtype) for part in parts]
+            shapes = [(tuple(part.pages.shape[2:]), part.pages.dtype) for part in parts]
             return parts, shards, (*content, backend.__name__, shapes, releases.is_nz(self._config))
         return (
             [part._replace(order=order) for part, order in zip(parts, orders, strict=True)],
