@@ -14,7 +14,14 @@ sys.path.insert(0, str(Path(__file__).parent))
 from kv_patches.catalogue import CATALOGUE
 from tools import bench_report, manual, support
 from tools.connectors import set_up_ucm
-from tools.environments import TESTED_ALWAYS, environment_name, set_up, set_up_dynamo, set_up_lmcache
+from tools.environments import (
+    TESTED_ALWAYS,
+    download_trained_model,
+    environment_name,
+    set_up,
+    set_up_dynamo,
+    set_up_lmcache,
+)
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "test"]
@@ -36,10 +43,20 @@ STORE_BESIDE_NIXL = "tests/e2e/test_store_beside_nixl.py"
 ODD_REQUESTS = "tests/e2e/test_odd_requests.py"
 LMCACHE_SERVERS = ["tests/e2e/test_lmcache.py", "tests/e2e/test_cache_identity.py"]
 RAY = "tests/e2e/test_ray.py"
+CHECKSUM = "tests/e2e/test_checksum.py"
 DYNAMO = "tests/e2e/test_dynamo.py"
 STAND_INS, STALLED_WRITE = "tests/e2e/test_stand_in_images.py", "tests/e2e/test_stalled_write.py"
 EVERY_CONNECTOR, ROUTERS = "tests/ut/every_connector", "tests/ut/routers"
-ONLY_IN_MATRIX = [BACKLOG, DYNAMO, *LMCACHE_SERVERS, ODD_REQUESTS, RAY, STORE_BESIDE_NIXL, *NIXL_SERVERS[1:]]
+ONLY_IN_MATRIX = [
+    CHECKSUM,
+    BACKLOG,
+    DYNAMO,
+    *LMCACHE_SERVERS,
+    ODD_REQUESTS,
+    RAY,
+    STORE_BESIDE_NIXL,
+    *NIXL_SERVERS[1:],
+]
 SCHEDULER = ["tests/ut/scheduler", "tests/ut/simulation"]
 ASCEND_CONNECTORS = [
     str(path)
@@ -60,7 +77,14 @@ UNIT = {
         ]
     ],
     "ascend": [
-        [*SCHEDULER, "tests/ut/worker", *ASCEND_CONNECTORS, "tests/ut/dcp", ROUTERS],
+        [
+            *SCHEDULER,
+            "tests/ut/worker",
+            *ASCEND_CONNECTORS,
+            "tests/ut/dcp",
+            "tests/ut/checksum/test_dcp.py",
+            ROUTERS,
+        ],
         [EVERY_CONNECTOR, "tests/ut/handoff/test_layerwise_samples.py"],
         # These need vllm-ascend's platform patches, which must land before vLLM builds an engine core.
         ["tests/ut/connectors/test_stores.py"],
@@ -107,6 +131,7 @@ WITH_PACKAGE = {
         (set_up_lmcache, LMCACHE_SERVERS),
         (set_up_lmcache, [EVERY_CONNECTOR]),
         (set_up_dynamo, [DYNAMO]),
+        (download_trained_model, [CHECKSUM]),
     ],
     ASCEND: [(set_up_ucm, [EVERY_CONNECTOR])],
 }

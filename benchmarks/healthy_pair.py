@@ -2,7 +2,9 @@
 
 Pairs of `vllm serve` processes run on CPU with a tiny Llama and ample blocks, joined over TCP. For each
 connector there is a stock pair, a patched pair, and a second stock pair as a control, whose ratio shows the
-noise. A round sends each pair the same 32 prompts of 40 to 400 tokens, 16 at a time, for 8 tokens each. The
+noise. The checked pair is a patched one with `kv_checksum` set to `enforce`.
+
+A round sends each pair the same 32 prompts of 40 to 400 tokens, 16 at a time, for 8 tokens each. The
 pairs take turns at going first, after a round of warm-up. A result is the median of the rounds' ratios. So
 small a model leaves the patches' share of a step as large as it can be.
 """
@@ -20,9 +22,15 @@ from tests.e2e.server import FORK, running
 
 ROUNDS = 60
 PROMPTS = 32
-STOCK = "stock"
-VARIANTS = {STOCK: ("0", None), "patched": ("1", 0.97), "control": ("0", None)}
-"""The value of KV_PATCHES, and the target for the rate over stock's."""
+VARIANTS = {
+    "stock": ("0", "off"),
+    "patched": ("1", "off"),
+    "control": ("0", "off"),
+    "checked": ("1", "enforce"),
+}
+"""The values of KV_PATCHES and of kv_checksum."""
+RATIOS = (("patched", "stock", 0.97), ("control", "stock", None), ("checked", "patched", 0.95))
+"""With the target of each."""
 
 
 def nixl_servers(model, logs, **options):
@@ -56,25 +64,25 @@ def play(pairs):
 def measure(model, connector):
     make, client = CONNECTORS[connector]
     servers = {}
-    for name, (patches, _) in VARIANTS.items():
+    for name, (patches, checksum) in VARIANTS.items():
         logs = [model / f"{connector} {name} {role}.log" for role in ("prefill", "decode")]
-        servers[name] = make(model, logs, patches=patches, env=FORK)
+        servers[name] = make(model, logs, patches=patches, env=FORK, extra={"kv_checksum": checksum})
     with running(*(server for pair in servers.values() for server in pair)):
         rates = play({name: client(*pair) for name, pair in servers.items()})
 
-    stock = rates.pop(STOCK)
-    for name, own in rates.items():
-        ratios = sorted(ours / theirs for ours, theirs in zip(own, stock, strict=True))
+    for name, other, target in RATIOS:
+        own, base = rates[name], rates[other]
+        ratios = sorted(ours / theirs for ours, theirs in zip(own, base, strict=True))
         note = (
-            f"With {connector}, stock gave {statistics.median(stock):.1f} answers a second and the {name} "
-            f"pair {statistics.median(own):.1f}. The rounds' ratios went from {ratios[0]:.2f} to "
+            f"With {connector}, the {other} pair gave {statistics.median(base):.1f} answers a second and the "
+            f"{name} pair {statistics.median(own):.1f}. The rounds' ratios went from {ratios[0]:.2f} to "
             f"{ratios[-1]:.2f}."
         )
         print(note)
         yield {
-            "name": f"Answers per second, healthy {connector} pair, {name} over stock",
+            "name": f"Answers per second, healthy {connector} pair, {name} over {other}",
             "ratio": statistics.median(ratios),
-            "target": VARIANTS[name][1],
+            "target": target,
             "better": "higher",
             "note": note,
         }

@@ -36,7 +36,7 @@ KINDS = (*IN_THE_MAPPING, *ON_ARRIVAL)
 
 
 def _source_tables(metadata):
-    """Mooncake's prefill side names the blocks to write, and the other connectors' decode side those to read."""
+    """Mooncake's prefill side names the blocks to write. Any other decode side names those to read."""
     if "Nixl" in type(metadata).__name__:
         return [table for load in metadata.reqs_to_recv.values() for table in load.remote.block_ids]
     if hasattr(metadata, "reqs_to_recv"):

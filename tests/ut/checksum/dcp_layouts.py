@@ -1,4 +1,4 @@
-"""Sums the caches of vllm-ascend's ranks before and after a real transfer. As a script, prints the verdicts."""
+"""Sums the caches of vllm-ascend's ranks after a real transfer. As a script, it prints the verdicts."""
 
 import json
 import sys
