@@ -43,7 +43,7 @@ class LengthReport:
             problem,
             doubt,
             worst.verdict.tokens if worst.verdict else (),
-            worst.comparison and worst.comparison.distance,
+            worst.comparison.distance if worst.comparison else None,
             worst.pulled and worst.pulled.value,
         )
 

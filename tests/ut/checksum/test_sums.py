@@ -1,8 +1,11 @@
 """The sum and the page layouts. These need only torch, and take `--device`."""
 
-import importlib.util
+import importlib
 import itertools
+import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from kv_patches.transfer.checksum import pages, sums
 from kv_patches.transfer.checksum.pages import Share
 from kv_patches.transfer.checksum.sums import HEADS_PER_LAYER, BlockRun, Stack
 
+MODULE, KERNELS = "tests.ut.checksum.test_sums", "vllm.distributed.kv_transfer.kv_checksum.kernels"
 WHOLE = Share(0, 1, 1)
 BLOCKS = 12
 DTYPES = [torch.bfloat16, torch.float32, torch.float8_e4m3fn]
@@ -190,12 +194,9 @@ def test_the_self_test_tells_a_device_that_wraps_around_from_one_that_does_not(d
     assert not sums.wraps_around(device)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_the_sums_are_those_of_vllms_own_kernel(seed):
-    """On a CPU, under Triton's interpreter. `make test` has vLLM 0.36."""
-    if not importlib.util.find_spec("vllm"):
-        pytest.skip("needs vLLM")
-    kernels = pytest.importorskip("vllm.distributed.kv_transfer.kv_checksum.kernels")
+def compare_with_vllms_kernel(seed):
+    kernels = importlib.import_module(KERNELS)
+    assert type(kernels._layers_checksum_kernel).__name__ == "InterpretedFunction"
     chance = random.Random(seed)
     size, heads, dcp = chance.choice([4, 8]), chance.randint(1, 3), chance.choice([1, 2, 4])
     share = Share(chance.randrange(dcp), dcp, chance.choice([1, 2, 4]))
@@ -209,3 +210,11 @@ def test_the_sums_are_those_of_vllms_own_kernel(seed):
         pieces = cache.view(torch.int64).unsqueeze(1)
         kernels.layers_checksum(pieces, table, *rows, theirs, False, kernels.DCPLayout(*share))
     assert summed(caches, ids, span, tokens, share, 5).tobytes() == theirs.numpy().tobytes()
+
+
+def test_the_sums_are_those_of_vllms_own_kernel_under_tritons_interpreter():
+    """In a process of its own, since the harness has put its faster model of Triton into this one."""
+    pytest.importorskip(KERNELS)
+    script = f"from {MODULE} import compare_with_vllms_kernel as each; list(map(each, range(12)))"
+    interpreted = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | interpreted, check=True)
