@@ -69,9 +69,17 @@ def _always_balances() -> bool:
     )
 
 
+def _patch_platform() -> None:
+    """They replace vLLM's Mamba manager, which an engine core built before them has already registered."""
+    patches, registry = "vllm_ascend.patch.platform", sys.modules.get("vllm.v1.kv_cache_spec_registry")
+    if registry and patches not in sys.modules:
+        registry._REGISTRY_KVCACHESPEC_LIST.clear()
+    importlib.import_module(patches)
+
+
 def _ascend(sync: str | None, overlapping: str | None, options: dict[str, Any], setup: Setup) -> Setup:
     """What vllm-ascend's platform does with these options of `additional_config`."""
-    importlib.import_module("vllm_ascend.patch.platform")
+    _patch_platform()
     if setup.async_scheduling and _always_balances():
         base = importlib.import_module("vllm.v1.core.sched.async_scheduler").AsyncScheduler.__base__
         if not base.__module__.startswith("vllm_ascend."):
