@@ -12,8 +12,8 @@ from unittest import mock
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from kv_patches.engine import proved
+from kv_patches.engine.children import leaf_connectors
 from kv_patches.runtime import wrap
-from kv_patches.scheduler import releases
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import peer, schedulers
 from kv_patches.verify.harness.engine import Setup
@@ -138,7 +138,7 @@ class Run(MayFail):
         wrap(connector, "update_state_after_alloc", self._admit)
         wrap(connector, finishing_method(connector), self._finish)
         wrap(connector, "build_connector_meta", self._build)
-        may_decline = proved.is_among(releases.leaf_connectors(connector)[0], proved.DECLINED)
+        may_decline = proved.is_among(leaf_connectors(connector)[0], proved.DECLINED)
         CallOrder(self.scheduler, self.peer.failed, proved.may_start_again(self.scheduler), may_decline)
 
     def _script(self, request):

@@ -16,9 +16,12 @@ from kv_patches.verify.harness.peer import Load, Transfers, transfer
 from kv_patches.verify.harness.server.answers import VOCABULARY
 from kv_patches.verify.harness.simulation import Scenario
 from tests.ut.every_connector.strict import StrictConnector, StrictSimulation
+from tests.ut.simulation.stock_limits import before
 
 pytestmark = pytest.mark.patch("worker.failed-loads")
 with_v1 = pytest.mark.skipif(not HAS_V1_RUNNER, reason="only the V1 runner can go back")
+IS_STOCKS_RULE = not before("0.36")
+"""From 0.36 the engine itself starts a request again after a failed load, and declines its next offer."""
 
 ALWAYS_FAILS = Load(8, sync=True, fails_on=(0,), again=True)
 
@@ -43,13 +46,13 @@ def test_a_request_that_shares_a_failed_load_goes_back_with_it():
 
 def test_a_request_that_could_only_start_again_fails_alone():
     done = run(Setup(v2_runner=True), job("a", 12, 4, Transfers(ALWAYS_FAILS)), job("b", 9, 6))
-    assert (done.errors, done.preemptions) == ({"a"}, 0)
+    assert (done.errors, done.preemptions) == ((set(), 1) if IS_STOCKS_RULE else ({"a"}, 0))
 
 
 @pytest.mark.parametrize(("heals", "loads", "errors"), [(True, 1, set()), (False, MOST_LOADS, {"a"})])
 def test_a_failed_async_load_is_tried_again_but_not_for_ever(heals, loads, errors):
     done = run(Setup(), job("a", 12, 4, Transfers(replace(ALWAYS_FAILS, sync=False, heals=heals))))
-    assert (len(done.peer.failed), done.errors) == (loads, errors)
+    assert (len(done.peer.failed), done.errors) == ((1, set()) if IS_STOCKS_RULE else (loads, errors))
 
 
 @pytest.mark.patch("worker.load-deadlock")
@@ -64,6 +67,7 @@ def test_the_blocks_of_an_aborted_load_return_with_its_one_report():
     assert not run(Setup(pool=16), aborted, job("b", 30, 4, arrives=3)).errors
 
 
+@pytest.mark.skipif(IS_STOCKS_RULE, reason="every connector gets both from the engine")
 @pytest.mark.parametrize(
     ("table", "load", "complaint"),
     [
