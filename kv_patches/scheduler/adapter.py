@@ -202,7 +202,7 @@ class Adapter:
                 if prefills:  # Outside the two above, so that they take no refusal for a lack of room.
                     for_this_pass.enter_context(wrap(manager, "allocate_slots", prefills.allocate_slots))
                 if pacing and is_paced and self.scheduler.connector is not None:
-                    for_this_pass.enter_context(wrap(manager, "allocate_slots", pacing.admit_one))
+                    for_this_pass.enter_context(pacing.one_request())
                 if skipped:
                     for_this_pass.enter_context(skipping(skipped))
                     for_this_pass.enter_context(skipped_adapters.keeping_their_places(self.scheduler))

@@ -208,6 +208,8 @@ def deferred_by_engine(scheduler: Scheduler) -> list[Sequence[Block]]:
 
 # Waiting requests.
 
+CAN_BE_FREED = "_request_blocks_can_be_freed"
+"""From 0.30, a request that finds no room waits if this says no of its victim."""
 SELECT_QUEUE = "_select_waiting_queue_for_scheduling"
 WAITING_SEAMS = (
     f"{SCHEDULER}.waiting",
@@ -229,6 +231,10 @@ WAITING = {
 def load_queue(scheduler: Scheduler) -> RequestQueue:
     """Where a request waits during and after its load."""
     return vars(scheduler)["kv_holding_waiting" if serves_loaded_first(scheduler) else "skipped_waiting"]
+
+
+def can_wait_for_blocks(scheduler: Scheduler) -> bool:
+    return hasattr(scheduler, CAN_BE_FREED)
 
 
 def serves_loaded_first(scheduler: Scheduler) -> bool:

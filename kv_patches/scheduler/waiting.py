@@ -107,14 +107,19 @@ HOLDING_SEAMS = (
 
 def transfer_holds_blocks(scheduler: Scheduler) -> bool:
     """Whether the end of a transfer may yet free some blocks, so that a server at rest is in no deadlock."""
-    requests, manager = scheduler.requests, scheduler.kv_cache_manager
+    requests = scheduler.requests
     loading = requests.keys() - scheduler.finished_recving_kv_req_ids
     # A finished request is still known while a transfer holds its blocks.
     if any(each.is_finished() for each in requests.values()) or any(
         requests[name].status.name == "WAITING_FOR_REMOTE_KVS" for name in loading
     ):
         return True
-    # Stores and offloading connectors take their own references on the blocks that they save.
+    return connector_holds_blocks(scheduler)
+
+
+def connector_holds_blocks(scheduler: Scheduler) -> bool:
+    """Whether some blocks are taken by no request. Stores and caches hold those that they save."""
+    requests, manager = scheduler.requests, scheduler.kv_cache_manager
     lists = (
         *(group for name in requests for group in manager.get_blocks(name).blocks),
         *releases.deferred_by_engine(scheduler),

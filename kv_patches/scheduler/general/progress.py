@@ -1,15 +1,15 @@
 """Rules that keep a server with overlapping steps from stopping. Each class opens with its fault."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from kv_patches.engine.addresses import MANAGER, QUEUE, STATUS
 from kv_patches.engine.protocols import KVCacheBlocks, OutputsByClient, Request, Scheduler
-from kv_patches.runtime import VLLM, Inner, Intervention, OtherCure, Side
+from kv_patches.runtime import VLLM, Inner, Intervention, OtherCure, Side, wrap
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.rules import rule
-from kv_patches.scheduler.waiting import QUEUE_SEAMS
+from kv_patches.scheduler.waiting import HOLDING_SEAMS, QUEUE_SEAMS, connector_holds_blocks
 
 STALLS = Intervention(
     "overlap_pauses", "Times that steps stopped overlapping so that a request could progress"
@@ -28,7 +28,13 @@ class Progress:
     livelock passes through that state, because the request that the policy favours is preempted last.
     """
 
-    SEAMS = ("max_num_scheduled_tokens", f"{MANAGER}.allocate_slots(request, ...)", f"{STATUS}.RUNNING")
+    SEAMS = (
+        "max_num_scheduled_tokens",
+        *HOLDING_SEAMS,
+        *releases.WAITING_SEAMS,
+        f"{MANAGER}.allocate_slots(request, ...)",
+        f"{STATUS}.RUNNING",
+    )
 
     def __init__(self, scheduler: Scheduler, flight: Flight) -> None:
         self.emptied = False
@@ -53,7 +59,23 @@ class Progress:
         finally:
             scheduler.max_num_scheduled_tokens = budget
 
-    def admit_one(self, allocate: Inner[KVCacheBlocks | None], request: Request) -> KVCacheBlocks | None:
+    @contextmanager
+    def one_request(self) -> Iterator[None]:
+        scheduler = self._scheduler
+        with ExitStack() as wrappers:
+            wrappers.enter_context(wrap(scheduler.kv_cache_manager, "allocate_slots", self._admit_one))
+            if releases.can_wait_for_blocks(scheduler):
+                wrappers.enter_context(wrap(scheduler, releases.CAN_BE_FREED, self._may_preempt))
+            yield
+
+    def _may_preempt(self, can_be_freed: Inner[bool], request: Request) -> bool:
+        """A lone request waits for the saves of blocks that have left its window. It would only make more."""
+        scheduler = self._scheduler
+        has_rival = any(each.num_computed_tokens for each in releases.load_queue(scheduler))
+        waits = scheduler.running == [request] and not has_rival and connector_holds_blocks(scheduler)
+        return can_be_freed(request) and not waits
+
+    def _admit_one(self, allocate: Inner[KVCacheBlocks | None], request: Request) -> KVCacheBlocks | None:
         """Refuses blocks to a second request. The scheduler takes that for a full pool."""
         is_second = self._scheduler.running and request.status.name != "RUNNING"
         return None if is_second else allocate(request)

@@ -15,8 +15,10 @@ from kv_patches.runtime import VLLM
 from kv_patches.runtime.assessment import State
 from kv_patches.verify import Fault
 from kv_patches.verify.harness import peer
+from kv_patches.verify.harness.engine import Setup
+from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.server.loop import Pause
-from kv_patches.verify.harness.simulation import Simulation
+from kv_patches.verify.harness.simulation import Simulation, prepare
 from kv_patches.verify.scheduler.kv_both_livelock import with_slow_saves
 from tests.conftest import assessment_of
 from tests.ut.simulation import schedules, stock_limits
@@ -148,3 +150,9 @@ def test_requests_finish_although_saves_hold_the_blocks_of_those_that_are_preemp
     assert (
         faults(pytestconfig, variant, at_once, lambda scenario: with_slow_saves(Simulation(scenario))) == {}
     )
+
+
+@pytest.mark.skipif(stock_limits.before("0.30"), reason="the scheduler cannot make a running request wait")
+def test_a_lone_request_waits_for_the_saves_of_blocks_that_have_left_its_window():
+    setup = Setup(pool=12, windows=(None, 6), token_budget=4, transfer=peer.transfer())
+    assert with_slow_saves(prepare(setup, job("a", 29, 2))).run().preemptions == 1
