@@ -92,7 +92,7 @@ class QueuedSessions:
     release does that to a connector, so it is only for those in `engine/proved.py`.
     """
 
-    SEAMS = (*_SEAMS, *waiting.HOLDING_SEAMS, "pause_state", f"{STATUS}.WAITING")
+    SEAMS = (*_SEAMS, *waiting.HOLDING_SEAMS, "has_unfinished_requests()", f"{STATUS}.WAITING")
 
     def __init__(self, scheduler: Scheduler, flight: Flight, unloading: waiting.Unloading) -> None:
         self._scheduler, self._flight, self._unloading = scheduler, flight, unloading
@@ -103,7 +103,8 @@ class QueuedSessions:
 
     def unload_queued(self) -> None:
         scheduler = self._scheduler
-        if not self._has_sessions or self._flight.steps or scheduler.pause_state.name != "UNPAUSED":
+        # A paused scheduler counts no queued request, except where the pause itself waits for these.
+        if not self._has_sessions or self._flight.steps or not scheduler.has_unfinished_requests():
             return
         for session in reversed(scheduler.requests.values()):
             if session.resumable and session.status.name == "WAITING" and session.num_computed_tokens:

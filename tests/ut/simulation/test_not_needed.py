@@ -154,5 +154,12 @@ def test_requests_finish_although_saves_hold_the_blocks_of_those_that_are_preemp
 
 @pytest.mark.skipif(stock_limits.before("0.30"), reason="the scheduler cannot make a running request wait")
 def test_a_lone_request_waits_for_the_saves_of_blocks_that_have_left_its_window():
-    setup = Setup(pool=12, windows=(None, 6), token_budget=4, transfer=peer.transfer())
+    setup = Setup(pool=13, windows=(None, 6), token_budget=4, transfer=peer.transfer())
     assert with_slow_saves(prepare(setup, job("a", 29, 2))).run().preemptions == 1
+
+
+@pytest.mark.parametrize("seed", [8, 17])
+def test_a_pause_that_waits_for_queued_sessions_ends_although_they_hold_the_whole_pool(seed):
+    scenario = schedules.scenario(seed, server(prefix_caching=True), True, as_session)
+    assert "wait" in {pause.mode for pause in scenario.pauses}
+    Simulation(scenario).run()
