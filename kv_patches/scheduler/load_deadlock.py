@@ -208,8 +208,7 @@ PATCH = rule(
         Cure("https://github.com/vllm-project/vllm/pull/57104"),
         Cure("https://github.com/vllm-project/vllm/pull/57841"),
     ),
-    tested=VLLM.tested(">=0.18,<0.36"),
-    not_needed={"this build serves loaded requests first, and loads none again": releases.NEVER_RELOADS},
+    tested=VLLM.tested(">=0.18"),
     needs=("scheduler.negative-counter", "scheduler.ascend-copies", "worker.ascend-decode-only"),
     side=Side.DECODE,
 )

@@ -52,8 +52,6 @@ ENDS_TURNS = mentions(f"{SCHEDULER}._handle_stopped_request", "drop_stale_output
     f"{SCHEDULER}._update_request_as_session", "keep_end"
 )
 """From 0.33 the scheduler drops a finished turn's output, and keeps a preempted session's context."""
-NEVER_RELOADS = defines(f"{REQUEST}.has_failed_kv_load") & defines(f"{SCHEDULER}.kv_holding_waiting")
-"""From 0.36 a request whose load has failed is not loaded again, which ends the last deadlock of loads."""
 SLEEPS_ON_HOLDS = ~mentions(f"{SCHEDULER}.has_finished_requests", "connector")
 ZEROES_LOADED_BLOCKS = ~defines(f"{SCHEDULER}._skip_zero_block_ids") & ~release(VLLM, ">=0.26")
 COPIES_RESERVE_NOTHING = defines(f"{SCHEDULER}._inflight_prefills") & (

@@ -75,15 +75,6 @@ def loading(random, job, setup):
     )
 
 
-def with_failing_loads(random, job, setup):
-    job = loading(random, replace(job, transfers=peer.NO_TRANSFERS), setup)
-    if job.transfers.load is None:
-        return job
-    tokens, fails_on = random.randint(1, len(job.prompt) - 1), random.choice([(), (0,)])
-    load = replace(job.transfers.load, tokens=tokens, fails_on=fails_on, again=True)
-    return replace(job, transfers=peer.Transfers(load), arrives=random.randint(0, 2))
-
-
 def with_hybrid_hits(setup):
     return replace(server("kv_both")(hybrid(setup)), prefix_caching=True)
 
@@ -110,7 +101,6 @@ FEATURES = {
     "worker.deferred-free": (server("kv_consumer", late_writes=True), loading),
     "worker.window-deferred-free": (with_a_window, loading),
     "worker.preemption-storm": (server("kv_consumer"), at_once),
-    "worker.load-deadlock": (server("kv_consumer", policy="priority"), with_failing_loads),
     "worker.pause-during-load": (server("kv_consumer"), loading, paused_early),
     "worker.pipeline-reports": (server("kv_both", pp=2), loading),
 }
