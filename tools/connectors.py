@@ -78,13 +78,15 @@ NOT_INSTALLABLE = {
         "Its class is vLLM's `LMCacheConnectorV1`, which has run without that package's changes"
     ),
 }
+_OF_V2 = "worker.ascend-parameters", "worker.window-hand-off"
 _ONLY = {
     (VLLM, "NixlPushConnector"): {
         "worker.window-hand-off",
         *(f"worker.nixl-{name}" for name in ("parameters", "failures", "leases", "peers", "blocks")),
     },
     (VLLM, "MooncakePullConnector"): set(),
-    (ASCEND, "MooncakePushConnector"): set(),
+    (ASCEND, "MooncakePullConnector"): {*_OF_V2, "worker.ascend-leases"},
+    (ASCEND, "MooncakePushConnector"): {*_OF_V2, "worker.ascend-layerwise-failures"},
 }
 """The other patches of its family wrap classes that it does not use."""
 UCM = "uc-manager-cuda-cu130==0.8.1"

@@ -158,19 +158,20 @@ RESOURCES = (
     ),
     Resource(
         "socket",
-        "connectors.ascend_mooncake.leases",
-        ("worker.ascend-leases",),
-        "A ZeroMQ connection to each prefill rank's handshake port, to ask whether it holds a request.",
-        "A hand-off names the host and the port, as it does for the connector's own handshake.",
+        "connectors.ascend_mooncake.questions",
+        ("worker.ascend-leases", *_LAYERWISE),
+        "ZeroMQ connections to a peer's handshake port. One asks whether a request is held, or whether a "
+        "layerwise load may be written. Each heartbeat, and each release by D2RH, has its own for up to 3 s.",
+        "A hand-off or a prefill leg names the host and a run of up to 256 ports, as it does for the "
+        "connector's own handshake. The messages hold only the ids of requests and of the asking rank.",
+        places=2,
     ),
     Resource(
         "socket",
         "connectors.ascend_layerwise.signals",
         _LAYERWISE,
-        "A ZeroMQ connection to a decode rank for each heartbeat and each failed signal, kept for up to 3 s.",
-        "A prefill leg names the host and a run of up to 256 ports. Heartbeats go there for as long as the "
-        "scheduler has the request, and hold only request ids.",
-        places=2,
+        "A ZeroMQ connection to a decode rank for each failed signal, kept for up to 3 s.",
+        "A prefill leg names the host and the port.",
     ),
     Resource(
         "socket",

@@ -1,7 +1,8 @@
 """Where KV lives. Everything that the planner decides follows from these rules.
 
 - A server's ranks listen on consecutive ports, in the order PP, PCP, TP. Each DP replica has its own run.
-- A rank's DCP shard is `(tp_rank * pcp + pcp_rank) % dcp`.
+- A rank's DCP shard is `(tp_rank * pcp + pcp_rank) % dcp`. From vLLM 0.34, a group that spans TP and PCP
+  is numbered along TP first, as its ports are.
 - Attention: token t is in block g = t // block_size, on shard g % dcp, at row `table[g // dcp]`.
 - The indexer is whole on every rank, at row `table[g // dcp] * dcp + g % dcp`.
 - A rank's first KV head is `tp_rank * heads // tp`. Ranks with the same heads and shard are replicas.
@@ -30,6 +31,7 @@ class Layout(NamedTuple):
     pp: int = 1
     pcp: int = 1
     block_size: int = 128
+    along_tp: bool = False
 
     @property
     def stage_size(self) -> int:
@@ -42,6 +44,8 @@ class Layout(NamedTuple):
     def shard(self, rank: int) -> int:
         """The DCP rank of a rank, which is given by its offset from the replica's first port."""
         pcp_rank, tp_rank = divmod(rank % self.stage_size, self.tp)
+        if self.along_tp and (width := self.dcp // self.pcp):
+            return pcp_rank * width + tp_rank % width
         return (tp_rank * self.pcp + pcp_rank) % self.dcp
 
     def heads(self, rank: int, total: int) -> range:
@@ -130,7 +134,7 @@ class Pair(NamedTuple):
 
 
 def _check_side(name: str, side: Layout) -> None:
-    if min(side) < 1:
+    if min(side.tp, side.dcp, side.pp, side.pcp, side.block_size) < 1:
         raise Unservable(f"the {name} side's sizes must be positive, and are {side!r}")
     if side.stage_size > MAX_STAGE_RANKS:
         raise Unservable(f"the {name} side's TP x PCP is over the limit of {MAX_STAGE_RANKS}")

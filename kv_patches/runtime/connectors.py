@@ -110,11 +110,24 @@ CONNECTORS = (
     ),
     KnownConnector(
         ASCEND,
-        ("MooncakePullConnector", "MooncakePushConnector", "MooncakeSFACompatibleConnector"),
+        (
+            "MooncakePullConnector",
+            "MooncakeConnectorV2",
+            "MooncakePushConnector",
+            "MooncakeSFACompatibleConnector",
+        ),
         ("mooncake",),
         (f"{_ASCEND}.kv_p2p.mooncake.", f"{_ASCEND}.kv_p2p.mooncake_sfa"),
         _SHARED_FILES,
     ),
+    KnownConnector(
+        ASCEND,
+        ("MooncakeD2RHConnectorV1",),
+        ("mooncake-d2rh", "mooncake"),
+        (f"{_ASCEND}.kv_p2p.mooncake_d2rh_connector",),
+        "mooncake_d2rh_connector",
+    ),
+    KnownConnector(ASCEND, ("SfaRemoteD2HConnector",), ("sfa-d2h",), (f"{_ASCEND}.kv_p2p.sfa_pd_rd2h",)),
     KnownConnector(
         ASCEND,
         ("AscendStoreConnector", "MooncakeConnectorStoreV1"),

@@ -1,8 +1,16 @@
-"""What the package wraps in `MooncakeLayerwiseConnector`."""
+"""What the package wraps in `MooncakeLayerwiseConnector`, and in the push connector that succeeds it."""
 
 from typing import Any
 
-from kv_patches.connectors.ascend_layerwise import heartbeats, loads, preemptions, releases, writes
+from kv_patches.connectors.ascend_layerwise import (
+    decode_legs,
+    heartbeats,
+    loads,
+    preemptions,
+    push,
+    releases,
+    writes,
+)
 from kv_patches.connectors.ascend_layerwise.decode_legs import DecodeLegs
 from kv_patches.connectors.ascend_layerwise.failures import PATCH as FAILURES
 from kv_patches.connectors.ascend_layerwise.loads import AwaitedLoads
@@ -10,9 +18,9 @@ from kv_patches.connectors.ascend_layerwise.parameters import LayerwiseGate
 from kv_patches.connectors.ascend_layerwise.preemptions import QueuedWrites, Sends
 from kv_patches.connectors.ascend_layerwise.protocols import LayerwiseHalf, LayerwiseMeta, LayerwiseWorker
 from kv_patches.connectors.ascend_layerwise.writes import CheckedWrites
-from kv_patches.connectors.ascend_mooncake.adapter import MAMBA, PARAMETERS, SOCKETS
+from kv_patches.connectors.ascend_mooncake.adapter import MAMBA, PARAMETERS, SOCKETS, halves_of, nz_row
 from kv_patches.connectors.ascend_mooncake.mamba_prompts import LAYERWISE_CUT, LAYERWISE_CUTS_LATE
-from kv_patches.connectors.ascend_mooncake.releases import LAYERWISE
+from kv_patches.connectors.ascend_mooncake.releases import FOLDER, HAS_PUSH, LAYERWISE, PULL
 from kv_patches.engine.addresses import OUTPUT, REQUEST
 from kv_patches.engine.targets import SCHEDULER
 from kv_patches.runtime import Target, members
@@ -20,14 +28,7 @@ from kv_patches.transfer import abandoned_loads, ascend_timeouts, load_failures,
 from kv_patches.transfer.handoff.adapter import gate_rows
 
 MODULE, CONNECTOR = Target(LAYERWISE), Target(f"{LAYERWISE}:MooncakeLayerwiseConnector")
-
-
-def _halves(scheduler: Any) -> list[object]:
-    connectors: list[Any] = targets.instances_in(scheduler.connector, CONNECTOR)
-    return [each.connector_scheduler for each in connectors]
-
-
-HALF = Target(f"{CONNECTOR.address}Scheduler", inside=(SCHEDULER, _halves))
+HALF = halves_of(CONNECTOR, f"{CONNECTOR.address}Scheduler")
 WORKER = Target(f"{CONNECTOR.address}Worker")
 LISTENER, WRITER = Target(f"{LAYERWISE}:{loads.LISTENER}"), Target(f"{LAYERWISE}:KVCacheSendingLayerThread")
 QUEUE = Target("queue:Queue", inside=(WRITER, lambda writer: [writer.send_queue]), is_foreign=True)
@@ -35,6 +36,10 @@ _ADMIT, _BUILD = (
     "update_state_after_alloc(request, blocks, num_external_tokens)",
     "build_connector_meta(scheduler_output)",
 )
+CLIENT = Target("httpx:Client", inside=(HALF, lambda half: [half.metaserver_client]), is_foreign=True)
+PUSH = Target(f"{PULL}:MooncakePushConnector", HAS_PUSH)
+PUSH_HALF = Target(f"{FOLDER}.mooncake.push_scheduler:MooncakePushConnectorScheduler", HAS_PUSH)
+PUSH_WORKER = Target(f"{FOLDER}.mooncake.push_worker:MooncakePushConnectorWorker", HAS_PUSH)
 _START, _SIGNAL = "start_load_kv(metadata)", "send_done_send_signal(req_id, req_meta, group_idx, ...)"
 _USES = (
     *map(HALF.seam, (*LayerwiseHalf.__annotations__, "_access_metaserver(url, message)")),
@@ -45,7 +50,8 @@ _USES = (
     *members(f"{OUTPUT}:CachedRequestData", "req_ids", "new_block_ids"),
     SCHEDULER.seam("requests"),
     f"{REQUEST}.kv_transfer_params",
-    "vllm.config.kv_transfer:KVTransferConfig.kv_load_failure_policy",
+    *members("vllm.config.kv_transfer:KVTransferConfig", "kv_load_failure_policy", "kv_port", "engine_id"),
+    *members("vllm.config.parallel:ParallelConfig", "rank", "data_parallel_rank"),
     "vllm.envs:VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT",
 )
 
@@ -71,6 +77,8 @@ ROWS = (
     # The decode side.
     HALF.each(_ADMIT, DecodeLegs.admit, FAILURES, rule=DecodeLegs, only_if=_decodes),
     HALF.each(_BUILD, DecodeLegs.build, FAILURES, rule=DecodeLegs, only_if=_decodes),
+    CLIENT.each("post(url, json)", DecodeLegs.post, FAILURES, rule=decode_legs.of_client),
+    nz_row(WORKER),
     WORKER.each(_START, AwaitedLoads.start, FAILURES, rule=AwaitedLoads, only_if=_decodes),
     WORKER.each("get_finished()", AwaitedLoads.poll, FAILURES, rule=AwaitedLoads, only_if=_decodes),
     MODULE.wrap("make_zmq_socket", loads.listen, FAILURES, uses=[LISTENER.seam("task_tracker")]),
@@ -86,8 +94,21 @@ ROWS = (
     ),
     WORKER.wrap(_SIGNAL, writes.signal, FAILURES),
     WRITER.each("_transfer_kv_cache(send_task)", CheckedWrites.write_layer, FAILURES, rule=CheckedWrites),
-    WRITER.used(FAILURES, uses=("engine", "send_queue")),
+    WRITER.each(
+        "get_transfer_meta(send_task, req_id, ...)", CheckedWrites.describe, FAILURES, rule=CheckedWrites
+    ),
+    WRITER.used(FAILURES, uses=("engine", "send_queue", "vllm_config")),
     QUEUE.each("put(item)", QueuedWrites.put, FAILURES, rule=QueuedWrites),
     QUEUE.each("get()", QueuedWrites.get, FAILURES, rule=QueuedWrites),
     ascend_timeouts.row(FAILURES),
+    # The push connector.
+    *gate_rows(PUSH, push.LayerPushGate, PARAMETERS),
+    PUSH_HALF.used(PARAMETERS, uses=("need_truncate", "metaserver_client", "_reqs_aborted")),
+    PUSH_HALF.used(FAILURES, uses=["_reqs_need_send_layerwise"]),
+    nz_row(PUSH_WORKER),
+    targets.in_scheduler(PUSH).each(_BUILD, push.PushedSteps.build, FAILURES, rule=push.PushedSteps),
+    PUSH.each("handle_preemptions(kv_connector_metadata)", push.end_writes, FAILURES),
+    PUSH_WORKER.wrap("_prepare_destinations(state, request)", push.start_request, FAILURES),
+    PUSH_WORKER.wrap("_execute_layer_transfer(batch)", push.write_layer, FAILURES),
+    PUSH_WORKER.used(FAILURES, uses=("_pending_sends", "_process_sending_requests", "_remote_metadata")),
 )

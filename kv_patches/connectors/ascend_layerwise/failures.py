@@ -9,7 +9,7 @@ failed, and waits for ever for one that does not come. The prefill rank keeps it
 The prefill scheduler's half loses track of a request that resumes.
 
 Rules: `writes.py` and `preemptions.py` have the prefill side's, and `loads.py` the decode side's.
-`decode_legs.py` and `heartbeats.py` concern both.
+`decode_legs.py`, `heartbeats.py` and `grants.py` concern both. `push.py` has those of the push connector.
 """
 
 from kv_patches.runtime import ASCEND, Patch, Side
@@ -25,6 +25,7 @@ PATCH = Patch(
     not_needed={},
     needs=load_failures.NEEDS,
     connector="MooncakeLayerwiseConnector",
+    other_connectors=("MooncakePullConnector",),
     messages=("Got FAILED_SENDING_MSG", "Mooncake transfer failed for send requests"),
     cause="A write to the decode server failed, and its load never ends or is taken for complete",
     side=Side.BOTH,

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 
 from kv_patches.connectors.ascend_layerwise import signals
 from kv_patches.connectors.ascend_layerwise.protocols import LayerwiseHalf
+from kv_patches.connectors.ascend_mooncake import questions
 from kv_patches.engine.added_fields import HEARTBEAT as INTERVAL
 from kv_patches.engine.protocols import Request, Scheduler
 from kv_patches.transfer.handoff.fields import NUMBER, PORT, RANKS, TEXT, malformed
@@ -44,7 +45,7 @@ def _send_heartbeats(requests: Sequence[Request], due: dict[str, float]) -> dict
             for rank in range(params["remote_tp_size"]):
                 by_rank[params["remote_host"], params["remote_port"] + rank].append(name)
     for (host, port), names in by_rank.items():
-        signals.send_notice(host, port, signals.HEARTBEAT, names)
+        questions.tell(host, port, questions.HANDSHAKE, signals.HEARTBEAT, [*map(signals.shared_id, names)])
     return next_due
 
 

@@ -3,9 +3,10 @@
 1. A failed signal fails the load at once. It also counts as that rank's done signal, so the load finishes
    when the last prefill rank has stopped writing. A stock rank may send it while its transport still tries,
    so then the load finishes only when that transport has given up.
-2. Under the policy `fail`, a load fails when nobody has had its request for a time, as `heartbeats` says.
-   It is not finished, since nothing can stop a late write. Its blocks stay taken until the signals come.
-3. Under `recompute` it waits for them: the request would leave blocks of its prefix hit to that write.
+2. A load is given up when nobody has had its request for a time, as `heartbeats` says. It fails and finishes
+   once `grants` shows that no write can come, or else at its signals.
+3. Under the policy `fail` its request ends at once. Under `recompute` it waits for that too, since it would
+   leave blocks of its prefix hit to a late write.
 4. A load finishes at the signals under its own name, as `decode_legs` says. Those under the shared id do
    not say which attempt they are for, so they finish the loads under it only when there is one for each.
 5. A load for `n` samples has a writer for each, and waits for them all, so that no write comes later.
@@ -17,8 +18,8 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any
 
-from kv_patches.connectors.ascend_layerwise import releases, signals
-from kv_patches.connectors.ascend_layerwise.decode_legs import FIRST
+from kv_patches.connectors.ascend_layerwise import grants, releases, signals
+from kv_patches.connectors.ascend_layerwise.decode_legs import FIRST, OPEN, UNSENT
 from kv_patches.connectors.ascend_layerwise.heartbeats import timeout
 from kv_patches.connectors.ascend_layerwise.protocols import (
     LayerwiseMeta,
@@ -26,6 +27,7 @@ from kv_patches.connectors.ascend_layerwise.protocols import (
     LayerwiseWorker,
     SignalListener,
 )
+from kv_patches.connectors.ascend_mooncake import questions
 from kv_patches.engine import added_fields
 from kv_patches.runtime import Forwarder, Inner, logger, state_of
 from kv_patches.transfer import ascend_timeouts, load_failures
@@ -60,6 +62,7 @@ class _SignalSocket(Forwarder):
         super().__init__(socket)
         self._listener, self._socket = listener, socket
         self._notices = state_of(listener, _notices)
+        self._grants = state_of(listener, grants.Grants)
         self._failed: set[str] = set()
 
     def recv_multipart(self) -> list[bytes]:
@@ -69,7 +72,10 @@ class _SignalSocket(Forwarder):
         while True:
             frames: list[bytes] = self._socket.recv_multipart()
             match msgspec.msgpack.decode(frames[-1]):
-                case [signals.HANDSHAKE, str(kind), list(names)]:
+                case [questions.HANDSHAKE, grants.MAY_WRITE, str(writer), list(names)]:
+                    refused = self._grants.answer(writer, [*map(str, names)])
+                    self._socket.send_multipart((frames[0], b"", msgspec.msgpack.encode(refused)))
+                case [questions.HANDSHAKE, str(kind), list(names)]:
                     self._notices.extend((kind, str(name)) for name in names)
                 case [signals.DONE | signals.FAILED as kind, str(name), *rest]:
                     sender = str(rest[-1]) if rest else ""
@@ -84,6 +90,8 @@ class _SignalSocket(Forwarder):
             self._failed.add(name)
             if not sender.endswith(signals.HAS_STOPPED):
                 self._notices.append((_MAY_WRITE, name))
+        else:
+            self._grants.note_done_signal(name)
         # Again with each later signal, since the first may come before the worker has heard of the load.
         if name in self._failed:
             self._notices.append((signals.FAILED, name))
@@ -102,6 +110,7 @@ class AwaitedLoads:
         self._signalled: list[_AwaitedLoad] = []
         self._deadlines: dict[_AwaitedLoad, float] = {}
         """The earliest first. A load has none while only the proxy vouches for it."""
+        self._overdue: set[_AwaitedLoad] = set()
 
     def start(self, inner: Inner[None], metadata: LayerwiseStep) -> None:
         inner(metadata)
@@ -109,10 +118,15 @@ class AwaitedLoads:
             # The scheduler waits for no load of no blocks.
             if given.local_block_ids and not given.do_virtual:
                 self._await(request_id, given)
-        for request_id, is_open in getattr(metadata, added_fields.PROXY_CALLS, ()):
-            if (load := self._loads.get(request_id)) and is_open:
+        for request_id, call in getattr(metadata, added_fields.PROXY_CALLS, ()):
+            if (load := self._loads.get(request_id)) is None:
+                continue
+            if call == OPEN:
                 self._deadlines.pop(load, None)
-            elif load:
+            elif call == UNSENT:
+                logger.warning("kv-patches: the proxy has sent no prefill leg for request %r", request_id)
+                self._end_unwritten(load)
+            else:
                 self._renew(load)
 
     def _await(self, request_id: str, given: LayerwiseMeta) -> None:
@@ -128,6 +142,7 @@ class AwaitedLoads:
             request_id, given.local_block_ids, signals.name_of(given), body, writers, time.monotonic()
         )
         self._loads[request_id] = load
+        self._grants.start = load.name[: grants.START_DIGITS]
         self._renew(load)
         for writer in {body, *writers}:
             for name in {writer, load.name + writer}:
@@ -142,10 +157,25 @@ class AwaitedLoads:
             logger.warning(
                 "kv-patches: no prefill server has had request %r for %.0f s", load.request_id, timeout()
             )
-            self._fail(load)
+            del self._deadlines[load]
+            self._overdue.add(load)
+            if self._ends_request:
+                self._fail(load)
+        for load in list(self._overdue) if self._overdue and self._grants.knows_writers else ():
+            if load.name and self._grants.give_up([load.name + each for each in (load.body, *load.writers)]):
+                self._end_unwritten(load)
         finished = {load.request_id for load in self._signalled if load.written_until <= now}
         self._signalled = [load for load in self._signalled if load.written_until > now]
         return sent, loaded | finished
+
+    @property
+    def _grants(self) -> grants.Grants:
+        return state_of(self._worker.kv_recv_layer_thread, grants.Grants)
+
+    def _end_unwritten(self, load: _AwaitedLoad) -> None:
+        """Fails and finishes a load that nobody can write."""
+        self._fail(load)
+        self._hear(signals.DONE, load.name + load.body, time.monotonic())
 
     def _hear(self, kind: object, name: str, now: float) -> None:
         if kind == signals.DONE and name in self._by_name:
@@ -172,6 +202,7 @@ class AwaitedLoads:
                 ended.add(load.body)
                 self._loads.pop(load.request_id, None)
                 self._deadlines.pop(load, None)
+                self._overdue.discard(load)
                 self._signalled.append(load)
             for other in {prefix + each for each in ended for prefix in ("", load.name)}:
                 if load in self._by_name.get(other, ()):
@@ -179,12 +210,11 @@ class AwaitedLoads:
                     self._settle(other)
 
     def _renew(self, load: _AwaitedLoad) -> None:
-        if self._ends_request and not load.has_failed:
-            self._deadlines.pop(load, None)
-            self._deadlines[load] = time.monotonic() + timeout()
+        self._overdue.discard(load)
+        self._deadlines.pop(load, None)
+        self._deadlines[load] = time.monotonic() + timeout()
 
     def _fail(self, load: _AwaitedLoad) -> None:
-        self._deadlines.pop(load, None)
         if not load.has_failed:
             load.has_failed = True
             # Any block ends the request. The first ones may be other requests' too.
@@ -201,4 +231,5 @@ def listen(make_socket: Inner[object]) -> object:
 def count_signal(count: Inner[None], listener: SignalListener, req_id: str) -> None:
     count(req_id)
     if req_id not in listener.task_tracker:
+        state_of(listener, grants.Grants).note_complete(req_id)
         state_of(listener, _notices).append((signals.DONE, req_id))

@@ -27,10 +27,12 @@ class LayerwiseHalf(Protocol):
     vllm_config: Any
     block_size: list[int]
     executor: Executor
+    metaserver_client: object
     _reqs_need_send_layerwise: dict[str, object]
 
 
 class LayerWriter(Protocol):
+    vllm_config: Any
     engine: Any
     send_queue: object
 

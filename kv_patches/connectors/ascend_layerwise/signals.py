@@ -6,13 +6,10 @@ many ranks send one, the sender's address)`. vllm-ascend 0.18 knows only `DONE`.
 A notice is ours, and is `(HANDSHAKE, its kind, request ids)`. A stock rank takes it for a handshake.
 """
 
-import functools
-from typing import Any
-
 from kv_patches.engine import added_fields
 from kv_patches.runtime import logger
 
-DONE, FAILED, HANDSHAKE = b"done_sending_msg", b"failed_sending_msg", b"get_meta_msg"
+DONE, FAILED = b"done_sending_msg", b"failed_sending_msg"
 HAS_STOPPED = " has stopped"
 """It ends the sender's address in a failed signal, if no write of that sender can land any more."""
 HEARTBEAT = "kv-patches: the prefill server has these requests"
@@ -62,26 +59,3 @@ def send_failure(host: str, port: int, request_id: str, senders: int, sender: st
         )
         return False
     return True
-
-
-@functools.cache
-def _notice_context() -> Any:
-    """Notices to ranks that are gone linger, and must not use up the sockets of the shared context."""
-    import zmq
-
-    return zmq.Context()
-
-
-def send_notice(host: str, port: int, kind: str, request_ids: list[str]) -> None:
-    """Sends a notice without waiting. Each has a new connection, since a NAT may forget an idle one."""
-    import msgspec
-    import zmq
-    from vllm.utils.network_utils import make_zmq_path, make_zmq_socket
-
-    message = msgspec.msgpack.encode((HANDSHAKE, kind, list(map(shared_id, request_ids))))
-    try:
-        path, linger = make_zmq_path("tcp", host, port), ANSWER_S * 1000
-        with make_zmq_socket(_notice_context(), path, zmq.REQ, bind=False, linger=linger) as socket:
-            socket.send(message, zmq.NOBLOCK)
-    except (zmq.ZMQError, ValueError) as error:
-        logger.debug("kv-patches: could not send a notice to %r, port %d: %s", host, port, error)

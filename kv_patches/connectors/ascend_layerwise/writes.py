@@ -5,18 +5,21 @@
 2. After a failed signal, the next request for that decode rank starts with a handshake.
 3. A write that has failed lands no more, as `ascend_timeouts` says, and the failed signal says so.
 4. The later layers of a failed request are not written. On a dead path each would hold up all others.
+5. A request that the decode rank refuses, as `grants` says, has failed.
 """
 
-from collections import OrderedDict
+import itertools
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from kv_patches.connectors.ascend_layerwise import signals
+from kv_patches.connectors.ascend_layerwise import grants, signals
 from kv_patches.connectors.ascend_layerwise.protocols import LayerwiseMeta, LayerwiseWorker, LayerWriter
 from kv_patches.runtime import Forwarder, Inner, state_of
 
 REMEMBERED = 4096
 """An aborted request sends no signal, so its failure is only forgotten in time."""
+_Descriptors = tuple[list[int], list[int], list[int]]
 
 
 class CheckedWrites(Forwarder):
@@ -25,6 +28,7 @@ class CheckedWrites(Forwarder):
     def __init__(self, writer: LayerWriter) -> None:
         super().__init__(writer.engine)
         self._engine, writer.engine = writer.engine, self
+        self._permits = grants.Permits(writer.vllm_config)
         self._requests: dict[str, LayerwiseMeta] = {}
         self.failed: OrderedDict[str, bool] = OrderedDict()
 
@@ -36,12 +40,27 @@ class CheckedWrites(Forwarder):
     def write_layer(self, write: Inner[object], send_task: Any) -> object:
         self._requests = send_task.send_request
         try:
+            self._ask_decode_ranks()
             return write(send_task)
         except Exception:
             self.note(send_task.send_request)
             raise
 
-    def batch_transfer_sync_write(self, session: str, *descriptors: object) -> int:
+    def _ask_decode_ranks(self) -> None:
+        by_rank: defaultdict[tuple[str, int], dict[str, str]] = defaultdict(dict)
+        for request_id, to in self._requests.items():
+            if (name := signals.name_of(to)) and request_id not in self.failed:
+                by_rank[to.remote_host, to.remote_port][request_id] = name + signals.shared_id(request_id)
+        for rank, names in by_rank.items():
+            if refused := self._permits.refused(rank, set(names.values())):
+                self.note(request_id for request_id, name in names.items() if name in refused)
+
+    def describe(self, inner: Inner[_Descriptors], send_task: object, req_id: str) -> _Descriptors:
+        """A failed request's have no length. Before 0.26, one with none at all would send no signal."""
+        sources, destinations, lengths = inner(send_task, req_id)
+        return sources, destinations, [0] * len(lengths) if req_id in self.failed else lengths
+
+    def batch_transfer_sync_write(self, session: str, *descriptors: list[int]) -> int:
         names = [
             name
             for name, to in self._requests.items()
@@ -49,7 +68,9 @@ class CheckedWrites(Forwarder):
         ]
         if names and all(name in self.failed for name in names):
             return -1
-        result: int = self._engine.batch_transfer_sync_write(session, *descriptors)
+        if 0 in (lengths := descriptors[-1]):
+            descriptors = tuple(list(itertools.compress(each, lengths)) for each in descriptors)
+        result: int = self._engine.batch_transfer_sync_write(session, *descriptors) if any(lengths) else 0
         if result < 0:
             self.note(names)
         return result

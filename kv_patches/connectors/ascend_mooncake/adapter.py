@@ -1,5 +1,8 @@
 """What the package wraps in `MooncakeConnectorV1`, the pull connector, and DCP's metadata builders."""
 
+from collections.abc import Callable
+from typing import Any
+
 from kv_patches.connectors.ascend_mooncake import (
     done_signals,
     flat_thread,
@@ -7,22 +10,28 @@ from kv_patches.connectors.ascend_mooncake import (
     hold_answers,
     leases,
     mamba_prompts,
+    nz_caches,
     parameters,
     params,
+    pull_leases,
     puller,
     rejections,
     releases,
+    windows,
 )
 from kv_patches.connectors.ascend_mooncake import short_recompute as short
 from kv_patches.connectors.ascend_mooncake.protocols import ReqMeta
 from kv_patches.connectors.ascend_mooncake.puller import SCOPES, Scope
+from kv_patches.connectors.ascend_mooncake.windows import PulledWindows
 from kv_patches.engine.addresses import REQUEST
-from kv_patches.runtime import Row, Sign, Target
+from kv_patches.engine.targets import SCHEDULER
+from kv_patches.runtime import Row, Sign, Target, members
 from kv_patches.runtime.signs import ALWAYS
-from kv_patches.transfer import ascend_timeouts, load_failures
+from kv_patches.transfer import ascend_timeouts, load_failures, targets
 from kv_patches.transfer.checksum.adapter import checksum_rows
 from kv_patches.transfer.handoff.adapter import gate_rows
 from kv_patches.transfer.mamba_prompts import row as cut_row
+from kv_patches.transfer.releases import defines_groups
 
 MAPPING = ("dcp.block-mapping", "dcp.tp-mapping")
 PARAMETERS, LEASES, MAMBA = parameters.PATCH, leases.PATCH, mamba_prompts.PATCH
@@ -36,6 +45,13 @@ HALF, WORKER, STEP = (Target(CONNECTOR.address + part) for part in ("Scheduler",
 THREAD = Target(f"{releases.MODULE}:KVCacheRecvingThread")
 PULL = Target(f"{releases.PULL}:MooncakePullConnector", releases.HAS_PULL)
 PULL_HALF = Target(f"{releases.PULL_HALF}:MooncakePullConnectorScheduler", releases.HAS_PULL)
+PULL_SENDER = Target(f"{releases.PULL_HALF}:MooncakeSchedulerSendingThread", releases.HAS_PULL)
+PULL_READER = Target(f"{releases.PULL_WORKER}:MooncakePullRecvingThread", releases.HAS_PULL)
+D2RH = (
+    Target(f"{releases.D2RH}:MooncakeD2RHConnectorV1", releases.D2RH_CLASS_IS_RENAMED),
+    Target(f"{releases.D2RH}:MooncakeConnector", releases.HAS_D2RH & ~releases.D2RH_CLASS_IS_RENAMED),
+)
+_COUNT_TOKENS = HALF.seam("_state_prefill_token_count(num_prompt_tokens)")
 FLAT, GROUPED = releases.HAS_FLAT_THREAD, ~releases.HAS_FLAT_THREAD
 _ADD_LOAD = "add_new_req(request_id, local_block_ids, num_external_tokens, kv_transfer_params, ...)"
 _GET_SOCKET = "_get_remote_socket(remote_host, remote_handshake_port)"
@@ -56,6 +72,45 @@ def lease_rows(module: str, when: Sign = ALWAYS) -> tuple[Row, ...]:
         tracker.used(LEASES, uses=("reqs_to_process", "finished_requests", "done_task_lock")),
         Target(module, when).used(LEASES, uses=("GET_META_MSG", *memory)),
     )
+
+
+def halves_of(connector: Target, address: str, when: Sign = ALWAYS) -> Target:
+    """The scheduler halves of a scheduler's connectors of that class. A rule gets the scheduler too."""
+
+    def find(scheduler: Any) -> list[object]:
+        found: list[Any] = targets.instances_in(scheduler.connector, connector)
+        return [each.connector_scheduler for each in found]
+
+    return Target(address, connector.when & when, inside=(SCHEDULER, find))
+
+
+def window_rows(connector: Target) -> tuple[Row, ...]:
+    """They go below the gate's, which checks the hand-off as it came."""
+    has_groups = defines_groups(connector)
+    rules: dict[str, Callable[..., object]] = {
+        "get_num_new_matched_tokens(request, num_computed_tokens)": PulledWindows.match,
+        "update_state_after_alloc(request, blocks, num_external_tokens)": PulledWindows.on_alloc,
+        "request_finished_all_groups(request, ...)": PulledWindows.hand_off,
+    }
+    target = targets.in_scheduler(connector)
+    return tuple(
+        target.each(
+            seam,
+            method,
+            "worker.window-hand-off",
+            rule=windows.of_connector,
+            uses=windows.SEAMS,
+            when=has_groups,
+        )
+        for seam, method in rules.items()
+    )
+
+
+def nz_row(worker: Target, rule: Callable[..., None] = nz_caches.refuse, when: Sign = ALWAYS) -> Row:
+    kernel = members("vllm_ascend.attention.mla_v1:AscendMLAImpl", "enable_kv_nz", "fa_quant_layer")
+    layers = "vllm.config.compilation:CompilationConfig.static_forward_context"
+    uses = (*kernel, layers, "vllm.model_executor.layers.attention.mla_attention:MLAAttention.impl")
+    return worker.wrap("register_kv_caches(kv_caches)", rule, PARAMETERS, uses=uses, when=when)
 
 
 def _builder(module: str, name: str, seam: str) -> Row:
@@ -121,6 +176,7 @@ ROWS = (
         CONNECTOR, parameters.gate_of, PARAMETERS, uses=[*map(HALF.seam, ("vllm_config", "block_size"))]
     ),
     cut_row(CONNECTOR, HALF, "need_truncate", mamba_prompts.CUT, MAMBA, when=~mamba_prompts.V1_IS_FIXED),
+    *window_rows(CONNECTOR),
     *load_failures.rows(CONNECTOR, *MAPPING),
     MODULE.used(PARAMETERS, uses=["ReqMeta.do_virtual"], when=releases.FROM_0_35),
     # Its scheduler half, and a step's metadata.
@@ -137,6 +193,8 @@ ROWS = (
     # Its worker. The two mapping patches share the planner, each for its scope.
     WORKER.imported(lambda _: SCOPES.add(Scope.DCP), MAPPING[0]),
     WORKER.imported(lambda _: SCOPES.add(Scope.NO_DCP), MAPPING[1]),
+    WORKER.imported(lambda _: puller.number_along_tp(), *MAPPING, when=releases.SORTS_DCP_RANKS),
+    nz_row(WORKER, nz_caches.refuse_with_state, when=GROUPED),
     WORKER.wrap("register_kv_caches(kv_caches)", puller.start_up, *MAPPING),
     WORKER.wrap("start_load_kv(metadata)", puller.start_loads, *MAPPING),
     WORKER.wrap("_build_kv_group2layeridx()", grouped_thread.name_state_groups, *MAPPING, when=GROUPED),
@@ -162,11 +220,38 @@ ROWS = (
     ),
     # The pull connector, which `MooncakeConnectorV2` builds.
     *gate_rows(PULL, parameters.pull_gate_of, PARAMETERS, uses=[f"{releases.PULL_METADATA}:ReqMeta"]),
+    *window_rows(PULL),
+    nz_row(Target(f"{releases.PULL_WORKER}:MooncakePullConnectorWorker", releases.HAS_PULL)),
     PULL_HALF.used(PARAMETERS, uses=["_kv_lease_duration"], when=releases.FROM_0_35),
     PULL_HALF.used(PARAMETERS, LEASES, uses=("vllm_config", "_recving_thread")),
     PULL_HALF.wrap(
         "request_finished(request, ...)", rejections.release_pull, LEASES, when=releases.PULL_FORGETS
     ),
+    PULL_SENDER.wrap("_run_busy_loop(sock)", pull_leases.listen, LEASES),
+    PULL_SENDER.used(LEASES, uses=("state_lock", "delayed_free_requests")),
+    PULL_READER.used(LEASES, uses=["remote_metadata"]),
+    PULL_READER.wrap(
+        "_finish_request(request_id, request, failed)",
+        pull_leases.check_hold,
+        LEASES,
+        uses=("remote_metadata_lock", PULL_SENDER.seam("renewed_requests")),
+        when=releases.PULL_ENDS_EACH_LOAD,
+    ),
+    PULL_READER.wrap(
+        "_handle_requests(remote_engine_id, remote_host, remote_port, requests)",
+        pull_leases.check_holds,
+        LEASES,
+        when=~releases.PULL_ENDS_EACH_LOAD,
+    ),
+    # The D2RH connector, which derives from the first and is built without it.
+    *(row for each in D2RH for row in gate_rows(each, parameters.gate_of, PARAMETERS, uses=[_COUNT_TOKENS])),
+    Target(f"{releases.D2RH}:MooncakeConnectorScheduler", releases.HAS_D2RH).wrap(
+        "request_finished(request, ...)",
+        rejections.release_unstaged,
+        LEASES,
+        uses=("_prefill_tp_size", "_prefill_pp_size", f"{releases.MODULE}:DONE_RECVING_MSG"),
+    ),
+    D2RH[0].built(parameters.keep_cache_config, PARAMETERS, uses=[HALF.seam("kv_cache_config")]),
     # The metadata builders.
     Target(short.SPLIT).wrap(f"{short.QUESTION}(vllm_config)", short.ask_with_config, short.PATCH),
     Target(short.SPLIT).used(short.PATCH, uses=["split_decodes_and_prefills"]),

@@ -1,7 +1,5 @@
 """A prefill rank's side of `worker.ascend-leases`: what it answers to a decode rank.
 
-Each question is a request for the handshake with more fields, so a stock rank answers with the handshake.
-
 | Question | The rank answers whether it holds the request, and |
 | --- | --- |
 | `KEEP` | if so, it reports the request as sent only after `LET_GO`, or after `KEEP_S`. |
@@ -18,7 +16,6 @@ from typing import Any, NamedTuple
 from kv_patches.connectors.ascend_mooncake.protocols import AnsweringThread, TaskTracker
 from kv_patches.runtime import Forwarder, Inner, state_of
 
-HANDSHAKE = b"get_meta_msg"
 IS_HELD, KEEP, LET_GO = "kv-patches: is it held?", "kv-patches: keep it", "kv-patches: let it go"
 KEEP_S = 60.0
 """Twice Mooncake's timeout for a read."""

@@ -17,26 +17,21 @@ Rules:
 5. A prefill rank times a request by its own clock, and not by that of its scheduler's host.
 6. A read that has failed writes no more, as `ascend_timeouts` says.
 
-`hold_answers` has the prefill rank's side, and `rejections` releases a hand-off that will not be read.
+`hold_answers` has the prefill rank's side, and `pull_leases` the pull connector's. `rejections` releases a
+hand-off that will not be read.
 """
 
 import contextlib
-import math
 import threading
 import time
 import uuid
-from dataclasses import dataclass
-from typing import Any
 
-from kv_patches.connectors.ascend_mooncake import hold_answers, releases
+from kv_patches.connectors.ascend_mooncake import questions, releases
 from kv_patches.connectors.ascend_mooncake.hold_answers import IS_HELD, KEEP, LET_GO, HoldAnswer, memory_of
 from kv_patches.connectors.ascend_mooncake.protocols import QueuedTask, ReceivingThread
 from kv_patches.runtime import ASCEND, Forwarder, Inner, Intervention, Message, Patch, Side
 from kv_patches.transfer import load_failures
 
-ANSWER_S = 10.0
-PROMPT_S = 1.0
-"""The wait for an answer that a read can do without, and for any on a connection that has been idle."""
 SILENCE_S = 5.0
 """No server restarts in less."""
 NOT_HELD = Intervention("reads_of_freed_kv", "Reads that failed because the prefill rank had freed their KV")
@@ -50,13 +45,10 @@ class _RunningTask(threading.local):
     kept_until = 0.0
 
 
-@dataclass
-class _PrefillRank:
+class _PrefillRank(questions.AskedPeer):
     """What its answers have shown. One thread at a time reads a rank."""
 
-    socket: Any = None
-    heard_at: float = -math.inf
-    promises: bool = True
+    promises = True
     answers: bool | None = None
 
 
@@ -69,7 +61,8 @@ class HoldChecks(Forwarder):
         self._ranks: dict[tuple[str, int], _PrefillRank] = {}
 
     def _rank_of(self, task: QueuedTask) -> _PrefillRank:
-        return self._ranks.setdefault((task["remote_host"], task["remote_handshake_port"]), _PrefillRank())
+        address = task["remote_host"], task["remote_handshake_port"]
+        return self._ranks.setdefault(address, _PrefillRank(*address))
 
     def run(self, handle: Inner[None], req_meta: QueuedTask) -> None:
         running, rank = self._running, self._rank_of(req_meta)
@@ -84,7 +77,7 @@ class HoldChecks(Forwarder):
             # A rank that has answered only after the read may have made its promise late.
             if rank.promises and rank.heard_at >= asked_at:
                 with contextlib.suppress(ConnectionError):
-                    self.ask(req_meta, PROMPT_S, LET_GO, token)
+                    self.ask(req_meta, questions.PROMPT_S, LET_GO, token)
 
     def _ask_to_keep(self, task: QueuedTask, token: str) -> HoldAnswer | None:
         rank = self._rank_of(task)
@@ -92,19 +85,21 @@ class HoldChecks(Forwarder):
             return None
         # With no answer, the read will show whether the rank is there.
         with contextlib.suppress(ConnectionError):
-            if promise := self.ask(task, PROMPT_S, KEEP, token):
+            if promise := self.ask(task, questions.PROMPT_S, KEEP, token):
                 rank.promises = True
                 self._knows_memory(task, promise.memory)
                 return promise
             rank.promises = False
-            rank.answers = self.ask({**task, "remote_request_id": ""}, PROMPT_S, IS_HELD) is not None
+            rank.answers = (
+                self.ask({**task, "remote_request_id": ""}, questions.PROMPT_S, IS_HELD) is not None
+            )
         return None
 
     def _ask_after_read(self, task: QueuedTask) -> HoldAnswer | None:
         """Asks whether the request is still held. Silence is an error only if the rank has ever answered."""
         rank = self._rank_of(task)
         try:
-            return None if rank.answers is False else self.ask(task, ANSWER_S, IS_HELD)
+            return None if rank.answers is False else self.ask(task, questions.ANSWER_S, IS_HELD)
         except ConnectionError:
             if rank.answers:
                 raise
@@ -135,43 +130,15 @@ class HoldChecks(Forwarder):
 
     def ask(self, task: QueuedTask, seconds: float, kind: str, *token: str) -> HoldAnswer | None:
         """Asks the task's prefill rank a question. Returns None if that rank does not know the question."""
-        import msgspec
-
         reader = (
             None if task["remote_port_send_num"] else f"{self._thread.local_engine_id} {task['request_id']}"
         )
-        question = hold_answers.HANDSHAKE, kind, task["remote_request_id"], reader, *token
-        answer = msgspec.msgpack.decode(self._exchange(task, msgspec.msgpack.encode(question), seconds))
+        answer = self._rank_of(task).ask(seconds, kind, task["remote_request_id"], reader, *token)
         if isinstance(answer, list):
             self._rank_of(task).answers = True
             return HoldAnswer(*answer[1:])
         self._knows_memory(task, memory_of(answer["te_rpc_port"], answer["kv_caches_base_addr"]))
         return None
-
-    def _exchange(self, task: QueuedTask, question: bytes, seconds: float) -> bytes:
-        """A NAT or a firewall may have forgotten the old connection, so a new one asks beside it."""
-        import zmq
-        from vllm.utils.network_utils import make_zmq_path, make_zmq_socket
-
-        rank, asked = self._rank_of(task), []
-        try:
-            path = make_zmq_path("tcp", task["remote_host"], task["remote_handshake_port"])
-            for wait in (PROMPT_S, seconds) if rank.socket else (seconds,):
-                socket, rank.socket = rank.socket, None
-                asked.append(
-                    socket or make_zmq_socket(zmq.Context.instance(), path, zmq.REQ, False, linger=0)
-                )
-                asked[-1].send(question)
-                for answered in zmq.select(asked, [], [], wait)[0]:
-                    asked.remove(answered)
-                    rank.socket, rank.heard_at = answered, time.monotonic()
-                    return bytes(answered.recv())
-        except (zmq.ZMQError, ValueError) as error:
-            raise ConnectionError(f"kv-patches: cannot ask {task['remote_host']!r}: {error}") from error
-        finally:
-            for socket in asked:
-                socket.close()
-        raise ConnectionError(f"kv-patches: {path} has not said in {seconds:.0f} s whether it holds the KV")
 
 
 def check_holds(inner: Inner[None], thread: ReceivingThread, req_meta: QueuedTask) -> None:
@@ -194,7 +161,7 @@ PATCH = Patch(
     not_needed={},
     needs=(*load_failures.NEEDS, "worker.ascend-hybrid-failures"),
     connector="MooncakeConnectorV1",
-    other_connectors=("MooncakeHybridConnector",),
+    other_connectors=("MooncakeHybridConnector", "MooncakePullConnector", "MooncakeD2RHConnectorV1"),
     messages=(
         Message("Force freed expired request", cause="KV expired, and a decode server may still read it"),
         Message("Force freed request", cause="KV expired, and a decode server may still read it"),

@@ -9,12 +9,14 @@ Rule: `check`.
 """
 
 import functools
+from typing import Any
 
 from kv_patches.connectors.ascend_mooncake import params, releases
 from kv_patches.connectors.ascend_mooncake.protocols import PullingHalf
+from kv_patches.engine.protocols import Request
 from kv_patches.runtime import ASCEND, Message, Patch
-from kv_patches.transfer.handoff import fields, fingerprint, gate
-from kv_patches.transfer.handoff.check import BLOCKS, Extent, Pairing, Terms
+from kv_patches.transfer.handoff import check, fields, fingerprint, gate
+from kv_patches.transfer.handoff.check import BLOCKS, Action, Decision, Extent, Pairing, Terms
 from kv_patches.transfer.handoff.fields import COUNT, Params
 
 _PROMPT_LENGTH = "remote_num_prompt_tokens"
@@ -28,10 +30,31 @@ def _extent(half: PullingHalf, given: Params, wanted: int) -> Extent:
     return Extent(blocks=given.get("num_prompt_blocks") or None, block_sizes=[size])
 
 
+class EarlyGate(gate.Gate):
+    """For a connector that acts on a hand-off as soon as it is asked. It hears only of one that fits.
+
+    The prefill server's timeout frees any other.
+    """
+
+    def __init__(self, connector: gate.GatedConnector, terms: Terms) -> None:
+        self._half = connector.connector_scheduler
+        super().__init__(connector, terms)
+
+    def decide(self, request: Request, params: Params) -> Decision:
+        decision, length = super().decide(request, params), request.num_prompt_tokens
+        if decision.load is Action.LOAD and not decision.is_final:
+            wanted = check.loadable(self.terms, params, self._half._state_prefill_token_count(length), length)
+            decision.mistake = check.misfit(self.terms, params, wanted, lambda: self.prompt(request))
+        if decision.mistake or decision.load is Action.RELEASE:
+            decision.load = Action.IGNORE
+        return decision
+
+
 def gate_of(connector: gate.GatedConnector) -> gate.Gate:
     """The worker of a kv_both server reports no load or release, so such a server does neither."""
     half: PullingHalf = connector.connector_scheduler
-    role = half.vllm_config.kv_transfer_config.kv_role
+    role, stages_kv = half.vllm_config.kv_transfer_config.kv_role, releases.stages_kv(connector)
+    has_virtual_loads = not stages_kv and releases.has_virtual_loads(type(half).__module__)
     terms = Terms(
         Pairing.BY_ANSWER,
         role,
@@ -39,9 +62,15 @@ def gate_of(connector: gate.GatedConnector) -> gate.Gate:
         hands_off=role == "kv_producer",
         load_fields=params.FIELDS,
         extent=functools.partial(_extent, half),
-        virtual_fields=_VIRTUAL_FIELDS if releases.has_virtual_loads(type(half).__module__) else None,
+        virtual_fields=_VIRTUAL_FIELDS if has_virtual_loads else None,
     )
-    return gate.Gate(connector, terms)
+    return (EarlyGate if stages_kv else gate.Gate)(connector, terms)
+
+
+def keep_cache_config(connector: Any) -> None:
+    """The D2RH connector skips its base class's `__init__`, and from vLLM 0.35 each load asks for this."""
+    half = connector.connector_scheduler or connector.connector_worker
+    connector._kv_cache_config = half.kv_cache_config
 
 
 def pull_gate_of(connector: gate.GatedConnector) -> gate.Gate | None:
@@ -80,7 +109,12 @@ PATCH = Patch(
     not_needed={},
     needs=(*gate.NEEDS, "worker.ascend-layerwise-failures"),
     connector="MooncakeConnectorV1",
-    other_connectors=("MooncakeHybridConnector", "MooncakeLayerwiseConnector", "MooncakePullConnector"),
+    other_connectors=(
+        "MooncakeHybridConnector",
+        "MooncakeLayerwiseConnector",
+        "MooncakePullConnector",
+        "MooncakeD2RHConnectorV1",
+    ),
     messages=(
         "Producer Mooncake scheduler cannot acknowledge a receive request",
         "Mooncake kv_lease_duration mismatch",

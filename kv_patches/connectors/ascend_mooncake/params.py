@@ -50,7 +50,9 @@ def prefill_layout(configured: Layout, *server: Any) -> Layout:
     for name, value in zip(_OF_SERVER, server, strict=True):
         require(name, value)
     _, port, _, tp, dcp, pcp, block_size = server
-    layout = Layout(tp or configured.tp, dcp, configured.pp, pcp, block_size or configured.block_size)
+    layout = configured._replace(
+        tp=tp or configured.tp, dcp=dcp, pcp=pcp, block_size=block_size or configured.block_size
+    )
     require("remote_port", port, fields.whole_number(1, MAX_PORT + 1 - layout.size))
     return layout
 

@@ -26,13 +26,17 @@ class Scope(Enum):
 
 SCOPES: set[Scope] = set()
 """Those whose patch is on."""
+_prefill = Layout()
+"""How a prefill server of this build numbers its ranks."""
 _PLANNING_ERRORS = (AssertionError, ArithmeticError, LookupError, NotImplementedError, TypeError, ValueError)
 
 
 class Puller:
     def __init__(self, worker: ConnectorWorker) -> None:
         self._decode = Layout(worker.tp_size, worker.dcp_size, 1, worker.pcp_size, worker.block_size)
-        self._configured = Layout(worker._prefill_tp_size, 1, worker._prefill_pp_size, 1, worker.block_size)
+        self._configured = _prefill._replace(
+            tp=worker._prefill_tp_size, pp=worker._prefill_pp_size, block_size=worker.block_size
+        )
         self._warned: set[str] = set()
         tasks = (flat_thread.FlatTasks if releases.has_flat_thread(worker) else grouped_thread.GroupedTasks)(
             worker
@@ -81,6 +85,10 @@ class Puller:
     def _new_server(self, *server: object) -> PrefillServer | None:
         prefill = params.prefill_layout(self._configured, *server)
         scope = Scope.DCP if prefill.dcp > 1 or self._decode.dcp > 1 else Scope.NO_DCP
+        if not self._groups and scope in SCOPES and prefill.along_tp and prefill.dcp > prefill.pcp > 1:
+            raise Unservable(
+                f"the stock planner misnumbers the ranks of {prefill}. Give it as much DCP as PCP"
+            )
         if not self._groups or scope not in SCOPES:
             return None
         if not releases.dcp_spans_pcp(self._worker) and (prefill.pcp > 1 or self._decode.pcp > 1):
@@ -160,6 +168,11 @@ class Puller:
         if message not in self._warned and self._worker.tp_rank == self._worker.pcp_rank == 0:
             self._warned.add(message)
             logger.warning("kv-patches: %s", message)
+
+
+def number_along_tp() -> None:
+    global _prefill
+    _prefill = Layout(along_tp=True)
 
 
 def _puller(worker: ConnectorWorker) -> Puller | None:

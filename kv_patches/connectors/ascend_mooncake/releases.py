@@ -3,8 +3,10 @@
 Every name that is probed here is a seam, so a rename stops start-up.
 """
 
+import contextlib
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from kv_patches.connectors.ascend_mooncake.protocols import CacheSpec, ConnectorWorker, ReqMeta
 from kv_patches.runtime import ASCEND, VLLM, Sign, defines, mentions, release
@@ -13,7 +15,8 @@ FOLDER = "vllm_ascend.distributed.kv_transfer.kv_p2p"
 MODULE, HYBRID = f"{FOLDER}.mooncake_connector", f"{FOLDER}.mooncake_hybrid_connector"
 LAYERWISE = f"{FOLDER}.mooncake_layerwise_connector"
 PULL, PULL_HALF = f"{FOLDER}.mooncake.connector", f"{FOLDER}.mooncake.pull_scheduler"
-PULL_METADATA = f"{FOLDER}.mooncake.metadata"
+PULL_METADATA, PULL_WORKER = f"{FOLDER}.mooncake.metadata", f"{FOLDER}.mooncake.pull_worker"
+D2RH = f"{FOLDER}.mooncake_d2rh_connector"
 _THREAD = f"{MODULE}:KVCacheRecvingThread"
 _SPECS = "vllm.v1.kv_cache_interface"
 _ASCEND_SPECS = "vllm_ascend.core.kv_cache_interface"
@@ -22,6 +25,12 @@ _OWN_SLOTS = "transfer_groups_need_independent_block_ids"
 
 HAS_HYBRID = defines(HYBRID) | release(ASCEND, ">=0.20")
 HAS_PULL = defines(PULL) | release(ASCEND, ">=0.28")
+HAS_PUSH = defines(f"{FOLDER}.mooncake.push_scheduler") | FROM_0_35
+PULL_ENDS_EACH_LOAD = defines(f"{PULL_WORKER}:MooncakePullRecvingThread._finish_request") | FROM_0_35
+HAS_D2RH = defines(D2RH) | release(ASCEND, ">=0.29")
+D2RH_CLASS_IS_RENAMED = defines(f"{D2RH}:MooncakeD2RHConnectorV1.__init__")
+SORTS_DCP_RANKS = mentions("vllm.distributed.parallel_state:initialize_model_parallel", "sorted")
+"""From vLLM 0.34, the ranks of a DCP group that spans TP and PCP are numbered along TP first."""
 HAS_FLAT_THREAD = defines(f"{_THREAD}._transfer_kv_cache") & ~defines(f"{MODULE}:GroupPull")
 _HAS_SHARED_SLOTS = ~HAS_FLAT_THREAD & ~defines(f"{MODULE}:{_OWN_SLOTS}")
 FORGETS_REJECTIONS = (HAS_FLAT_THREAD | _HAS_SHARED_SLOTS) & ~mentions(
@@ -80,6 +89,60 @@ def is_another_connector(instance: object) -> bool:
     return sum(module.startswith("vllm_ascend.") for module in modules) > 1
 
 
+def stages_kv(connector: object) -> bool:
+    """Whether this is the D2RH connector, which starts to read as soon as it is asked about a request."""
+    return any(cls.__module__ == D2RH for cls in type(connector).__mro__)
+
+
+def window_of(manager: Any) -> int:
+    """From vLLM 0.35 a sliding window's manager keeps the size in its config."""
+    return int(
+        (manager.manager_config.params if hasattr(manager, "manager_config") else manager).sliding_window
+    )
+
+
+def pairs_windows_from_start(half: object) -> bool:
+    """From 0.35, `MooncakeConnectorV1` pairs a sliding window's blocks by position, as the others do."""
+    is_v1 = any(cls.__module__ == MODULE for cls in type(half).__mro__)
+    return is_v1 and "remote_group_first_pages" not in sys.modules[MODULE].ReqMeta.__annotations__
+
+
+def prefill_page(hand_off: dict[str, object], group: int, otherwise: int) -> int:
+    """The tokens in a block of that cache group, which a prefill server names from 0.35."""
+    sizes = hand_off.get("remote_group_page_tokens")
+    named = sizes[group] if isinstance(sizes, list | tuple) and group < len(sizes) else None
+    return named if type(named) is int and named > 0 else otherwise
+
+
+def shows_window(half: object, blocks: int, window: int, size: int) -> bool:
+    """The pull connector names no block size, so a list of another length may be of other blocks."""
+    return type(half).__module__ != PULL_HALF or blocks == -(-window // size) + 1
+
+
+def pull_holds(sender: Any, request_id: str) -> bool:
+    """From 0.35 a heartbeat moves a request to a second list."""
+    with sender.state_lock:
+        return request_id in sender.delayed_free_requests or request_id in getattr(
+            sender, "renewed_requests", ()
+        )
+
+
+def forget_handshake(reader: Any, engine_id: str) -> None:
+    """Before 0.35 only one thread of the pull connector uses them, and they have no lock."""
+    with getattr(reader, "remote_metadata_lock", contextlib.nullcontext()):
+        reader.remote_metadata.pop(engine_id, None)
+
+
+def reads_nz(config: Any) -> bool:
+    """Whether a layer follows `enable_kv_nz`. Only MLA's do, and a quantized cache has its own format."""
+    layers = config.compilation_config.static_forward_context.values()
+    kernels = (getattr(layer, "impl", None) for layer in layers)
+    return any(
+        getattr(each, "enable_kv_nz", False) and not getattr(each, "fa_quant_layer", False)
+        for each in kernels
+    )
+
+
 def has_flat_thread(worker: ConnectorWorker) -> bool:
     return not hasattr(worker.kv_recv_thread, "_transfer_kv_cache_all_groups")
 
@@ -88,11 +151,6 @@ def no_blocks(scheduler: object) -> tuple[Sequence[object], ...]:
     """The block ids in the scheduler half's note of a load of nothing. From 0.21 they are by cache group."""
     cache_groups = getattr(scheduler, "kv_cache_groups", None)
     return ([],) if cache_groups is None else (tuple([] for _ in cache_groups),) * 2
-
-
-def is_clean_up(request: object) -> bool:
-    """From vLLM 0.21, the API server sends a request that only releases the hand-off of a rejected leg."""
-    return getattr(request, "abort_immediately", False)
 
 
 def has_virtual_loads(module: str) -> bool:

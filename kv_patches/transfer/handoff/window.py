@@ -101,6 +101,12 @@ PATCH = Patch(
     tested=VLLM.tested(">=0.18"),
     not_needed={},
     connector="NixlConnector",
-    other_connectors=("MooncakeConnector",),
+    other_connectors=(
+        "MooncakeConnector",
+        "MooncakeConnectorV1",
+        "MooncakeHybridConnector",
+        "MooncakeLayerwiseConnector",
+        "MooncakePullConnector",
+    ),
     side=Side.BOTH,
 )

@@ -1,11 +1,13 @@
 import queue
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
 pytest.importorskip("vllm_ascend")
 
-from kv_patches.connectors.ascend_mooncake import hold_answers
+from kv_patches.connectors.ascend_mooncake import hold_answers, rejections
 from kv_patches.verify.harness.handoff.ascend import AscendScheduling
 from kv_patches.verify.harness.reports import ascend_hybrid
 from kv_patches.verify.harness.reports.decoder import ONE_GROUP, TWO_GROUPS, Decoder, Ending
@@ -87,6 +89,30 @@ def test_a_leg_that_is_aborted_in_the_queue_releases_nothing_and_its_repeat_is_l
     loads = decode.scheduler.schedule().kv_connector_metadata.requests
     assert list(loads) == ["repeat"]
     assert loads["repeat"].num_external_tokens
+
+
+@pytest.mark.patch("worker.ascend-leases")
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_an_aborted_leg_that_nobody_repeats_releases_its_prefill_server_once(is_busy, monkeypatch):
+    prefill = AscendScheduling("MooncakeHybridConnector", "kv_producer")
+    decode = AscendScheduling("MooncakeHybridConnector", "kv_consumer")
+    params = prefill.hand_off(list(range(10)))
+
+    def released():
+        step = decode.scheduler.schedule()
+        decode.end_step(step)
+        return {name: load.num_external_tokens for name, load in step.kv_connector_metadata.requests.items()}
+
+    if is_busy:
+        decode.add_request("other", range(10), 20)
+    decode.add_request("left", range(10), sampling={"extra_args": {"kv_transfer_params": dict(params)}})
+    decode.abort("left")
+    if is_busy:
+        assert released() == {}
+        later = time.monotonic() + rejections.REPEAT_S
+        monkeypatch.setattr(rejections, "time", SimpleNamespace(monotonic=lambda: later))
+    assert (released(), released()) == ({"left": 0}, {})
+    assert decode.send(list(range(10)), params) == (10, None, None)
 
 
 @pytest.mark.patch("worker.ascend-leases")

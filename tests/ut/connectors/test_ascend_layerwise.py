@@ -3,15 +3,20 @@ import itertools
 import random
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 pytest.importorskip("vllm_ascend")
 
+import httpx
+
 from kv_patches.connectors.ascend_layerwise import heartbeats, loads, preemptions, signals
 from kv_patches.connectors.ascend_layerwise.signals import DONE, FAILED
+from kv_patches.connectors.ascend_mooncake import questions
+from kv_patches.engine import added_fields
 from kv_patches.ranks.save_holds import SaveHolds
 from kv_patches.runtime import state_of, wrap
 from kv_patches.transfer.handoff.check import SAMPLE, SAMPLES
@@ -158,21 +163,137 @@ def test_a_restarted_decode_server_is_found_again(servers):
 
 
 @failures
-def test_a_load_that_does_not_come_fails_on_time_and_its_blocks_wait_for_the_late_write(servers, clock):
+def test_a_load_that_does_not_come_fails_on_time_and_its_blocks_wait_for_a_stock_servers_write(
+    servers, clock
+):
     prefill, decode = servers.start("kv_producer"), servers.start("kv_consumer")
-    late = decode.ask("late", PROMPT)
+    late = as_stock(decode.ask("late", PROMPT))
     clock.now = TIMEOUT_S - 1
-    prefill.add("next", PROMPT, decode.ask("next", PROMPT))
-    assert decode.run() == {}
-    clock.now = TIMEOUT_S + 1
-    assert decode.run() == {"late": "error"}
+    prefill.add("next", PROMPT, as_stock(decode.ask("next", PROMPT)))
+    prefill.add("patched", PROMPT, decode.ask("patched", PROMPT))
     prefill.run()
-    assert decode.run()["next"] == "right"
+    assert decode.run() == {"next": "right", "patched": "right"}
+    clock.now = TIMEOUT_S + 1
+    assert decode.run()["late"] == "error"
     assert not decode.is_idle
     prefill.add("late", PROMPT, late)
     prefill.run()
     decode.run()
     assert decode.is_idle
+
+
+def serve(prefill, decode, name):
+    prefill.add(name, PROMPT, decode.ask(name, PROMPT))
+    prefill.run()
+    assert decode.run()[name] == "right"
+
+
+def assert_writes_nothing(prefill, decode, name, asked):
+    """Though it shares its steps with a load that is written."""
+    for tensors in decode.caches.values():
+        for tensor in tensors:
+            tensor.fill_(-1)
+    prefill.add(name, PROMPT, asked)
+    prefill.add("other", [77] * 10, decode.ask("other", [77] * 10))
+    prefill.run()
+    assert decode.run()["other"] == "right"
+    assert {value for each in decode.caches.values() for value in each[0].unique().tolist()} <= {-1, 77}
+
+
+@failures
+@policies
+def test_a_load_that_no_patched_server_has_frees_its_blocks_and_is_not_written_later(
+    servers, clock, policy, failure
+):
+    prefill = servers.start("kv_producer")
+    decode = servers.start("kv_consumer", kv_load_failure_policy=policy)
+    late = decode.ask("late", PROMPT)
+    decode.run(1)
+    prefill.add("first", [77] * 10, decode.ask("first", [77] * 10))
+    prefill.run()
+    assert decode.run() == {"first": "right"}
+    clock.now = TIMEOUT_S + 1
+    assert (decode.run()["late"], decode.is_idle) == (failure, True)
+    assert_writes_nothing(prefill, decode, "late", late)
+
+
+@failures
+def test_a_half_written_load_keeps_its_blocks_until_its_writer_has_gone_on_to_others(servers, clock):
+    prefill, decode = servers.start("kv_producer", token_budget=4), servers.start("kv_consumer")
+    half = prefill.add("half", PROMPT, decode.ask("half", PROMPT) | {added_fields.HEARTBEAT: None})
+    prefill.run(1)
+    prefill.abort(half.request_id)
+    decode.run(1)
+    clock.now = TIMEOUT_S + 1
+    assert (decode.run(), decode.is_idle) == ({"half": "error"}, False)
+    serve(prefill, decode, "next")
+    assert decode.is_idle
+
+
+@failures
+def test_a_prefill_leg_that_is_repeated_on_another_engine_writes_nothing(servers):
+    first, second, decode = map(servers.start, ("kv_producer", "kv_producer", "kv_consumer"))
+    asked = decode.ask("twice", [77] * 9 + [0])
+    first.add("twice", [77] * 9 + [0], dict(asked))
+    first.run()
+    assert decode.run() == {"twice": "right"}
+    second.add("twice", [77] * 9 + [0], asked)
+    servers.wire.is_broken = written = mock.Mock(return_value=False)
+    second.run()
+    assert not written.called
+
+
+@failures
+def test_a_prefill_leg_from_before_the_decode_servers_restart_writes_nothing(servers):
+    decode = servers.start("kv_consumer", engine_id="decode")
+    asked = decode.ask("old", PROMPT)
+    decode.close()
+    decode = servers.start("kv_consumer", engine_id="decode", kv_port=asked["remote_port"])
+    prefill = servers.start("kv_producer")
+    prefill.add("first", [77] * 10, decode.ask("first", [77] * 10))
+    prefill.run()
+    assert_writes_nothing(prefill, decode, "old", asked)
+
+
+@failures
+@policies
+@pytest.mark.parametrize(
+    ("tries", "is_unsent"),
+    [([404], True), ([httpx.ConnectError] * 3, True), ([httpx.ReadError, 404], False), ([502], False)],
+    ids=["unknown", "no proxy", "broken off", "prefill failed"],
+)
+def test_a_load_that_the_proxy_has_not_passed_on_ends_at_once(servers, policy, failure, tries, is_unsent):
+    decode, answers = servers.start("kv_consumer", kv_load_failure_policy=policy), iter(tries)
+
+    def proxy(request):
+        if isinstance(answer := next(answers), int):
+            return httpx.Response(answer)
+        raise answer("scripted")
+
+    del decode.half._access_metaserver
+    decode.half.executor = ThreadPoolExecutor(1)
+    vars(decode.half.metaserver_client).update(_transport=httpx.MockTransport(proxy), _mounts={})
+    decode.add("load", PROMPT, {"do_remote_prefill": True, "metaserver": "http://127.0.0.1:1"})
+    decode.run(1)
+    decode.half.executor.shutdown()
+    assert (decode.run(), decode.is_idle) == ({"load": failure} if is_unsent else {}, is_unsent)
+
+
+@parameters
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_decode_server_whose_attention_would_misread_each_load_does_not_start(servers, is_quantized):
+    decode = servers.start("kv_consumer")
+    worker = decode.worker
+    layer = SimpleNamespace(impl=SimpleNamespace(enable_kv_nz=True, fa_quant_layer=is_quantized))
+    # The caches of the second call are no mapping, which shows that the connector's own code was reached.
+    with (
+        mock.patch.dict(worker.vllm_config.compilation_config.static_forward_context, layer=layer),
+        pytest.raises(
+            (AttributeError, TypeError) if is_quantized else ValueError,
+            match=None if is_quantized else "enable_kv_nz",
+        ),
+    ):
+        worker.register_kv_caches(None)
 
 
 @failures
@@ -208,7 +329,9 @@ def test_a_load_fails_when_its_heartbeats_stop_though_the_proxy_still_waits(serv
     decode = servers.start("kv_consumer")
     decode.half._access_metaserver.return_value = Future()
     asked = decode.ask("frozen", PROMPT)
-    signals.send_notice(asked["remote_host"], asked["remote_port"], signals.HEARTBEAT, ["frozen-87654321"])
+    questions.tell(
+        asked["remote_host"], asked["remote_port"], questions.HANDSHAKE, signals.HEARTBEAT, ["frozen"]
+    )
     await_notice(decode)
     assert decode.run() == {}
     clock.now += TIMEOUT_S + 1

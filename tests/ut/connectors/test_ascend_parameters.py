@@ -14,7 +14,8 @@ LAYERWISE = "MooncakeLayerwiseConnector"
 PULLING = [
     name
     for name, (file, _) in CLASSES.items()
-    if name != LAYERWISE and defines(f"{FOLDER}.{file}").holds(Build.installed())
+    if name not in (LAYERWISE, "MooncakePushConnector", "MooncakeD2RHConnectorV1")
+    and defines(f"{FOLDER}.{file}").holds(Build.installed())
 ]
 PROMPT = list(range(10))
 CALLBACK = {"do_remote_prefill": True, "metaserver": "http://127.0.0.1:1"}

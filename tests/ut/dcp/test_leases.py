@@ -12,7 +12,7 @@ import zmq
 
 pytest.importorskip("vllm_ascend")
 
-from kv_patches.connectors.ascend_mooncake import hold_answers, leases
+from kv_patches.connectors.ascend_mooncake import hold_answers, leases, questions
 from kv_patches.runtime import Forwarder, state_of, wrap
 from kv_patches.verify.harness.dcp import servers
 from kv_patches.verify.harness.dcp.copy_engine import StalledPath
@@ -112,12 +112,12 @@ def test_a_promise_that_comes_too_late_keeps_no_kv_after_the_read(monkeypatch):
     has_read = threading.Event()
     with deploy(MLA, side(1), side(1)) as deployment:
         assert deployment.transfer(40).faults == []
-        monkeypatch.setattr(leases, "PROMPT_S", 0.2)
+        monkeypatch.setattr(questions, "PROMPT_S", 0.2)
         promises = state_of(
             deployment.prefill.ranks[0].worker.kv_send_thread.task_tracker, hold_answers._Promises
         )
         wrap(promises, "keep", lambda keep: has_read.wait(30) and keep())
-        after_each_copy(deployment, lambda: monkeypatch.setattr(leases, "PROMPT_S", 30) or has_read.set())
+        after_each_copy(deployment, lambda: monkeypatch.setattr(questions, "PROMPT_S", 30) or has_read.set())
         assert deployment.transfer(40).faults == []
 
 
@@ -204,13 +204,13 @@ def knows_only(kinds, monkeypatch):
     ids=["promises", "only-answers", "stock"],
 )
 def test_a_rank_that_dies_after_the_read_fails_it_only_if_it_owes_an_answer(kinds, fails, monkeypatch):
-    monkeypatch.setattr(leases, "ANSWER_S", 0.05)
+    monkeypatch.setattr(questions, "ANSWER_S", 0.05)
     knows_only(kinds, monkeypatch)
     with deploy(MLA, side(1), side(1)) as deployment:
         deployment.decode.ranks[0].worker.kv_recv_thread._send_done_recv_signal = lambda *_: None
-        monkeypatch.setattr(leases, "PROMPT_S", 30)
+        monkeypatch.setattr(questions, "PROMPT_S", 30)
         after_each_copy(
-            deployment, lambda: deployment.prefill.close() or monkeypatch.setattr(leases, "PROMPT_S", 0.05)
+            deployment, lambda: deployment.prefill.close() or monkeypatch.setattr(questions, "PROMPT_S", 0.05)
         )
         audit = deployment.transfer(40)
         deployment.prefill.ranks.clear()
@@ -229,8 +229,8 @@ def test_a_connection_that_has_been_forgotten_fails_no_load():
     with deploy(MLA, side(1), side(1)) as deployment, zmq.Context.instance().socket(zmq.ROUTER) as nowhere:
         assert deployment.transfer(40).faults == []
         [rank] = deployment.decode.ranks[0].worker.kv_recv_thread.engine._ranks.values()
-        rank.socket.disconnect(rank.socket.last_endpoint.decode())
-        rank.socket.connect(f"tcp://127.0.0.1:{nowhere.bind_to_random_port('tcp://127.0.0.1')}")
+        rank._socket.disconnect(rank._socket.last_endpoint.decode())
+        rank._socket.connect(f"tcp://127.0.0.1:{nowhere.bind_to_random_port('tcp://127.0.0.1')}")
         assert deployment.transfer(40).faults == []
         assert nowhere.poll(30_000)
 

@@ -205,6 +205,11 @@ def test_kv_arrives_whole_from_a_prefill_server_with_pcp(model, prefill):
     check(model, prefill, side(2, 1 if model.heads else 2))
 
 
+@pytest.mark.skipif(not DCP_SPANS_PCP, reason="this release shards over PCP")
+def test_kv_arrives_whole_from_a_dcp_group_that_spans_all_of_tp_and_pcp():
+    check(MODELS[0], side(2, 4, pcp=2), side(2, 2))
+
+
 @pytest.mark.skipif(
     not hasattr(engine, "is_dcp_replicated_attention_group"), reason="DCP shards all attention"
 )

@@ -4,6 +4,7 @@ Values are placed token by token, as attention would look them up. Nothing here 
 """
 
 import importlib
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from vllm.distributed import parallel_state
 from vllm.v1 import kv_cache_interface as specs
 
 from kv_patches.dcp.layout import Layout
@@ -18,6 +20,7 @@ from kv_patches.runtime import defines
 from kv_patches.runtime.build import Build
 
 _ASCEND_SPECS = "vllm_ascend.core.kv_cache_interface"
+SORTS_DCP_RANKS = "sorted(x.tolist())" in inspect.getsource(parallel_state.initialize_model_parallel)
 ONE_CACHE_GROUP = not defines(_ASCEND_SPECS).holds(Build.installed())
 """0.18, where DCP shards the indexer as it does attention."""
 INDEXER_IS_A_LAYER = defines(f"{_ASCEND_SPECS}:AscendSFAIndexerCacheSpec").holds(Build.installed())
@@ -73,6 +76,9 @@ class Caches:
         self.pp_rank, rest = divmod(rank, side.tp * side.pcp)
         self.pcp_rank, self.tp_rank = divmod(rest, side.tp)
         self.dcp_rank = (self.tp_rank * side.pcp + self.pcp_rank) % side.dcp
+        if SORTS_DCP_RANKS:
+            groups = np.arange(side.tp * side.pcp).reshape(side.pcp, side.tp).T.reshape(-1, side.dcp).tolist()
+            self.dcp_rank = next(sorted(group).index(rest) for group in groups if rest in group)
         first = self.tp_rank * model.heads // side.tp
         self._heads = np.arange(first, first + max(1, model.heads // side.tp))
         self._layers: dict[str, tuple[str, int]] = {}

@@ -192,6 +192,7 @@ def _config(model: Model, side: Layout, transfer: Any, dp_rank: int) -> Any:
     return SimpleNamespace(
         kv_transfer_config=transfer,
         speculative_config=None,
+        compilation_config=SimpleNamespace(static_forward_context={}),
         scheduler_config=SimpleNamespace(disable_hybrid_kv_cache_manager=False),
         cache_config=SimpleNamespace(
             block_size=side.block_size, mamba_cache_mode="none", enable_prefix_caching=False

@@ -26,6 +26,8 @@ CLASSES = {
     "MooncakeHybridConnector": ("mooncake_hybrid_connector", "MooncakeConnector"),
     "MooncakeLayerwiseConnector": ("mooncake_layerwise_connector", "MooncakeLayerwiseConnector"),
     "MooncakePullConnector": ("mooncake.connector", "MooncakePullConnector"),
+    "MooncakePushConnector": ("mooncake.connector", "MooncakePushConnector"),
+    "MooncakeD2RHConnectorV1": ("mooncake_d2rh_connector", "MooncakeD2RHConnector"),
 }
 _SETUP = engine.Setup(async_scheduling=False)
 
@@ -36,6 +38,9 @@ def _without_threads_or_settings(module: ModuleType) -> contextlib.ExitStack:
         "init_ascend_config": mock.Mock(),
         "get_ascend_config": lambda: settings,
         "MooncakeHeartbeatThread": mock.Mock(),
+        "MooncakeMetaserverClient": lambda: mock.Mock(get_failed_requests=dict),
+        "HostListeningThread": lambda *_: mock.MagicMock(ready_request=set()),
+        "refresh_block_size": mock.Mock(),
         "MooncakeSchedulerRecvingThread": lambda ready: mock.Mock(start=ready.set),
     }
     stack = contextlib.ExitStack()

@@ -14,6 +14,11 @@ from tests.e2e.ascend.npu_on_cpu import operators
 
 MEMORY = 128 << 20
 ASCEND_910B = 220
+NAME_THEIR_DEVICE = (
+    "worker.worker",
+    "distributed.kv_transfer.kv_p2p.mooncake_layerwise_connector",
+    "distributed.kv_transfer.kv_pool.ascend_store.backend.mooncake_backend",
+)
 FACTORIES = ("arange", "as_tensor", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
 
 
@@ -86,8 +91,8 @@ def _install_device():
         setattr(torch, name, functools.partial(_make_on_cpu, getattr(torch, name)))
     wrapt.register_post_import_hook(_use_cpu_tensors, "vllm_ascend.platform")
     wrapt.register_post_import_hook(_map_slots_on_the_device, "vllm_ascend.worker.block_table")
-    # The worker of 0.18 names its device itself.
-    _set_on_import("vllm_ascend.worker.worker", torch=_TorchWith(device=lambda _: torch.device("cpu")))
+    for module in NAME_THEIR_DEVICE:
+        _set_on_import(f"vllm_ascend.{module}", torch=_TorchWith(device=lambda _: torch.device("cpu")))
     _set_on_import("vllm_ascend.cpu_binding", bind_cpus=device.do_nothing)
 
 
@@ -127,6 +132,7 @@ def _install_transports():
         wrapt.wrap_function_wrapper(torch.distributed, name, over_gloo)
     importlib.import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL.Options = SimpleNamespace
     wrapt.register_post_import_hook(_transfer_over_tcp, "mooncake.engine")
+    wrapt.register_post_import_hook(_store_over_tcp, "mooncake.store")
 
 
 def _transfer_over_tcp(mooncake):
@@ -135,6 +141,14 @@ def _transfer_over_tcp(mooncake):
             return super().initialize(host, metadata_server, "tcp", "")
 
     mooncake.TransferEngine = TransferEngine
+
+
+def _store_over_tcp(mooncake):
+    class Store(mooncake.MooncakeDistributedStore):
+        def setup(self, **settings):
+            return super().setup(**{**settings, "protocol": "tcp"})
+
+    mooncake.MooncakeDistributedStore = Store
 
 
 ascend.install_stand_ins()
