@@ -102,7 +102,7 @@ WITHOUT_A_FAULT = {
     "omni.pool-cleanup": "Its unread payloads are dropped when it is cleaned up.",
     "omni.shm-read": "Its segment is checked against its handle before it is read.",
     "omni.shm-cleanup": "Its unread segments are removed when it is cleaned up.",
-    "omni.abort-leak": "If it is aborted, its unread payloads are dropped.",
+    "omni.abort-leak": "Once it is aborted or answered, its unread payloads are dropped.",
     "omni.store-soft-pin": _NOTHING,
     "omni.store-return-code": _NOTHING,
     "omni.standalone": "Nothing, unless the server has `--standalone`.",

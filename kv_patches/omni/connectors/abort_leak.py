@@ -3,7 +3,7 @@
 Symptom: /dev/shm or the pool fills up on a server whose clients disconnect.
 Cause: a payload is freed by being read, and nobody reads for an aborted request. Its sender may have
 finished with it already, or may put more in the step after the abort.
-Rule: the orchestrator tells every stage which live requests it has aborted (see `abort_notices`), and
+Rule: the orchestrator tells every stage which requests it has aborted or answered (see `abort_notices`), and
 each process of the stage discards their payloads (see `aborts`). A scheduler that aborts a request in
 mid-stream also discards its chunks (see `aborted_chunks`).
 

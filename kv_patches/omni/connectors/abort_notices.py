@@ -4,6 +4,9 @@ A pipeline of one stage has no connector between stages, and its stage is told n
 
 A diffusion worker polls for its payload within a step, which no abort ends. Without the payload it would hold
 up its stage until its timeout. So the notice for a request that such a stage has comes `RECEIVE_S` later.
+
+A request that is answered can leave payloads too, as when a talker stops before it has read all of the
+thinker's chunks. The stages are told of all such requests together, once in `COLLECT_S`.
 """
 
 import asyncio
@@ -13,10 +16,11 @@ from collections.abc import AsyncIterator, Awaitable, Collection, Mapping, Seque
 from kv_patches.engine.added_fields import DISCARD_PAYLOADS
 from kv_patches.omni.connectors import releases
 from kv_patches.omni.connectors.protocols import Orchestrator, StageCoreClient, StagePool
-from kv_patches.runtime import Inner, logger
+from kv_patches.runtime import Inner, logger, state_of
 
 RECEIVE_S = 30.0
 """A diffusion worker's default `recv_timeout`."""
+COLLECT_S = 30.0
 
 _calls: set["asyncio.Future[None]"] = set()
 
@@ -68,17 +72,41 @@ async def _then_telling(
         await asyncio.sleep(0)
 
 
+def _clients(pools: Sequence[StagePool]) -> list[StageCoreClient]:
+    senders = pools[:-1] if releases.diffusion_sends() else ()
+    told = [pool for pool in pools if pool.stage_type != "diffusion" or pool in senders]
+    return [client for pool in told for client in pool.clients if client is not None]
+
+
+def _answered(_orchestrator: Orchestrator) -> list[str]:
+    return []
+
+
+def note_answered(inner: Inner[None], orchestrator: Orchestrator, request_ids: Collection[str]) -> None:
+    """A request that leaves before its last stage has finished, such as a companion, may still be read."""
+    states, answered = orchestrator.request_states, state_of(orchestrator, _answered)
+
+    def tell_all() -> None:
+        names, answered[:] = [name for name in answered if name not in states], []
+        for client in _clients(orchestrator.stage_pools) if names else ():
+            _in_background(_tell(client, names))
+
+    for name in request_ids if len(orchestrator.stage_pools) > 1 else ():
+        if (state := states.get(name)) and state.final_stage_id in state.finished_final_output_stage_ids:
+            if not answered:
+                asyncio.get_running_loop().call_later(COLLECT_S, tell_all)
+            answered.append(name)
+    inner(request_ids)
+
+
 async def abort_in_pools(
     inner: Inner[Awaitable[object]], orchestrator: Orchestrator, request_ids: Collection[str]
 ) -> object:
     if len(pools := orchestrator.stage_pools) < 2:
         return await inner(request_ids)
-    # A request that has ended may have left its payload for someone to fetch.
+    # A request that has left the orchestrator, such as a companion, may have a payload that is still wanted.
     live = [name for name in request_ids if name in orchestrator.request_states]
-    senders = pools[:-1] if releases.diffusion_sends() else ()
-    told = [pool for pool in pools if pool.stage_type != "diffusion" or pool in senders]
-    clients = [client for pool in told for client in pool.clients if client is not None]
-    async with _then_telling(orchestrator, pools, clients, live):
+    async with _then_telling(orchestrator, pools, _clients(pools), live):
         return await inner(request_ids)
 
 

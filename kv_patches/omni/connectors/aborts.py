@@ -16,7 +16,8 @@ from kv_patches.runtime import Intervention, logger
 
 REMEMBERED = 4096
 DISCARDED = Intervention(
-    "omni_aborted_payloads", "Unread payloads discarded because their request was aborted"
+    "omni_aborted_payloads",
+    "Unread payloads discarded because their request was aborted or had been answered",
 )
 
 Discard = Callable[[Any, str], int]

@@ -116,6 +116,18 @@ _STREAMING = (
 
 _ABORTS = (
     *(each.wrap(_ABORT, abort_notices.abort_in_pools, ABORTS, uses=_POOLS) for each in _WITH_POOLS),
+    *(
+        each.wrap(
+            "_release_request_bindings(request_ids)",
+            abort_notices.note_answered,
+            ABORTS,
+            uses=members(
+                f"{_MODULE}:OrchestratorRequestState", "final_stage_id", "finished_final_output_stage_ids"
+            ),
+            when=releases.releases_bindings(each.address),
+        )
+        for each in _WITH_POOLS
+    ),
     WITHOUT_POOLS.wrap("_handle_abort(msg)", abort_notices.abort_in_clients, ABORTS, uses=("stage_clients",)),
     WITHOUT_POOLS.used(ABORTS, uses=("_companion_map | _cfg_tracker", _COMPANIONS)),
     ORCHESTRATOR.used(ABORTS, uses=_TELLING),

@@ -8,8 +8,7 @@ holds the buffer, and a thread waits for the sender, for as long as it stays con
   failed write. The buffer is freed.
 - It reports another error, or the connection or the connector closes: Mooncake does not cancel a
   write that it has given up on, so the buffer is freed once `write_paths` has closed the write's path.
-  That is tried every LINGER_S. On a transport whose paths cannot be closed the buffer is freed after
-  LINGER_S, by when the transport's own timeouts have passed. Otherwise one outage would take the whole pool.
+  That is tried every LINGER_S. If the transport's paths cannot be closed, the buffer is never used again.
 
 A sender with a held buffer must answer a query before it is offered another, so one that has
 stalled cannot drain the pool.
@@ -30,11 +29,14 @@ from kv_patches.omni.connectors.blocks_in_use import BlocksInUse
 from kv_patches.omni.connectors.connections import SenderConnection, SenderConnections
 from kv_patches.omni.connectors.protocols import TransferEngineConnector
 from kv_patches.omni.connectors.write_paths import WritePaths
-from kv_patches.runtime import Intervention, state_of
+from kv_patches.runtime import Intervention, logger, state_of
 
 PROMPT_S = 2.0
 """An error that comes sooner is not Mooncake giving up on a slow write, which takes 5 s at least."""
 LINGER_S = 300.0
+
+_pools_in_danger: list[object] = []
+"""A write may land in these at any time, so they stay mapped until the process ends."""
 
 
 def _linger() -> None:
@@ -89,18 +91,26 @@ class FailedPulls:
             self._held_by_sender[connection.address] += 1
         self._counter.record("%r, pulled from %s", pull.request_id, connection.address)
 
-        def release(_pool: object) -> None:
-            """The argument keeps the memory mapped, even after the connector closes."""
+        def release() -> None:
+            """Its reference to the pool keeps the memory mapped, even after the connector closes."""
             with contextlib.closing(connection):
                 over = self._write_is_over(connection, message, reply)
             while not (over or self._paths.close(pull.remote_port)):
+                if not self._paths.can_be_closed:
+                    _pools_in_danger.append(pool)
+                    logger.error(
+                        "kv-patches: %d bytes of the pool stay out of use, since a failed write from %s may "
+                        "still land and its path cannot be closed. A restart of this stage gets them back.",
+                        pull.lengths[0],
+                        connection.address,
+                    )
+                    return
                 _linger()
-                over = not self._paths.can_be_closed
             with self._lock:
                 self._held_by_sender -= Counter([connection.address])
             self._blocks.end(offset)
 
-        threading.Thread(target=release, args=(pool,), name="kv-patches-late-write", daemon=True).start()
+        threading.Thread(target=release, name="kv-patches-late-write", daemon=True).start()
 
     def _write_is_over(self, connection: SenderConnection, message: bytes, reply: bytes | None) -> bool:
         try:

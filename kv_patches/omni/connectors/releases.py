@@ -11,7 +11,7 @@ from kv_patches.omni.connectors.protocols import (
     Orchestrator,
     SharedMemoryConnector,
 )
-from kv_patches.runtime import Forwarder, defines, mentions
+from kv_patches.runtime import Forwarder, Sign, defines, mentions
 from kv_patches.runtime.build import Build
 
 CHUNK_ADAPTER = f"{PACKAGE}.transfer_adapter.chunk_transfer_adapter:OmniChunkTransferAdapter"
@@ -26,9 +26,17 @@ HAS_PORT_STRIDE = defines(f"{PACKAGE}.utils.initialization:KV_RANK_PORT_STRIDE")
 LISTS_KEYS_IN_A_DICT = mentions(f"{SHARED_MEMORY}:{SHM}.__init__", "OrderedDict")
 HAS_POOLS = defines("vllm_omni.engine.stage_pool")
 HAS_ORCHESTRATOR_BASE = defines("vllm_omni.engine.orchestrator:OrchestratorBase._abort_request_ids")
+NOTES_FINISHED_STAGES = defines(
+    "vllm_omni.engine.orchestrator:OrchestratorRequestState.finished_final_output_stage_ids"
+)
 DIFFUSION_SENDS = defines(_STAGE_PAYLOAD)
 ADAPTER_HEARS_OF_ABORTS = defines(f"{CHUNK_ADAPTER}.finish_requests")
 ADAPTER_RESETS_ON_ABORT = mentions(f"{CHUNK_ADAPTER}.finish_requests", "cleanup_sender")
+
+
+def releases_bindings(orchestrator: str) -> Sign:
+    """Whether this class has one method through which every request leaves it, and knows how it has ended."""
+    return NOTES_FINISHED_STAGES & defines(f"{orchestrator}._release_request_bindings")
 
 
 def ask_size(connector: Any, pool_key: str, host: str, port: int) -> Metadata | None:

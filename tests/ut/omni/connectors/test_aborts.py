@@ -16,6 +16,7 @@ from vllm_omni.distributed.omni_connectors.transfer_adapter import chunk_transfe
 from vllm_omni.request import OmniRequest
 
 from kv_patches.omni.connectors import abort_notices, aborts
+from kv_patches.omni.connectors.releases import NOTES_FINISHED_STAGES
 from kv_patches.runtime.build import Build
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.omni_connector_stage import Pipeline, StageClient
@@ -148,6 +149,30 @@ def test_a_request_that_has_ended_keeps_its_payload(rig, sender, stage):
     sender.put(*EDGE, f"{rig.tag}_0_0", {"a": 1})
     Pipeline(stage, StageClient()).abort(rig.tag)
     assert sender.unread() == 1
+
+
+@pytest.mark.skipif(not NOTES_FINISHED_STAGES.holds(Build.installed()), reason="it cannot tell how one ended")
+@pytest.mark.parametrize(("ending", "left"), [("answered", 0), ("left early", 2), ("ids reused", 2)])
+def test_the_unread_chunks_of_answered_requests_go_in_one_call(rig, sender, stage, monkeypatch, ending, left):
+    pipeline, names = Pipeline(stage, StageClient()), [f"{rig.tag}a", f"{rig.tag}b"]
+    monkeypatch.setattr(abort_notices, "COLLECT_S", 0)
+
+    async def story():
+        for name in names:
+            pipeline.admit(name)
+            state = pipeline.orchestrator.request_states[name]
+            state.final_stage_id = 1
+            state.finished_final_output_stage_ids.update([0] if ending == "left early" else [0, 1])
+            sender.put(*EDGE, f"{name}_0_7", {"a": 1})
+            await pipeline.orchestrator._cleanup_request_ids([name])
+            if ending == "ids reused":
+                pipeline.admit(name)
+        await asyncio.sleep(0.001)
+        await asyncio.gather(*abort_notices._calls)
+
+    asyncio.run(story())
+    assert sender.unread() == left
+    assert len(stage.worker_calls) == (not left)
 
 
 def test_a_stock_stage_does_not_fail_the_abort(rig, sender, stage, log):

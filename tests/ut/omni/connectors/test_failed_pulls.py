@@ -106,21 +106,24 @@ def test_a_busy_sender_with_a_held_buffer_has_the_pulls_whole_time_to_answer(rig
 
 
 @pytest.mark.parametrize("cleaned_up", [False, True])
-def test_a_path_that_cannot_be_closed_keeps_its_buffer_for_the_transports_timeouts(
-    rig, monkeypatch, cleaned_up
+@pytest.mark.parametrize("transport", ["ascend", "NVLink"])
+def test_a_write_whose_path_cannot_be_closed_never_lands_in_another_payload(
+    rig, monkeypatch, log, transport, cleaned_up
 ):
-    lingering, lingered = threading.Event(), threading.Event()
-    monkeypatch.setattr(failed_pulls, "_linger", lambda: (lingering.set(), lingered.wait(20)))
-    sender, receiver = rig.sender(), rig.receiver(protocol="ascend")
+    monkeypatch.setattr(failed_pulls, "LINGER_S", 0)
+    if transport == "NVLink":
+        monkeypatch.setenv("MC_INTRANODE_NVLINK", "1")
+    sender, receiver = rig.sender(), rig.receiver(protocol="ascend" if transport == "ascend" else "rdma")
     time_out_in_mid_write(sender, receiver)
     if cleaned_up:
         sender.cleanup("late", *EDGE)
     sender.engine.result = -1
     sender.engine.may_write.set()
-    assert lingering.wait(5)
-    assert pool_in_use(receiver) == BLOCK
-    lingered.set()
-    assert eventually(lambda: pool_in_use(receiver) == 0)
+    assert eventually(lambda: pool_in_use(receiver) == 0 or "stay out of use" in log.text)
+    sender.engine.result = 0
+    buffer, _ = receiver.get(*EDGE, "next", offer(sender, "next", b"n" * BLOCK))
+    assert sender.engine.late.pop()() == 0
+    assert buffer.to_bytes() == b"n" * BLOCK
 
 
 def test_a_late_answer_that_the_key_is_gone_frees_the_buffer(rig):
