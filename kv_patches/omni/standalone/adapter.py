@@ -71,6 +71,7 @@ _SERVER = (
     TYPED_STAGES.wrap(f"{releases.FROM_TYPED}(stage_config, model, ...)", engine.override, NAME),
     CLIENT.each(_GENERATE, Standalone.generate, NAME, rule=engine.of_client, uses=("engine",)),
     CHAT.each("create_chat_completion(request, raw_request)", chat.give_handle, NAME, only_if=chat.stage_of),
+    CHAT.used(NAME, uses=("create_error_response(message)",)),
     Target(_API_SERVER).wrap("shutdown_unsupported_routes(app, endpoint_restrictions)", _add_routes, NAME),
 )
 
@@ -116,6 +117,7 @@ _WORKER = (
 )
 
 _CALLED = (
+    CLIENT.seam("vllm_config"),
     ENGINE.seam("collective_rpc_async(method, timeout, args)"),
     "vllm_omni.engine.async_omni_engine:apply_omni_final_stage_metadata(request, final_stage_id)",
     "vllm_omni.engine.orchestrator:build_engine_core_request_from_tokens(request_id, prompt, params)",

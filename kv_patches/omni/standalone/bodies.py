@@ -17,6 +17,7 @@ from pydantic import (
 from vllm_omni.entrypoints.openai.protocol.audio import OpenAICreateSpeechRequest
 
 from kv_patches.omni.standalone import codes, signatures
+from kv_patches.omni.standalone.sampling import StageSampling
 
 MAX_HANDLE_BYTES = 64 * 1024
 REQUEST_ID = r"^[!-~](?:[ -~]{0,254}[!-~])?$"
@@ -52,12 +53,13 @@ Codes = Annotated[
 ]
 
 
-class AudioOptions(BaseModel):
-    """The audio format. A stage that makes no audio passes it on, and a later stage's own options win."""
+class PassedOn(BaseModel):
+    """The options that a stage passes on for the later ones. A later stage's own body overrides them."""
 
     response_format: Format | None = Field(default=None, description="wav by default")
     speed: Speed | None = Field(default=None, description="1 by default")
     sample_rate: SampleRate | None = Field(default=None, description="From vllm-omni 0.29")
+    sampling_params_list: list[StageSampling | None] | None = Field(default=None, description="By stage")
 
 
 class Handle(BaseModel):
@@ -75,7 +77,7 @@ class Handle(BaseModel):
     )
     additional_information: dict[str, Any] = {}
     signature: str | None = Field(None, pattern=r"^[!-~]{1,256}$", description="Of the two fields above")
-    options: AudioOptions = AudioOptions()
+    options: PassedOn = PassedOn()
 
     @model_validator(mode="before")
     @classmethod
@@ -98,7 +100,8 @@ class StageOutput(BaseModel):
     """A stage's output inline: {"codes": {"audio": [[1, 2], [3, 4]]}}."""
 
     codes: Codes = Field(validation_alias=AliasChoices(AliasPath("codes", "audio"), "codes.audio"))
-    options: AudioOptions = AudioOptions()
+    checksum: str | None = Field(None, description="Of the codes, if their vocoder's codebook is not known")
+    options: PassedOn = PassedOn()
 
     @model_validator(mode="before")
     @classmethod
@@ -111,7 +114,7 @@ class StageOutput(BaseModel):
         return data
 
 
-class RunOptions(AudioOptions):
+class RunOptions(PassedOn):
     request_id: str | None = Field(None, pattern=REQUEST_ID)
     max_tokens: Count | None = Field(None, description="By default the deploy config's, or else 65,536")
     output_mode: Annotated[Literal["final", "intermediate"], _Word] | None = None

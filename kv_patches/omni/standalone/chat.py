@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from typing import Any
 
 from kv_patches.omni.standalone.engine import Run, of_client
-from kv_patches.omni.standalone.stage import Stage
+from kv_patches.omni.standalone.stage import Config, Stage
 from kv_patches.runtime import Inner
 
 
@@ -16,7 +16,7 @@ def stage_of(handler: Any) -> Stage | None:
     return standalone.stage if standalone and standalone.stage.chats else None
 
 
-async def give_handle(inner: Inner[Awaitable[object]], handler: object, request: Any) -> object:
+async def give_handle(inner: Inner[Awaitable[object]], handler: Any, request: Any) -> object:
     stage, asked = stage_of(handler), request.model_extra.get("modalities")
     assert stage
     if asked is None or asked == []:
@@ -26,10 +26,26 @@ async def give_handle(inner: Inner[Awaitable[object]], handler: object, request:
     if isinstance(asked, list) and all(isinstance(m, str) and m in stage.modalities for m in asked):
         request.modalities = ["text"]
         speaks = set(asked) != {"text"}
-    run = Run(feeds_next_stage=speaks, gives_handle=speaks and stage.sends)
+    try:
+        passed_on = _take_later_sampling(stage, request.model_extra)
+    except ValueError as error:
+        return handler.create_error_response(str(error))
+    run = Run(feeds_next_stage=speaks, gives_handle=speaks and stage.sends, passed_on=passed_on)
     with run.current():
         reply = await inner(request)
     return _with_handle(reply, run) if run.gives_handle and isinstance(reply, AsyncGenerator) else reply
+
+
+def _take_later_sampling(stage: Stage, fields: Config) -> Config:
+    """Leaves the first entry of `sampling_params_list` to the chat handler, which knows only one stage."""
+    from kv_patches.omni.standalone import bodies, sampling
+
+    if not isinstance(listed := fields.pop("sampling_params_list", None), list | None):
+        raise ValueError("sampling_params_list must be a list, with an entry for each stage")
+    own, later = sampling.split(listed, stage.id, stage.num_stages)
+    if own is not None:
+        fields["sampling_params_list"] = [own]
+    return bodies.PassedOn(sampling_params_list=later).model_dump(exclude_none=True)
 
 
 async def _with_handle(events: AsyncGenerator[str, None], run: Run) -> AsyncIterator[str]:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -29,6 +29,10 @@ class Run:
     feeds_next_stage: bool
     gives_handle: bool = False
     max_tokens: int | None = None
+    adjust: Callable[[Any], Any] | None = None
+    """Makes the request's sampling parameters of those that its handler has made."""
+    passed_on: Config = field(default_factory=dict)
+    """The options for the later stages."""
     handle: Config | None = None
     """Set before the last output is yielded."""
     prompt: object = field(default=None, repr=False)
@@ -169,7 +173,7 @@ class Standalone:
         import msgspec
         from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-        params = given.clone()
+        params = (run.adjust(given) if run.adjust else given).clone()
         own = {SENDS: run.gives_handle, SIGNING_KEY: self.stage.signing_key}
         params.extra_args = {**(params.extra_args or {}), **own}
         if run.max_tokens is not None:
@@ -199,7 +203,9 @@ class Standalone:
 
         # The parameters may be a KV connector's, which go to the client as they are.
         if "source_port" in (output.kv_transfer_params or ()):
-            run.handle = output.kv_transfer_params = handoff.handle(self.stage, run.prompt, output).as_sent()
+            handle = handoff.handle(self.stage, run.prompt, output).as_sent()
+            options = {"options": run.passed_on} if run.passed_on else {}
+            run.handle = output.kv_transfer_params = handle | options
 
     async def _discard(self, engine_id: str) -> None:
         DISCARDED_PAYLOADS.record("request %r ended without a handle", engine_id)

@@ -8,16 +8,15 @@ import inspect
 import itertools
 import pkgutil
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from vllm_omni.data_entry_keys import flatten_payload
 
-from kv_patches.omni.standalone import codes, releases, signatures
+from kv_patches.omni.standalone import codes, models, releases, signatures
 from kv_patches.omni.standalone.bodies import Handle, StageError
 from kv_patches.omni.standalone.outbox import payload_key
 from kv_patches.omni.standalone.protocols import OmniPrompt, OmniRequestOutput
-from kv_patches.omni.standalone.stage import PipelineStage, Stage
+from kv_patches.omni.standalone.stage import Config, PipelineStage, Stage
 
 _NEXT_STAGES_OWN = {"target_model_config", "next_stage_hf_config"}
 """Arguments that an input processor may ask for, and that only the next stage's server has."""
@@ -26,6 +25,8 @@ _NEXT_STAGES_OWN = {"target_model_config", "next_stage_hf_config"}
 def handle(stage: Stage, prompt: object, output: OmniRequestOutput) -> Handle:
     """Makes the handle of a finished `output`, on which the scheduler has put the sender's address."""
     assert stage.following is not None
+    if check := models.input_of(stage.following).check_chat:
+        check(output.prompt_token_ids, len(output.outputs[0].cumulative_token_ids))
     inputs = _next_inputs(stage.following, prompt, output)
     if len(inputs) != 1:
         raise StageError(500, f"the output of {stage} makes {len(inputs)} requests to the next, not one")
@@ -62,7 +63,7 @@ def _next_inputs(following: PipelineStage, prompt: object, output: OmniRequestOu
     return [{"prompt_token_ids": list(output.outputs[0].cumulative_token_ids)}]
 
 
-def frames(stage: Stage, output: OmniRequestOutput) -> list[list[int]]:
+def frames(stage: Stage, output: OmniRequestOutput, async_scheduling: bool) -> list[list[int]]:
     """The codes that the next stage would be sent. Empty if the output has none.
 
     A talker's raw output also has rows for its prompt and its stop token, which its transform drops.
@@ -70,15 +71,20 @@ def frames(stage: Stage, output: OmniRequestOutput) -> list[list[int]]:
     produced = flatten_payload(dict(getattr(output.outputs[0], "multimodal_output", None) or {}))
     raw = produced.get("codes.audio")
     transform = stage.config.custom_process_next_stage_input_func
-    sent = _transformed(transform, produced, output) if transform else None
+    generated = list(output.outputs[0].cumulative_token_ids)
+    if async_scheduling and output.outputs[0].finish_reason == "length":
+        # No step follows, so the runner still has a placeholder for the last token.
+        generated[-1:] = [-1]
+    sent = _transformed(transform, stage.settings, produced, output, generated) if transform else None
     if sent is None:
         return [] if raw is None or raw.numel() == 0 else raw.long().reshape(len(raw), -1).tolist()
     codebooks = raw.shape[1] if raw is not None and raw.ndim == 2 and raw.numel() else 1
     return codes.as_frames(torch.as_tensor(sent).long().flatten().tolist(), codebooks)
 
 
-def _transformed(transform: str, produced: dict[str, Any], output: OmniRequestOutput) -> object:
-    generated = list(output.outputs[0].cumulative_token_ids)
+def _transformed(
+    transform: str, settings: Config, produced: Config, output: OmniRequestOutput, generated: list[int]
+) -> object:
     request = SimpleNamespace(
         request_id=output.request_id,
         req_id=output.request_id,
@@ -90,7 +96,8 @@ def _transformed(transform: str, produced: dict[str, Any], output: OmniRequestOu
     pooling_output = {"hidden": produced["latent"], **produced} if "latent" in produced else produced
     function = pkgutil.resolve_name(transform)
     name = releases.output_parameter(function)
-    payload = function(transfer_manager=None, request=request, **{name: pooling_output})
+    runner = SimpleNamespace(connector=SimpleNamespace(config=settings))
+    payload = function(transfer_manager=runner, request=request, **{name: pooling_output})
     if payload is None:
         return []
     return payload.get("codes", {}).get("audio")

@@ -51,6 +51,7 @@ class OmniEngine(Protocol):
 class OmniClient(Protocol):
     engine: OmniEngine
     model_config: OmniModelConfig
+    vllm_config: Any
     default_sampling_params_list: Sequence[Any]
 
     def generate(self, prompt: OmniPrompt, **options: object) -> OmniRequestOutputs: ...

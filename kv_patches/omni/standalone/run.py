@@ -1,7 +1,9 @@
 """Runs one checked body of `POST /v1/stage/run` on the stage."""
 
 import asyncio
+import itertools
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,14 +15,15 @@ from vllm_omni.engine import serialization
 from vllm_omni.entrypoints.openai.protocol.audio import CreateAudio
 
 from kv_patches.engine.added_fields import HANDLE, INPUT_LIMIT, MODEL_FAILED
-from kv_patches.omni.standalone import handoff, models, releases, scheduler, signatures
+from kv_patches.omni.standalone import codes, handoff, models, releases, sampling, scheduler, signatures
 from kv_patches.omni.standalone.bodies import (
     NO_CLONING,
-    AudioOptions,
     DownstreamRequest,
     EntryRequest,
     Handle,
+    PassedOn,
     StageError,
+    StageOutput,
 )
 from kv_patches.omni.standalone.engine import Run, Standalone
 from kv_patches.omni.standalone.protocols import (
@@ -59,44 +62,71 @@ class RunHandler:
         if unknown := await self._speech._check_model(body):
             raise StageError(unknown.error.code, unknown.error.message)
 
-        unlimited = self._max_tokens is None and body.max_new_tokens is None
-        run = self._run(body.max_tokens or (DEFAULT_MAX_TOKENS if unlimited else None))
+        own, options = self._options(PassedOn(), body)
+        limits = (self._max_tokens, body.max_new_tokens, (own or {}).get("max_tokens"))
+        run = self._run(body.max_tokens or (None if any(limits) else DEFAULT_MAX_TOKENS), options)
+        if own:
+            # The speech handler sets the model's stop tokens and seeds, so the entry is laid over its work.
+            run.adjust = partial(sampling.params_of, own, self._client.model_config.get_vocab_size())
         with run.current():
             _, outputs, _ = await self._speech._prepare_speech_generation(body, request_id)
         releases.forget_speech_request(self._speech, request_id)
         # The handler may only now have read a voice that another server has stored.
         self._check_voice(body)
         output = await _last(outputs, None, None)
-        return await self._reply(run, output, _merged(AudioOptions(), body), request_id)
+        return await self._reply(run, output, options, request_id)
 
     async def downstream(self, body: DownstreamRequest, request_id: str) -> Response:
         self._check_mode(body.output_mode or "final")
         # A vocoder generates no tokens, so there max_tokens bounds the codes that it decodes.
         limit = min(self._longest, body.max_tokens) if self._decodes and body.max_tokens else self._longest
-        params = self._client.default_sampling_params_list[0].clone()
-        params.output_kind = RequestOutputKind.FINAL_ONLY
+        own_args: dict[str, object] = {}
         if handle := body.kv_transfer_params:
-            prompt, options = await self._by_handle(handle, limit), handle.options
+            prompt, earlier = await self._by_handle(handle, limit), handle.options
             sender = handle.model_dump(include={"source_host", "source_port", "remote_request_id"})
             # A vocoder's prompt is its payload, so there an address alone is a whole handle.
             if not (self._decodes and handle.is_only_an_address()):
                 sender |= {"signature": handle.signature or "", "digest": handle.digest()}
-            params.extra_args = {**(params.extra_args or {}), HANDLE: sender, INPUT_LIMIT: limit}
+            own_args = {HANDLE: sender, INPUT_LIMIT: limit}
         elif body.stage_output:
-            prompt, options = self._inline(body.stage_output.codes, limit), body.stage_output.options
+            prompt, earlier = self._inline(body.stage_output, limit), body.stage_output.options
         else:
             raise StageError(
                 400, f"{self.stage} needs the previous stage's stage_output or kv_transfer_params"
             )
 
-        run = self._run(body.max_tokens or self._max_tokens or DEFAULT_MAX_TOKENS)
+        own, options = self._options(earlier, body)
+        if own is None:
+            params = self._client.default_sampling_params_list[0].clone()
+            params.max_tokens = self._max_tokens or DEFAULT_MAX_TOKENS
+        else:
+            params = sampling.params_of(own, self._client.model_config.get_vocab_size())
+        # A request whose `min_tokens` do not fit the model would never end.
+        room = self._client.model_config.max_model_len - len(prompt["prompt_token_ids"])
+        params.min_tokens = min(params.min_tokens, room)
+        if self.stage.sends and params.repetition_penalty == 1:
+            # With async scheduling, a runner knows a request's tokens only if a penalty needs them, and a
+            # talker's transform makes no payload without them. In float32 this penalty is still 1.
+            params.repetition_penalty += 1e-9
+        params.output_kind = RequestOutputKind.FINAL_ONLY
+        params.extra_args = (params.extra_args or {}) | own_args
+        run = self._run(body.max_tokens or params.max_tokens, options)
         with run.current():
             outputs = self._client.generate(prompt, request_id=request_id, sampling_params_list=[params])
         output = await _last(outputs, handle, limit)
-        return await self._reply(run, output, _merged(options, body), request_id)
+        return await self._reply(run, output, options, request_id)
 
-    def _run(self, max_tokens: int | None) -> Run:
-        return Run(self.stage.following is not None, self.stage.sends, max_tokens)
+    def _options(self, earlier: PassedOn, body: PassedOn) -> tuple[sampling.StageSampling | None, PassedOn]:
+        """This stage's own sampling, and the options that remain."""
+        given = body.model_dump(include=set(PassedOn.model_fields), exclude_none=True)
+        entries = itertools.zip_longest(earlier.sampling_params_list or (), body.sampling_params_list or ())
+        listed = [old if new is None else new for old, new in entries]
+        own, later = sampling.split(listed, self.stage.id, self.stage.num_stages)
+        return own, earlier.model_copy(update=given | {"sampling_params_list": later})
+
+    def _run(self, max_tokens: int | None, options: PassedOn) -> Run:
+        passed_on = options.model_dump(exclude_none=True)
+        return Run(self.stage.following is not None, self.stage.sends, max_tokens, passed_on=passed_on)
 
     def _check_voice(self, body: EntryRequest) -> None:
         if (body.voice or "").lower() in releases.cloned_voices(self._speech):
@@ -108,19 +138,29 @@ class RunHandler:
         if mode == "intermediate" and self.stage.following is None:
             raise StageError(400, f'{self.stage} is the last, so it has no "intermediate" output')
 
-    def _inline(self, codes: list[int], limit: int) -> OmniPrompt:
+    def _inline(self, given: StageOutput, limit: int) -> OmniPrompt:
         if not (wanted := models.input_of(self.stage.config)).takes_codes:
             raise StageError(400, f"{self.stage} needs hidden states or text, which only a handle can bring")
         # An autoregressive model's ids index its embeddings, whether or not it has a tokenizer.
-        size = wanted.codebook_size if self._decodes else self._client.model_config.get_vocab_size()
-        self._check_fit(len(codes), max(codes), limit, size)
-        if len(codes) % wanted.codebooks:
+        codebook_size = wanted.codebook_size or self.stage.settings.get("codebook_size")
+        size = codebook_size if self._decodes else self._client.model_config.get_vocab_size()
+        flat = given.codes
+        # On an accelerator, a code beyond the codebook fails an assertion that ends the engine.
+        if not size and given.checksum != signatures.checksum_of(flat):
             raise StageError(
-                400, f"the model takes whole frames of {wanted.codebooks} codes, not {len(codes):,}"
+                400,
+                f"the codebook of {self.stage} is not known, so it takes only the previous stage's "
+                "stage_output, unchanged. For other codes, set codebook_size in the `extra` of its "
+                "input connector",
+            )
+        self._check_fit(len(flat), max(flat), limit, size)
+        if len(flat) % wanted.codebooks:
+            raise StageError(
+                400, f"the model takes whole frames of {wanted.codebooks} codes, not {len(flat):,}"
             )
         # Some models read the prompt, and some the payload that a connector would have brought.
-        payload = {"codes": {"audio": torch.tensor(codes)}, "meta": {"finished": torch.tensor(True)}}
-        return {"prompt_token_ids": codes, "additional_information": payload}
+        payload = {"codes": {"audio": torch.tensor(flat)}, "meta": {"finished": torch.tensor(True)}}
+        return {"prompt_token_ids": flat, "additional_information": payload}
 
     async def _by_handle(self, handle: Handle, limit: int) -> OmniPrompt:
         stage, host = self.stage, handle.source_host
@@ -155,7 +195,7 @@ class RunHandler:
             raise StageError(400, f"a code is out of the model's range, which is 0 to {size - 1}")
 
     async def _reply(
-        self, run: Run, output: OmniRequestOutput, options: AudioOptions, request_id: str
+        self, run: Run, output: OmniRequestOutput, options: PassedOn, request_id: str
     ) -> Response:
         if self.stage.makes_audio:
             audio = await asyncio.to_thread(self._audio, output.multimodal_output, options)
@@ -163,20 +203,21 @@ class RunHandler:
 
         frames = self._frames(run, output)
         stage_output: dict[str, Any] = {"codes": {"audio": frames}} if frames else {}
+        if frames and self.stage.following and not models.input_of(self.stage.following).codebook_size:
+            stage_output["checksum"] = signatures.checksum_of(codes.flatten(frames))
         reply = {"request_id": request_id, "stage_output": stage_output, "finished": True}
         if run.handle:
             reply["kv_transfer_params"] = output.kv_transfer_params
         elif not frames:
             raise StageError(500, f"{self.stage} made no codes, and has no connector to send anything else")
-        if passed_on := options.model_dump(exclude_none=True):
-            stage_output["options"] = passed_on
-            if run.handle:
-                output.kv_transfer_params["options"] = passed_on
+        if run.passed_on:
+            stage_output["options"] = run.passed_on
         return JSONResponse(reply)
 
     def _frames(self, run: Run, output: OmniRequestOutput) -> list[list[int]]:
+        is_async = bool(self._client.vllm_config.scheduler_config.async_scheduling)
         try:
-            return handoff.frames(self.stage, releases.stage_output(output))
+            return handoff.frames(self.stage, releases.stage_output(output), is_async)
         except Exception as error:
             # A model's transform may need the worker, where it has made the handle's payload.
             if run.handle:
@@ -184,7 +225,7 @@ class RunHandler:
                 return []
             raise RuntimeError(f"the transform of {self.stage} failed: {error!r}") from error
 
-    def _audio(self, produced: Mapping[str, Any], options: AudioOptions) -> Any:
+    def _audio(self, produced: Mapping[str, Any], options: PassedOn) -> Any:
         samples = produced.get("audio")
         if isinstance(samples, list):
             samples = torch.cat(samples, dim=-1)
@@ -220,11 +261,6 @@ def _check_information(information: dict[str, Any]) -> None:
     for group in _PAYLOAD_GROUPS:
         if not isinstance(arrived.get(group, {}), dict):
             raise StageError(400, f"the handle is damaged: additional_information.{group} is not an object")
-
-
-def _merged(earlier: AudioOptions, later: AudioOptions) -> AudioOptions:
-    given = later.model_dump(include=set(AudioOptions.model_fields), exclude_none=True)
-    return AudioOptions(**earlier.model_dump() | given)
 
 
 async def _last(outputs: OmniRequestOutputs, handle: Handle | None, limit: int | None) -> OmniRequestOutput:

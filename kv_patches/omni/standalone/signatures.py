@@ -20,6 +20,10 @@ def digest(content: object) -> str:
     return _text(hashlib.sha256(json.dumps(content, sort_keys=True).encode()).digest())
 
 
+def checksum_of(content: object) -> str:
+    return digest(content)[:_CHECKSUM_LENGTH]
+
+
 def sign(secret: str, content_digest: str) -> str:
     return content_digest[:_CHECKSUM_LENGTH] + secret_for(secret, content_digest)[:_CODE_LENGTH]
 

@@ -4,7 +4,7 @@
   are made from.
 - An edge whose connector has an address carries payloads by handle. Any other edge is inline, and
   its connector is cleared; so is the next-stage transform, which the API server then runs itself.
-- The input processor stays.
+- The input processor stays, and so do the settings in an edge's `extra`, which the models read.
 - The stage runs on the V1 model runner, since V2 passes only chunks from one stage to the next.
 """
 
@@ -20,6 +20,7 @@ Config = dict[str, Any]
 
 PAYLOAD_TTL_S = 60
 TRANSFORM = "custom_process_next_stage_input_func"
+_ADDRESSING = ("role", "host", "zmq_port")
 _NO_HOST = ("", "auto", "*", "0.0.0.0", "::")
 
 
@@ -51,6 +52,9 @@ class PipelineStage:
 class Stage:
     config: PipelineStage
     following: PipelineStage | None
+    num_stages: int
+    settings: Config
+    """What the model and its transform read in the `extra` of an edge."""
     engine_arguments: Mapping[str, object]
     """The engine arguments that differ from the pipeline's. None removes an argument."""
     receives: bool
@@ -103,16 +107,23 @@ def extract(
     if reason := _obstacle(config, following, by_handle=bool(incoming or outgoing)):
         raise ValueError(f"--standalone cannot run stage {stage_id}: {reason}")
 
+    settings = _settings(stage_id, connectors)
     # A model runner starts its connector only if that has a role.
-    spec = incoming or outgoing or {"name": "SharedMemoryConnector", "extra": {}}
+    used = incoming or outgoing
+    role = {"role": used["extra"]["role"]} if used else {}
     edges = {"incoming": incoming, "outgoing": outgoing}
     named = (spec["extra"].get(key) for spec in reachable.values() for key in ("host", "sender_host"))
     return Stage(
         config=config,
         following=following,
+        num_stages=len(pipeline),
+        settings=settings,
         engine_arguments={
             "stage_id": stage_id,
-            "stage_connector_spec": {**spec, "extra": {**spec["extra"], STANDALONE: edges}},
+            "stage_connector_spec": {
+                "name": used["name"] if used else "SharedMemoryConnector",
+                "extra": {**settings, **role, STANDALONE: edges},
+            },
             TRANSFORM: transform if outgoing else None,
             "use_v2_model_runner": None,
         },
@@ -121,6 +132,14 @@ def extract(
         modalities=frozenset(filter(None, (each.final_output_type for each in pipeline))),
         hosts=tuple(host for host in named if host and host.lower() not in _NO_HOST and "$" not in host),
     )
+
+
+def _settings(stage_id: int, connectors: Mapping[tuple[int, int], Config]) -> Config:
+    """vllm-omni gives a stage the `extra` of its incoming edge, or else that of its outgoing one."""
+    into = [spec for (_, target), spec in connectors.items() if target == stage_id]
+    out_of = [spec for (source, _), spec in connectors.items() if source == stage_id]
+    extra: Config = next((spec["extra"] for spec in into + out_of), {})
+    return {name: value for name, value in extra.items() if name not in _ADDRESSING}
 
 
 def _obstacle(config: PipelineStage, following: PipelineStage | None, by_handle: bool) -> str | None:

@@ -1,5 +1,6 @@
 """Extraction from vllm-omni's own pipelines, through the real command line and engine."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,24 @@ def test_each_edge_decides_for_itself(started):
     _, arguments, incoming, outgoing = started(deploy(MOONCAKE, SHARED_MEMORY), 1)
     assert (incoming["name"], outgoing) == (MOONCAKE["name"], None)
     assert TRANSFORM not in arguments
+
+
+@pytest.mark.parametrize("edges", itertools.product([SHARED_MEMORY, MOONCAKE], repeat=2), ids=range(4))
+def test_each_stage_gets_the_settings_that_it_has_in_the_whole_pipeline(started, edges):
+    from vllm_omni.distributed.omni_connectors import load_omni_transfer_config
+    from vllm_omni.engine.stage_init_utils import get_stage_connector_spec
+
+    config = deploy(*(edge | {"extra": {"setting": n, f"setting{n}": n}} for n, edge in enumerate(edges)))
+
+    def settings(spec):
+        return {name: value for name, value in spec["extra"].items() if "setting" in name}
+
+    whole = [
+        settings(get_stage_connector_spec(load_omni_transfer_config(config_dict=config), n, False))
+        for n in range(3)
+    ]
+    assert [each["setting"] for each in whole] == [0, 0, 1]
+    assert [settings(started(config, stage_id)[1]["stage_connector_spec"]) for stage_id in range(3)] == whole
 
 
 def test_async_chunk_is_turned_off_with_a_warning(started, mocker):
