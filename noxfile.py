@@ -29,6 +29,7 @@ nox.options.sessions = ["lint", "test"]
 LOOPBACK = "tools/loopback"
 VLLM, ASCEND, OMNI, NEWEST, STABLE_ASCEND = TESTED_ALWAYS
 STANDALONE = "tests/e2e/omni_standalone"
+QWEN3_OMNI = f"{STANDALONE}/test_qwen3_omni.py"
 OMNI_SERVERS = ["tests/e2e/omni_connectors", STANDALONE]
 ASCEND_SERVERS = ["tests/e2e/dcp"]
 ASCEND_PAIRS = "tests/e2e/ascend"
@@ -111,11 +112,12 @@ SERVER_SUITES = [
         ],
     ),
     (NEWEST, [PRESSURE]),
-    (OMNI, OMNI_SERVERS),
+    (OMNI, [*OMNI_SERVERS, f"--ignore={QWEN3_OMNI}"]),
 ]
 MATRIX_SERVERS = {name: [PRESSURE, BACKLOG] for name in ("vllm-0.18.0", "vllm-0.23.0", VLLM, NEWEST)}
 MATRIX_SERVERS |= {name: [*MATRIX_SERVERS[name], *NIXL_SERVERS, ODD_REQUESTS] for name in (VLLM, NEWEST)}
 MATRIX_SERVERS |= {name: [STANDALONE] for name in ("omni-0.28.0", "omni-0.30.0", "omni-0.32.0rc1")}
+MATRIX_SERVERS[OMNI] = [QWEN3_OMNI]
 MATRIX_SERVERS[VLLM] += [STORE_BESIDE_NIXL, RAY]
 MATRIX_SERVERS["vllm-0.23.0"] += NIXL_SERVERS[:1]
 for each in ("vllm-0.18.0", "vllm-0.23.0", NEWEST):

@@ -17,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.e2e.omni_standalone.rig import OmniServer, chat_audio, write_model
+from tests.e2e.omni_standalone.rig import OmniServer, chat_audio, toy, write_model
 from tests.e2e.server import running
 
 TARGET = 1.2
@@ -42,12 +42,11 @@ def measure(contenders, prompt):
 
 def main():
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_model(folder / "model")
+        model = write_model(Path(name) / "model")
         quiet = "--disable-log-stats"
-        stock = OmniServer(folder, "stock", "toy_chat", quiet, patches="0")
-        thinker = OmniServer(folder, "thinker", "toy_chat", quiet, stage=0)
-        vocoder = OmniServer(folder, "vocoder", "toy_chat", quiet, stage=1)
+        stock = OmniServer(model, "stock", toy(), quiet, patches="0")
+        thinker = OmniServer(model, "thinker", toy(), quiet, stage=0)
+        vocoder = OmniServer(model, "vocoder", toy(), quiet, stage=1)
 
         def orchestrated(prompt):
             return chat_audio(stock.chat(prompt))

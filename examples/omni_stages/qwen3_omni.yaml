@@ -1,4 +1,4 @@
-# Qwen3-Omni as standalone stages, each server with a device of its own. No real model has run with it.
+# Qwen3-Omni as standalone stages, each server with a device of its own. No trained model has run with it.
 # Across machines, set `host` to each server's own address (such as $POD_IP), and give the talkers and
 # the vocoders --allowed-senders.
 pipeline: qwen3_omni_moe

@@ -1,6 +1,5 @@
 """A client disconnects from a real two-stage server whose workers are processes of their own."""
 
-import json
 import os
 import re
 import signal
@@ -9,18 +8,16 @@ import pytest
 
 pytest.importorskip("httpx")
 
-from tests.e2e.omni_standalone.rig import OmniServer, chat_audio, chat_body, codes_in, write_model
+from tests.e2e.omni_standalone.rig import OmniServer, chat_audio, chat_body, codes_in, toy, write_model
 from tests.e2e.server import Process, running
 
 
 @pytest.mark.patch("omni.abort-leak", "omni.standalone")
 def test_a_disconnect_removes_the_payload_that_a_finished_stage_left(tmp_path, device, files):
     """The toy pipeline runs on the releases that have standalone stages."""
-    write_model(tmp_path / "model")
     patches = os.environ.get("KV_PATCHES", "1")
-    server = OmniServer(tmp_path, "server", "toy_chat", by_handle=False, device=device, patches=patches)
-    deploy = tmp_path / "server.yaml"
-    deploy.write_text(json.dumps(json.loads(deploy.read_text()) | {"distributed_executor_backend": "mp"}))
+    deploy = toy(by_handle=False) | {"distributed_executor_backend": "mp"}
+    server = OmniServer(write_model(tmp_path / "model"), "server", deploy, device=device, patches=patches)
     with running(server):
         vocoder = int(re.search(r"\(StageEngineCoreProc_stage1\w* pid=(\d+)", server.output())[1])
         assert os.getpgid(vocoder) == server.pid

@@ -1,19 +1,20 @@
-"""Real `vllm serve --omni` servers for the toy pipelines, orchestrated or standalone."""
+"""Real `vllm serve --omni` servers of vllm-omni's pipelines and a toy one, orchestrated or standalone."""
 
 import base64
+import importlib.util
 import io
 import itertools
 import json
 from pathlib import Path
 
 import httpx
+import yaml
 
 from tests.e2e.server import MODEL_NAME, Server, free_port
 
 INPUT_WAIT_S = 6
 MAX_MODEL_LEN = 256
 POOL_BYTES = 48 << 20
-STAGES = {"toy_chat": 2, "toy_omni": 3, "toy_speech": 2}
 MODEL = {
     "model_type": "llama",
     "architectures": ["ToyThinker"],
@@ -31,7 +32,7 @@ _devices = itertools.count(100)
 
 
 def write_model(folder):
-    """Its words are w0 to w63, and w63 ends an answer."""
+    """The toy model. Its words are w0 to w63, and w63 ends an answer."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     folder = Path(folder)
@@ -46,35 +47,62 @@ def write_model(folder):
     return folder
 
 
-def mooncake(port):
+def connector(by_handle, **extra):
+    if not by_handle:
+        return {"name": "SharedMemoryConnector", "extra": extra}
+    port = free_port()
     address = {"host": "127.0.0.1", "zmq_port": port, "sender_host": "127.0.0.1", "sender_zmq_port": port}
     pool = {"protocol": "tcp", "memory_pool_device": "cpu:0", "memory_pool_size": POOL_BYTES}
-    return {"name": "MooncakeTransferEngineConnector", "extra": {**address, **pool}}
+    return {"name": "MooncakeTransferEngineConnector", "extra": {**extra, **address, **pool}}
 
 
-SHARED_MEMORY = {"name": "SharedMemoryConnector"}
+def toy(by_handle=True):
+    """The deploy config of the toy thinker and vocoder."""
+    settings = {
+        "max_num_seqs": 16,
+        "max_model_len": MAX_MODEL_LEN,
+        "max_num_batched_tokens": 4096,
+        "enforce_eager": True,
+        "async_scheduling": False,
+        "enable_prefix_caching": False,
+        "load_format": "dummy",
+        "default_sampling_params": {"temperature": 0.0, "max_tokens": 5},
+    }
+    stages = [{"stage_id": 0}, {"stage_id": 1, "input_connectors": {"from_stage_0": "edge"}}]
+    return {
+        "pipeline": "toy_chat",
+        "async_chunk": False,
+        "dtype": "float32",
+        "distributed_executor_backend": "uni",
+        "connectors": {"edge": connector(by_handle, codebook_size=64)},
+        "stages": [stage | settings for stage in stages],
+    }
 
 
-def deploy_config(pipeline, connector, **settings):
-    """`settings` apply to every stage."""
-    stages = [
-        {
-            "stage_id": stage,
-            "max_num_seqs": 16,
-            "max_model_len": MAX_MODEL_LEN,
-            "max_num_batched_tokens": 4096,
-            "enforce_eager": True,
-            "async_scheduling": False,
-            "enable_prefix_caching": False,
-            "load_format": "dummy",
-            "default_sampling_params": {"temperature": 0.0, "max_tokens": 5},
-            **({"input_connectors": {f"from_stage_{stage - 1}": "edge"}} if stage else {}),
-            **settings,
-        }
-        for stage in range(STAGES[pipeline])
-    ]
-    common = {"async_chunk": False, "dtype": "float32", "distributed_executor_backend": "uni"}
-    return {"pipeline": pipeline, **common, "connectors": {"edge": connector}, "stages": stages}
+def shipped(pipeline, device, by_handle, extra, sampling, orchestrated):
+    """vllm-omni's deploy config for the pipeline, made to fit a tiny model and one device.
+
+    `by_handle` has a flag for each edge, `extra` is added to each edge's settings, and `sampling` to the
+    default sampling of the stages that it names.
+    """
+    package = Path(importlib.util.find_spec("vllm_omni").origin).parent
+    deploy = yaml.safe_load((package / f"deploy/{pipeline}.yaml").read_text())
+    [own] = deploy["connectors"].values()
+    small = {"max_num_seqs": 4, "max_model_len": 1024, "max_num_batched_tokens": 1024, "load_format": "dummy"}
+    on_cpu = {"enforce_eager": True, "block_size": 32, "devices": None, "moe_backend": "auto"}
+    for number, stage in enumerate(deploy["stages"]):
+        stage |= small | (on_cpu if device == "cpu" else {"devices": "0", "gpu_memory_utilization": 0.05})
+        stage["default_sampling_params"] |= sampling.get(number, {})
+        stage["input_connectors"] = {f"from_stage_{number - 1}": f"edge{number - 1}"} if number else {}
+        stage.pop("output_connectors", None)
+    edges = {
+        f"edge{number}": connector(flag, **own["extra"] | extra) for number, flag in enumerate(by_handle)
+    }
+    deploy |= {"pipeline": pipeline, "connectors": edges, "dtype": "bfloat16"}
+    if orchestrated:
+        # A standalone stage chooses these itself. Streamed chunks give other audio than a whole payload.
+        deploy |= {"async_chunk": False, **({"model_runner": "v1"} if "model_runner" in deploy else {})}
+    return deploy | {"distributed_executor_backend": "uni"}
 
 
 def variables(device, spawn=False):
@@ -90,16 +118,11 @@ def variables(device, spawn=False):
 class OmniServer(Server):
     """The whole pipeline, or with `stage` only that one."""
 
-    def __init__(
-        self, folder, name, pipeline, *flags, stage=None, by_handle=True, spawn=False, device="cpu", **options
-    ):
-        connector = mooncake(free_port()) if by_handle else SHARED_MEMORY
-        deploy = folder / f"{name}.yaml"
-        deploy.write_text(json.dumps(deploy_config(pipeline, connector, **options.pop("settings", {}))))
+    def __init__(self, model, name, deploy, *flags, stage=None, spawn=False, device="cpu", **options):
+        (file := model.parent / f"{name}.yaml").write_text(yaml.safe_dump(deploy))
         role = () if stage is None else ("--standalone", "--stage-id", stage)
-        arguments = ("--omni", "--deploy-config", deploy, *role, *flags)
-        options.update(log=folder / f"{name}.log", device=device, env=variables(device, spawn))
-        super().__init__(folder / "model", *arguments, defaults=False, **options)
+        options.update(log=model.parent / f"{name}.log", device=device, env=variables(device, spawn))
+        super().__init__(model, "--omni", "--deploy-config", file, *role, *flags, defaults=False, **options)
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
 
     def stop(self):
@@ -129,6 +152,14 @@ def codes_in(audio):
     assert rate == 16000
     assert len(samples) % 100 == 0
     return [round(sample * 64) for sample in samples[50::100]]
+
+
+def assert_is_sound(audio):
+    """Silence or a clipped signal would be the same whatever the stages had passed on."""
+    import soundfile
+
+    samples, _ = soundfile.read(io.BytesIO(audio))
+    assert len(set(samples)) > 100
 
 
 def chat_audio(response):

@@ -11,23 +11,21 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tests.e2e.omni_standalone.rig import (
-    OmniServer,
-)
+from tests.e2e.omni_standalone.rig import OmniServer, toy, write_model
 from tests.e2e.server import START_LIMIT_S, Process, free_port, running
 
 COORDINATOR = Path(__file__).parents[4] / "examples/omni_stages/coordinator.py"
 
 
 @pytest.fixture(scope="package")
-def folder(new_folder):
-    return new_folder()
+def folder(supported, tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("toy") / "model").parent
 
 
 @pytest.fixture(scope="package")
 def servers(folder, device):
     def server(name, *flags, **options):
-        return OmniServer(folder, name, "toy_chat", *flags, device=device, **options)
+        return OmniServer(folder / "model", name, toy(), *flags, device=device, **options)
 
     servers = SimpleNamespace(
         orchestrated=server("orchestrated"),

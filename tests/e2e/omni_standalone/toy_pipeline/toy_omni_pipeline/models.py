@@ -32,32 +32,6 @@ class ToyThinker(_Counting):
         return self.embed_input_ids(input_ids)
 
 
-class ToyTalker(_Counting):
-    """Counts on from its prompt, and gives a frame of two codebooks for each token that it decodes.
-
-    Like a real talker, it reads its prompt from the thinker's payload, shifted by the speaker; its
-    prompt's rows are zeros; and its second codebook is state that only `postprocess()` advances.
-    """
-
-    have_multimodal_outputs = True
-    has_postprocess = True
-
-    def forward(self, input_ids, positions, intermediate_tensors=None, inputs_embeds=None, **kwargs):
-        tokens, frames = input_ids.clone(), torch.zeros(len(input_ids), 2, dtype=torch.long)
-        spans = kwargs.get("request_token_spans") or ()
-        for (start, end), state in zip(spans, kwargs.get("model_intermediate_buffer", ()), strict=False):
-            if state.get("generated_len"):
-                frames[start] = torch.tensor([tokens[start], int(state.get("steps", 0)) % VOCABULARY])
-            elif "hidden_states" in state:
-                [speaker] = state.get("speaker", ["w0"])
-                thoughts = state["hidden_states"]["output"][:, 0][positions[start:end]]
-                tokens[start:end] = (thoughts.to(tokens) + int(speaker[1:])) % VOCABULARY
-        return OmniOutput(self.embed_input_ids(tokens), {"codes": {"audio": frames}})
-
-    def postprocess(self, hidden_states, steps=0, **_):
-        return {"steps": steps + 1}
-
-
 class ToyVocoder(_Counting):
     """Each code becomes 100 samples of amplitude code / 64. Like a real one, it raises on some codes."""
 

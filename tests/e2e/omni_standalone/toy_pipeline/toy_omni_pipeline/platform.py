@@ -8,6 +8,7 @@ class ToyPlatform(TorchCpuPlatform):
     def check_and_update_config(cls, vllm_config):
         super().check_and_update_config(vllm_config)
         vllm_config.compilation_config.cudagraph_capture_sizes = []
+        vllm_config.compilation_config.max_cudagraph_capture_size = 0
 
     @classmethod
     def get_device_communicator_cls(cls):

@@ -10,6 +10,9 @@ from vllm_omni.worker.gpu_ar_model_runner import GPUARModelRunner
 from vllm_omni.worker.gpu_generation_model_runner import GPUGenerationModelRunner
 from vllm_omni.worker.mixins import OmniWorkerMixin
 
+from toy_omni_pipeline import experts
+
+experts.install()
 # Pinning needs a driver.
 torch.Tensor.pin_memory = lambda self, *_, **__: self
 
