@@ -11,10 +11,11 @@ Rule: `check`. NIXL lets a server of any role do either half. `push_parameters` 
 import functools
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 from kv_patches.connectors.nixl import layouts, releases
 from kv_patches.connectors.nixl.protocols import NixlScheduler
-from kv_patches.connectors.nixl.side_channel import BlockSizeQuestion
+from kv_patches.connectors.nixl.side_channel import Address, BlockSizeQuestion
 from kv_patches.connectors.nixl.unlike_dcp import TokenShares
 from kv_patches.engine.added_fields import DCP, LEASE
 from kv_patches.runtime import VLLM, Message, Patch, Side, state_of
@@ -59,6 +60,8 @@ class NixlGate(gate.Gate):
         self._dcp = TokenShares(half.vllm_config.parallel_config, is_mapped="dcp_size" in read)
         self._questions: dict[int, BlockSizeQuestion] = {}
         """By the identity of a request's `kv_transfer_params`, until the request ends."""
+        self._latest: WeakValueDictionary[Address, BlockSizeQuestion] = WeakValueDictionary()
+        """Thousands of waiting requests may name one server, and share a socket."""
         self._unloadable = _STATES_TWICE if releases.loads_states_twice(half) else None
         # With a buffer on the host, the connector saves for a hand-off in place of starting the load.
         does_both = not half.use_host_buffer
@@ -116,7 +119,9 @@ class NixlGate(gate.Gate):
             if smaller.misfit(wanted) and smaller.misfit(wanted - 1):
                 return False
             address = params["remote_host"], int(params["remote_port"])
-            self._questions[id(params)] = BlockSizeQuestion(address)
+            if (question := self._latest.get(address)) is None or not question.is_open():
+                question = self._latest[address] = BlockSizeQuestion(address)
+            self._questions[id(params)] = question
         return self._questions[id(params)].is_open()
 
     def may_be_read_again(self, request: HandedRequest, params: Params) -> bool:
@@ -130,8 +135,7 @@ class NixlGate(gate.Gate):
     def finish(
         self, inner: gate.Finisher, request: HandedRequest, blocks: Sequence[Any], hands_off: bool
     ) -> gate.Finish:
-        if question := self._questions.pop(id(request.kv_transfer_params), None):
-            question.close()
+        self._questions.pop(id(request.kv_transfer_params), None)
         holds, answer = super().finish(inner, request, blocks, hands_off)
         if answer and fingerprint.FIELD in answer:
             answer |= self._dcp.statement()

@@ -35,6 +35,7 @@ from kv_patches.connectors.nixl.side_channel import (
     ASK_AGAIN_SECONDS,
     HELD,
     IDLE_SECONDS,
+    Address,
     Questions,
     address_of,
 )
@@ -86,6 +87,8 @@ class Reads:
         self._recent: OrderedDict[object, float] = OrderedDict()
         """Until when the layers poll each of those, in the order of their turns."""
         self._unanswered: dict[int | None, _TrackedRead] = {}
+        self._heard: set[Address] = set()
+        """The servers whose answers this poll has taken, which it does once for all their reads."""
         self._has_timer = self._was_polled = False
         self.connector: object = None
         self._on_layers: contextlib.ExitStack | None = None
@@ -163,6 +166,7 @@ class Reads:
         if not self._reads:
             return inner(transfers)
         self._was_polled = True
+        self._heard.clear()
         in_flight = {name: each for name, each in transfers.items() if each and all(map(self._flies, each))}
         for name in in_flight:
             del transfers[name]
@@ -227,7 +231,8 @@ class Reads:
         address, now = address_of(read.load), time.monotonic()
         if lease.is_unwanted:
             self._settle(self._unanswered.pop(read.number), is_sound=True)
-        elif read.questions:
+        elif read.questions and address not in self._heard:
+            self._heard.add(address)
             for number, answer in self._questions.answers(address):
                 if (answered := self._unanswered.pop(number, None)) and answered.lease is not None:
                     self._settle(answered, answer == HELD or answered.lease.is_unwanted)
@@ -259,6 +264,7 @@ class Reads:
 
     def _poll(self, handle: object) -> None:
         """Polls a read for the worker. Its outcome, even an error, is kept until the worker polls."""
+        self._heard.clear()
         with contextlib.suppress(Exception):
             self._worker.nixl_wrapper.check_xfer_state(handle)
 

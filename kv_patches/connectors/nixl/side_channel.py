@@ -9,6 +9,7 @@ import contextlib
 import functools
 import math
 import time
+import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ _HANDSHAKE_SECONDS = 5
 """How long vLLM waits for a handshake."""
 _MOST_CONNECTIONS = 1 + _HANDSHAKE_SECONDS // ASK_AGAIN_SECONDS
 """To one server. So an answer may take as long as a handshake."""
+_NOBLOCK, _SNDMORE = 1, 2
+"""ZeroMQ's flags."""
 
 Address = tuple[str, int]
 LISTENER: ContextVar[tuple[Container[RankKey], Callable[[bytes], bytes]]] = ContextVar("listener")
@@ -56,12 +59,12 @@ class ListenerSocket(Forwarder):
             sender, *frames = message = self._socket.recv_multipart()
             if len(frames) == 2 and frames[0]:
                 answer = self._answer(frames[0].partition(b" ")[2])
-                self._socket.send_multipart([sender, frames[0], answer])
+                _send(self._socket, sender, frames[0], answer)
             elif len(frames) == 2 and self._is_for_a_rank(frames[1]):
                 return message
             else:
                 logger.warning("kv-patches: refused a NIXL handshake that names no rank of this server")
-                self._socket.send_multipart([sender, b"", b""])
+                _send(self._socket, sender, b"", b"")
 
     def _is_for_a_rank(self, request: bytes) -> bool:
         import msgspec
@@ -110,7 +113,7 @@ class Questions:
                 server.silent_since = now
                 _connect(server.sockets, address)
             server.silent_since = min(server.silent_since, now)
-            server.sockets[-1].send_multipart([f"{number} {lease_id}".encode(), _handshake()], zmq.NOBLOCK)
+            _send(server.sockets[-1], f"{number} {lease_id}".encode(), _handshake())
 
     def addresses(self) -> list[Address]:
         return list(self._servers)
@@ -125,7 +128,7 @@ class Questions:
         for socket in list(server.sockets):
             with contextlib.suppress(zmq.ZMQError, ValueError):
                 while True:
-                    question, answer, *_ = socket.recv_multipart(zmq.NOBLOCK)
+                    question, answer, *_ = socket.recv_multipart(_NOBLOCK)
                     answers.append((int(question.partition(b" ")[0]) if question else None, answer))
                     if socket is server.sockets[-1]:
                         server.silent_since = math.inf
@@ -142,7 +145,7 @@ class Questions:
 
 
 class BlockSizeQuestion:
-    """A handshake that asks only for a prefill server's block size. The scheduler polls it."""
+    """A handshake that asks only for a prefill server's block size. The requests that share it poll it."""
 
     def __init__(self, address: Address) -> None:
         import zmq
@@ -151,9 +154,10 @@ class BlockSizeQuestion:
         """None if the server has not said."""
         self._deadline = time.monotonic() + _HANDSHAKE_SECONDS
         self._sockets: list[zmq.Socket[bytes]] = []
+        weakref.finalize(self, _keep_newest, self._sockets, 0)
         try:
             _connect(self._sockets, address)
-            self._sockets[0].send_multipart([b"", _handshake()], zmq.NOBLOCK)
+            _send(self._sockets[0], b"", _handshake())
         except (zmq.ZMQError, ValueError):
             self.close()
 
@@ -182,6 +186,13 @@ def _handshake() -> bytes:
     import msgspec
 
     return msgspec.msgpack.encode((b"get_meta_msg", *releases.first_rank()))
+
+
+def _send(socket: "zmq.Socket[bytes]", *frames: bytes) -> None:
+    """As `send_multipart` without waiting. That one spends most of its time on checks and on enums."""
+    for frame in frames[:-1]:
+        socket.send(frame, _NOBLOCK | _SNDMORE)
+    socket.send(frames[-1], _NOBLOCK)
 
 
 def _keep_newest(sockets: list["zmq.Socket[bytes]"], count: int) -> None:
