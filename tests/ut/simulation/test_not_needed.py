@@ -148,6 +148,7 @@ def test_a_lone_request_waits_for_the_saves_of_blocks_that_have_left_its_window(
     assert with_slow_saves(prepare(setup, job("a", 29, 2))).run().preemptions == 1
 
 
+@pytest.mark.skipif(stock_limits.before("0.35"), reason="these seeds were drawn for later releases")
 @pytest.mark.parametrize("seed", [8, 17])
 def test_a_pause_that_waits_for_queued_sessions_ends_although_they_hold_the_whole_pool(seed):
     scenario = schedules.scenario(seed, server(prefix_caching=True), True, as_session)
