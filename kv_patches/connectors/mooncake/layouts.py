@@ -177,7 +177,7 @@ def refuse_larger_pages(
         pairs = zip(local_regions, remote_regions, strict=False)
         if any(theirs.kv_block_len >= 2 * ours.kv_block_len for ours, theirs in pairs):
             answer.refuse_layout("into larger blocks; use the same --block-size and attention backend")
-    return inner(local_regions, remote_regions)
+    return inner(local_regions=local_regions, remote_regions=remote_regions)
 
 
 def align_shared_layers(inner: Inner[object], local_regions: list[Any], remote_regions: list[Any]) -> object:

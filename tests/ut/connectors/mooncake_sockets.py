@@ -3,6 +3,7 @@
 The servers of `verify/harness/mooncake` have scripted sockets, which cannot show what ZeroMQ itself does.
 """
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -124,9 +125,14 @@ def make_rank(setup: engine.Setup) -> Any:
     with only_rank(
         module, config, should_launch_bootstrap_server=lambda _: False, **engine_class(_IdleEngine)
     ):
-        return KVConnectorFactory.create_connector(
+        rank = KVConnectorFactory.create_connector(
             config, KVConnectorRole.WORKER, engine.make_cache_config(setup)
         )
+    # A worker shuts down when it is collected. From 0.36 that would cancel the tasks of a later test's fleet.
+    for child in vars(rank).get("_connectors", [rank]):
+        if worker := vars(child).get("connector_worker"):
+            worker.shutdown = lambda shut_down=worker.shutdown: module.asyncio is asyncio and shut_down()
+    return rank
 
 
 def shortest_timeout() -> contextlib.AbstractContextManager[object]:
