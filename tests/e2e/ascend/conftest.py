@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import json
 
 import pytest
 
 from tests.e2e.ascend import models
-from tests.e2e.ascend.servers import AscendServer
+from tests.e2e.ascend.servers import AscendPair, AscendServer
 from tests.e2e.pair import Single, ask_all
 from tests.e2e.server import running
+
+pytest.register_assert_rewrite("tests.e2e.ascend.layouts")
 
 
 @pytest.fixture(scope="session")
@@ -40,9 +43,22 @@ def single(model_named, device, logs):
 def expected(single):
     """Gives the tokens that the single server answers to each prompt."""
 
-    def tokens(prompts, max_tokens=8, model="gqa", **fields):
+    @functools.cache
+    def ask(model, request):
+        prompts, max_tokens, fields = json.loads(request)
         answers = ask_all(Single(single(model)).complete, prompts, max_tokens=max_tokens, **fields)
         assert {answer.error or len(answer.tokens) for answer in answers} == {max_tokens}
         return [answer.tokens for answer in answers]
 
+    def tokens(prompts, max_tokens=8, model="gqa", **fields):
+        return list(ask(model, json.dumps([prompts, max_tokens, fields])))
+
     return tokens
+
+
+@pytest.fixture(scope="session")
+def pair_of(model_named, device, logs):
+    """Makes an `AscendPair` for a model's name."""
+    return lambda name, *layouts, **options: AscendPair(
+        model_named(name), *layouts, logs=logs, device=device, **options
+    )

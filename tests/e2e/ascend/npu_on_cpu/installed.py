@@ -1,7 +1,7 @@
 """Importing this puts the CPU in the NPU's place. It must come before any import of vLLM."""
 
 import functools
-import importlib
+import importlib.metadata
 import itertools
 from types import SimpleNamespace
 
@@ -20,6 +20,11 @@ NAME_THEIR_DEVICE = (
     "distributed.kv_transfer.kv_pool.ascend_store.backend.mooncake_backend",
 )
 FACTORIES = ("arange", "as_tensor", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
+
+PLUGINS = {
+    "vllm.platform_plugins": {"ascend": "register"},
+    "vllm.general_plugins": {"ascend_kv_connector": "register_connector", "ascend_model": "register_model"},
+}
 
 
 def _set_on_import(module, **names):
@@ -151,6 +156,18 @@ def _store_over_tcp(mooncake):
     mooncake.MooncakeDistributedStore = Store
 
 
+def _with_ascend_plugins(find, _, args, kwargs):
+    found, group = find(*args, **kwargs), kwargs.get("group")
+    added = [
+        importlib.metadata.EntryPoint(name, f"vllm_ascend:{function}", group)
+        for name, function in PLUGINS.get(group, {}).items()
+    ]
+    return importlib.metadata.EntryPoints([*added, *found]) if added else found
+
+
+# A release with no wheel is installed by copying its sources, which leaves it without entry points.
+if not importlib.metadata.distribution("vllm-ascend").entry_points:
+    wrapt.wrap_function_wrapper(importlib.metadata, "entry_points", _with_ascend_plugins)
 ascend.install_stand_ins()
 _install_operators()
 _install_device()
