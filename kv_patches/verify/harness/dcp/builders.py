@@ -1,14 +1,16 @@
-"""Runs vllm-ascend's DCP metadata builders as far as their split into decodes and prefills.
+"""Runs vllm-ascend's DCP manager and metadata builders as far as their split into decodes and prefills.
 
 What they do after it needs an NPU. No current-config context is open, as in a server's step.
 """
 
+import contextvars
 import importlib
 import importlib.util
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 import vllm_ascend.ops  # noqa: F401  (The attention modules are in an import cycle with it.)
 from vllm.config import KVTransferConfig
@@ -35,11 +37,29 @@ class _Split(Exception):
     """Stops a builder, with the number of decodes that it found."""
 
 
-def count_decodes(name: str, query_lens: list[int], role: str = "kv_consumer", recompute: bool = True) -> int:
-    """How many of these requests, which all have prompt tokens left, the builder takes for decodes."""
-    module, class_name, method = BUILDERS[name]
+class Chunk(NamedTuple):
+    """The part of a prompt that a step computes."""
+
+    start: int
+    tokens: int
+    prompt_tokens: int
+
+
+LAST_TOKEN, WHOLE_PROMPT, ONE_OF_MANY, LONG = Chunk(8, 1, 9), Chunk(0, 1, 1), Chunk(4, 1, 9), Chunk(4, 5, 9)
+
+
+class DecodeCounts(NamedTuple):
+    runner: int | None
+    """None on a release whose runner does not count them."""
+    builder: int
+
+
+def count_decodes(
+    name: str, chunks: list[Chunk], role: str = "kv_consumer", recompute: bool = True
+) -> DecodeCounts:
+    """How many of a step's chunks the runner and then the builder take for decodes."""
     config = SimpleNamespace(
-        model_config=None,
+        model_config=SimpleNamespace(use_mla=name != "attention"),
         kv_transfer_config=KVTransferConfig(kv_connector="MooncakeConnectorV1", kv_role=role),
         parallel_config=SimpleNamespace(decode_context_parallel_size=2, prefill_context_parallel_size=1),
     )
@@ -48,6 +68,30 @@ def count_decodes(name: str, query_lens: list[int], role: str = "kv_consumer", r
         scheduler_config=SimpleNamespace(recompute_scheduler_enable=recompute),
         recompute_scheduler_enable=recompute,
     )
+    step = contextvars.copy_context()
+    with mock.patch.object(utils, "get_ascend_config", lambda: settings):
+        runner = step.run(_count_in_runner, name, config, chunks)
+        return DecodeCounts(
+            runner, step.run(_count_in_builder, name, config, [each.tokens for each in chunks])
+        )
+
+
+def _count_in_runner(name: str, config: object, chunks: list[Chunk]) -> int | None:
+    for kind in ("dcp", "pcp"):
+        if importlib.util.find_spec(module := f"vllm_ascend.worker.{kind}_utils"):
+            manager_class = getattr(importlib.import_module(module), f"{kind.upper()}Manager", None)
+            if manager_class and hasattr(manager_class, "classify_decode_request_mask"):
+                manager = object.__new__(manager_class)
+                manager.vllm_config, manager.use_sparse, manager.decode_threshold = config, name == "SFA", 1
+                has_scheduler = utils.is_pd_decode_recompute_scheduler_enabled(config)
+                manager.pd_decode_recompute_scheduler_enabled = has_scheduler
+                starts, tokens, prompt_tokens = np.array(chunks).T
+                return int(manager.classify_decode_request_mask(tokens, starts, prompt_tokens, 1).sum())
+    return None
+
+
+def _count_in_builder(name: str, config: object, query_lens: list[int]) -> int:
+    module, class_name, method = BUILDERS[name]
     builder = mock.MagicMock(
         __class__=getattr(module, class_name),
         vllm_config=config,
@@ -79,7 +123,6 @@ def count_decodes(name: str, query_lens: list[int], role: str = "kv_consumer", r
 
     arguments = (0, batch) if method == "build" else (batch, plain_metadata) if name == "SFA" else (batch,)
     with (
-        mock.patch.object(utils, "get_ascend_config", lambda: settings),
         # A builder that derives from another lets that one build first.
         mock.patch.object(sfa_cp.AscendSFAMetadataBuilder, "build"),
         mock.patch.object(module, "split_decodes_and_prefills", stop),
