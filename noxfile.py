@@ -33,6 +33,9 @@ QWEN3_OMNI = f"{STANDALONE}/test_qwen3_omni.py"
 OMNI_SERVERS = ["tests/e2e/omni_connectors", STANDALONE]
 ASCEND_SERVERS = ["tests/e2e/dcp"]
 ASCEND_PAIRS = "tests/e2e/ascend"
+PLATFORM, LAYOUTS, SHORT_RECOMPUTE = (
+    f"{ASCEND_PAIRS}/test_{name}.py" for name in ("platform", "layouts", "short_recompute")
+)
 PRESSURE = "tests/e2e/test_memory_pressure.py"
 # It waits for minutes, so only `make matrix` runs it.
 BACKLOG = "tests/e2e/test_prefill_backlog.py"
@@ -104,6 +107,7 @@ UNIT_SUITES = [
 ]
 SERVER_SUITES = [
     (ASCEND, ASCEND_SERVERS),
+    (ASCEND, [LAYOUTS, "-k", "gqa1-tp2-tp2dcp2"]),
     (
         VLLM,
         [
@@ -127,6 +131,14 @@ MATRIX_SERVERS |= {
     name: [*ASCEND_SERVERS, "tests/ut/ascend_schedulers"] for name in ("ascend-0.18.0", "ascend-0.23.0.post1")
 }
 MATRIX_SERVERS["ascend-0.27.1rc1"] = ["tests/ut/ascend_schedulers/test_pipeline.py"]
+# They are a process of their own, so that `-k` can choose the models and layouts that a release runs.
+MATRIX_LAYOUTS = {
+    STABLE_ASCEND: [PLATFORM, LAYOUTS, "-k", "gqa-tp1 or gqa-tp2 or gqa1-tp2-tp2dcp2"],
+    "ascend-0.23.0.post1": [PLATFORM, LAYOUTS, SHORT_RECOMPUTE],
+    ASCEND: [PLATFORM, LAYOUTS, SHORT_RECOMPUTE],
+    "ascend-0.27.1rc1": [PLATFORM, SHORT_RECOMPUTE],
+    "ascend-0.35.0rc1": [PLATFORM, LAYOUTS, "-k", "gqa-tp1 or gqa-tp2"],
+}
 # The tests that need a package which stays out of the engine's environment, and what installs it.
 WITH_PACKAGE = {
     VLLM: [
@@ -222,8 +234,9 @@ def matrix(session: nox.Session) -> None:
         found = problems(name, report)
         for paths in UNIT[name.partition("-")[0]]:
             found += pytest(folder, ["-m", "not slow", "--all-selections", *paths])
-        if name in MATRIX_SERVERS:
-            found += pytest(folder, MATRIX_SERVERS[name])
+        for suites in (MATRIX_SERVERS, MATRIX_LAYOUTS):
+            if name in suites:
+                found += pytest(folder, suites[name])
         for install, paths in WITH_PACKAGE.get(name, ()):
             found += pytest(folder, paths, PYTHONPATH=str(install(folder)))
         if not found:
