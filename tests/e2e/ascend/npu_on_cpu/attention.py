@@ -156,8 +156,12 @@ def write_slots(cache, slots, tokens):
     cache[slots[kept] // size, slots[kept] % size] = tokens[: len(slots)][kept].reshape(-1, *cache.shape[2:])
 
 
-def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, cache_mode="Norm"):
+def npu_scatter_pa_kv_cache(
+    key, value, key_cache, value_cache, slot_mapping, cache_mode="Norm", scatter_mode=""
+):
     assert cache_mode == "Norm"
+    if scatter_mode == "NHSD":
+        key_cache, value_cache = key_cache.transpose(1, 2), value_cache.transpose(1, 2)
     write_slots(key_cache, slot_mapping, key)
     write_slots(value_cache, slot_mapping, value)
 

@@ -104,7 +104,9 @@ OF_TORCH_NPU = _by_name(
 )
 OF_ATB = _by_name(attention.npu_paged_cache_load, attention.npu_ring_mla)
 OF_VLLM_ASCEND = {
-    **_by_name(attention.transpose_kv_cache_by_block, npu_add_rms_norm_bias),
+    **_by_name(
+        attention.npu_scatter_pa_kv_cache, attention.transpose_kv_cache_by_block, npu_add_rms_norm_bias
+    ),
     "npu_apply_top_k_top_p": npu_top_k_top_p,
     "get_npu_view_from_cpu_tensor": lambda tensor: tensor,
 }
