@@ -116,18 +116,18 @@ def nz_row(worker: Target, rule: Callable[..., None] = nz_caches.refuse, when: S
 def _builder(module: str, name: str, seam: str) -> Row:
     uses = "vllm_config", "vllm.config.parallel:ParallelConfig.decode_context_parallel_size"
     builder = Target(
-        f"{module}:{name}MetadataBuilder", short.LOSES_CONFIG & releases.lacks(module, short.QUESTION)
+        f"{module}:{name}MetadataBuilder", releases.LOSES_CONFIG & releases.lacks(module, releases.QUESTION)
     )
     return builder.wrap(seam, short.split_with_config, short.PATCH, uses=uses)
 
 
 def _manager_rows(manager: Target) -> tuple[Row, ...]:
-    seam = f"{short.CLASSIFY}(num_scheduled_tokens, num_computed_tokens, num_prompt_tokens, ...)"
+    seam = f"{releases.CLASSIFY}(num_scheduled_tokens, num_computed_tokens, num_prompt_tokens, ...)"
     uses = "vllm_config", "decode_threshold", "pd_decode_recompute_scheduler_enabled"
     return (
         manager.wrap(seam, short.count_as_builders_do, short.PATCH, uses=uses),
         manager.wrap(
-            seam, short.note_recomputation, short.PATCH, uses=["use_sparse"], when=short.LOSES_CONFIG
+            seam, short.note_recomputation, short.PATCH, uses=["use_sparse"], when=releases.LOSES_CONFIG
         ),
     )
 
@@ -266,13 +266,13 @@ ROWS = (
     ),
     D2RH[0].built(parameters.keep_cache_config, PARAMETERS, uses=[HALF.seam("kv_cache_config")]),
     # The runner's count of decodes, and the metadata builders.
-    *_manager_rows(Target(short.PCP_MANAGER, short.HAS_PCP_MANAGER)),
-    *_manager_rows(Target(short.DCP_MANAGER, short.HAS_DCP_MANAGER)),
-    Target(short.SPLIT, short.LOSES_CONFIG).wrap(
-        f"{short.QUESTION}(vllm_config)", short.ask_with_config, short.PATCH
+    *_manager_rows(Target(releases.PCP_MANAGER, releases.HAS_PCP_MANAGER)),
+    *_manager_rows(Target(releases.DCP_MANAGER, releases.HAS_DCP_MANAGER)),
+    Target(releases.SPLIT, releases.LOSES_CONFIG).wrap(
+        f"{releases.QUESTION}(vllm_config)", short.ask_with_config, short.PATCH
     ),
-    Target(short.SPLIT).used(short.PATCH, uses=["split_decodes_and_prefills"]),
-    _builder(short.ATTENTION, "AscendAttentionDCP", "_split_decodes_and_prefills(common_attn_metadata)"),
-    _builder(short.MLA, "AscendMLA", "build(...)"),
-    _builder(short.SFA, "AscendSFADCP", "_build_with_metadata_view(...)"),
+    Target(releases.SPLIT).used(short.PATCH, uses=["split_decodes_and_prefills"]),
+    _builder(releases.ATTENTION, "AscendAttentionDCP", "_split_decodes_and_prefills(common_attn_metadata)"),
+    _builder(releases.MLA, "AscendMLA", "build(...)"),
+    _builder(releases.SFA, "AscendSFADCP", "_build_with_metadata_view(...)"),
 )

@@ -3,6 +3,7 @@
 Every name that is probed here is a seam, so a rename stops start-up.
 """
 
+import ast
 import contextlib
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 from kv_patches.connectors.ascend_mooncake.protocols import CacheSpec, ConnectorWorker, ReqMeta
 from kv_patches.runtime import ASCEND, VLLM, Sign, defines, mentions, release
+from kv_patches.runtime.build import Build
 
 FOLDER = "vllm_ascend.distributed.kv_transfer.kv_p2p"
 MODULE, HYBRID = f"{FOLDER}.mooncake_connector", f"{FOLDER}.mooncake_hybrid_connector"
@@ -242,3 +244,30 @@ def lacks(module: str, name: str) -> Sign:
 def layerwise_has(cut: str) -> Sign:
     """From 0.23 the layerwise connector cuts a hybrid model's prompt too, with this method."""
     return defines(f"{LAYERWISE}:MooncakeLayerwiseConnectorScheduler.{cut}") | release(ASCEND, ">=0.23")
+
+
+# How a step is split into decodes and prefills under DCP.
+QUESTION = "is_pd_decode_recompute_scheduler_enabled"
+SPLIT = "vllm_ascend.attention.utils"
+ATTENTION = "vllm_ascend.attention.context_parallel.attention_cp"
+MLA = "vllm_ascend.attention.mla_v1"
+SFA = "vllm_ascend.attention.context_parallel.sfa_cp"
+PCP_MANAGER, DCP_MANAGER = (
+    "vllm_ascend.worker.pcp_utils:PCPManager",
+    "vllm_ascend.worker.dcp_utils:DCPManager",
+)
+CLASSIFY = "classify_decode_request_mask"
+
+
+def _falls_back_to_ascend_config(build: Build) -> bool:
+    question = build.source.find(f"vllm_ascend.utils:{QUESTION}")
+    return question is not None and "get_ascend_config().vllm_config" in ast.unparse(question)
+
+
+# Later releases have no DCP builder for plain attention.
+_BUILDERS_PASS_CONFIG = (
+    mentions(MLA, QUESTION) & mentions(SFA, QUESTION) & (mentions(ATTENTION, QUESTION) | ~defines(ATTENTION))
+)
+LOSES_CONFIG = ~Sign(_falls_back_to_ascend_config) & ~_BUILDERS_PASS_CONFIG
+HAS_PCP_MANAGER = release(ASCEND, "<0.25")
+HAS_DCP_MANAGER = ~HAS_PCP_MANAGER & (defines(f"{DCP_MANAGER}.{CLASSIFY}") | release(ASCEND, "<0.31"))

@@ -11,24 +11,13 @@ Other builders, such as GDN's, split as before. Whenever the builders take short
 runner does too.
 """
 
-import ast
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from kv_patches.connectors.ascend_mooncake import releases
 from kv_patches.engine.protocols import Result
-from kv_patches.runtime import ASCEND, Cure, Inner, Patch, Side, Sign, activity, defines, mentions, release
-from kv_patches.runtime.build import Build
+from kv_patches.runtime import ASCEND, Cure, Inner, Patch, Side, activity, mentions, release
 
-QUESTION = "is_pd_decode_recompute_scheduler_enabled"
-SPLIT = "vllm_ascend.attention.utils"
-ATTENTION = "vllm_ascend.attention.context_parallel.attention_cp"
-MLA = "vllm_ascend.attention.mla_v1"
-SFA = "vllm_ascend.attention.context_parallel.sfa_cp"
-PCP_MANAGER, DCP_MANAGER = (
-    "vllm_ascend.worker.pcp_utils:PCPManager",
-    "vllm_ascend.worker.dcp_utils:DCPManager",
-)
-CLASSIFY = "classify_decode_request_mask"
 _builder_config: ContextVar[object] = ContextVar("builder_config", default=None)
 _short_chunks_are_decodes = ContextVar("short_chunks_are_decodes", default=True)
 """To the builders of the worker's current step, if the server has the recompute scheduler."""
@@ -84,19 +73,6 @@ def ask_with_config(ask: Inner[bool], vllm_config: object = None) -> bool:
     return ask(_builder_config.get() if vllm_config is None else vllm_config)
 
 
-def _falls_back_to_ascend_config(build: Build) -> bool:
-    question = build.source.find(f"vllm_ascend.utils:{QUESTION}")
-    return question is not None and "get_ascend_config().vllm_config" in ast.unparse(question)
-
-
-# Later releases have no DCP builder for plain attention.
-_BUILDERS_PASS_CONFIG = (
-    mentions(MLA, QUESTION) & mentions(SFA, QUESTION) & (mentions(ATTENTION, QUESTION) | ~defines(ATTENTION))
-)
-LOSES_CONFIG = ~Sign(_falls_back_to_ascend_config) & ~_BUILDERS_PASS_CONFIG
-HAS_PCP_MANAGER = release(ASCEND, "<0.25")
-HAS_DCP_MANAGER = ~HAS_PCP_MANAGER & (defines(f"{DCP_MANAGER}.{CLASSIFY}") | release(ASCEND, "<0.31"))
-
 PATCH = Patch(
     name="dcp.short-recompute",
     symptom="With DCP and the recompute scheduler, a decode server returns wrong tokens",
@@ -109,10 +85,10 @@ PATCH = Patch(
     tested=ASCEND.tested(">=0.23,<0.31"),
     not_needed={
         "this build takes every short chunk for a decode": release(ASCEND, "<0.23")
-        & ~mentions(SPLIT, "treat_short_extends_as_decodes"),
-        "its DCP builders ask with their own config, and its runner counts no decodes": ~LOSES_CONFIG
-        & ~HAS_PCP_MANAGER
-        & ~HAS_DCP_MANAGER,
+        & ~mentions(releases.SPLIT, "treat_short_extends_as_decodes"),
+        "its DCP builders ask with their own config, and its runner counts no decodes": (
+            ~releases.LOSES_CONFIG & ~releases.HAS_PCP_MANAGER & ~releases.HAS_DCP_MANAGER
+        ),
     },
     side=Side.DECODE,
     active_if=lambda config: (

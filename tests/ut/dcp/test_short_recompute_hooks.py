@@ -10,7 +10,7 @@ pytest.importorskip("vllm_ascend")
 
 from vllm_ascend.attention import utils
 
-from kv_patches.connectors.ascend_mooncake import adapter, short_recompute
+from kv_patches.connectors.ascend_mooncake import adapter, releases, short_recompute
 from kv_patches.runtime import wrap
 from kv_patches.verify.harness.dcp.builders import BUILDERS, LAST_TOKEN, LONG, WHOLE_PROMPT, count_decodes
 from tests.ut.simulation.stock_limits import before
@@ -24,9 +24,7 @@ def test_a_builder_splits_by_its_own_config_where_there_is_no_current_one(builde
     monkeypatch.setattr("vllm.config.get_current_vllm_config", lambda: None)
     # The one rule that 0.26 has is put on again below, in its place among the others.
     manager = importlib.import_module("vllm_ascend.worker.dcp_utils").DCPManager
-    monkeypatch.setattr(
-        manager, short_recompute.CLASSIFY, inspect.unwrap(vars(manager)[short_recompute.CLASSIFY])
-    )
+    monkeypatch.setattr(manager, releases.CLASSIFY, inspect.unwrap(vars(manager)[releases.CLASSIFY]))
     step = [LAST_TOKEN, LAST_TOKEN, LONG]
     assert count_decodes(builder, step).builder == 0
     with contextlib.ExitStack() as wrappers:
@@ -35,7 +33,7 @@ def test_a_builder_splits_by_its_own_config_where_there_is_no_current_one(builde
             if (
                 row.function
                 and short_recompute.PATCH.name in row.patches
-                and row.target.address != short_recompute.PCP_MANAGER
+                and row.target.address != releases.PCP_MANAGER
             ):
                 owner = row.target.resolve(importlib.import_module(row.target.address.partition(":")[0]))
                 wrappers.enter_context(wrap(owner, row.methods[0], row.function))
