@@ -20,10 +20,10 @@ FIRST = job("a", 13, 1)
 
 
 @pytest.mark.skipif(before("0.23"), reason="the simulation cannot cache these models there")
-@pytest.mark.parametrize("tick", [5, 6, 7])
-def test_a_running_request_is_not_saved_again_from_blocks_that_have_left_its_window(tick):
+@pytest.mark.parametrize(("length", "answer", "tick"), [(37, 2, 6), (13, 24, 22), (13, 24, 26)])
+def test_a_running_request_is_not_saved_again_from_blocks_that_have_left_its_window(length, answer, tick):
     setup = Setup(async_scheduling=False, windows=(None, 6), token_budget=4, pool=14)
-    simulation = OffloadingSimulation(Scenario(setup, (job("a", 37, 2),)), CacheOptions(ticks=(0,)))
+    simulation = OffloadingSimulation(Scenario(setup, (job("a", length, answer),)), CacheOptions(ticks=(0,)))
     while simulation.tick < tick:
         simulation.step()
     simulation.cache.reset_cache()

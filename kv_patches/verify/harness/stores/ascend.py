@@ -36,6 +36,13 @@ class AscendStoreSimulation(StoreSimulation):
         self._run_threads(is_hurried=True)
         wait()
 
+    def _wait_for_some(
+        self, wait: Callable[..., None], worker: Any, released_req_ids: set[str] | None
+    ) -> None:
+        if worker.kv_send_thread and worker.kv_send_thread.stored_requests.keys() & (released_req_ids or ()):
+            self._run_threads(is_hurried=True)
+        wait(released_req_ids)
+
     def connector(self, setup: engine.Setup) -> dict[str, Any]:
         # On a busy host, a lookup that is late would change the schedule.
         extra = {"lookup_timeout_s": 60, **dict(self.options.extra)}
@@ -53,5 +60,7 @@ class AscendStoreSimulation(StoreSimulation):
         stack.enter_context(wrap(worker, "register_kv_caches", _as_tuples))
         if hasattr(worker, "wait_for_previous_save"):
             stack.enter_context(wrap(worker, "wait_for_previous_save", self._wait_for_last_step))
+        if hasattr(worker, "handle_released_saves"):
+            stack.enter_context(wrap(worker, "handle_released_saves", self._wait_for_some))
         # It asks for tensors that start on the NPU's pages.
         stack.enter_context(mock.patch.object(worker, "_align_kv_ptrs", do_nothing, create=True))
