@@ -67,7 +67,7 @@ class HeldTransfers:
         self._left_behind = state_of(scheduler, blocks_left_behind)
         self._seen: dict[tuple[Request, Hold], _Seen] = {}
         self._loads = releases.load_queue(scheduler)
-        self._sizes = (0, 0, 0, 0)
+        self._sizes: tuple[int, ...] = (0, 0, 0, 0)
         self._looked_at = 0.0
 
     def finish(self, finish: Inner[Result], request: Request, delay_free_blocks: bool = False) -> Result:
@@ -81,6 +81,8 @@ class HeldTransfers:
         answer = ask(request)
         if answer[0] and self.keeps_holds:
             self._holds.add(request.request_id, Hold.SAVE)
+            # Another may end in this step, and a stock engine up to 0.21 may then not step for a long time.
+            self._sizes = ()
         return answer
 
     def free(self, free: Inner[None], request: Request) -> None:

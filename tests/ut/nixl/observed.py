@@ -31,7 +31,8 @@ def starved_prefill(fleet):
             prefill.send(job(f"leg{turn}", 4, 1), dict(REMOTE_DECODE)),
         )
         fleet.run(lambda callers=callers: all(each.done for each in callers))
-        if not any((callers[1].hand_off or {}).get("remote_block_ids") or ()):
+        # With the fix, the first leg keeps its block, and the second may find no room.
+        if callers[1].done and not any((callers[1].hand_off or {}).get("remote_block_ids") or ()):
             empty.append(callers[1].job.id)
     return {"without_blocks": empty, "counted": metric("freed_hand_offs_total")}
 
