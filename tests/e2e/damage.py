@@ -81,8 +81,9 @@ class Damage:
     def _pages(self, block, span):
         from kv_patches.transfer.checksum import pages, releases
 
-        config, count = self.vllm_config, self.model_runner.kv_cache_config.num_blocks
-        layers = map(releases.bound_cache, config.compilation_config.static_forward_context.values())
+        config, caches = self.vllm_config, self.model_runner.kv_cache_config
+        modules, count = config.compilation_config.static_forward_context, caches.num_blocks
+        layers = [releases.bound_cache(modules[name]) for name in caches.kv_cache_groups[0].layer_names]
         share = releases.place(config).share(config.parallel_config.decode_context_parallel_size)
         return [
             [part.pages[block] for part in pages.attention_parts(each, count, span, share)] for each in layers

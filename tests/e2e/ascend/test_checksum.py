@@ -2,8 +2,6 @@
 
 import pytest
 
-pytest.importorskip("vllm_ascend")
-
 from tests.e2e import damage, tiny_model
 from tests.e2e.ascend.servers import BLOCK_SIZE, ONE_RANK, AscendPair, Layout, case
 from tests.e2e.server import running
