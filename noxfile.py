@@ -1,9 +1,11 @@
 """The sessions behind the Makefile. Their environments come from tools/environments.py."""
 
+import functools
 import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from kv_patches.catalogue import CATALOGUE
 from tools import bench_report, manual, support
 from tools.connectors import set_up_ucm
 from tools.environments import (
+    CACHE,
+    ROOT,
     TESTED_ALWAYS,
     download_trained_model,
     environment_name,
@@ -22,11 +26,13 @@ from tools.environments import (
     set_up_dynamo,
     set_up_lmcache,
 )
+from tools.progress import Progress
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "test"]
 
 LOOPBACK = "tools/loopback"
+DEVICE = os.environ.get("DEVICE", "cpu").strip().lower()
 VLLM, ASCEND, OMNI, NEWEST, STABLE_ASCEND = TESTED_ALWAYS
 STANDALONE = "tests/e2e/omni_standalone"
 QWEN3_OMNI = f"{STANDALONE}/test_qwen3_omni.py"
@@ -135,7 +141,7 @@ MATRIX_SERVERS["ascend-0.27.1rc1"] = ["tests/ut/ascend_schedulers/test_pipeline.
 MATRIX_LAYOUTS = {
     STABLE_ASCEND: [PLATFORM, LAYOUTS, "-k", "gqa-tp1 or gqa-tp2 or gqa1-tp2-tp2dcp2"],
     "ascend-0.23.0.post1": [PLATFORM, LAYOUTS, SHORT_RECOMPUTE],
-    ASCEND: [PLATFORM, LAYOUTS, SHORT_RECOMPUTE],
+    ASCEND: [PLATFORM, LAYOUTS, SHORT_RECOMPUTE, f"{ASCEND_PAIRS}/test_checksum.py"],
     "ascend-0.27.1rc1": [PLATFORM, SHORT_RECOMPUTE],
     "ascend-0.35.0rc1": [PLATFORM, LAYOUTS, "-k", "gqa-tp1 or gqa-tp2"],
 }
@@ -180,8 +186,7 @@ def pytest(folder: Path, arguments: list[str], **variables: str) -> list[str]:
     """Prints its output in one piece, as another job may run beside it. Returns what failed."""
     # Installing needs the package index.
     isolation = [] if folder.name == "lint" else [LOOPBACK]
-    device = os.environ.get("DEVICE", "cpu").strip().lower()
-    command = [*isolation, f"{folder}/bin/python", "-m", "pytest", "-q", f"--device={device}", *arguments]
+    command = [*isolation, f"{folder}/bin/python", "-m", "pytest", "-q", f"--device={DEVICE}", *arguments]
     done = subprocess.run(
         command,
         stdout=subprocess.PIPE,
@@ -223,29 +228,42 @@ def test(session: nox.Session) -> None:
         session.error("\n".join(failures))
 
 
+def matrix_steps(name: str, patches: list[str]) -> dict[str, Callable[[], list[str]]]:
+    """By title. None of them sets up an environment before it runs."""
+    folder = functools.cache(lambda: set_up(name))
+
+    def verify() -> list[str]:
+        support.record(name, report := support.verify(folder(), *patches))
+        return problems(name, report)
+
+    def tests(arguments: list[str], install: Callable[[Path], Path] | None) -> list[str]:
+        return pytest(folder(), arguments, **{"PYTHONPATH": str(install(folder()))} if install else {})
+
+    quick = (["-m", "not slow", "--all-selections", *paths] for paths in UNIT[name.partition("-")[0]])
+    servers = (suites[name] for suites in (MATRIX_SERVERS, MATRIX_LAYOUTS) if name in suites)
+    suites = [*((None, each) for each in (*quick, *servers)), *WITH_PACKAGE.get(name, ())]
+    return {shlex.join(["verify", *patches]): verify} | {
+        f"suite {number}, {arguments[-1]}": functools.partial(tests, arguments, install)
+        for number, (install, arguments) in enumerate(() if patches else suites, 1)
+    }
+
+
 @nox.session
 def matrix(session: nox.Session) -> None:
     """`verify`, the quick unit tests and any server tests of each release. It writes docs/support.md."""
-    wanted = os.environ.get("RELEASE", "").replace(",", " ").split()
-    failures = []
-    for name in map(environment_name, wanted) if wanted else support.ENVIRONMENTS:
-        folder = set_up(name)
-        report = support.verify(folder)
-        found = problems(name, report)
-        for paths in UNIT[name.partition("-")[0]]:
-            found += pytest(folder, ["-m", "not slow", "--all-selections", *paths])
-        for suites in (MATRIX_SERVERS, MATRIX_LAYOUTS):
-            if name in suites:
-                found += pytest(folder, suites[name])
-        for install, paths in WITH_PACKAGE.get(name, ()):
-            found += pytest(folder, paths, PYTHONPATH=str(install(folder)))
-        if not found:
-            support.record(name, report)
-        failures += found
+    wanted, patches = (os.environ.get(name, "").replace(",", " ").split() for name in ("RELEASE", "PATCHES"))
+    progress = Progress(ROOT, CACHE / "matrix" / DEVICE)
+    failures = [
+        failure
+        for name in (map(environment_name, wanted) if wanted else support.ENVIRONMENTS)
+        for title, step in matrix_steps(name, patches).items()
+        for failure in progress.run(f"{name}: {title}", step)
+    ]
     if failures:
         session.error("\n".join(failures))
-    if not wanted:
+    if not (wanted or patches):
         session.run(sys.executable, "-m", "tools.survey", "--record")
+    progress.file.unlink()
 
 
 @nox.session

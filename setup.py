@@ -5,7 +5,7 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-RELEASE = "0.1.0"
+RELEASE = "0.2.0"
 ROOT = Path(__file__).resolve().parent
 
 

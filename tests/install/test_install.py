@@ -21,7 +21,7 @@ def git(folder, *arguments):
 
 
 def version_at_head(repository):
-    return f"0.1.0+g{git(repository, 'rev-parse', 'HEAD')[:12]}"
+    return f"0.2.0+g{git(repository, 'rev-parse', 'HEAD')[:12]}"
 
 
 @pytest.fixture(scope="module")
@@ -111,4 +111,4 @@ def test_a_tree_with_no_history_has_the_plain_release_even_inside_another_reposi
     for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tree)
     uv("build", "--wheel", "--out-dir", tmp_path, tree)
-    assert [file.name for file in tmp_path.glob("*.whl")] == ["kv_patches-0.1.0-py3-none-any.whl"]
+    assert [file.name for file in tmp_path.glob("*.whl")] == ["kv_patches-0.2.0-py3-none-any.whl"]
