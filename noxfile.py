@@ -137,6 +137,8 @@ MATRIX_SERVERS |= {
     name: [*ASCEND_SERVERS, "tests/ut/ascend_schedulers"] for name in ("ascend-0.18.0", "ascend-0.23.0.post1")
 }
 MATRIX_SERVERS["ascend-0.27.1rc1"] = ["tests/ut/ascend_schedulers/test_pipeline.py"]
+MATRIX_SERVERS[ASCEND] = [f"{ASCEND_PAIRS}/test_{name}.py" for name in ("faults", "store")]
+MATRIX_SERVERS["ascend-0.35.0rc1"] = [f"{ASCEND_PAIRS}/test_faults.py"]
 # They are a process of their own, so that `-k` can choose the models and layouts that a release runs.
 MATRIX_LAYOUTS = {
     STABLE_ASCEND: [PLATFORM, LAYOUTS, "-k", "gqa-tp1 or gqa-tp2 or gqa1-tp2-tp2dcp2"],

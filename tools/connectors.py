@@ -29,6 +29,12 @@ REAL = {
     (VLLM, "MooncakeStoreConnector"): "tests/e2e/test_mooncake_store.py",
     (VLLM, "LMCacheMPConnector"): "tests/e2e/test_lmcache.py",
     (VLLM, "MultiConnector"): "tests/e2e/test_store_beside_nixl.py",
+    **{
+        (ASCEND, f"Mooncake{name}"): "tests/e2e/ascend/test_faults.py"
+        for name in ("ConnectorV1", "ConnectorV2", "LayerwiseConnector", "PullConnector", "PushConnector")
+    },
+    (ASCEND, "AscendStoreConnector"): "tests/e2e/ascend/test_store.py",
+    (ASCEND, "MultiConnector"): "tests/e2e/ascend/test_store.py",
     (OMNI, "MooncakeTransferEngineConnector"): "tests/e2e/omni_connectors",
     (OMNI, "SharedMemoryConnector"): "tests/e2e/omni_standalone",
 }

@@ -50,7 +50,7 @@ _USES = (
     *members(f"{OUTPUT}:CachedRequestData", "req_ids", "new_block_ids"),
     SCHEDULER.seam("requests"),
     f"{REQUEST}.kv_transfer_params",
-    *members("vllm.config.kv_transfer:KVTransferConfig", "kv_load_failure_policy", "kv_port", "engine_id"),
+    *members("vllm.config.kv_transfer:KVTransferConfig", "kv_load_failure_policy", "kv_port"),
     *members("vllm.config.parallel:ParallelConfig", "rank", "data_parallel_rank"),
     "vllm.envs:VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT",
 )
@@ -109,6 +109,5 @@ ROWS = (
     targets.in_scheduler(PUSH).each(_BUILD, push.PushedSteps.build, FAILURES, rule=push.PushedSteps),
     PUSH.each("handle_preemptions(kv_connector_metadata)", push.end_writes, FAILURES),
     PUSH_WORKER.wrap("_prepare_destinations(state, request)", push.start_request, FAILURES),
-    PUSH_WORKER.wrap("_execute_layer_transfer(batch)", push.write_layer, FAILURES),
-    PUSH_WORKER.used(FAILURES, uses=("_pending_sends", "_process_sending_requests", "_remote_metadata")),
+    PUSH_WORKER.used(FAILURES, uses=("_pending_sends", "_process_sending_requests")),
 )

@@ -9,6 +9,7 @@
    never again after a done signal that no question has announced.
 """
 
+import os
 import socket
 from collections import OrderedDict
 from collections.abc import Collection
@@ -67,10 +68,10 @@ class Permits:
     """One prefill rank's."""
 
     def __init__(self, config: Any) -> None:
-        transfer, ranks = config.kv_transfer_config, config.parallel_config
-        server = socket.gethostname(), transfer.kv_port, transfer.engine_id
+        ranks, devices = config.parallel_config, os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+        server = socket.gethostname(), devices, config.kv_transfer_config.kv_port
         self._writer = repr((*server, ranks.data_parallel_rank, ranks.rank))
-        """It outlasts a restart under the same engine id, after which a question replaces the last one."""
+        """Unlike the engine id it outlasts a restart, so that a question replaces the dead rank's last."""
         self._peers: dict[tuple[str, int], questions.AskedPeer] = {}
         self._granted: dict[tuple[str, int], set[str]] = {}
 

@@ -5,7 +5,6 @@
    A request that resumes is sent from its new block table, which stock appends to itself.
 3. A decode server frees a load's blocks after `VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT`, and a prefill rank stops
    writing as long after the first step. So the rank's time starts at the request's arrival, and ends earlier.
-4. After a failed write, the next request for that decode server starts with a handshake.
 """
 
 import time
@@ -142,11 +141,3 @@ def start_request(inner: Inner[None], worker: Any, state: Any, request: object) 
     if used > heartbeats.timeout():
         state.error = "kv-patches: the decode server may have freed this request's blocks"
     inner(state, request)
-
-
-def write_layer(inner: Inner[str | None], worker: Any, batch: Any) -> str | None:
-    if error := inner(batch):
-        for engine_id, address in list(worker._remote_metadata):
-            if engine_id == batch.remote_metadata.engine_id:
-                worker._remote_metadata.pop((engine_id, address), None)
-    return error

@@ -27,6 +27,7 @@ from kv_patches.engine.addresses import REQUEST
 from kv_patches.engine.targets import SCHEDULER
 from kv_patches.runtime import Row, Sign, Target, members
 from kv_patches.runtime.signs import ALWAYS
+from kv_patches.scheduler.adapter import step_rows
 from kv_patches.transfer import ascend_timeouts, load_failures, targets
 from kv_patches.transfer.checksum.adapter import checksum_rows
 from kv_patches.transfer.handoff.adapter import gate_rows
@@ -240,14 +241,17 @@ ROWS = (
     PULL_HALF.wrap(
         "request_finished(request, ...)", rejections.release_pull, LEASES, when=releases.PULL_FORGETS
     ),
+    *step_rows(LEASES, when=releases.HAS_PULL),
+    targets.in_scheduler(PULL).built(
+        pull_leases.hear_releases, LEASES, uses=[PULL_HALF.seam("_reqs_need_send")]
+    ),
     PULL_SENDER.wrap("_run_busy_loop(sock)", pull_leases.listen, LEASES),
     PULL_SENDER.used(LEASES, uses=("state_lock", "delayed_free_requests")),
-    PULL_READER.used(LEASES, uses=["remote_metadata"]),
     PULL_READER.wrap(
         "_finish_request(request_id, request, failed)",
         pull_leases.check_hold,
         LEASES,
-        uses=("remote_metadata_lock", PULL_SENDER.seam("renewed_requests")),
+        uses=[PULL_SENDER.seam("renewed_requests")],
         when=releases.PULL_ENDS_EACH_LOAD,
     ),
     PULL_READER.wrap(

@@ -1,14 +1,15 @@
 """`worker.ascend-leases` for the pull connector of `MooncakeConnectorV2`, whose scheduler holds the KV.
 
 From 0.35 heartbeats keep a hand-off that a decode server has got in time. Nothing tells a later reader.
+So after its reads a decode rank asks whether the request is still held. If it is not, or if a server that has
+answered before is silent, the load fails. A stock server is asked once, and trusted.
 
-1. After its reads, a decode rank asks whether the request is still held. If not, the load fails. So it does
-   if a server that has answered before is silent.
-2. After a failed load from a server that answers, the next one starts with a handshake. A stock server is not
-   found again, since its hand-offs from before a restart would then be read from its new memory.
+The prefill scheduler hears of a release only with a report from its workers, and a step without tokens brings
+none. A pool that is full of released hand-offs then stays full. So such a step gets an empty report.
 """
 
 import contextlib
+import copy
 from collections import defaultdict
 from typing import Any
 
@@ -16,6 +17,7 @@ from kv_patches.connectors.ascend_mooncake import questions, releases
 from kv_patches.connectors.ascend_mooncake.hold_answers import IS_HELD
 from kv_patches.connectors.ascend_mooncake.leases import NOT_HELD
 from kv_patches.runtime import Forwarder, Inner, state_of
+from kv_patches.scheduler.places import Places
 
 
 class _SchedulerSocket(Forwarder):
@@ -44,47 +46,56 @@ def listen(inner: Inner[None], thread: object, sock: object) -> None:
     inner(_SchedulerSocket(thread, sock))
 
 
+def hear_releases(connector: Any, scheduler: object) -> None:
+    from vllm.v1.outputs import KVConnectorOutput
+
+    half = connector.connector_scheduler
+
+    def add_report(batch: object, output: Any) -> Any:
+        if output.kv_connector_output is None and half._reqs_need_send:
+            output = copy.copy(output)  # vLLM has one empty output for all steps.
+            output.kv_connector_output = KVConnectorOutput()
+        return output
+
+    if half.vllm_config.kv_transfer_config.is_kv_producer:
+        state_of(scheduler, Places).before_output.append(add_report)
+
+
 class _PullChecks:
     """One decode rank's. Several threads end its loads."""
 
     def __init__(self, thread: Any) -> None:
-        self._thread = thread
+        self._offloads = type(thread).__module__ != releases.PULL_WORKER
+        """The threads that offload sparse KV are left alone."""
         self._idle: defaultdict[tuple[str, int], list[questions.AskedPeer]] = defaultdict(list)
-        self._answers: dict[tuple[str, int, str], bool] = {}
+        self._answers: dict[str, bool] = {}
+        """By engine id, which is new at each start of a server."""
 
-    def has_failed(self, request_id: str, request: Any, failed: bool) -> bool:
-        thread, engine_id = self._thread, request.remote_engine_id
-        server = request.remote_host, request.remote_port, engine_id
-        if type(thread).__module__ != releases.PULL_WORKER:
-            return failed  # The threads that offload sparse KV are left alone.
-        if self._answers.get(server) is False or (failed and engine_id not in thread.remote_metadata):
-            return failed
-        answer = self._ask(server[:2], request.remote_request_id, failed)
+    def was_freed(self, request_id: str, request: Any) -> bool:
+        engine_id = request.remote_engine_id
+        if self._offloads or self._answers.get(engine_id) is False:
+            return False
+        answer = self._ask((request.remote_host, request.remote_port), request.remote_request_id)
         if answer is not None:
-            self._answers[server] = isinstance(answer, list)
-        if not self._answers.get(server) or (answer == [True] and not failed):
-            return failed
-        if failed:
-            releases.forget_handshake(thread, engine_id)
-        else:
+            self._answers[engine_id] = isinstance(answer, list)
+        if was_freed := self._answers.get(engine_id, False) and answer != [True]:
             NOT_HELD.record("request %r", request_id)
-        return True
+        return was_freed
 
-    def _ask(self, address: tuple[str, int], name: str, is_brief: bool) -> object:
-        idle = self._idle[address]
+    def _ask(self, address: tuple[str, int], name: str) -> object:
         try:
-            peer = idle.pop()
+            peer = self._idle[address].pop()
         except IndexError:
             peer = questions.AskedPeer(*address)
         answer = None
         with contextlib.suppress(ConnectionError):
-            answer = peer.ask(questions.PROMPT_S if is_brief else questions.ANSWER_S, IS_HELD, name)
-            idle.append(peer)
+            answer = peer.ask(questions.ANSWER_S, IS_HELD, name)
+            self._idle[address].append(peer)
         return answer
 
 
 def check_hold(inner: Inner[None], thread: object, request_id: str, request: object, failed: bool) -> None:
-    inner(request_id, request, state_of(thread, _PullChecks).has_failed(request_id, request, failed))
+    inner(request_id, request, failed or state_of(thread, _PullChecks).was_freed(request_id, request))
 
 
 def check_holds(
@@ -100,4 +111,4 @@ def check_holds(
         inner(remote_engine_id, remote_host, remote_port, requests),
         state_of(thread, _PullChecks),
     )
-    return {name for name, request in requests.items() if checks.has_failed(name, request, name in failed)}
+    return {name for name, request in requests.items() if name in failed or checks.was_freed(name, request)}

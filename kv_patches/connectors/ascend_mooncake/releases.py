@@ -4,7 +4,6 @@ Every name that is probed here is a seam, so a rename stops start-up.
 """
 
 import ast
-import contextlib
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -127,12 +126,6 @@ def pull_holds(sender: Any, request_id: str) -> bool:
         return request_id in sender.delayed_free_requests or request_id in getattr(
             sender, "renewed_requests", ()
         )
-
-
-def forget_handshake(reader: Any, engine_id: str) -> None:
-    """Before 0.35 only one thread of the pull connector uses them, and they have no lock."""
-    with getattr(reader, "remote_metadata_lock", contextlib.nullcontext()):
-        reader.remote_metadata.pop(engine_id, None)
 
 
 def reads_nz(config: Any) -> bool:

@@ -30,9 +30,8 @@ SHORT = tiny_model.prompts(4, 40, 250, seed=41)
 @contextlib.contextmanager
 def started(connector, patches, model, device, logs):
     def server(role, *arguments):
-        """It keeps its engine id when it restarts, as it does in vllm-ascend's tutorials."""
         extra = {V2: {"kv_lease_duration": TIMEOUT_S}, PUSH: {"use_layerwise": True}}.get(connector, {})
-        settings = {"engine_id": role, "kv_load_failure_policy": "fail", "kv_connector_extra_config": extra}
+        settings = {"kv_load_failure_policy": "fail", "kv_connector_extra_config": extra}
         timeouts = "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT", "VLLM_NIXL_ABORT_REQUEST_TIMEOUT"
         return AscendServer(
             model,
@@ -124,8 +123,6 @@ def test_a_killed_server_fails_only_its_requests_and_is_used_again_after_its_res
     for answer, tokens in zip(ask_all(ask_then_kill, LONG[:6], 4), right(LONG[:6]), strict=True):
         assert answer.tokens == tokens or answer.error
     killed.restart()
-    # The first transfer may go to the server's old address.
-    checks.assert_right_or_failed(ask_all(pair.complete, SHORT[:1], timeout_s=90), right(SHORT[:1]))
     assert_serves(pair, SHORT, right)
     checks.assert_alive_and_drained(*pair.servers, limit_s=3 * TIMEOUT_S)
 
@@ -142,10 +139,10 @@ FAULTS = {
     },
 }
 FAILS_ON_STOCK = {
-    V1: ["starved", "late", "prefill"],
-    LAYERWISE: ["starved", "leaving", "decode"],
-    V2: ["late", "prefill"],
-    PUSH: ["starved", "decode"],
+    V1: ["late"],
+    LAYERWISE: ["starved", "leaving", "prefill"],
+    V2: ["starved"],
+    PUSH: [],
 }
 
 
