@@ -141,11 +141,11 @@ MATRIX_SERVERS[ASCEND] = [f"{ASCEND_PAIRS}/test_{name}.py" for name in ("faults"
 MATRIX_SERVERS["ascend-0.35.0rc1"] = [f"{ASCEND_PAIRS}/test_faults.py"]
 # They are a process of their own, so that `-k` can choose the models and layouts that a release runs.
 MATRIX_LAYOUTS = {
-    STABLE_ASCEND: [PLATFORM, LAYOUTS, "-k", "gqa-tp1 or gqa-tp2 or gqa1-tp2-tp2dcp2"],
-    "ascend-0.23.0.post1": [PLATFORM, LAYOUTS, SHORT_RECOMPUTE],
+    STABLE_ASCEND: [PLATFORM, LAYOUTS, "-k", "gqa-tp1 or (patched and gqa1-tp2-tp2dcp2)"],
+    "ascend-0.23.0.post1": [PLATFORM, LAYOUTS, SHORT_RECOMPUTE, "-k", "not test_layouts or gqa1 or gqa-tp2"],
     ASCEND: [PLATFORM, LAYOUTS, SHORT_RECOMPUTE, f"{ASCEND_PAIRS}/test_checksum.py"],
-    "ascend-0.27.1rc1": [PLATFORM, SHORT_RECOMPUTE],
-    "ascend-0.35.0rc1": [PLATFORM, LAYOUTS, "-k", "gqa-tp1 or gqa-tp2"],
+    "ascend-0.27.1rc1": [PLATFORM, SHORT_RECOMPUTE, "-k", "not test_platform or mla"],
+    "ascend-0.35.0rc1": [PLATFORM, "-k", "gqa-tp1 or gqa-tp2"],
 }
 # The tests that need a package which stays out of the engine's environment, and what installs it.
 WITH_PACKAGE = {

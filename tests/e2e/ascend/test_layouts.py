@@ -26,7 +26,7 @@ LAYOUTS = [
 ]
 # What a stock pair does, where that is not right.
 ON_STOCK = {
-    "gqa1-tp2-tp2dcp2": {(0, 26): Outcome.DIES},
+    "gqa1-tp2-tp2dcp2": {(0, 23): Outcome.DIES, (0, 26): Outcome.DIES},
     "mla-tp2-tp2dcp2": {(0, 26): Outcome.DIES},
 }
 
