@@ -104,7 +104,6 @@ ROWS = (
     # The push connector.
     *gate_rows(PUSH, push.LayerPushGate, PARAMETERS),
     PUSH_HALF.used(PARAMETERS, uses=("need_truncate", "metaserver_client", "_reqs_aborted")),
-    PUSH_HALF.used(FAILURES, uses=["_reqs_need_send_layerwise"]),
     nz_row(PUSH_WORKER),
     targets.in_scheduler(PUSH).each(_BUILD, push.PushedSteps.build, FAILURES, rule=push.PushedSteps),
     PUSH.each("handle_preemptions(kv_connector_metadata)", push.end_writes, FAILURES),

@@ -2,7 +2,6 @@
 
 1. Its hand-off is checked as in `parameters`. The connector's own notice of an abort tells the decode server.
 2. A preemption frees blocks that earlier steps' writes still read. So a step with one waits for those writes.
-   A request that resumes is sent from its new block table, which stock appends to itself.
 3. A decode server frees a load's blocks after `VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT`, and a prefill rank stops
    writing as long after the first step. So the rank's time starts at the request's arrival, and ends earlier.
 """
@@ -18,7 +17,6 @@ from kv_patches.connectors.ascend_mooncake import params
 from kv_patches.engine.added_fields import PREEMPTS, SAMPLE, SECONDS_USED
 from kv_patches.engine.protocols import Request, Scheduler, SchedulerOutput
 from kv_patches.runtime import Inner, state_of, wrap
-from kv_patches.scheduler.releases import resumed_requests
 from kv_patches.transfer import ascend_timeouts
 from kv_patches.transfer.handoff import check, fields, fingerprint, gate
 from kv_patches.transfer.handoff.fields import COUNT, TEXT, Params
@@ -108,16 +106,10 @@ class LayerPushGate(gate.Gate):
 class PushedSteps:
     """Tells the prefill ranks of each step's preemptions, and of how long each request has waited."""
 
-    def __init__(self, connector: Any, scheduler: Scheduler) -> None:
-        self._half = connector.connector_scheduler
+    def __init__(self, connector: object, scheduler: Scheduler) -> None:
         self._requests: dict[str, Any] = scheduler.requests
 
     def build(self, inner: Inner[Any], scheduler_output: SchedulerOutput) -> object:
-        sending = self._half._reqs_need_send_layerwise
-        for request_id in resumed_requests(scheduler_output.scheduled_cached_reqs):
-            if request_id in sending:
-                request, tables, loaded = sending[request_id]
-                sending[request_id] = request, tuple([] for _ in tables), loaded
         step = inner(scheduler_output)
         if scheduler_output.preempted_req_ids:
             setattr(step, PREEMPTS, True)

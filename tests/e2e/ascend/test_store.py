@@ -1,7 +1,6 @@
 """`AscendStoreConnector` on a real `mooncake_master`, alone and beside `MooncakeConnectorV1`."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -33,11 +32,11 @@ def store(role, **settings):
 
 
 @pytest.fixture
-def server(model, device, master, tmp_path):
-    def make(name, connector, *arguments, patches="1"):
+def server(model, device, master, tmp_path, patches):
+    def make(name, connector, *arguments):
         options = {
             "log": tmp_path / f"{name}.log",
-            "patches": os.environ.get("PAIR_PATCHES", patches),
+            "patches": patches,
             "device": device,
             "env": master.variables,
         }
@@ -46,7 +45,14 @@ def server(model, device, master, tmp_path):
     return make
 
 
-@pytest.mark.parametrize("load_async", [False, True], ids=["sync", "async"])
+HANGS = pytest.mark.xfail(raises=AssertionError, reason="a stock server's requests hang")
+
+
+@pytest.mark.parametrize(
+    ("load_async", "patches"),
+    [(False, "1"), (True, "1"), pytest.param(False, "0", marks=HANGS)],
+    ids=["sync", "async", "stock"],
+)
 def test_what_a_starved_server_saves_gives_another_the_right_answers_until_the_master_dies(
     master, server, expected, load_async
 ):
@@ -70,6 +76,7 @@ def test_what_a_starved_server_saves_gives_another_the_right_answers_until_the_m
         checks.assert_alive_and_drained(saver, loader, limit_s=60)
 
 
+@pytest.mark.parametrize("patches", ["1", "0"], ids=["patched", "stock"])
 def test_a_starved_prefill_server_with_the_store_beside_mooncake_hands_off_the_right_kv(server, expected):
     children = [connector_config("MooncakeConnectorV1", "kv_producer"), store("kv_producer")]
     both = {"kv_connector": "MultiConnector", "kv_role": "kv_producer"}

@@ -9,10 +9,8 @@ import pytest
 pytest.importorskip("vllm_ascend")
 
 import zmq
-from vllm.v1.outputs import KVConnectorOutput
 
 from kv_patches.engine.added_fields import SAMPLE, SAMPLES
-from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.handoff.ascend import AscendScheduling
 from tests.ut.simulation.stock_limits import before
 
@@ -82,30 +80,6 @@ def test_d2rh_stages_and_loads_only_a_prompts_own_hand_off(prompt, is_loaded):
         is_loaded,
         is_loaded,
     )
-
-
-def test_a_prefill_that_resumes_is_pushed_from_its_new_blocks():
-    setup = engine.Setup(async_scheduling=False, long_prefill_threshold=4, pool=9)
-    prefill = AscendScheduling(PUSH, "kv_producer", setup)
-    requests = [
-        prefill.add_request(
-            f"{name}-12345678",
-            [name] * 24,
-            sampling={"extra_args": {"kv_transfer_params": ask([name] * 24, str(name))}},
-        )
-        for name in (1, 2)
-    ]
-    for _ in range(20):
-        planned = prefill.scheduler.schedule()
-        for name, chunk in planned.kv_connector_metadata.push_send_requests.items():
-            [table] = prefill.scheduler.kv_cache_manager.get_block_ids(name)
-            assert [*chunk.local_block_ids[0]] == table
-        running = [prefill.scheduler.requests[name] for name in planned.num_scheduled_tokens]
-        sampled = [[9] * (each.num_computed_tokens >= 24) for each in running]
-        prefill.end_step(planned, sampled_token_ids=sampled)
-        for name in planned.kv_connector_metadata.requests_to_send:
-            prefill.scheduler._update_from_kv_xfer_finished(KVConnectorOutput(finished_sending={name}))
-    assert requests[1].num_preemptions and requests[1].is_finished()
 
 
 def test_d2rh_releases_the_prefill_server_of_a_leg_that_the_api_server_has_rejected():
