@@ -5,9 +5,14 @@ from pathlib import Path
 
 from kv_patches.catalogue import CATALOGUE
 from kv_patches.cli import effects
+from kv_patches.cli.logs.diagnosis import Diagnosis
+from kv_patches.cli.logs.outages import OUTAGES
+from kv_patches.cli.logs.own_lines import OWN_LINES
 from kv_patches.cli.logs.search import KnownLine
+from kv_patches.cli.logs.setup_errors import SETUP_ERRORS
+from kv_patches.cli.logs.unfixed import UNFIXED
 from kv_patches.listing import HOMES
-from kv_patches.runtime import VLLM, Cure, Patch, Unfixed
+from kv_patches.runtime import VLLM, Cure, Patch
 from kv_patches.runtime.counters import INTERVENTIONS
 from tools import connectors, inside, support
 from tools.environments import ROOT
@@ -42,16 +47,21 @@ def _symptoms() -> Iterator[str]:
     for patch in CATALOGUE.patches:
         where = _where(patch, patch.connectors)
         yield f"| {patch.symptom} | {where} | {_link(patch.name)} | {patch.side.words} |"
-    if CATALOGUE.unfixed:
-        yield "\n## Known and unfixed\n"
+    sections = {
+        "Known and unfixed": UNFIXED,
+        "Errors of the set-up": SETUP_ERRORS,
+        "Failures of a peer or the network": OUTAGES,
+        "The package's own warnings and errors": OWN_LINES,
+    }
+    for title, diagnoses in sections.items():
+        yield f"\n## {title}\n"
         yield "| Error or log line | Connector | Cause | What you see | What to do |"
         yield "| --- | --- | --- | --- | --- |"
-    for fault in CATALOGUE.unfixed:
-        for lines, _ in _logged(fault):
-            yield f"| {lines} | {fault.symptom} | {fault.advice} |"
+        for each in diagnoses:
+            yield from (f"| {lines} | {each.symptom} | {each.advice} |" for lines, _ in _logged(each))
 
 
-def _logged(fault: Patch | Unfixed) -> Iterator[tuple[str, KnownLine]]:
+def _logged(fault: Patch | Diagnosis) -> Iterator[tuple[str, KnownLine]]:
     """The first three cells of each row. Messages with the same connector, cause and side share one."""
     rows: dict[tuple[str, object], list[KnownLine]] = {}
     for known in (KnownLine.of(fault, message) for message in fault.messages):
@@ -62,7 +72,7 @@ def _logged(fault: Patch | Unfixed) -> Iterator[tuple[str, KnownLine]]:
         yield f"{lines} | {cells}", alike[0]
 
 
-def _where(fault: Patch | Unfixed, connectors: Sequence[str]) -> str:
+def _where(fault: Patch | Diagnosis, connectors: Sequence[str]) -> str:
     engine = "" if fault.engine is VLLM else f" ({fault.engine.distribution})"
     return (", ".join(connectors) or "any") + engine
 

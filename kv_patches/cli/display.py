@@ -11,9 +11,16 @@ NO_ENGINE = (
 )
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Leaves it to `main`. Rich would exit with 1, which here means that a check has failed."""
+        self.quiet = True
+        raise BrokenPipeError
+
+
 def console(stderr: bool = False) -> Console:
     """Text is printed as it is: brackets in a user's value are not markup."""
-    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=stderr)
+    return _Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=stderr)
 
 
 def engine_versions(build: Build) -> dict[str, str | None]:

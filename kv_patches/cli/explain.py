@@ -1,60 +1,97 @@
-"""Find the known faults in a server's log, with the cause of each and the patch for it."""
+"""Find the known errors in a server's log, with the cause of each and what to do about it."""
 
 import argparse
 import json
 import os
+import re
 import sys
 import zlib
-from typing import TypedDict
+from collections.abc import Iterator, Sequence
 
-from rich.console import Console
 from rich.progress import DownloadColumn, Progress, SpinnerColumn
 
 from kv_patches.catalogue import CATALOGUE
 from kv_patches.cli import display
 from kv_patches.cli.logs import text
-from kv_patches.cli.logs.origin import Facts
-from kv_patches.cli.logs.search import Finding, Search
-from kv_patches.runtime import VLLM, Patch, Side
+from kv_patches.cli.logs.diagnosis import Diagnosis
+from kv_patches.cli.logs.outages import OUTAGES
+from kv_patches.cli.logs.own_lines import OWN_LINES
+from kv_patches.cli.logs.search import Search
+from kv_patches.cli.logs.setup_errors import SETUP_ERRORS
+from kv_patches.cli.logs.summary import Summary
+from kv_patches.cli.logs.unfixed import UNFIXED
+from kv_patches.runtime import Patch
 
+KNOWN: tuple[Patch | Diagnosis, ...] = (*CATALOGUE.patches, *UNFIXED, *SETUP_ERRORS, *OUTAGES, *OWN_LINES)
+PASTED = "(pasted)"
 
-class Explanation(TypedDict):
-    log: str
-    line: int
-    count: int
-    text: str
-    symptom: str
-    cause: str
-    engine: str
-    connectors: list[str]
-    patch: str | None
-    side: str | None
-    applied: bool
-    advice: str
+_LIKE_A_PATH = re.compile(r"\S*|[/~.].*|[^:\n]*(\.[a-z]\w{0,4}(\.\d+)?|/)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("logs", nargs="+", metavar="LOG", help="a file, or - for standard input")
+    parser.add_argument(
+        "logs", nargs="+", metavar="LOG", help="a file, a folder, a line in quotes, or - for standard input"
+    )
     parser.epilog = "Needs no engine. Exits 0 whatever it finds, and 2 if a log could not be read."
 
 
 def run(arguments: argparse.Namespace) -> int:
-    faults: list[Explanation] = []
-    problems = []
-    for path in arguments.logs:
-        search, name = Search(CATALOGUE), display.printable(path)
+    summary = Summary()
+    # The shell has cut a line that was pasted without quotes into words.
+    is_one_line = not any(map(_exists, arguments.logs)) and all(" " not in each for each in arguments.logs)
+    joined = _pasted(" ".join(arguments.logs)) if is_one_line else None
+    if joined and joined.findings():
+        summary.add(PASTED, joined)
+    else:
+        for argument in arguments.logs:
+            _add(argument, summary)
+    if arguments.json:
+        print(json.dumps(vars(summary), indent=2))
+    else:
+        summary.show(display.console())
+        for problem in summary.problems:
+            display.console(stderr=True).print(problem, style="red")
+    return 2 if summary.problems else 0
+
+
+def _add(argument: str, summary: Summary) -> None:
+    if not _exists(argument):
+        search = _pasted(argument)
+        if search.findings() or not _LIKE_A_PATH.fullmatch(argument):
+            return summary.add(PASTED, search)
+    paths: Sequence[str] = [argument]
+    if argument != "-" and os.path.isdir(folder := os.path.expanduser(argument)):
+        paths = list(_files_in(folder, summary))
+        if not paths:
+            summary.cannot_read(argument, "the folder has no files")
+    for path in paths:
+        search = Search(KNOWN)
         try:
             _read(path, search)
         except (OSError, EOFError, zlib.error) as error:
-            problems.append(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.")
-        faults += [_explain(name, finding, search.facts) for finding in search.findings()]
-    if arguments.json:
-        print(json.dumps({"faults": faults, "problems": problems}, indent=2))
-    else:
-        _show(display.console(), faults, is_whole=not problems)
-        for problem in problems:
-            display.console(stderr=True).print(problem, style="red")
-    return 2 if problems else 0
+            summary.cannot_read(path, getattr(error, "strerror", None) or str(error))
+        summary.add(display.printable(path), search)
+    return None
+
+
+def _exists(argument: str) -> bool:
+    return argument == "-" or os.path.lexists(os.path.expanduser(argument))
+
+
+def _pasted(line: str) -> Search:
+    search = Search(KNOWN)
+    search.feed(text.as_written(os.fsencode(line)))
+    return search
+
+
+def _files_in(folder: str, summary: Summary) -> Iterator[str]:
+    """At any depth. It leaves out what is hidden, and pipes and devices, which may never end."""
+    for parent, folders, names in os.walk(
+        folder, onerror=lambda error: summary.cannot_read(error.filename, str(error.strerror))
+    ):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (os.path.join(parent, name) for name in sorted(names) if not name.startswith("."))
+        yield from filter(os.path.isfile, paths)
 
 
 def _read(path: str, search: Search) -> None:
@@ -73,62 +110,3 @@ def _read(path: str, search: Search) -> None:
             bar.advance(task, len(chunk))
     if not bar.tasks[0].completed:
         err.print(f"{'Standard input' if is_input else display.printable(path)} is empty.", style="yellow")
-
-
-def _explain(log: str, finding: Finding, facts: Facts) -> Explanation:
-    fault, message = finding.known.fault, finding.known.message
-    patch, side = None, None
-    if isinstance(fault, Patch):
-        patch, side = fault.name, message.side or fault.side
-        advice = _advice(fault, facts)
-    else:
-        advice = fault.advice
-    return Explanation(
-        log=log,
-        line=finding.line,
-        count=finding.count,
-        text=finding.text,
-        symptom=fault.symptom,
-        cause=finding.known.cause,
-        engine=fault.engine.distribution,
-        connectors=[each.name for each in finding.known.connectors],
-        patch=patch,
-        side=side.value if side else None,
-        applied=patch in facts.applied,
-        advice=advice,
-    )
-
-
-def _advice(patch: Patch, facts: Facts) -> str:
-    if patch.name in facts.applied:
-        return (
-            "This log's server has the patch. If the fix belongs on another server, check that one. "
-            "Otherwise the line shows an event that the patch handles, or has another cause"
-        )
-    if patch.engine is VLLM and facts.release in set(VLLM.releases) - set(patch.tested):
-        return (
-            f"This log is from vllm {facts.release}, which does not take the patch. "
-            "Unless a peer runs another release, the line has another cause"
-        )
-    return (
-        f"`kv-patches verify {patch.name}` shows whether that build has the fault, and KV_PATCHES=1 fixes it"
-    )
-
-
-def _show(out: Console, faults: list[Explanation], is_whole: bool) -> None:
-    for each in faults:
-        times = f" ({each['count']:,} times)" if each["count"] > 1 else ""
-        out.print(f"{each['log']}:{each['line']}: {each['text']}{times}", style="bold")
-        where = f"{' or '.join(each['connectors']) or 'any connector'}, {each['engine']}"
-        out.print(f"  Fault: {each['symptom'].rstrip('.')} ({where}).")
-        out.print(f"  Cause: {each['cause'].rstrip('.')}.")
-        if each["patch"]:
-            out.print(f"  Patch: {each['patch']}, on {Side(each['side']).words}.", style="green")
-        else:
-            out.print("  Patch: none. This fault is known and unfixed.", style="yellow")
-        out.print(f"  Next:  {each['advice'].rstrip('.')}.\n")
-    if not faults and is_whole:
-        out.print(
-            "No known fault is in the log. Many faults log nothing, or log on the other server.\n"
-            "`kv-patches verify` finds those in a build, and `kv-patches probe` in a running pair."
-        )

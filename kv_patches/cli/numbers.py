@@ -28,8 +28,16 @@ def up_to(most: int) -> Callable[[str], int]:
 
 
 def counts(text: str) -> list[int]:
-    """In "129,257" the comma parts two numbers. In "4,096" it cannot, and in "2,500, 8k" it need not."""
+    """In "129,257" the comma parts two numbers. In "4,096" it cannot, and in "2,500, 8k" it need not.
+
+    "2,500" and "16,384" are one number each, as the commands print them: nobody means 2 and 500.
+    """
     words = re.split(r"\s*;\s*|\s*,\s+|\s+,?", text.strip(" ,;"))
-    is_one = re.compile(r"[0-9]{1,3}(,[0-9]{3})+").fullmatch
-    parted = ([word] if words[1:] and is_one(word) else re.split(r",(?!0[0-9]{2}\b)", word) for word in words)
+
+    def is_one(word: str) -> bool:
+        if not re.fullmatch(r"[0-9]{1,3}(,[0-9]{3})+", word):
+            return False
+        return len(words) > 1 or (word.count(",") == 1 and (whole(word) < 10_000 or whole(word) % 1024 == 0))
+
+    parted = ([word] if is_one(word) else re.split(r",(?!0[0-9]{2}\b)", word) for word in words)
     return [count(each) for word in parted for each in word]

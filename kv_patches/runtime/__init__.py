@@ -2,7 +2,7 @@
 
 from kv_patches.runtime.counters import Intervention
 from kv_patches.runtime.engines import ASCEND, OMNI, VLLM
-from kv_patches.runtime.faults import Message, Side, Unfixed
+from kv_patches.runtime.faults import Message, Side
 from kv_patches.runtime.log import logger
 from kv_patches.runtime.patch import Cure, Hook, OtherCure, Patch, own_class
 from kv_patches.runtime.rows import Row, Target
@@ -26,7 +26,6 @@ __all__ = [
     "Side",
     "Sign",
     "Target",
-    "Unfixed",
     "defines",
     "logger",
     "members",

@@ -1,9 +1,6 @@
 """What a fault leaves in a log. `kv-patches explain` and the symptom table come from these declarations."""
 
-from dataclasses import dataclass
 from enum import Enum
-
-from kv_patches.runtime.engines import VLLM, Engine
 
 
 class Side(str, Enum):
@@ -57,21 +54,3 @@ class Message(str):
         message.connector, message.cause, message.side = connector, cause, side
         message.within, message.unless, message.is_common = within, unless, is_common
         return message
-
-
-@dataclass(frozen=True)
-class Unfixed:
-    """A fault that is known, and that no patch mends."""
-
-    symptom: str
-    cause: str
-    """One sentence."""
-    advice: str
-    """What an operator can do, in one sentence."""
-    messages: tuple[str, ...]
-    connector: str | None = None
-    engine: Engine = VLLM
-
-    @property
-    def connectors(self) -> tuple[str, ...]:
-        return (self.connector,) if self.connector else ()

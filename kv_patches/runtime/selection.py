@@ -18,7 +18,6 @@ from dataclasses import dataclass
 from kv_patches.runtime import connectors
 from kv_patches.runtime.engines import OMNI
 from kv_patches.runtime.errors import StartupRefused
-from kv_patches.runtime.faults import Unfixed
 from kv_patches.runtime.patch import Patch
 
 ALL, OBSERVE, BACKPORTS = "all", "observe", "backports"
@@ -64,7 +63,6 @@ class Selection:
 @dataclass(frozen=True)
 class Catalogue:
     patches: tuple[Patch, ...]
-    unfixed: tuple[Unfixed, ...] = ()
 
     def __post_init__(self) -> None:
         names = {patch.name for patch in self.patches}

@@ -31,9 +31,11 @@ def loaded_tokens(server):
 
 
 def explained(*servers):
-    """The patches that `kv-patches explain` names for the servers' logs. None stands for an unfixed fault."""
+    """The patches that `kv-patches explain` names for the servers' logs. None is an error without one."""
     command = [sys.executable, "-m", "kv_patches.cli", "explain", "--json", *(each.log for each in servers)]
-    return {fault["patch"] for fault in json.loads(subprocess.check_output(command))["faults"]}
+    faults = json.loads(subprocess.check_output(command))["faults"]
+    named = {fault["patch"] for fault in faults if fault["patch"] or fault["kind"] != "report"}
+    return named.union(*(fault["aftermath"] for fault in faults))
 
 
 def run_probe(prefill, decode, *arguments):

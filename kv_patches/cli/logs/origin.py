@@ -8,6 +8,8 @@ import functools
 import re
 from dataclasses import dataclass, field
 
+from packaging.version import Version
+
 from kv_patches.runtime import connectors
 from kv_patches.runtime.connectors import CONNECTORS, KnownConnector
 from kv_patches.runtime.engines import ASCEND, ENGINES, OMNI, VLLM, Engine
@@ -17,6 +19,7 @@ START_UP_MARKS = (
     b"non-default args: ",
     b"Creating v1 connector",
     b"Created connector",
+    b"kv-patches: on; version",
     b"kv-patches: applied ",
     b"kv-patches: can act in this server: ",
 )
@@ -70,7 +73,13 @@ class Facts:
     engines: set[Engine] = field(default_factory=set)
     configured: set[KnownConnector] = field(default_factory=set)
     mentioned: set[KnownConnector] = field(default_factory=set)
+    has_package: bool = False
+    """Whether kv-patches has logged any line."""
+    selection: str | None = None
+    """The value of KV_PATCHES. Version 0.1.0 did not log it."""
     applied: set[str] = field(default_factory=set)
+    """From the line that lists them, or from a line for each, which version 0.1.0 and the debug level log."""
+    lists_patches: bool = False
 
     def read(self, text: bytes) -> None:
         def found(pattern: bytes) -> set[str]:
@@ -80,6 +89,11 @@ class Facts:
         self.applied |= found(rb"kv-patches: applied ([a-z]{1,20}\.[a-z0-9-]{1,60}) ")
         for listed in found(rb"kv-patches: can act in this server: ([ -~]{1,5000})"):
             self.applied.update(re.findall(r"[a-z]+\.[a-z0-9-]+", listed))
+            self.lists_patches = True
+        self.lists_patches |= bool(found(rb"kv-patches: on; version [^;]{1,60}; this build needs"))
+        self.has_package |= b"kv-patches: " in text
+        selections = found(rb"kv-patches: on; version [^;]{1,60}; KV_PATCHES=([\w.,; -]{1,2000})")
+        self.selection = max(selections, default=self.selection)
         self.engines |= {each for each in ENGINES if each.package.encode() in text}
         names = found(rb"""kv_connector['"]?[=:] ?['"](\w+)""")
         classes = found(rb"connector with name: (\w+)")
@@ -87,6 +101,13 @@ class Facts:
         names |= classes - {"MooncakeConnector"} if ASCEND in self.engines else classes
         self.configured |= {known for name in names if (known := connectors.declared(name, VLLM))}
         self.mentioned |= {each for each in CONNECTORS if each.name.encode() in text}
+        self.mentioned.update(connectors.called("nixl") if b"NIXL" in text or b"nixlUcx" in text else ())
+
+    @property
+    def version(self) -> Version | None:
+        """The release that the build is or leads to. A build without git tags calls itself 0.1."""
+        numbers = re.match(r"[0-9]+\.[0-9]+\.[0-9]+(\.[0-9]+)?", self.release or "")
+        return Version(numbers[0]) if numbers else None
 
     def rules_out(self, engine: Engine) -> bool:
         return self.release is not None and engine is not VLLM and engine not in self.engines

@@ -12,6 +12,8 @@ from io import BufferedReader
 from kv_patches.cli.display import printable
 
 CHUNK_BYTES = 1 << 20
+CONTEXT_BYTES = 4096
+"""How far a traceback is followed back, and how much text a message's `...` can stand for."""
 
 _GZIP = b"\x1f\x8b"
 _OTHER_ARCHIVES = (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9", b"PK\x03\x04", b"7z\xbc\xaf")
@@ -36,6 +38,9 @@ _PREFIX = re.compile(
     re.VERBOSE,
 )
 _SHOWN_CHARACTERS = 300
+_REST_OF_LINE = re.compile(rb"[^\r\n]{0,%d}" % CONTEXT_BYTES)
+# As vLLM, ISO 8601 and glog write it. vLLM gives no year.
+_TIME = re.compile(rb"(\d\d)-?(\d\d)[ T](\d\d:\d\d:\d\d)")
 
 
 def chunks(file: BufferedReader) -> Iterator[bytes]:
@@ -45,10 +50,10 @@ def chunks(file: BufferedReader) -> Iterator[bytes]:
         raise OSError("it is compressed, and not with gzip: unpack it, or pipe it to `kv-patches explain -`")
     stream = gzip.GzipFile(fileobj=file) if start.startswith(_GZIP) else file
     while chunk := stream.read(CHUNK_BYTES):
-        yield _as_written(chunk + stream.readline(CHUNK_BYTES))
+        yield as_written(chunk + stream.readline(CHUNK_BYTES))
 
 
-def _as_written(chunk: bytes) -> bytes:
+def as_written(chunk: bytes) -> bytes:
     # Every message is ASCII, which is all that is left of UTF-16 without its zeros.
     chunk = chunk.replace(b"\0", b"")
     for start, colour in _COLOURS.items():
@@ -68,3 +73,22 @@ def shown(before: bytes, rest: bytes) -> str:
     head = head[max((prefix.end() for prefix in _PREFIX.finditer(head)), default=0) :]
     line = head[-_SHOWN_CHARACTERS // 2 :] + _JSON_END.split(tail, maxsplit=1)[0][:_SHOWN_CHARACTERS]
     return printable(line).strip()
+
+
+def line_around(whole: bytes, position: int) -> tuple[int, int]:
+    """Where the line starts and ends. One that is very long is cut on both sides."""
+    earliest = max(0, position - CONTEXT_BYTES)
+    start = max(whole.rfind(b"\n", earliest, position) + 1, earliest)
+    start = max(whole.rfind(b"\r", start, position) + 1, start)
+    rest = _REST_OF_LINE.match(whole, position)
+    return start, rest.end() if rest else position
+
+
+def line_of(match: re.Match[bytes]) -> bytes:
+    return match.string[slice(*line_around(match.string, match.start()))]
+
+
+def time_of(line: bytes) -> str | None:
+    """As "12-25 09:00:01", from the line's first time stamp."""
+    found = _TIME.search(line)
+    return "{}-{} {}".format(*map(bytes.decode, found.groups())) if found else None

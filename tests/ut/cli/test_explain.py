@@ -10,12 +10,10 @@ import tracemalloc
 
 import pytest
 
-from kv_patches.catalogue import CATALOGUE
 from kv_patches.cli import explain as command
 from kv_patches.cli import main
 from kv_patches.cli.logs import search, text
-from kv_patches.runtime import Unfixed
-from kv_patches.runtime.selection import Catalogue
+from kv_patches.cli.logs.diagnosis import Unfixed
 
 VLLM = "/usr/lib/python3/dist-packages/vllm"
 NIXL = f"{VLLM}/distributed/kv_transfer/kv_connector/v1/nixl/pull_scheduler.py"
@@ -185,21 +183,23 @@ def test_it_says_when_the_log_shows_that_the_patch_is_there_or_not_needed(explai
 
 def test_a_fault_with_no_patch_is_called_known_and_unfixed(explain, monkeypatch, tmp_path, capsys):
     unfixed = Unfixed("It breaks", "It is brittle", "Be gentle", ("broke ... in two",))
-    monkeypatch.setattr(command, "CATALOGUE", Catalogue((), unfixed=(unfixed,)))
+    monkeypatch.setattr(command, "KNOWN", (unfixed,))
     [fault] = explain(["broke", "in two", "it broke clean in two"])
     assert (fault["patch"], fault["line"], fault["advice"]) == (None, 3, "Be gentle")
     main(["explain", str(tmp_path / "log")])
     assert "known and unfixed" in capsys.readouterr().out
 
 
-def test_every_declared_message_is_found_and_has_a_cause(explain):
-    for fault in (*CATALOGUE.patches, *CATALOGUE.unfixed):
+def test_every_declared_message_is_found_and_has_a_cause():
+    for fault in command.KNOWN:
         for known in (search.KnownLine.of(fault, message) for message in fault.messages):
             context = [fault.engine.package, *(each.name for each in known.connectors)]
             function = known.message.within.removeprefix("in ").replace(" ", "_") or "step"
             lines = traceback(f"/{function}.py", function, known.message.replace("...", "x"))
-            found = {(each["symptom"], each["cause"]) for each in explain(context + lines)}
-            assert (fault.symptom, known.message.cause or fault.cause) in found, known.message
+            alone = search.Search([fault])
+            alone.feed("\n".join(context + lines).encode())
+            assert known.message in [each.known.message for each in alone.findings()]
+            assert known.message.cause or fault.cause, known.message
 
 
 def test_a_logs_text_does_not_reach_the_terminal_as_commands(explain):
@@ -213,7 +213,9 @@ def test_an_unreadable_log_is_named_and_the_others_are_still_read(tmp_path, caps
     files = {"a.xz": lzma.compress(b"x"), "cut.gz": gzip.compress(b"x" * 99)[:-9], "good": NO_BLOCKS.encode()}
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
-    assert main(["explain", *(str(tmp_path / name) for name in ("missing", ".", *files))]) == 2
+    assert (
+        main(["explain", *(str(tmp_path / name) for name in ("missing", "my logs/decode.log", *files))]) == 2
+    )
     shown = capsys.readouterr()
     assert shown.err.count("Cannot read") == 4
     assert "a.xz: it is compressed" in shown.err

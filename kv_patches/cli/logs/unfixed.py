@@ -1,12 +1,17 @@
 """Faults that are known, leave a line in the log, and have no patch. `kv-patches explain` names them."""
 
-from kv_patches.runtime import ASCEND, Message, Unfixed
+from kv_patches.cli.logs.diagnosis import Unfixed
+from kv_patches.runtime import ASCEND, Message
 
 _NIXL = (
     Unfixed(
         "With NIXL, a prefill server's pool fills with hand-offs that nobody reads",
-        cause="The decode leg of a request came late or never, so its blocks were held for the whole lease",
-        advice="Look for a router that queues or drops requests between the legs, and set kv_lease_duration",
+        cause="No decode server read the KV within the lease: it could not reach this server, or its leg of "
+        "the request came late or never",
+        advice="If no hand-off is ever read, set VLLM_NIXL_SIDE_CHANNEL_HOST here to an address that decode "
+        "servers reach (the default is localhost), and read their logs. If only some expire, look for a "
+        "router that queues or drops requests between the legs, and set kv_lease_duration",
+        depth=None,
         messages=("Releasing expired KV blocks for request",),
         connector="NixlConnector",
     ),
@@ -25,6 +30,7 @@ _NIXL = (
         "With NIXL, servers with unequal TP transfer nothing",
         cause="That release cannot split a Mamba state, or KV heads that several ranks share",
         advice="Use the same TP on both sides, or vLLM 0.20 for a Mamba model and 0.24 for shared heads",
+        releases="<0.24",
         messages=(
             "Mamba does not support heterogeneous TP yet",
             "Remote P worker KV layer cache must be of shape",
@@ -35,6 +41,7 @@ _NIXL = (
         "With NIXL, a model with MLA layers beside other attention does not start or transfers nothing",
         cause="The connector of that release takes all layers to have pages of one size",
         advice="Use vLLM 0.24 or later",
+        releases="<0.24",
         messages=(
             "All kv cache tensors must have the same size",
             "All remote layers must have the same block size",
@@ -48,6 +55,13 @@ _NIXL = (
         messages=("NixlConnectorScheduler expects NixlHandshakePayload for handshake metadata",),
         connector="NixlConnector",
     ),
+    Unfixed(
+        "With NIXL over RDMA, a decode server crashes after a prefill server has restarted",
+        cause="NIXL unpacks the new peer's keys on an endpoint that UCX is closing (nixl#1986, vllm#49238)",
+        advice="Use NIXL 1.5 or later. The fix, nixl#1987, is in neither 1.3.2 nor 1.4.0, and vLLM 0.26.0 "
+        "pins 1.3.1. Until then, restart the decode servers with a prefill server",
+        messages=("ucp_ep_rkey_unpack", "rkey::unpackUcpRkey"),
+    ),
 )
 
 
@@ -56,6 +70,7 @@ _MOONCAKE = (
         "With Mooncake, a prefill server's pool fills with hand-offs that nobody pulls",
         cause="The decode leg of a request never came, so its blocks were held until the timeout",
         advice="Give a prefill server a fixed engine_id, and lower VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT",
+        depth=None,
         messages=("timed out after ... seconds without being sent",),
         connector="MooncakeConnector",
     ),
@@ -63,6 +78,7 @@ _MOONCAKE = (
         "With Mooncake, servers with unequal TP (0.18) or with PP (up to 0.23) transfer nothing",
         cause="The connector of that release has no way to do it",
         advice="Use the same TP on both sides and no PP, or vLLM 0.19 for unequal TP and 0.24 for PP",
+        releases="<0.24",
         messages=(
             "Mooncake: Heterogeneous TP is not supported yet",
             "Mooncake Transfer Engine does not support pipeline parallelism yet",
@@ -73,6 +89,7 @@ _MOONCAKE = (
         "With Mooncake before vLLM 0.25, a model with Mamba layers does not start, or transfers nothing",
         cause="The connector of that release does not know Mamba states",
         advice="Use vLLM 0.25 or later",
+        releases="<0.25",
         messages=(
             Message("object has no attribute 'data_ptr'", within="register_kv_caches"),
             "is not for a model with Mamba layers before vLLM 0.25",
@@ -83,6 +100,7 @@ _MOONCAKE = (
         "With Mooncake before vLLM 0.20, a server whose attention kernel splits blocks does not start",
         cause="The connector of that release takes only blocks of the kernel's own size",
         advice="Use a --block-size that the attention backend takes whole, or vLLM 0.20 or later",
+        releases="<0.20",
         messages=("assert self.block_size == kernel_block_size",),
         connector="MooncakeConnector",
     ),
@@ -90,6 +108,7 @@ _MOONCAKE = (
         "With Mooncake on vLLM 0.18, a model whose layers have caches of unequal size does not start",
         cause="The connector of that release has one block length for all layers",
         advice="Use vLLM 0.19 or later",
+        releases="<0.19",
         messages=(Message("All kv cache tensors must have the same size", within="mooncake_connector"),),
         connector="MooncakeConnector",
     ),
@@ -124,6 +143,7 @@ _CACHES: tuple[Unfixed, ...] = (
         symptom="On vLLM 0.20.0 and 0.20.1, a full pool kills a server whose model has a sliding window",
         cause="The scheduler counts too few blocks for a request that has outgrown its window",
         advice="Use vLLM 0.20.2",
+        releases=">=0.20,<0.20.2",
         messages=("ValueError: Cannot get ... free blocks from the pool",),
     ),
     Unfixed(
@@ -188,6 +208,7 @@ _OTHERS = (
         "With two children of one class under MultiConnector, the server does not start",
         cause="That release registers each child's metrics under the same names",
         advice="Use one child of each class, or vLLM 0.20 or later",
+        releases="<0.20",
         messages=(Message("Duplicated timeseries in CollectorRegistry", within="build_prom_metrics"),),
         connector="MultiConnector",
     ),
@@ -202,16 +223,11 @@ _OTHERS = (
         "With an engine_id for one of MultiConnector's children, the server does not start",
         cause="Before vLLM 0.36 the parent passes that argument twice",
         advice="Set engine_id on the MultiConnector itself, or use vLLM 0.36",
+        releases="<0.36",
         messages=("got multiple values for keyword argument 'engine_id'",),
         connector="MultiConnector",
     ),
 )
 
 
-_ASCEND: tuple[Unfixed, ...] = ()
-
-
-_OMNI: tuple[Unfixed, ...] = ()
-
-
-UNFIXED = (*_NIXL, *_MOONCAKE, *_CACHES, *_STORES, *_OTHERS, *_ASCEND, *_OMNI)
+UNFIXED = (*_NIXL, *_MOONCAKE, *_CACHES, *_STORES, *_OTHERS)
