@@ -36,6 +36,7 @@ HOMES = {
     "worker.ascend-deferred-free": (ASCEND, "scheduler.ascend.deferred_frees"),
     "worker.preemption-storm": (VLLM, "scheduler.deferred_frees:STORM_PATCH"),
     "worker.failed-loads": (VLLM, "scheduler.failed_loads"),
+    "worker.nan-logits": (VLLM, "scheduler.nan_logits"),
     "worker.load-deadlock": (VLLM, "scheduler.load_deadlock"),
     "worker.ascend-decode-only": (ASCEND, "scheduler.ascend.decode_only"),
     "worker.cpu-reports": (VLLM, "ranks.cpu_reports"),

@@ -55,6 +55,7 @@ WITHOUT_A_FAULT = {
     "worker.nixl-parameters": _CHECKED,
     "worker.ascend-parameters": _CHECKED,
     "worker.pause-during-load": _NOTHING,
+    "worker.nan-logits": "Nothing, unless the engine counts NaNs: then a store's saves wait for the device.",
     "worker.kv-checksum": "Nothing, unless `kv_checksum` is set or it asks: then both servers sum its KV.",
     "worker.window-hand-off": "With a sliding window, its hand-off may have one more block.",
     "worker.stand-in-media": "With embeddings for an image, it may load what the prefix cache has.",

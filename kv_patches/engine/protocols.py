@@ -131,6 +131,7 @@ class ModelRunnerOutput(Protocol):
     req_ids: list[str]
     req_id_to_index: dict[str, int]
     sampled_token_ids: list[list[int]]
+    num_nans_in_logits: dict[str, int] | None
 
 
 class DraftTokenIds(Protocol):

@@ -5,10 +5,11 @@ from types import ModuleType
 from typing import Any
 
 from kv_patches.engine.addresses import RUNNER_OUTPUT
-from kv_patches.engine.targets import AGGREGATOR, SCHEDULER, V2_RUNNER
+from kv_patches.engine.targets import AGGREGATOR, SCHEDULER, V1_RUNNER, V2_RUNNER
 from kv_patches.ranks import (
     cpu_reports,
     drafter_writes,
+    nan_counts,
     pipeline_reports,
     preemption_order,
     rank_count,
@@ -22,6 +23,23 @@ RAY = Target("vllm.v1.executor.ray_utils")
 _COUNT, _PIPELINE, _RAY = rank_count.PATCH, pipeline_reports.PATCH, ray_reports.PATCH
 EXECUTE = "execute_model(scheduler_output)"
 _EMPTY = "vllm.v1.outputs:EMPTY_MODEL_RUNNER_OUTPUT"
+
+
+def nan_count_rows(patch: Patch) -> tuple[Row, ...]:
+    """The rows that give each request the count of NaNs in its own logits."""
+    counts, if_counted = nan_counts.V1Counts, nan_counts.are_counted
+    on_v1 = functools.partial(V1_RUNNER.each, rule=counts, only_if=if_counted)
+    drafts = "vllm.v1.spec_decode.metadata:SpecDecodeMetadata.cu_num_sampled_tokens"
+    of_v2 = (
+        *members("vllm.v1.worker.gpu.sample.output:SamplerOutput", "num_nans", "sampled_token_ids"),
+        *members("vllm.v1.worker.gpu.input_batch:InputBatch", "cu_num_logits", "num_reqs"),
+    )
+    sample = "sample(hidden_states, input_batch, ...)"
+    return (
+        on_v1("_sample(logits, spec_decode_metadata)", counts.sample, patch, uses=[drafts]),
+        on_v1("_bookkeeping_sync(scheduler_output, sampler_output, logits, ...)", counts.count, patch),
+        V2_RUNNER.each(sample, nan_counts.sample_on_v2, patch, only_if=if_counted, uses=of_v2),
+    )
 
 
 def preemption_order_rows(*patches: Patch | str) -> tuple[Row, ...]:

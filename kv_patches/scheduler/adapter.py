@@ -21,7 +21,8 @@ from kv_patches.engine.protocols import (
     SchedulerOutput,
 )
 from kv_patches.engine.targets import BLOCK_POOL, CACHE_MANAGER, SCHEDULER, V1_RUNNER
-from kv_patches.ranks.adapter import drafter_rows, preemption_order_rows
+from kv_patches.ranks.adapter import drafter_rows, nan_count_rows, preemption_order_rows
+from kv_patches.ranks.nan_counts import are_counted
 from kv_patches.runtime import Inner, Patch, Row, Sign, Target, activity, state_of, wrap
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler import (
@@ -35,6 +36,7 @@ from kv_patches.scheduler import (
     kv_delivery,
     load_deadlock,
     local_prefill,
+    nan_logits,
     negative_counter,
     releases,
 )
@@ -117,6 +119,7 @@ def rules_for(scheduler: Scheduler) -> dict[str, bool]:
         "worker.window-deferred-free": lambda: loads_race_steps and bool(releases.window_groups(scheduler)),
         "worker.preemption-storm": lambda: on_consumer,
         "worker.failed-loads": lambda: transfers,
+        "worker.nan-logits": lambda: transfers or are_counted(),
         "worker.load-deadlock": lambda: transfers,
         RESERVING: lambda: transfers,
         local_prefill.RULE: lambda: transfers,
@@ -149,6 +152,7 @@ class Adapter:
         self.ownership = on("worker.block-ownership", BlockOwnership)
         self.held = on("worker.observer", HeldTransfers, self.ownership and self.ownership.holds)
         self.failed_loads = on("worker.failed-loads", FailedLoads, flight, stale, unloading, restarts)
+        self.nans = on("worker.nan-logits", nan_logits.NanLogits, flight)
         self.load_order = on("worker.load-deadlock", LoadOrder, flight, unloading, rules[RESERVING])
         self.prefills = on(local_prefill.RULE, state_of, local_prefill.LocalPrefill)
         # On a consumer, the other two rules that defer frees bring the first.
@@ -161,7 +165,7 @@ class Adapter:
         self.sat_out = on("scheduler.runner-state", runner_state.SatOut, restarts)
         self.keeps_output, self.sends_media = rules["scheduler.stale-output"], rules[covered_media.RULE]
         follows_steps = self.overlap and any(rules[r] for r in rules if r != "scheduler.unwritten-blocks")
-        self.takes_part_in_steps = follows_steps or scheduler.connector is not None
+        self.takes_part_in_steps = follows_steps or scheduler.connector is not None or bool(self.nans)
 
     def schedule(self, schedule: Inner[SchedulerOutput], *args: Any, **kwargs: Any) -> SchedulerOutput:
         if self.places.before_pass:
@@ -279,6 +283,8 @@ class Adapter:
             for rule in self.places.before_output[:]:
                 output = rule(batch, output)
         fates = self.stale.just_landed = self.flight.land(batch)
+        if self.nans and output.num_nans_in_logits and any(output.num_nans_in_logits.values()):
+            self.nans.contain(batch, output, fates)
         if self.failed_loads:
             self.failed_loads.landing = batch
         if self.turn_ends:
@@ -457,6 +463,7 @@ ROWS = (
         releases.CACHED_TOKENS,
         releases.REPLAYS,
     ),
+    *rule_rows(nan_logits.PATCH, nan_logits.NanLogits.SEAMS),
     *rule_rows(load_deadlock.PATCH, LoadOrder.SEAMS, releases.WAITING),
     _turns_on([sessions.EVERY_MODEL], _TURNS, when=~releases.ENDS_TURNS),
     _turns_on([RESERVING], load_deadlock.PATCH, when=releases.COPIES_RESERVE_NOTHING),
@@ -524,7 +531,8 @@ ROWS = (
         when=releases.SLEEPS_ON_HOLDS,
     ),
     *drafter_rows(_HOLDS),
-    *_failure_rows(_FAILED),
+    *_failure_rows(_FAILED, nan_logits.PATCH),
+    *nan_count_rows(nan_logits.PATCH),
     SCHEDULER.each(
         "_update_from_kv_xfer_finished(kv_connector_output)",
         FailedLoads.check_windows,

@@ -20,3 +20,5 @@ class Places:
         """Before `update_from_output`, with the batch as planned. It returns the output to go on with."""
         self.after_output: list[Callable[[SchedulerOutput, ModelRunnerOutput, OutputsByClient], object]] = []
         """After `update_from_output`, with what the clients get."""
+        self.on_nan: list[Callable[[str], object]] = []
+        """Before `update_from_output`, with the id of each request whose logits have a NaN."""

@@ -244,6 +244,13 @@ def reserves_for_loads(scheduler: Scheduler) -> bool:
     return hasattr(scheduler, "_inflight_prefills")
 
 
+def load_failures(output: ModelRunnerOutput) -> tuple[set[int], set[str]]:
+    """The blocks whose load has failed in a step, and the requests, which a report can name from 0.30."""
+    if not (report := vars(output)["kv_connector_output"]):
+        return set(), set()
+    return report.invalid_block_ids, set(getattr(report, "failed_recving", None) or ())
+
+
 def set_computed(scheduler: Scheduler, request: Request, tokens: int) -> None:
     request.num_computed_tokens = tokens
     if hasattr(scheduler, "_refresh_queued_workload"):  # 0.35

@@ -7,7 +7,7 @@ from kv_patches.engine.targets import BLOCK_POOL
 from kv_patches.runtime import Target, state_of
 from kv_patches.transfer import load_failures, targets
 from kv_patches.transfer.saves import pool_row
-from kv_patches.transfer.stores import gets, late_gets, lookups, rows
+from kv_patches.transfer.stores import gets, late_gets, lookups, nan_saves, rows
 from kv_patches.transfer.stores.late_gets import LateFinishes
 from kv_patches.transfer.stores.releases import JOB_SEAMS
 
@@ -85,6 +85,7 @@ ROWS = (
         FAILURES,
         rule=late_puts.AwaitedVerdicts,
     ),
+    nan_saves.row(CONNECTOR, nan_saves.of_a_store),
     *rows.for_holds(CONNECTOR, WORKER, SENDER, SAVES),
     SENDER.each("_handle_request(req_meta)", late_puts.run, FAILURES),
     *rows.for_sending(Target(SENDER.address, _SAVES_LATE), STEPS, SAVES),

@@ -5,6 +5,8 @@ from kv_patches.connectors.hf3fs.transfers import MODULE, NAME, PATCH, HF3FSTran
 from kv_patches.engine.addresses import OUTPUT
 from kv_patches.runtime import Target, members, state_of
 from kv_patches.transfer import saves, targets
+from kv_patches.transfer.releases import lacks
+from kv_patches.transfer.stores import nan_saves
 
 CONNECTOR, MANAGER = Target(f"{MODULE}:{NAME}"), Target(f"{MODULE}:AsyncOperationManager")
 _OF_STATES = (
@@ -22,6 +24,7 @@ ROWS = (
     CONNECTOR.each(
         "get_block_ids_with_load_errors()", HF3FSTransfers.add_failed_blocks, PATCH, rule=HF3FSTransfers
     ),
+    nan_saves.row(CONNECTOR, transfers.leave_out_nans, when=~lacks(NAME)),
     MANAGER.used(PATCH, uses=["_connector"]),
     MANAGER.each(
         "submit_save_operation(request_id, block_ids, ...)", HF3FSTransfers.save, PATCH, rule=of_manager

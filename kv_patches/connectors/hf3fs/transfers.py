@@ -19,6 +19,7 @@ from kv_patches.runtime import VLLM, Inner, Message, Patch, state_of
 from kv_patches.scheduler.releases import resumed_requests
 from kv_patches.transfer import load_failures
 from kv_patches.transfer.releases import lacks
+from kv_patches.transfer.stores.nan_saves import HasNan
 
 NAME = "HF3FSKVConnector"
 MODULE = f"{CONNECTORS}.hf3fs.hf3fs_connector"
@@ -61,6 +62,12 @@ def resume(build: Inner[Result], connector: Any, scheduler_output: SchedulerOutp
         computed = cached.num_computed_tokens[cached.req_ids.index(request_id)]
         state.allocated_block_ids, state.token_ids = [], state.request.all_token_ids[:computed]
     return build(scheduler_output)
+
+
+def leave_out_nans(connector: Any, has_nan: HasNan) -> None:
+    for job in connector._connector_metadata.requests:
+        if job.save_block_op and has_nan([job.block_ids], len(job.token_ids)):
+            job.save_block_op = None
 
 
 PATCH = Patch(

@@ -2,13 +2,14 @@
 
 from functools import partial
 
-from kv_patches.connectors.lmcache import failed_loads, keys, multiprocess, releases
+from kv_patches.connectors.lmcache import failed_loads, keys, multiprocess, nan_saves, releases
 from kv_patches.connectors.lmcache.multiprocess import PATCH, LMCacheHolds, LMCacheRequests
 from kv_patches.engine.addresses import CONNECTORS, MANAGER
 from kv_patches.engine.targets import LEAF_CONNECTOR, SCHEDULER
 from kv_patches.runtime import Row, Target, members, state_of
 from kv_patches.scheduler.releases import WINDOW_SEAMS
 from kv_patches.transfer import cache_hits, cache_keys, saves, targets
+from kv_patches.transfer.stores.nan_saves import row as nan_row
 from kv_patches.transfer.stores.rows import for_sync_loads
 
 _OF_CONNECTOR = (
@@ -47,10 +48,12 @@ def _for_vllms_own(connector: Target) -> tuple[Row, ...]:
             "free_lookup_locks(...)", LMCacheRequests.free_under_salt, PATCH, rule=multiprocess.salted_locks
         ),
         *saves.worker_rows(connector, lambda each: state_of(each, LMCacheHolds), PATCH),
+        nan_row(connector, nan_saves.of_the_server, when=~releases.IS_THE_PACKAGES),
         connector.each("wait_for_save()", LMCacheHolds.hold, PATCH, rule=LMCacheHolds),
     )
 
 
+_IN_PROCESS = Target(f"{CONNECTORS}.lmcache_connector:LMCacheConnectorV1")
 _blending = partial(LEAF_CONNECTOR.each, rule=keys.blending)
 
 ROWS = (
@@ -58,7 +61,8 @@ ROWS = (
     Target(releases.MODULE).used(PATCH, uses=_OF_MODULE),
     *_for_vllms_own(Target(f"{releases.MODULE}:LMCacheMPConnector", ~releases.IS_FALLBACK)),
     *_for_vllms_own(Target(f"{releases.MODULE}:LMCacheMPConnectorUpstream", releases.IS_FALLBACK)),
-    Target(f"{CONNECTORS}.lmcache_connector:LMCacheConnectorV1").each(
+    nan_row(_IN_PROCESS, nan_saves.in_process),
+    _IN_PROCESS.each(
         "wait_for_save()", failed_loads.leave_out_saves, failed_loads.NAME, uses=["_get_connector_metadata()"]
     ),
     # Innermost, so that the rules above see the scheduler's own requests.

@@ -6,10 +6,11 @@ from kv_patches.connectors.mooncake_store import failures, releases, saves, step
 from kv_patches.engine.targets import SCHEDULER
 from kv_patches.runtime import Forwarder, Row, Sign, Target, state_of
 from kv_patches.transfer import load_failures, targets
-from kv_patches.transfer.stores import gets, late_gets, lookups, rows
+from kv_patches.transfer.releases import lacks
+from kv_patches.transfer.stores import gets, late_gets, lookups, nan_saves, rows
 from kv_patches.transfer.stores.late_gets import LateFinishes
 from kv_patches.transfer.stores.outages import StoreOutages
-from kv_patches.transfer.stores.releases import JOB_SEAMS
+from kv_patches.transfer.stores.releases import JOB_SEAMS, STATE_PUTS
 from kv_patches.transfer.stores.sending import QueuedSaves
 
 STEPS, SAVES, FAILURES = steps.PATCH, saves.PATCH, failures.PATCH
@@ -34,9 +35,12 @@ def _in_every_release(package: str, when: Sign) -> tuple[Row, ...]:
     connector = Target(f"{package}.connector:{releases.NAME}", when)
     worker = Target(f"{package}.worker:MooncakeStoreWorker", when)
     receiver, client = Target(f"{package}.worker:{late_gets.THREAD}", when), _client_of(worker)
-    puts = " | ".join(f"{package}.data:ReqMeta.{name}" for name in (*releases.STATE_PUTS, "token_len_chunk"))
+    puts = " | ".join(f"{package}.data:ReqMeta.{name}" for name in (*STATE_PUTS, "token_len_chunk"))
     build, doubts = "build_connector_meta(scheduler_output)", failures.doubtful_saves
+    exists, late = ~lacks(releases.NAME), releases.SAVES_IN_GET_FINISHED
     return (
+        nan_saves.row(connector, nan_saves.of_a_store, "get_finished(...)", when=exists & late),
+        nan_saves.row(connector, nan_saves.of_a_store, when=exists & ~late),
         targets.in_scheduler(connector).each(
             build, failures.DoubtfulSaves.leave_out, FAILURES, rule=doubts, uses=[puts]
         ),

@@ -20,6 +20,7 @@ from kv_patches.runtime import VLLM, Inner, Message, Patch, logger, state_of
 from kv_patches.transfer import load_failures, saves
 from kv_patches.transfer.stores import gets, late_gets, sync_loads
 from kv_patches.transfer.stores.protocols import Results, StoreJob, StoreMetadata, StoreWorker
+from kv_patches.transfer.stores.releases import save_nothing
 
 
 def follow_loads(register: Inner[None], worker: StoreWorker) -> None:
@@ -73,12 +74,10 @@ class DoubtfulSaves:
         self._steps = state_of(scheduler, sync_loads.LoadingSteps)
 
     def leave_out(self, build: Inner[StoreMetadata], scheduler_output: SchedulerOutput) -> StoreMetadata:
-        """The thread still gets each job, since the scheduler may hold blocks until it is reported."""
         metadata = build(scheduler_output)
         for job, _ in self._steps.doubtful(scheduler_output, metadata.requests, sync_loads.store_tables):
             saves.SKIPPED.record("a save of request %r rests on a load that may have failed", job.req_id)
-            job.token_len_chunk = 0
-            releases.drop_state_puts(job)
+            save_nothing(job)
         return metadata
 
 

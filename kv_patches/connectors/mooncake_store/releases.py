@@ -27,12 +27,7 @@ RECORDS_PROGRESS = defines(f"{WORKER_MODULE}:KVCacheStoreSendingThread._saved_of
 CUTS_WHOLE_HITS = ~_mentions("worker", "usable_length")
 SHARES_KEYS_ACROSS_RANKS = defines(f"{WORKER}.put_step")
 WAS_RENAMED = defines(RENAMED)
-STATE_PUTS = ("partial_tail_offloads", "boundary_puts")
-"""A job's puts of Mamba states, beside those of its tokens."""
-
-
-def drop_state_puts(job: object) -> None:
-    vars(job).update({name: None for name in STATE_PUTS if name in vars(job)})
+SAVES_IN_GET_FINISHED = _mentions("worker:MooncakeStoreWorker.get_finished", "can_save")
 
 
 def block_sizes(worker: object) -> list[int]:

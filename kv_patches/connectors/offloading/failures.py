@@ -29,6 +29,7 @@ from kv_patches.engine.added_fields import FAILED_JOBS, TAKES_FAILURES
 from kv_patches.engine.addresses import links
 from kv_patches.engine.protocols import Scheduler, SchedulerOutput
 from kv_patches.runtime import VLLM, Inner, Message, Patch, logger, state_of, wrap
+from kv_patches.scheduler.places import Places
 from kv_patches.scheduler.waiting import Offer
 from kv_patches.transfer import load_failures, saves
 from kv_patches.transfer.stores.sync_loads import LoadingSteps
@@ -109,6 +110,10 @@ class DiscardedSaves:
         self._planner, self._steps = planner, state_of(scheduler, LoadingSteps)
         self._offers = state_of(scheduler.connector, SyncOffers, scheduler)
         self._keys: set[OffloadKey] = set()
+        state_of(scheduler, Places).on_nan.append(self._discard_saves_of)
+
+    def _discard_saves_of(self, request_id: str) -> None:
+        self._keys.update(releases.fail_saves(self._planner, request_id))
 
     def ask_for_failures(self, build: Inner[object]) -> object:
         setattr(metadata := build(), TAKES_FAILURES, True)
@@ -145,7 +150,7 @@ class DiscardedSaves:
         self, complete: Inner[None], keys: Collection[OffloadKey], *args: object, **kwargs: object
     ) -> None:
         if not self._keys.isdisjoint(keys):
-            saves.SKIPPED.record("%d chunks are discarded after a failed copy", len(keys))
+            saves.SKIPPED.record("%d chunks are discarded after a failed copy or a NaN", len(keys))
             self._keys.difference_update(keys)
             kwargs["success"] = False
         complete(keys, *args, **kwargs)

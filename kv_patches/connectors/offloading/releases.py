@@ -55,6 +55,20 @@ def open_saves(planner: OffloadPlanner) -> Iterable[Collection[OffloadKey]]:
     return vars(planner)["_reqs_being_stored"].values()
 
 
+def fail_saves(planner: OffloadPlanner, request_id: str) -> Iterable[OffloadKey]:
+    """Marks the request's open saves as failed. Before 0.34 there is no mark, and it gives their keys."""
+    if not reports_by_job(planner):
+        return tuple(vars(planner)["_reqs_being_stored"].get(request_id, ()))
+    keys: list[OffloadKey] = []
+    for job in open_jobs(planner).values():
+        if job.is_store and job.req_id == request_id:
+            if hasattr(job, "failed"):
+                job.failed = True
+            else:
+                keys += job.keys
+    return keys
+
+
 def knows_allocations(planner: OffloadPlanner) -> bool:
     """Whether it notes the blocks that a step is given, and keeps saves off them, as it does from 0.23."""
     return hasattr(planner, "_current_batch_allocated_block_ids")

@@ -8,6 +8,14 @@ JOB_SEAMS = (
     *(f"ReqMeta.{name}" for name in ("req_id", "can_save", "token_len_chunk", "load_spec")),
     "ReqMeta.block_ids_by_group | ReqMeta.block_ids",
 )
+STATE_PUTS = ("partial_tail_offloads", "boundary_puts")
+"""A job's puts of Mamba states, beside those of its tokens."""
+
+
+def save_nothing(job: StoreJob) -> None:
+    """The thread still gets the job, since the scheduler may hold blocks until it is reported."""
+    job.token_len_chunk = 0
+    vars(job).update({name: None for name in STATE_PUTS if name in vars(job)})
 
 
 def tables_of(job: StoreJob) -> Tables:
