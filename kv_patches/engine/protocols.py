@@ -132,6 +132,7 @@ class ModelRunnerOutput(Protocol):
     req_id_to_index: dict[str, int]
     sampled_token_ids: list[list[int]]
     num_nans_in_logits: dict[str, int] | None
+    kv_connector_output: Any
 
 
 class DraftTokenIds(Protocol):

@@ -246,7 +246,7 @@ def reserves_for_loads(scheduler: Scheduler) -> bool:
 
 def load_failures(output: ModelRunnerOutput) -> tuple[set[int], set[str]]:
     """The blocks whose load has failed in a step, and the requests, which a report can name from 0.30."""
-    if not (report := vars(output)["kv_connector_output"]):
+    if not (report := output.kv_connector_output):
         return set(), set()
     return report.invalid_block_ids, set(getattr(report, "failed_recving", None) or ())
 

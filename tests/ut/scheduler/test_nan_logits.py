@@ -7,20 +7,27 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
-from kv_patches.verify.harness import engine, peer, schedulers
+from kv_patches.verify.harness import engine, peer, schedulers, simulation
 from kv_patches.verify.harness.engine import Setup
 from kv_patches.verify.harness.jobs import Job, job
 from kv_patches.verify.harness.nans import overflow_after, run_failing
 from kv_patches.verify.harness.peer import Load, Transfers
 from kv_patches.verify.harness.server import model
-from kv_patches.verify.harness.simulation import prepare
 
 pytestmark = pytest.mark.patch("worker.nan-logits")
 TEXT = tuple(range(10, 50))
 CACHING = Setup(prefix_caching=True)
-BOTH_RUNNERS = engine.HAS_V1_RUNNER and not importlib.util.find_spec("vllm_ascend")
+IS_ASCEND = importlib.util.find_spec("vllm_ascend") is not None
+BOTH_RUNNERS = engine.HAS_V1_RUNNER and not IS_ASCEND
+with_drafts = pytest.mark.skipif(IS_ASCEND, reason="vllm-ascend breaks the drafts of vLLM's own runner")
 on_each_runner = pytest.mark.parametrize("v2_runner", [False, True] if BOTH_RUNNERS else [False])
 with_and_without_overlap = pytest.mark.parametrize("async_scheduling", [False, True])
+
+
+def prepare(setup, *jobs, scheduler=None):
+    """It has vLLM's runner, since vllm-ascend's V1 runner does not count NaNs."""
+    variants = schedulers.variants()
+    return simulation.prepare(replace(variants[scheduler or next(iter(variants))](setup), npu=False), *jobs)
 
 
 @on_each_runner
@@ -41,7 +48,7 @@ def test_only_the_requests_that_read_a_nan_fail(async_scheduling, v2_runner):
 def test_each_scheduler_ends_an_answer_at_its_first_nan(name):
     asks = Job("a", TEXT[:6], 9)
     with overflow_after((*asks.prompt, *asks.alone()[:4])):
-        done = run_failing(prepare(schedulers.variants()[name](CACHING), asks, job("b", 9, 9)), "a")
+        done = run_failing(prepare(CACHING, asks, job("b", 9, 9), scheduler=name), "a")
     assert done.clients[0].stream == asks.alone()[:4]
 
 
@@ -52,12 +59,14 @@ def test_each_scheduler_ends_an_answer_at_its_first_nan(name):
 )
 def test_a_retry_does_not_read_the_nan_of_a_passing_fault(setup, aborts):
     with overflow_after(TEXT[:2]):
-        simulation = run_failing(prepare(setup, Job("a", TEXT[:21], 3, aborts=aborts)), *"a" * (not aborts))
-    assert not simulation.serve([Job("retry", TEXT[:21], 3)]).errors
+        server = run_failing(prepare(setup, Job("a", TEXT[:21], 3, aborts=aborts)), *"a" * (not aborts))
+    with overflow_after():
+        assert not server.serve([Job("retry", TEXT[:21], 3)]).errors
 
 
 @on_each_runner
 @with_and_without_overlap
+@with_drafts
 def test_with_drafts_the_request_that_fails_is_the_one_whose_row_has_the_nan(async_scheduling, v2_runner):
     jobs = [job(name, 7, 12) for name in "abcd"]
     setup = Setup(draft_tokens=2, async_scheduling=async_scheduling, v2_runner=v2_runner)
@@ -67,15 +76,16 @@ def test_with_drafts_the_request_that_fails_is_the_one_whose_row_has_the_nan(asy
 
 
 @on_each_runner
+@with_drafts
 def test_a_nan_after_a_rejected_draft_fails_nothing(v2_runner):
     asks = job("a", 7, 24)
     answer = asks.alone()
     wrong_drafts = [(*asks.prompt, *answer[:at], (token + 1) % 100) for at, token in enumerate(answer)]
     with overflow_after(*wrong_drafts):
-        simulation = prepare(Setup(draft_tokens=2, v2_runner=v2_runner), asks, job("b", 7, 24))
-        [(_, layer)], rejected = simulation.peer.layers[0], []
-        simulation._check_blocks = lambda: rejected.append((layer.cache != layer.cache).any())
-        run_failing(simulation)
+        server = prepare(Setup(draft_tokens=2, v2_runner=v2_runner), asks, job("b", 7, 24))
+        [(_, layer)], rejected = server.peer.layers[0], []
+        server._check_blocks = lambda: rejected.append((layer.cache != layer.cache).any())
+        run_failing(server)
     assert any(rejected)
 
 
