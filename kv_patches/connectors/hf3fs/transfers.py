@@ -78,7 +78,7 @@ PATCH = Patch(
     offered=">=0.18",
     tested=VLLM.tested(">=0.20"),
     not_needed={f"this build has no {NAME}": lacks(NAME)},
-    needs=load_failures.NEEDS,
+    needs=(*load_failures.NEEDS, "worker.block-ownership"),
     connector=NAME,
     cause="A load from 3FS failed, and the request went on with the blocks as they were",
     messages=(Message("for Loaded request"),),

@@ -159,7 +159,7 @@ PATCH = Patch(
     upstream=links("pull", 47505),
     engine=VLLM,
     offered=">=0.18",
-    tested=VLLM.tested(">=0.18"),
+    tested=VLLM.tested(">=0.18,<0.36"),
     not_needed={
         "its connector is a copy of the lmcache package's, which waits for a preempted request's saves": (
             releases.IS_THE_PACKAGES

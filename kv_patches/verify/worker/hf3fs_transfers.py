@@ -15,6 +15,6 @@ def reproduce() -> str:
 
     first = job("a", 13, 1)
     jobs = first, job("b", 0, 2, prompt=first.prompt, arrives=8)
-    case = Scenario(Setup(async_scheduling=False), jobs), CacheOptions(failing_loads=1)
+    case = Scenario(Setup(async_scheduling=False), jobs), CacheOptions(failing_loads=1, policy="fail")
     run_cases(HF3FSSimulation, {"a failed read": case})
-    return "a request whose read from 3FS had failed was computed"
+    return "a request whose read from 3FS had failed ended with an error"

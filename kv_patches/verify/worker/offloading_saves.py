@@ -22,6 +22,9 @@ def reproduce() -> str:
         ),
         "a session's second turn": (Scenario(setup, (job("a", 8, 1, later_chunks=((1,) * 8,)),)), slow),
     }
+    if release(VLLM, ">=0.36").holds(Build.installed()):
+        again = job("a", 13, 1), job("b", 9, 8, request_id="a")
+        cases["a new request took the id of one whose save was under way"] = Scenario(setup, again), slow
     if release(VLLM, "<0.21").holds(Build.installed()):
         reset = Scenario(replace(setup, pool=3), (job("a", 8, 4),), resets=(2,))
         cases["a reset preempted a request during its save"] = reset, slow
