@@ -25,6 +25,7 @@ from tools.environments import (
     set_up,
     set_up_dynamo,
     set_up_lmcache,
+    set_up_prometheus,
 )
 from tools.progress import Progress
 
@@ -55,11 +56,13 @@ LMCACHE_SERVERS = ["tests/e2e/test_lmcache.py", "tests/e2e/test_cache_identity.p
 RAY = "tests/e2e/test_ray.py"
 CHECKSUM = "tests/e2e/test_checksum.py"
 DYNAMO = "tests/e2e/test_dynamo.py"
+DASHBOARD = "tests/e2e/test_dashboard.py"
 STAND_INS, STALLED_WRITE = "tests/e2e/test_stand_in_images.py", "tests/e2e/test_stalled_write.py"
 EVERY_CONNECTOR, ROUTERS = "tests/ut/every_connector", "tests/ut/routers"
 ONLY_IN_MATRIX = [
     CHECKSUM,
     BACKLOG,
+    DASHBOARD,
     DYNAMO,
     *LMCACHE_SERVERS,
     ODD_REQUESTS,
@@ -153,6 +156,7 @@ WITH_PACKAGE = {
         (set_up_lmcache, LMCACHE_SERVERS),
         (set_up_lmcache, [EVERY_CONNECTOR]),
         (set_up_dynamo, [DYNAMO]),
+        (set_up_prometheus, [DASHBOARD]),
         (download_trained_model, [CHECKSUM]),
     ],
     ASCEND: [(set_up_ucm, [EVERY_CONNECTOR])],

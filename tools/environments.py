@@ -114,6 +114,12 @@ def set_up_dynamo(folder: Path) -> Path:
     return target
 
 
+def set_up_prometheus(folder: Path) -> Path:
+    """Beforehand, since the test that runs it has no network. Returns the environment's folder."""
+    subprocess.run([ROOT / "tools/system-packages", "prometheus"], check=True)
+    return folder
+
+
 def download_trained_model(folder: Path) -> Path:
     """Into the user's Hugging Face cache. Returns the model's folder."""
     arguments = f"{TRAINED_MODEL!r}, allow_patterns=['*.json', '*.safetensors', '*.txt']"

@@ -29,6 +29,7 @@ ROWS = (
     Target("prometheus_client.multiprocess:MultiProcessCollector").wrap(
         "__init__", metrics.join_multiprocess
     ),
+    Target("dynamo.common.utils.prometheus").wrap("get_prometheus_expfmt", metrics.pass_dynamos_filter),
 )
 
 

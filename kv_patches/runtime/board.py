@@ -29,10 +29,11 @@ VARIABLE = "KV_PATCHES_BOARD"
 """The board's name, and then its path in each process from the server's first down to this one."""
 
 _FOLDERS = ("/dev/shm", None)  # None is TMPDIR.
-_ROW_BYTES = mmap.ALLOCATIONGRANULARITY
+_ROW_BYTES = max(32 << 10, mmap.ALLOCATIONGRANULARITY)
 _CELL = struct.Struct("QQ")  # The key of a name, or 0 if the cell is free, and its number.
-CAPACITY = _ROW_BYTES // _CELL.size
-"""How many names a process can count."""
+CAPACITY = 512
+"""How many names a process can count. The rest of its row is the table that peers.py fills."""
+_CELLS_BYTES = CAPACITY * _CELL.size
 
 
 class Board:
@@ -75,18 +76,28 @@ class Board:
         return {name: sum(row[name] for row in rows) for name in names}
 
     def rows(self, names: Collection[str]) -> list[dict[str, int]]:
+        rows = (dict(_CELL.iter_unpack(row[:_CELLS_BYTES])) for row in self._read())
+        return [{name: row.get(_key(name), 0) for name in names} for row in rows]
+
+    def table(self) -> memoryview:
+        """This process's, in words of 8 bytes."""
+        return self._row[2 * CAPACITY :]
+
+    def tables(self) -> list[bytes]:
+        return [row[_CELLS_BYTES:] for row in self._read()]
+
+    def _read(self) -> list[bytes]:
         if self._descriptor is None:
             data = self._row.tobytes()
         else:
             # Not mapped, since closing a map closes a descriptor, and that would drop this process's lock.
             data = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
-        starts = range(0, len(data), _ROW_BYTES)
-        rows = (dict(_CELL.iter_unpack(data[start : start + _ROW_BYTES])) for start in starts)
-        return [{name: row.get(_key(name), 0) for name in names} for row in rows]
+        # A row that a new process is still allocating is left out.
+        return [data[end - _ROW_BYTES : end] for end in range(_ROW_BYTES, len(data) + 1, _ROW_BYTES)]
 
     def _cell_of(self, name: str) -> int | None:
         if name not in self._cells:
-            keys = self._row[::2].tolist()
+            keys = self._row[: 2 * CAPACITY : 2].tolist()
             if _key(name) not in keys and 0 not in keys:
                 return None  # Only other builds of the package can have filled the row.
             index = 2 * keys.index(_key(name) if _key(name) in keys else 0)

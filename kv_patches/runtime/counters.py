@@ -13,13 +13,16 @@ INTERVENTIONS: dict[str, "Intervention"] = {}
 class Intervention:
     """Declared at module level, and shown in /metrics as `kv_patches_<name>_total`."""
 
-    def __init__(self, name: str, description: str, reasons: Sequence[str] = ()) -> None:
-        """With `reasons`, it has the label `reason`, and each record names one of them."""
+    def __init__(
+        self, name: str, description: str, reasons: Sequence[str] = (), label: str = "reason"
+    ) -> None:
+        """With `reasons`, it has `label`, and each record names one of them."""
         if name in INTERVENTIONS:
             raise ValueError(f"the intervention {name!r} is declared twice")
         self.name = name
         self.description = description
         self.reasons = reasons
+        self.labels = [label] if reasons else []
         self._start()
         os.register_at_fork(after_in_child=self._start)
         INTERVENTIONS[name] = self

@@ -1,6 +1,6 @@
-"""Shows the board in the server's own /metrics. No label holds anything from a request."""
+"""Shows the board in the server's own /metrics. Only the label `peer` holds anything from a request."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Protocol
 from weakref import WeakSet
@@ -10,6 +10,7 @@ from kv_patches.runtime.board import BOARD
 from kv_patches.runtime.build import version_of
 from kv_patches.runtime.counters import INTERVENTIONS
 from kv_patches.runtime.gauges import held_in_server
+from kv_patches.runtime.peers import loads_in_server
 from kv_patches.runtime.wrapping import Inner
 
 
@@ -34,6 +35,17 @@ def join_global(module: ModuleType) -> None:
 def join_multiprocess(init: Inner[None], collector: object, registry: Registry | None) -> None:
     init(registry)
     join(registry)
+
+
+def pass_dynamos_filter(
+    export: Inner[str], registry: Registry, metric_prefix_filters: Sequence[str] | None = None
+) -> str:
+    """Dynamo exports the prefixes that it lists. It may serve a multi-process registry on the same page."""
+    from prometheus_client import REGISTRY
+
+    if metric_prefix_filters and registry is REGISTRY:
+        metric_prefix_filters = [*metric_prefix_filters, "kv_patches_"]
+    return export(registry, metric_prefix_filters)
 
 
 class Collector:
@@ -67,11 +79,20 @@ class Collector:
             active.add_metric([name], int(name in can_act))
         yield from (applied, active)
         for name, intervention in INTERVENTIONS.items():
-            labels = ["reason"] if intervention.reasons else []
-            counter = CounterMetricFamily(f"kv_patches_{name}", intervention.description, labels=labels)
+            counter = CounterMetricFamily(
+                f"kv_patches_{name}", intervention.description, labels=intervention.labels
+            )
             for reason in intervention.reasons or [""]:
                 counter.add_metric([reason], totals[intervention.key(reason)])
             yield counter
+        loads = CounterMetricFamily(
+            "kv_patches_peer_loads",
+            "Loads by their peer and what came of them",
+            labels=["process", "peer", "outcome"],
+        )
+        for labels, count in loads_in_server():
+            loads.add_metric(labels, count)
+        yield loads
         requests, blocks, oldest = (
             GaugeMetricFamily(f"kv_patches_{name}", description, labels=["kind"])
             for name, description in {

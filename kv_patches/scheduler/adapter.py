@@ -320,7 +320,7 @@ class Adapter:
         if self.frees and self.frees.pending:
             self.frees.release_landed()
         if self.held:
-            self.held.after_step()
+            self.held.after_step(output)
         if self.places.after_output:
             for rule_after in self.places.after_output[:]:
                 rule_after(batch, output, results)

@@ -22,6 +22,7 @@ from kv_patches.engine import proved
 from kv_patches.engine.addresses import MANAGER, OUTPUT, POOL, REQUEST, STATUS, links
 from kv_patches.engine.protocols import Request, Scheduler, SchedulerOutput
 from kv_patches.runtime import VLLM, Inner, Intervention, Message, Side, logger, members, state_of
+from kv_patches.runtime.peers import PEERS
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.flight import Flight
 from kv_patches.scheduler.general.stale_output import Cause, PromptLogprobs, StaleOutputs
@@ -246,6 +247,7 @@ class FailedLoads:
         if request not in self._counted:
             self._counted.add(request)
             FAILED_LOADS.record("the KV load of request %r failed", request.request_id)
+            PEERS.count("failed", request.kv_transfer_params)
         if self._scheduler.recompute_kv_load_failures:
             self._do_without_load(request)
 

@@ -18,16 +18,20 @@ from dataclasses import dataclass
 from kv_patches.engine import traits
 from kv_patches.engine.addresses import BLOCK, MANAGER, REQUEST, STATUS
 from kv_patches.engine.children import CHILDREN_SEAMS
-from kv_patches.engine.protocols import Request, Result, SaveAnswer, Scheduler
+from kv_patches.engine.protocols import ModelRunnerOutput, Request, Result, SaveAnswer, Scheduler
 from kv_patches.ranks.rank_count import ranks_heard
 from kv_patches.runtime import VLLM, Inner, Intervention, logger, members, state_of
-from kv_patches.runtime.gauges import Held, show_held
+from kv_patches.runtime.gauges import KINDS, Held, show_held
+from kv_patches.runtime.peers import PEERS
 from kv_patches.scheduler import releases
 from kv_patches.scheduler.block_ownership import Hold, Holds
 from kv_patches.scheduler.rules import rule
 
 OVERDUE_SECONDS = 30
 OVERDUE = Intervention("overdue_transfers", f"Transfers that held blocks for over {OVERDUE_SECONDS} s")
+ENDED = Intervention(
+    "overdue_ends", "Overdue transfers that have ended, as in a queue that moves", KINDS, "kind"
+)
 FREED = Intervention("freed_hand_offs", "Prefill legs that were answered after their blocks had been freed")
 
 _FEW = 64
@@ -49,6 +53,7 @@ class _Seen:
 class HeldTransfers:
     SEAMS = (
         "finished_recving_kv_req_ids",
+        "failed_recving_kv_req_ids",
         *releases.WAITING_SEAMS,
         *CHILDREN_SEAMS,
         f"{MANAGER}.get_blocks(request_id)",
@@ -57,6 +62,8 @@ class HeldTransfers:
             REQUEST, "kv_transfer_params", "num_preemptions", "num_computed_tokens", "num_prompt_tokens"
         ),
         *members(STATUS, "WAITING_FOR_REMOTE_KVS", "FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"),
+        "vllm.v1.outputs:ModelRunnerOutput.kv_connector_output",
+        "vllm.v1.outputs:KVConnectorOutput.finished_recving",
         "vllm.config.parallel:ParallelConfig.world_size",
     )
 
@@ -101,12 +108,18 @@ class HeldTransfers:
                 *(request.request_id, request.num_computed_tokens, request.num_prompt_tokens),
             )
 
-    def after_step(self) -> None:
+    def after_step(self, output: ModelRunnerOutput) -> None:
+        scheduler, report = self._scheduler, output.kv_connector_output
+        if report and report.finished_recving:
+            for request_id in scheduler.finished_recving_kv_req_ids.intersection(report.finished_recving):
+                request = scheduler.requests.get(request_id)
+                if request and request_id not in scheduler.failed_recving_kv_req_ids:
+                    PEERS.count("arrived", request.kv_transfer_params)
         if not (self._seen or self._loads or self._holds.by_request or self._left_behind):
             return
         sizes = (
             len(self._loads),
-            len(self._scheduler.finished_recving_kv_req_ids),
+            len(scheduler.finished_recving_kv_req_ids),
             len(self._holds.by_request),
             len(self._left_behind),
         )
@@ -127,6 +140,9 @@ class HeldTransfers:
             if now - seen.since > OVERDUE_SECONDS and not seen.is_logged:
                 seen.is_logged = True
                 self._log(request, kind, seen.blocks, now - seen.since)
+        for (request, kind), seen in before.items():
+            if seen.is_logged and (request, kind) not in self._seen:
+                ENDED.record("request %r", request.request_id, reason=kind.name.lower())
         for kind, total in held.items():
             show_held(kind.name.lower(), total)
 
@@ -153,6 +169,8 @@ class HeldTransfers:
         heard = ranks_heard(request.request_id, is_load=kind is Hold.LOAD)
         ranks = range(self._scheduler.vllm_config.parallel_config.world_size)
         OVERDUE.record("request %r", request.request_id)
+        if kind is Hold.LOAD:
+            PEERS.count("slow", params)
         logger.warning(
             "kv-patches: the %s of request %r is overdue: it has held %d blocks for %.0f s. "
             "Peer: %s. Ranks that have not reported: %s.",

@@ -28,6 +28,7 @@ def deployment(model, device, logs, tmp_path_factory):
 
     def worker(name, mode, *arguments):
         options = {"patches": str(int(name == "patched")), "device": device, "lease_s": LEASE_S}
+        options["extra"] = {"kv_checksum": "report"}
         log = logs / f"dynamo-{name}-{mode}.log"
         return dynamo.Worker(model, name, mode, *arguments, discovery=discovery, log=log, **options)
 
@@ -68,6 +69,25 @@ def test_patched_serves_and_loads_what_stock_does_and_keeps_no_block(deployment,
         on_decode[name] = computed(decode) - before
     assert on_decode["patched"] <= on_decode["stock"] <= 2 * len(CHUNKED)
     checks.assert_alive_and_drained(*pairs["patched"])
+
+
+def test_each_metric_is_on_a_patched_workers_page_once(deployment):
+    front, pairs = deployment
+    prefill, decode = pairs["patched"]
+    before = decode.metric("kv_patches_checked_loads_total")
+    ask_all(front.complete, tiny_model.prompts(1, 100, 100, seed=41), model="patched")
+    assert decode.metric("kv_patches_checked_loads_total") == before + 1
+    assert decode.metric("kv_patches_corrupt_loads_total") == 0
+    for worker in (prefill, decode):
+        series = re.findall(r"^(kv_patches_.*) \S+$", worker.get("/metrics").text, re.MULTILINE)
+        assert len(series) == len(set(series))
+        assert worker.metric("kv_patches_info") == 1
+        assert worker.metric("kv_patches_active") > 0
+        # The alerts divide by it.
+        assert worker.metric("vllm:request_success_total") > 0
+    address = f"127.0.0.1:{prefill.env['VLLM_NIXL_SIDE_CHANNEL_PORT']}"
+    assert f'peer="{address}"' in decode.get("/metrics").text
+    assert "kv_patches_" not in pairs["stock"][1].get("/metrics").text
 
 
 def test_patched_serves_a_burst_in_which_stock_runs_out_of_blocks(deployment, expected):

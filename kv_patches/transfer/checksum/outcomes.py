@@ -5,6 +5,7 @@ from enum import Enum, IntEnum
 from typing import Any, NamedTuple
 
 from kv_patches.runtime import Intervention, logger
+from kv_patches.runtime.peers import PEERS
 
 SETTING = "kv_checksum"
 
@@ -93,6 +94,7 @@ def passes(verdict: LoadVerdict, mode: Mode, request: Any) -> bool:
     CHECKED.record("request %r from %r", name, peer)
     if verdict.result is LoadState.CORRUPT:
         CORRUPT.record("request %r from %r", name, peer)
+        PEERS.count("corrupt", params)
         logger.error(
             "kv-patches: KV checksum mismatch: request %r from %r, cache group %d, ranks %s, tokens %s",
             name,

@@ -4,7 +4,7 @@ import textwrap
 import pytest
 
 from kv_patches.catalogue import CATALOGUE
-from kv_patches.runtime import board, counters, gauges
+from kv_patches.runtime import board, counters, gauges, peers
 from tests.ut.builds import python, toy_build
 
 pytest.importorskip("prometheus_client")
@@ -207,7 +207,20 @@ def test_the_version_is_in_the_metrics_and_in_the_first_line_of_the_log(server):
 
 
 def test_a_row_has_room_for_every_name():
-    assert 2 * len(CATALOGUE.patches) + len(counters.INTERVENTIONS) + len(gauges.CELLS) <= board.CAPACITY
+    counted = sum(len(each.reasons) or 1 for each in counters.INTERVENTIONS.values())
+    assert 2 * len(CATALOGUE.patches) + counted + len(gauges.CELLS) <= board.CAPACITY
+    assert (peers.LIMIT + 1) * peers.ENTRY.size <= board.BOARD.table().nbytes
+
+
+def test_a_peer_that_an_engine_core_names_shows_in_the_api_server(server):
+    page = server("""
+        from kv_patches.runtime.peers import PEERS
+        load()
+        start("fork", PEERS.count, "failed", dict(remote_host="10.0.0.4", remote_port=5600)).join()
+        print(generate_latest().decode())
+    """).stdout
+    assert 'kv_patches_peer_loads_total{outcome="failed",peer="10.0.0.4:5600",process="1"} 1.0' in page
+    assert 'kv_patches_peer_loads_total{outcome="slow",peer="10.0.0.4:5600",process="1"} 0.0' in page
 
 
 def test_only_the_first_of_a_kind_is_logged(mocker):

@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.v1.outputs import KVConnectorOutput
 
 from kv_patches.runtime.gauges import KINDS, Held, show_held
+from kv_patches.runtime.peers import loads_in_server
 from kv_patches.scheduler.held_transfers import OVERDUE_SECONDS, HeldTransfers
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.driver import Driver
@@ -89,6 +90,36 @@ def test_an_overdue_transfer_is_logged_once_with_its_peer_and_the_silent_ranks(e
     assert r"load of request 'a\nb' is overdue" in line
     assert line.endswith(r"'prefill\nERROR', remote_port=5600. Ranks that have not reported: 0, 2.")
     engine.scheduler.vllm_config.parallel_config.world_size = 1
+
+
+def by_peer(address):
+    return {outcome: count for (_, peer, outcome), count in loads_in_server() if peer == address and count}
+
+
+def test_a_slow_load_and_its_end_are_counted_for_its_own_peer(engine, wait):
+    def ends():
+        return REGISTRY.get_sample_value("kv_patches_overdue_ends_total", {"kind": "load"})
+
+    before = ends()
+    load(engine, "slow", 8, remote_host="slow-peer", remote_port=1)
+    load(engine, "quick", 9, remote_bootstrap_addr="http://quick-peer:2")
+    engine.run_steps(finished_recving={"quick"})
+    wait(OVERDUE_SECONDS + 1)
+    engine.run_steps()
+    assert (by_peer("slow-peer:1"), ends()) == ({"slow": 1}, before)
+    engine.run_steps(finished_recving={"slow"})
+    assert (by_peer("slow-peer:1"), ends()) == ({"slow": 1, "arrived": 1}, before + 1)
+    assert by_peer("http://quick-peer:2") == {"arrived": 1}
+
+
+@pytest.mark.patch("worker.failed-loads")
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_a_failed_load_does_not_count_as_arrived(engine, policy):
+    engine.scheduler.recompute_kv_load_failures = policy == "recompute"
+    load(engine, "a", 8, remote_host=f"{policy}-peer", remote_port=1)
+    [blocks] = engine.scheduler.kv_cache_manager.get_block_ids("a")
+    engine.run_steps(finished_recving={"a"}, invalid_block_ids=set(blocks))
+    assert by_peer(f"{policy}-peer:1") == {"failed": 1}
 
 
 def test_a_step_without_transfers_looks_at_no_request(engine, wait, mocker):
