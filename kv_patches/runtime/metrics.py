@@ -1,8 +1,8 @@
 """Shows the board in the server's own /metrics. Only the label `peer` holds anything from a request."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import ModuleType
-from typing import Protocol
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from kv_patches.runtime import activity
@@ -37,15 +37,13 @@ def join_multiprocess(init: Inner[None], collector: object, registry: Registry |
     join(registry)
 
 
-def pass_dynamos_filter(
-    export: Inner[str], registry: Registry, metric_prefix_filters: Sequence[str] | None = None
-) -> str:
+def pass_dynamos_filter(export: Inner[str], registry: Registry, **options: Any) -> str:
     """Dynamo exports the prefixes that it lists. It may serve a multi-process registry on the same page."""
     from prometheus_client import REGISTRY
 
-    if metric_prefix_filters and registry is REGISTRY:
-        metric_prefix_filters = [*metric_prefix_filters, "kv_patches_"]
-    return export(registry, metric_prefix_filters)
+    if registry is REGISTRY and options.get("metric_prefix_filters"):
+        options["metric_prefix_filters"] = [*options["metric_prefix_filters"], "kv_patches_"]
+    return export(registry, **options)
 
 
 class Collector:

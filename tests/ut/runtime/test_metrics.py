@@ -223,6 +223,27 @@ def test_a_peer_that_an_engine_core_names_shows_in_the_api_server(server):
     assert 'kv_patches_peer_loads_total{outcome="slow",peer="10.0.0.4:5600",process="1"} 0.0' in page
 
 
+def test_dynamo_gets_the_prefix_for_one_registry_and_other_calls_stay_as_they_are(server, tmp_path):
+    (folder := tmp_path / "dynamo/common/utils").mkdir(parents=True)
+    (folder / "prometheus.py").write_text(
+        "def get_prometheus_expfmt(registry, *args, **kw): print(*args, kw)"
+    )
+    done = server("""
+        from dynamo.common.utils import prometheus
+        load()
+        for registry in (REGISTRY, CollectorRegistry()):
+            prometheus.get_prometheus_expfmt(registry, metric_prefix_filters=["vllm:"])
+        prometheus.get_prometheus_expfmt(REGISTRY, metric_prefix_filters=None)
+        prometheus.get_prometheus_expfmt(REGISTRY, "vllm:", another=1)
+    """)
+    assert done.stdout.splitlines() == [
+        "{'metric_prefix_filters': ['vllm:', 'kv_patches_']}",
+        "{'metric_prefix_filters': ['vllm:']}",
+        "{'metric_prefix_filters': None}",
+        "vllm: {'another': 1}",
+    ]
+
+
 def test_only_the_first_of_a_kind_is_logged(mocker):
     mocker.patch.dict(counters.INTERVENTIONS)
     logger = mocker.patch.object(counters, "logger")
