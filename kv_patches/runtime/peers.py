@@ -29,19 +29,19 @@ _WORDS = ENTRY.size // 8
 
 
 @dataclass
-class _Place:
+class _PeerEntry:
     index: int
     used_at: float = 0
     arrived_at: float = -math.inf
     engine_id: str = ""
 
 
-class Peers:
+class PeerTable:
     """Only the scheduler's thread counts."""
 
     def __init__(self) -> None:
-        self._places: dict[str, _Place] = {}
-        self._other = _Place(LIMIT)
+        self._places: dict[str, _PeerEntry] = {}
+        self._other = _PeerEntry(LIMIT)
         self._next_turn: dict[object, float] = {}
 
     def count(self, outcome: str, kv_transfer_params: object) -> None:
@@ -56,7 +56,7 @@ class Peers:
             place.arrived_at, place.engine_id = now, engine_id
         BOARD.table()[place.index * _WORDS + OUTCOMES.index(outcome)] += 1
 
-    def _admit(self, address: str, engine_id: str | None, now: float) -> _Place | None:
+    def _admit(self, address: str, engine_id: str | None, now: float) -> _PeerEntry | None:
         """`engine_id` is None unless the load has arrived."""
         if not _ADDRESS.fullmatch(address):
             return None
@@ -77,10 +77,10 @@ class Peers:
             index = places.pop(spare[0]).index
         entry = ENTRY.pack(*(0 for _ in OUTCOMES), address.encode())
         BOARD.table()[index * _WORDS : (index + 1) * _WORDS] = memoryview(entry).cast("Q")
-        return places.setdefault(address, _Place(index))
+        return places.setdefault(address, _PeerEntry(index))
 
 
-PEERS = Peers()
+PEERS = PeerTable()
 
 
 def loads_in_server() -> Iterator[tuple[list[str], int]]:

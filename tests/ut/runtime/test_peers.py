@@ -11,7 +11,7 @@ from kv_patches.runtime.peers import KEPT_SECONDS, LIMIT, OTHER, TURN_SECONDS
 
 class Table:
     def __init__(self):
-        self.now, self._peers, self._numbers = 0, peers.Peers(), itertools.count()
+        self.now, self._peers, self._numbers = 0, peers.PeerTable(), itertools.count()
 
     def count(self, outcome, host, engine_id=None):
         params = {"remote_host": host, "remote_port": 1, "remote_engine_id": engine_id or host}
@@ -62,7 +62,7 @@ def test_an_address_is_shown_whole(table, host):
     ],
 )
 def test_what_is_no_plain_address_is_counted_as_other(table, params):
-    peers.Peers().count("failed", params)
+    peers.PeerTable().count("failed", params)
     assert shown() == {OTHER: {"failed": 1}}
 
 
