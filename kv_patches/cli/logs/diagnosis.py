@@ -37,7 +37,10 @@ class Diagnosis:
     advice: str
     """What an operator can do."""
     messages: tuple[str, ...]
-    """As a patch's: parts of a line, in which `...` stands for any text."""
+    """As a patch's: parts of a line, in which `...` stands for any text.
+
+    One part should have 15 characters or more, or every chunk of a log has to be searched for it.
+    """
     connector: str | None = None
     engine: Engine = VLLM
     releases: str = ""

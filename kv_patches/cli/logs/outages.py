@@ -74,14 +74,18 @@ _NIXL = (
         cause="The peer is gone, or UCX has chosen an interface or an address that does not reach it",
         advice="Check that the peer is alive. Set UCX_NET_DEVICES on both servers to interfaces that reach "
         "each other, and let UCX's ports through any firewall",
-        messages=("UCX  ERROR...connect(fd=...failed", "UCX  ERROR...tcp_ep ...failed"),
+        messages=(
+            "connect(fd=...dest_addr=...) failed: Connection",
+            "connect(fd=...) failed: No route to host",
+            "tcp_ep ...(state=CONNECTED): ...failed",
+        ),
     ),
     Outage(
         "UCX cannot reach a peer over RDMA",
         cause="The chosen NIC or GID has no route to the peer's, or the fabric drops its packets",
         advice="Test those two NICs with ib_write_bw. Set UCX_NET_DEVICES to NICs that reach each other, and "
         "on RoCE check UCX_IB_GID_INDEX",
-        messages=("ibv_create_ah(...failed", "Transport retry count exceeded on"),
+        messages=("ibv_create_ah(dlid=...failed", "Transport retry count exceeded on"),
     ),
 )
 
@@ -133,10 +137,29 @@ _MOONCAKE = (
         ),
     ),
     Outage(
+        "The Mooncake store no longer has KV that a lookup had found",
+        cause="Code -704 means that the key is missing: it was evicted since, or its node has gone",
+        advice="Give the store more memory or a longer lease, and set kv_load_failure_policy to `recompute`",
+        messages=("error_codes=[-704",),
+    ),
+    Outage(
+        "A Mooncake transfer has failed",
+        cause="The code does not say why. Mooncake's own lines before this one do",
+        advice="Check that the peer is alive and reachable, and read its log for the same time",
+        messages=("Mooncake transfer engine returned", "Exception: Transfer Return Error"),
+        depth=Depth.FAILURE,
+        is_fallback=True,
+    ),
+    Outage(
         "A transfer to or from the Mooncake store has failed",
         cause="The client cannot reach the node that has the segment, or that node has gone",
         advice="Read the transport's lines before this one, and check the store's nodes and their network",
-        messages=("TRANSFER_FAIL", "Failed to put key"),
+        messages=(
+            "TRANSFER_FAIL",
+            "Failed to put key",
+            "Failed to get ... keys out of",
+            "Failed to load blocks",
+        ),
         depth=Depth.FAILURE,
     ),
 )
@@ -171,6 +194,7 @@ _ASCEND = (
             "Connect timeout to: ",
             "Transfer slice failed with status",
             "Transfer timeout to: ",
+            "Failed to invoke HcclBatch",
         ),
     ),
     Outage(

@@ -361,6 +361,12 @@ _STORES = (
         ),
     ),
     OwnLine(
+        "KV goes to the store without the check for NaN, as it does on stock",
+        cause="The check does not know this cache's layout, or raised the error that the line shows",
+        advice="Report it, with the model and the attention backend",
+        messages=("are not checked for NaN", "kv-patches: a save could not be checked for NaN"),
+    ),
+    OwnLine(
         "A copy to or from the offloading medium has failed, and the server goes on",
         cause="The medium is full or has returned an error",
         advice="Check its memory or disk, and read the lines before this one",

@@ -44,12 +44,13 @@ class Peers:
         self._requests = 0
 
     def note(self, matches: Collection[re.Match[bytes]]) -> None:
-        """Takes one match for each known line of a chunk."""
+        """Takes the matches of a chunk. Those of one line end together, and the longest is read."""
         joined = b"\n".join([match[0] for match in matches])
         if not any(mark in joined for mark in _MARKS):
             return
         latest = {}
-        for match in sorted(matches, key=re.Match.start):
+        by_line = {match.end(): match for match in sorted(matches, key=re.Match.start, reverse=True)}
+        for match in reversed(by_line.values()):
             if not (named := _PEER.search(match[0])):
                 continue
             host = named[1].strip(b"[]")

@@ -1,6 +1,7 @@
 """One pass over a log for every message that a patch or a diagnosis declares."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -117,21 +118,20 @@ class Search:
     def feed(self, chunk: bytes) -> None:
         whole, fresh = self._earlier + chunk, len(self._earlier)
         has, before = self._sieve.over(whole), set(self._found)
-        by_line_end: dict[int, re.Match[bytes]] = {}
+        counted: list[re.Match[bytes]] = []
         for known in self._known:
             start, unless = 0, known.message.unless.encode()
             if unless and has(unless) and whole.rfind(unless) + len(unless) > fresh:
                 start = whole.rfind(unless)
                 self._found = {key: each for key, each in self._found.items() if key[0] is not known}
             if all(map(has, known.needles)):
-                found = known.pattern.finditer(whole, start)
-                matches = [each for each in found if each.start() >= fresh or not _seen(known, each, fresh)]
+                seen = functools.partial(_seen, known, fresh=fresh)
+                matches = list(itertools.dropwhile(seen, known.pattern.finditer(whole, start)))
                 if known.is_fallback:
-                    matches = [each for each in matches if each.end() not in by_line_end]
-                by_line_end = {
-                    each.end(): each for each in self._collect(known, matches, fresh)
-                } | by_line_end
-        self.peers.note(by_line_end.values())
+                    taken = set(map(re.Match.end, counted))
+                    matches = [each for each in matches if each.end() not in taken]
+                counted += self._collect(known, matches, fresh)
+        self.peers.note(counted)
         self._errors.feed(whole, fresh, self._line)
         # Reading facts is slow, and they come with the start-up or beside a fault.
         if not fresh or self._found.keys() - before or any(map(has, START_UP_MARKS)):

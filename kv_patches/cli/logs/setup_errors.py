@@ -92,6 +92,12 @@ _NIXL = (
         is_hint=True,
     ),
     SetUp(
+        "Every NIXL transfer counts as failed, though its KV has arrived",
+        cause="vLLM asks NIXL for each transfer's telemetry, which is turned off",
+        advice="Set NIXL_TELEMETRY_ENABLE=y on this server",
+        messages=("cannot return values when telemetry is not enabled", "NIXL_ERR_NO_TELEMETRY"),
+    ),
+    SetUp(
         "NIXL cannot register the KV cache",
         cause="Most often UCX has no support for this GPU, the limit on locked memory is low, or GPUDirect "
         "RDMA is missing",
@@ -198,14 +204,33 @@ _UCX = (
         messages=("no active messages transport to", "no usable transports/devices"),
     ),
     SetUp(
+        "UCX cannot use one of the RDMA devices that it sees",
+        cause="The NIC lacks a kind of queue that UCX needs, or has no address in this container's network",
+        advice="Set UCX_NET_DEVICES to the NICs that are meant for KV, or leave the failing transport out "
+        "of UCX_TLS. On RoCE, the NIC's interface must be in the pod, or the pod on the host's network",
+        messages=(
+            "uct_iface_open(...failed",
+            "failed to create ... QP TX wr:",
+            "ibv_modify_qp(...failed to modify to RTR",
+        ),
+    ),
+    SetUp(
+        "A NIC may not access memory that was registered with it",
+        cause="GPUDirect RDMA does not work between that NIC and GPU, or the memory's owner "
+        "has freed it or gone",
+        advice="If the peer is alive, test with `ib_write_bw --use_cuda`, and check "
+        "nvidia_peermem, ACS and the IOMMU",
+        messages=("Local protection error on", "Remote access error on"),
+    ),
+    SetUp(
         "The RDMA driver refuses memory or a queue",
         cause="The limit on locked memory is too low, or the NIC cannot register GPU memory",
         advice="Lift `ulimit -l`, or give the container IPC_LOCK. For `Bad address`, load nvidia_peermem or "
         "use a driver with DMA-BUF",
         messages=(
-            "ibv_reg_mr(...failed",
+            "ibv_reg_mr(address=...failed",
             "ibv_reg_dmabuf_mr(...failed",
-            "ibv_create_cq(...failed",
+            "ibv_create_cq(cqe=...failed",
             "Please set max locked memory (ulimit -l)",
             "Failed to register memory 0x",
         ),
@@ -234,6 +259,7 @@ _MOONCAKE = (
         "mooncake.engine'` shows the error",
         messages=(
             "Mooncake is not available",
+            "Mooncake not available",
             "RuntimeError: mooncake is not available",
             "ImportError: Please install mooncake",
             "No module named 'mooncake",
@@ -282,6 +308,12 @@ _MOONCAKE = (
         advice="Set MC_GID_INDEX and MC_MTU to fit the fabric, name only NICs that reach each other, and "
         "test them with ib_write_bw",
         messages=("Failed to modify QP to", "Failed to modity QP to"),
+    ),
+    SetUp(
+        "Mooncake over TCP has run out of local ports",
+        cause="It opens connections faster than the host lets their ports be used again",
+        advice="Set MC_TCP_ENABLE_CONNECTION_POOL=1, widen net.ipv4.ip_local_port_range, or use RDMA",
+        messages=("TcpTransport::...Cannot assign requested address",),
     ),
     SetUp(
         "Mooncake cannot resolve a peer's address",
@@ -333,6 +365,12 @@ _ASCEND = (
             "prefill TP size must be ",
         ),
         engine=ASCEND,
+    ),
+    SetUp(
+        "CANN does not know the NPUs' addresses, so no KV arrives",
+        cause="/etc/hccn.conf is missing from the container, or has no address for an NPU",
+        advice="Mount /etc/hccn.conf and hccn_tool into the container",
+        messages=("[RanktablCheck] ...is not set correctly",),
     ),
     SetUp(
         "Both servers have the same engine_id",

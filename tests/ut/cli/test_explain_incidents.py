@@ -222,6 +222,17 @@ SET_UP = [
     ("Transfer slice failed with status: 503900\nput of key k: TRANSFER_FAIL", "plog"),
     ("ValueError: KV transfer 'decode' config has a conflicting tensor parallel size.", "tp_size"),
     ("AssertionError: Conflict engine id 0 with local engine id 0.", "own engine_id"),
+    ("NIXL transfer failure: transfer_exception\nNIXL_ERR_NO_TELEMETRY", "NIXL_TELEMETRY_ENABLE"),
+    (
+        "UCX  ERROR uct_iface_open(ud_verbs/nic0:1) failed\nCaught signal 11 (Segmentation fault)",
+        "UCX_NET_DEVICES",
+    ),
+    ("UCX  ERROR nic0: ibv_modify_qp(QP 0x1) failed to modify to RTR: No such device", "UCX_NET_DEVICES"),
+    ("UCX  ERROR Local protection error on nic0:1\nNIXL_ERR_BACKEND", "nvidia_peermem"),
+    ("TcpTransport::getConnection failed: Cannot assign requested address", "CONNECTION_POOL"),
+    ("ImportError: Mooncake not available", "Install mooncake"),
+    ("[RanktablCheck] 'device ip' is not set correctly", "hccn.conf"),
+    ("Failed to get 1 keys out of 2. error_codes=[-704].\nFailed to load blocks.", "more memory"),
 ]
 
 
