@@ -64,6 +64,11 @@ class _KeyedRequest(Forwarder):
         return list(self.all_token_ids[: self.num_prompt_tokens])
 
 
+def never_stored(request: Any) -> Any:
+    """The request with a first token id that no vocabulary has, for a lookup that must miss."""
+    return _KeyedRequest(request, {0: 1 << 30})
+
+
 @dataclass
 class _Mixture:
     masks: dict[int, int] = field(default_factory=dict)

@@ -16,7 +16,7 @@ from kv_patches.engine.addresses import links
 from kv_patches.engine.children import is_kind
 from kv_patches.engine.protocols import Offer, Request, Scheduler, SchedulerOutput
 from kv_patches.runtime import VLLM, Inner, Patch, activity
-from kv_patches.transfer.cache_keys import CacheKeys
+from kv_patches.transfer.cache_keys import CacheKeys, never_stored
 
 NAME = "worker.cache-keys"
 
@@ -34,7 +34,8 @@ class Blending:
         self._keys = CacheKeys(scheduler, *releases.what_keys_hold(connector))
 
     def match(self, match: Inner[Offer], request: Request) -> Offer:
-        return (0, False) if self._keys.has_own_keys(request) else match(request)
+        """LMCache asserts that it has looked up a request that resumes, so it is given one to miss."""
+        return match(never_stored(request) if self._keys.has_own_keys(request) else request)
 
     def build(self, build: Inner[Any], scheduler_output: SchedulerOutput) -> object:
         metadata = build(scheduler_output)

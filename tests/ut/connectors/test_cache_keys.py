@@ -141,13 +141,17 @@ def lmcache_v1(**state):
 
 def test_with_blending_a_request_with_an_adapter_neither_loads_nor_saves():
     setup, scheduler, package = lmcache_v1(config=SimpleNamespace(enable_blending=True))
-    package.get_num_new_matched_tokens.return_value = 4
+    package.get_num_new_matched_tokens.side_effect = lambda each, _: (
+        4 * (each.all_token_ids[:4] == PROMPT[:4])
+    )
     package.build_connector_meta.return_value.requests = [SimpleNamespace(req_id=name) for name in "ab"]
     scheduler.add_request(engine.make_request(setup, "a", PROMPT, 1))
     scheduler.add_request(engine.make_request(setup, "b", PROMPT, 1, lora_request=adapters.request(1)))
     step = scheduler.schedule()
     assert step.num_scheduled_tokens == {"a": len(PROMPT) - 4, "b": len(PROMPT)}
     assert [each.req_id for each in step.kv_connector_metadata.requests] == ["a"]
+    # LMCache asserts that it has looked up each request that resumes.
+    assert [each.args[0].request_id for each in package.get_num_new_matched_tokens.mock_calls] == ["a", "b"]
 
 
 @pytest.mark.patch("worker.failed-loads")
