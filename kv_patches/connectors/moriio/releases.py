@@ -14,3 +14,5 @@ HAS_ONE_TABLE = ~defines(f"{MODULE}:MoRIIOConnector.request_finished_all_groups"
 """Up to 0.29, a hand-off is a flat list of block ids."""
 LISTS_NEW_REQUESTS = mentions(f"{MODULE}:MoRIIOConnectorScheduler.build_connector_meta", "scheduled_new_reqs")
 """Up to 0.23."""
+READS_AFTER_STATE_COPY = defines(f"{MODULE}:MoRIIOConnectorScheduler._mamba_state_precopy_crosses_block")
+"""From 0.35 a read waits for the runner's copy of a recurrent state, and then fills both blocks."""

@@ -4,12 +4,15 @@ Cause: with `--mamba-cache-mode align`, the runner copies a request's state into
 step's loads start. A synchronous load then fills the block that has already been copied.
 
 Rule: such a hit is computed, unless the request ends in the hit's last block, which needs no copy.
-UCM loads into the step's own block, and vllm-ascend orders the copy itself, so those keep their hits.
+UCM loads into the step's own block, as MoRIIO does after the copy from 0.35, and vllm-ascend orders the copy
+itself, so those keep their hits. So does `DecodeBenchConnector`, whose KV is made up.
 """
 
+from kv_patches.connectors.moriio.releases import READS_AFTER_STATE_COPY
 from kv_patches.engine.children import is_kind
 from kv_patches.engine.protocols import Offer, Request, Scheduler
 from kv_patches.runtime import VLLM, Inner, Patch, activity, defines
+from kv_patches.runtime.build import Build
 from kv_patches.transfer import cache_hits
 from kv_patches.transfer.releases import ASSERTS_NO_ALIGNED_HITS
 
@@ -30,8 +33,10 @@ class SyncHits:
 
 
 def sync_hits(connector: object, scheduler: Scheduler) -> SyncHits | None:
-    has_fault = vars(scheduler)["need_mamba_block_aligned_split"] and not is_kind(connector, "UCM")
-    return SyncHits(scheduler) if has_fault else None
+    is_safe = is_kind(connector, "UCM", "DecodeBench") or (
+        is_kind(connector, "MoRIIO") and READS_AFTER_STATE_COPY.holds(Build.installed())
+    )
+    return SyncHits(scheduler) if vars(scheduler)["need_mamba_block_aligned_split"] and not is_safe else None
 
 
 PATCH = Patch(

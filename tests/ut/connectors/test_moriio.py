@@ -16,12 +16,12 @@ NAME = f"___prefill_addr_{ADDRESS}___decode_addr_{ADDRESS}_{32 * '0'}"
 IS_FLAT = releases.HAS_ONE_TABLE.holds(Build.installed())
 
 
-def send(server, blocks=(11, 12, 13), **more):
+def send(server, blocks=(11, 12, 13), length=10, **more):
     params = {"do_remote_prefill": True, "transfer_id": "t", "remote_engine_id": "p", "remote_port": 1}
     params |= {"remote_host": "127.0.0.1", "remote_handshake_port": 1, "remote_notify_port": 1}
     params["remote_block_ids"] = list(blocks) if IS_FLAT else [list(blocks)]
     return server.add_request(
-        NAME, range(10), 4, sampling={"extra_args": {"kv_transfer_params": params | more}}
+        NAME, range(length), 4, sampling={"extra_args": {"kv_transfer_params": params | more}}
     )
 
 
