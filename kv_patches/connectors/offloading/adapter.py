@@ -13,7 +13,7 @@ from kv_patches.connectors.offloading import (
     saves,
 )
 from kv_patches.connectors.offloading import releases as build
-from kv_patches.connectors.offloading.failures import DiscardedSaves, FailedCopies, SyncOffers
+from kv_patches.connectors.offloading.failures import DiscardedSaves, SyncOffers
 from kv_patches.connectors.offloading.load_budget import FailedSyncLoads, NoSyncLoads
 from kv_patches.connectors.offloading.releases import ASSERTS_SUCCESS, BY_REQUEST, COMMON, MODULE, STATES
 from kv_patches.connectors.offloading.saves import OffloadSaves, WindowStarts
@@ -29,7 +29,8 @@ SAVES, LOADS, FAILURES = saves.PATCH, loads.PATCH, failures.PATCH
 CONNECTOR = Target(f"{MODULE}:OffloadingConnector")
 PLANNER = targets.half_of(CONNECTOR, build.PLANNER, "connector_scheduler")
 CACHE = Target(f"{STATES}:OffloadingManager", inside=(PLANNER, lambda planner: [planner.manager]))
-WORKER = Target(f"{MODULE}:OffloadingConnectorWorker", inside=(CONNECTOR, copier.workers_of))
+# Not as a part of the connector, since vllm-ascend's replaces the worker that vLLM's has built.
+WORKER = Target(f"{MODULE}:OffloadingConnectorWorker")
 
 _BUILD, _UPDATE = "build_connector_meta(scheduler_output)", "update_connector_output(connector_output)"
 _MATCH = "get_num_new_matched_tokens(request, num_computed_tokens)"
@@ -140,7 +141,7 @@ ROWS = (
     ),
     # A worker. Its copier is attached before any other rule of the step needs it.
     CONNECTOR.each(_BIND, copier.attach, SAVES, FAILURES),
-    CONNECTOR.each(_BIND, FailedCopies.bind, FAILURES, rule=failures.failed_copies, when=ASSERTS_SUCCESS),
+    CONNECTOR.each(_BIND, failures.bind, FAILURES, when=ASSERTS_SUCCESS),
     *worker_rows(CONNECTOR, holds.holds_of, SAVES),
     CONNECTOR.each("start_load_kv(...)", loads.after_zeroing, LOADS, when=~BY_REQUEST & ZEROES_LOADED_BLOCKS),
     _budget(CONNECTOR, "get_block_ids_with_load_errors()", load_budget.add_failed_blocks, FAILURES),

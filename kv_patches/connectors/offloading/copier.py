@@ -54,10 +54,6 @@ class Copier(Forwarder):
         return results
 
 
-def workers_of(connector: OffloadConnector) -> list[OffloadWorker]:
-    return [connector.connector_worker] if connector.connector_worker else []
-
-
 def attach(bind: Inner[None], connector: OffloadConnector) -> None:
     worker = connector.connector_worker
     if worker.worker is not (copier := state_of(worker, Copier)):

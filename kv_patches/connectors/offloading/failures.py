@@ -41,22 +41,17 @@ class FailedCopies:
     def __init__(self, worker: OffloadWorker) -> None:
         self._worker, copier = worker, state_of(worker, Copier)
         self._loads: dict[int, tuple[str, list[int]]] = {}
-        self._can_fail_saves = False
+        self.can_fail_saves = False
         self._slots: dict[int, set[int]] = {}
         self._spoiled_slots: set[int] = set()
         copier.on_submit = self._submit
         copier.on_result.append(self._ended)
 
-    def bind(self, bind: Inner[None], connector_metadata: object) -> None:
-        # A scheduler without the package would offer what a failed save has written.
-        self._can_fail_saves = hasattr(connector_metadata, TAKES_FAILURES)
-        bind(connector_metadata)
-
     def _submit(self, submit: Inner[bool], job_id: int, *specs: object) -> bool:
         request_id = releases.loads_of(self._worker).get(job_id)
         if request_id is not None:
             self._loads[job_id] = request_id, releases.gpu_blocks(specs, is_save=False)
-        if not self._can_fail_saves:
+        if not self.can_fail_saves:
             self._slots[job_id] = releases.cache_slots(specs, is_save=request_id is None)
         return submit(job_id, *specs)
 
@@ -69,7 +64,7 @@ class FailedCopies:
             return result
         if load:
             load_failures.report(self._worker, load[0], [load[1]])
-        elif is_save and self._can_fail_saves:
+        elif is_save and self.can_fail_saves:
             report = vars(self._worker)["_connector_worker_meta"]
             vars(report).setdefault(FAILED_JOBS, set()).add(result.job_id)
         elif is_save and slots:
@@ -80,8 +75,11 @@ class FailedCopies:
         return CopyResult(result.job_id)
 
 
-def failed_copies(connector: OffloadConnector) -> FailedCopies | None:
-    return FailedCopies(connector.connector_worker) if connector.connector_worker else None
+def bind(inner: Inner[None], connector: OffloadConnector, connector_metadata: object) -> None:
+    # A scheduler without the package would offer what a failed save has written.
+    copies = state_of(connector.connector_worker, FailedCopies)
+    copies.can_fail_saves = hasattr(connector_metadata, TAKES_FAILURES)
+    inner(connector_metadata)
 
 
 def merge_failures(aggregate: Inner[object], metadata: object, other: object) -> object:

@@ -29,7 +29,7 @@ class OffloadAllocations(saves.Allocations):
 
 
 class OffloadHolds(SaveHolds):
-    def __init__(self, worker: OffloadWorker, connector: object) -> None:
+    def __init__(self, worker: OffloadWorker) -> None:
         super().__init__()
         self._worker = worker
         self._by_job: dict[int, HeldSave] = {}

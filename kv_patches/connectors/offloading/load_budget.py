@@ -26,7 +26,7 @@ def for_states(planner: object, scheduler: Any) -> NoSyncLoads | None:
 class FailedSyncLoads:
     """Collects the blocks of one worker's failed sync loads, and lets the worker see them succeed."""
 
-    def __init__(self, worker: OffloadWorker, connector: object) -> None:
+    def __init__(self, worker: OffloadWorker) -> None:
         self.blocks: set[int] = set()
         self._by_job: dict[int, list[int]] = {}
         state_of(worker, Copier).on_result.append(self._ended)

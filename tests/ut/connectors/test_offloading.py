@@ -1,5 +1,6 @@
 """`OffloadingConnector` in the cases that a seed rarely draws."""
 
+import inspect
 from dataclasses import replace
 from unittest import mock
 
@@ -8,6 +9,7 @@ import pytest
 pytest.importorskip("vllm.utils.hashing")
 
 from vllm.distributed.kv_transfer.kv_connector import factory
+from vllm.distributed.kv_transfer.kv_connector.v1 import offloading_connector
 
 from kv_patches.connectors.offloading.saves import held_tail
 from kv_patches.runtime import wrap
@@ -132,3 +134,21 @@ def test_a_server_that_would_miscount_blocks_with_dcp_does_not_start():
         pytest.raises(StartupRefused, match=r"vLLM 0\.21\.0"),
     ):
         engine.make_scheduler(replace(SETUP, transfer=transfer))
+
+
+class WithItsOwnWorker(offloading_connector.OffloadingConnector):
+    """As vllm-ascend's from 0.27, it replaces the worker that vLLM's class has built."""
+
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        if first := self.connector_worker:
+            configs = [vllm_config, kv_cache_config]
+            wanted = len(inspect.signature(type(first)).parameters) - 1
+            self.connector_worker = type(first)(first.spec, *configs[len(configs) - wanted :])
+
+
+@pytest.mark.parametrize("failing_loads", [0, 1])
+def test_a_subclass_may_replace_the_worker(failing_loads):
+    with mock.patch.dict(factory.KVConnectorFactory._registry, OffloadingConnector=lambda: WithItsOwnWorker):
+        run = prepare(FIRST, AGAIN, failing_loads=failing_loads, policy="fail").run()
+    assert (run.loaded_blocks, run.errors) == (3, {"b"} if failing_loads else set())
