@@ -233,6 +233,7 @@ _UCX = (
             "ibv_create_cq(cqe=...failed",
             "Please set max locked memory (ulimit -l)",
             "Failed to register memory 0x",
+            "RdmaTransport: Failed to register memory",
         ),
     ),
     SetUp(
@@ -307,7 +308,7 @@ _MOONCAKE = (
         cause="The NIC refuses the port, the GID or the MTU, or has no route to the peer's NIC",
         advice="Set MC_GID_INDEX and MC_MTU to fit the fabric, name only NICs that reach each other, and "
         "test them with ib_write_bw",
-        messages=("Failed to modify QP to", "Failed to modity QP to"),
+        messages=("Failed to modify QP to", "Failed to modity QP to", "No suitable GID found on"),
     ),
     SetUp(
         "Mooncake over TCP has run out of local ports",

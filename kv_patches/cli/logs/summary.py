@@ -18,7 +18,7 @@ MOST_UNKNOWN, MOST_PEERS_SHOWN = 5, 10
 _WITHOUT_A_PATCH = {
     Category.UNFIXED: "none. This fault is known and unfixed.",
     Category.SETUP: "none is needed. This is an error of the set-up.",
-    Category.OUTAGE: "none is needed. The cause is outside this server's engine.",
+    Category.OUTAGE: "none. No patch makes this transfer succeed.",
     Category.REPORT: "none is needed. kv-patches itself logs this line.",
 }
 
