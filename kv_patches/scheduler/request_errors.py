@@ -43,6 +43,12 @@ class RequestErrors:
             error = engine.EngineCoreOutput(
                 request.request_id, [], finish_reason=engine.FinishReason.ERROR, stop_reason=PREFIX + why
             )
-            by_client.setdefault(request.client_index, engine.EngineCoreOutputs()).outputs.append(error)
+            outputs = by_client.setdefault(request.client_index, engine.EngineCoreOutputs()).outputs
+            # vllm-omni reports each request that ends without an output as aborted.
+            abort = request.request_id, engine.FinishReason.ABORT
+            outputs[:] = [
+                *(each for each in outputs if (each.request_id, each.finish_reason) != abort),
+                error,
+            ]
         self.undelivered.clear()
         return by_client

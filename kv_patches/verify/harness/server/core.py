@@ -16,6 +16,7 @@ from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import IterationStats
 
+from kv_patches.ranks.nan_counts import are_counted
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.server import grammar
 from kv_patches.verify.harness.server.device import do_nothing
@@ -26,7 +27,7 @@ _WITH_STATISTICS = {"log_stats", "collect_stats"} & inspect.signature(OutputProc
 
 
 @functools.cache
-def _prometheus(draft_tokens: int) -> Any:
+def _prometheus(draft_tokens: int, counts_nans: bool) -> Any:
     """It takes longer to build than a schedule takes to run."""
     return PrometheusStatLogger(engine.make_config(engine.Setup(draft_tokens=draft_tokens)))
 
@@ -102,4 +103,4 @@ class Server:
         packed = {"packed_logprobs": outputs.packed_logprobs} if hasattr(outputs, "packed_logprobs") else {}
         processed = self._processor.process_outputs(outputs.outputs, outputs.timestamp, statistics, **packed)
         self.core.abort_requests(processed.reqs_to_abort)
-        _prometheus(self._setup.draft_tokens).record(outputs.scheduler_stats, statistics)
+        _prometheus(self._setup.draft_tokens, are_counted()).record(outputs.scheduler_stats, statistics)
