@@ -52,6 +52,7 @@ class _Seen:
 
 class HeldTransfers:
     SEAMS = (
+        releases.HEAP,
         "finished_recving_kv_req_ids",
         "failed_recving_kv_req_ids",
         *releases.WAITING_SEAMS,
@@ -148,7 +149,8 @@ class HeldTransfers:
 
     def _transfers(self) -> Iterator[tuple[Request, Hold]]:
         scheduler = self._scheduler
-        for request in releases.load_queue(scheduler):
+        queue = releases.load_queue(scheduler)
+        for request in releases.heap_of(queue) or queue:  # The order does not matter, and costs a sort.
             is_loaded = request.request_id in scheduler.finished_recving_kv_req_ids
             if request.status.name == "WAITING_FOR_REMOTE_KVS" and not is_loaded:
                 yield request, Hold.LOAD

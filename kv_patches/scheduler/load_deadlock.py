@@ -12,8 +12,9 @@ Rules:
    the connector is not proved to bear that.
 """
 
+import heapq
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
@@ -54,21 +55,31 @@ class _LoadedFirst:
     def _select(self, select: Inner[object]) -> object:
         if self._unseen and not self._next:
             wanted = min(self._unseen, self.BATCH)
-            self._next.extend(
-                islice((each for each in self._queue if each.request_id in self._loaded), wanted)
-            )
+            self._next.extend(self._first_loaded(wanted))
             self._unseen = self._unseen - wanted if len(self._next) == wanted else 0
         if self._next:
             return self
         self._in_place.close()  # The pass may go on through every request that is still loading.
         return select()
 
+    def _first_loaded(self, count: int) -> Iterable[Request]:
+        # A priority queue sorts itself as far as it is read, which is far if few requests are loaded.
+        if 2 * self._unseen < len(heap := releases.heap_of(self._queue)):
+            return heapq.nsmallest(count, [each for each in heap if each.request_id in self._loaded])
+        return islice((each for each in self._queue if each.request_id in self._loaded), count)
+
     def peek_request(self) -> Request:
         return self._next[0]
 
     def pop_request(self) -> Request:
         request = self._next.popleft()
-        if request is self._queue.peek_request():  # A priority queue sorts itself again after a removal.
+        if heap := releases.heap_of(self._queue):
+            # `remove_request` would build the heap again. Each parent can take its child's place instead.
+            at = heap.index(request)
+            while at:
+                heap[at], at = heap[(at - 1) // 2], (at - 1) // 2
+            heap[0] = request
+        if request is self._queue.peek_request():
             return self._queue.pop_request()
         self._queue.remove_request(request)
         return request
@@ -82,6 +93,7 @@ class LoadOrder:
         f"{releases.SELECT_QUEUE}() | kv_holding_waiting",
         "_update_waiting_for_remote_kv(request)",
         "finished_recving_kv_req_ids",
+        releases.HEAP,
         *members(QUEUE, "peek_request()", "pop_request()"),
         f"{MANAGER}.allocate_slots(request, num_new_tokens, num_new_computed_tokens, "
         "new_computed_blocks, num_lookahead_tokens, num_external_computed_tokens, delay_cache_blocks, ...)",

@@ -231,6 +231,14 @@ def load_queue(scheduler: Scheduler) -> RequestQueue:
     return vars(scheduler)["kv_holding_waiting" if serves_loaded_first(scheduler) else "skipped_waiting"]
 
 
+HEAP = "vllm.v1.core.sched.request_queue:PriorityRequestQueue._heap"
+
+
+def heap_of(queue: RequestQueue) -> list[Request]:
+    """The heap of vLLM's own priority queue. Any other queue, such as a plugin's, gives an empty list."""
+    return vars(queue)["_heap"] if type(queue).__name__ == "PriorityRequestQueue" else []
+
+
 def can_wait_for_blocks(scheduler: Scheduler) -> bool:
     return hasattr(scheduler, CAN_BE_FREED)
 

@@ -1,8 +1,11 @@
+from random import Random
+
 import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
 from kv_patches.runtime import wrap
+from kv_patches.scheduler import releases
 from kv_patches.scheduler.load_deadlock import GIVEN_UP
 from kv_patches.verify.harness.driver import Driver
 from kv_patches.verify.harness.engine import Setup
@@ -31,6 +34,23 @@ def test_more_loaded_requests_than_one_batch_all_run_in_the_same_step(policy):
     loaded = {str(index) for index in range(150) if index % 10}
     driver.run_steps(finished_recving=loaded)
     assert driver.scheduler.schedule().num_scheduled_tokens.keys() == loaded
+
+
+@pytest.mark.parametrize("at_a_time", [7, 80])
+def test_loads_that_end_in_any_order_run_by_priority(at_a_time):
+    setup = Setup(pool=400, max_running=200, policy="priority", transfer=transfer("kv_consumer"))
+    driver, priorities = Driver(setup), Random(0).sample(range(120), 120)
+    for priority in priorities:
+        driver.add_request(str(priority), [1] * 4, 1, Transfers(Load(3)), priority=priority)
+    driver.run_steps()
+    Random(1).shuffle(priorities)
+    while priorities:
+        loaded, priorities = priorities[:at_a_time], priorities[at_a_time:]
+        driver.run_steps(finished_recving=set(map(str, loaded)))
+        step = driver.scheduler.schedule()
+        assert list(map(int, step.num_scheduled_tokens)) == sorted(loaded)
+        assert [each.priority for each in releases.load_queue(driver.scheduler)] == sorted(priorities)
+        driver.end_step(step)
 
 
 @pytest.mark.parametrize("policy", ["fcfs", "priority"])
