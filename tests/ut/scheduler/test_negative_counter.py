@@ -18,7 +18,7 @@ def counted():
     """The prompt tokens that the test has added in Prometheus, by their source."""
 
     def totals():
-        by_source = _prometheus(SETUP.draft_tokens).counter_prompt_tokens_by_source
+        by_source = _prometheus(SETUP.draft_tokens, False).counter_prompt_tokens_by_source
         return {source: counters[0]._value.get() for source, counters in by_source.items()}
 
     before = totals()
