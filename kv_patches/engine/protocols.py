@@ -34,6 +34,7 @@ class Request(Protocol):
     arrival_time: float
     cache_salt: str | None
 
+    def __lt__(self, other: "Request") -> bool: ...
     def is_finished(self) -> bool: ...
     def update_block_hashes(self) -> None: ...
 
@@ -144,6 +145,7 @@ class EngineCoreOutput(Protocol):
     request_id: str
     new_token_ids: list[int]
     finished: bool
+    finish_reason: Enum | None
 
 
 class EngineCoreOutputs(Protocol):
