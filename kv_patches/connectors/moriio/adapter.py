@@ -6,10 +6,14 @@ from kv_patches.runtime import Target
 
 HALF = Target(f"{releases.MODULE}:MoRIIOConnectorScheduler")
 _MATCH = "get_num_new_matched_tokens(request, ...)"
+_USES = (
+    *("mode", "is_producer", "block_size", "vllm_config"),
+    "vllm.config.parallel:ParallelConfig.decode_context_parallel_size",
+)
 
 ROWS = (
     # Outermost, since the two below refuse a hand-off by clearing its flag.
-    HALF.each(_MATCH, loads.offer_only_hand_offs, PATCH, uses=("mode", "is_producer", "block_size")),
+    HALF.each(_MATCH, loads.offer_only_hand_offs, PATCH, uses=_USES),
     HALF.each(_MATCH, loads.refuse_other_dp_ranks, PATCH, only_if=is_reader, when=releases.READS_DP_RANK_0),
     HALF.each(_MATCH, loads.refuse_short_hand_offs, PATCH, only_if=is_reader, when=releases.HAS_ONE_TABLE),
     HALF.each(

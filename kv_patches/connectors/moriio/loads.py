@@ -54,7 +54,8 @@ def refuse_other_dp_ranks(inner: Inner[Match], half: object, request: Request) -
 
 
 def _prompts_blocks(half: Any, request: Request) -> int:
-    return int(-(-request.num_prompt_tokens // half.block_size))
+    span = half.block_size * half.vllm_config.parallel_config.decode_context_parallel_size
+    return int(-(-request.num_prompt_tokens // span))
 
 
 def refuse_short_hand_offs(inner: Inner[Match], half: object, request: Request) -> Match:

@@ -1,5 +1,6 @@
 """The real scheduler half of a MoRIIO decode server."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ pytest.importorskip("vllm.utils.hashing")
 
 from kv_patches.connectors.moriio import releases
 from kv_patches.runtime.build import Build
+from kv_patches.verify.harness import engine
 from kv_patches.verify.worker.moriio_loads import decode_server
 
 pytestmark = pytest.mark.patch("worker.moriio-loads")
@@ -67,3 +69,23 @@ def test_a_longer_hand_off_is_read_into_the_requests_own_blocks_and_a_shorter_on
     server = decode_server()
     send(server, blocks=(11, 12))
     assert first_step(server) == (10, None)
+
+
+@pytest.mark.skipif(not IS_FLAT, reason="The connector pairs unequal lists itself")
+def test_a_hand_off_is_read_under_dcp_whose_blocks_have_more_tokens(monkeypatch):
+    make_config = engine.make_config
+
+    def with_dcp(setup):
+        config = make_config(replace(setup, block_size=setup.block_size // 2))
+        config.parallel_config.decode_context_parallel_size = 2
+        return config
+
+    monkeypatch.setattr(engine, "make_config", with_dcp)
+    monkeypatch.setattr(
+        engine, "attention_layer", lambda size, window, make=engine.attention_layer: make(size // 2, window)
+    )
+    server = decode_server(tp=2)
+    send(server)
+    computed, read = first_step(server)
+    [own] = server.scheduler.kv_cache_manager.get_block_ids(NAME)
+    assert (computed, read and (read.local_block_ids, read.remote_block_ids)) == (1, (own, [11, 12, 13]))
