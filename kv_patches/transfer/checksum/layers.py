@@ -23,6 +23,8 @@ class RankLayers:
 
     def of_group(self, index: int, span: int) -> tuple[int, dict[Holding, list[Stack]]]:
         """The group's kind, and its stacks. Layers' kinds add up, so that PP stages' do too."""
+        if releases.shares_out_layers(self._config):
+            raise pages.UnknownPages("with enable_kvpp, a rank keeps only some of its layers")
         group = self._cache_config.kv_cache_groups[index]
         total, alike, heads_so_far = 0, dict[tuple[Holding, object], list[CachePart]](), dict[int, int]()
         for name in sorted(filter(self._is_targets, group.layer_names)):

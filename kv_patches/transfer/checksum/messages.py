@@ -70,9 +70,11 @@ MOST_CHOICES = 8
 
 def read_offer(text: object) -> Offer | None:
     """None if it is malformed. It comes from a client."""
+    import msgspec
+
     try:
         tokens, dcp, groups = _decoder().decode(base64.b64decode(text, validate=True))  # type: ignore[arg-type]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, msgspec.MsgspecError):  # Up to msgspec 0.20, that is no `ValueError`.
         return None
     offer = Offer(tokens, dcp, [GroupOffer(*each) for each in groups])
     sizes = [{len(sums) for sums in each.sums} for each in offer.groups]

@@ -25,7 +25,9 @@ def mode_of(extra: dict[str, Any]) -> Mode:
         raise ValueError(
             f"{SETTING} in kv_connector_extra_config must be off, report, enforce or require, not {given!r}"
         )
-    nested = (each.get("kv_connector_extra_config") or {} for each in extra.get("connectors") or ())
+    listed = extra.get("connectors")  # Another connector may have a setting of that name.
+    children = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list | tuple) else []
+    nested = (each.get("kv_connector_extra_config") or {} for each in children)
     return max([Mode[name], *map(mode_of, nested)])
 
 

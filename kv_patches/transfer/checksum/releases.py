@@ -78,7 +78,9 @@ def is_mamba(spec_or_manager: object) -> bool:
 
 
 def has_a_block_for_each_run_of_tokens(manager: object) -> bool:
-    return children.is_kind(manager, "FullAttention", "SlidingWindow", "ChunkedLocal")
+    """HiSparse's blocks on the host are another pool's, and are written after the forward pass."""
+    is_on_host = children.is_kind(manager, "HiSparse")
+    return children.is_kind(manager, "FullAttention", "SlidingWindow", "ChunkedLocal") and not is_on_host
 
 
 def is_transferred(group: Any) -> bool:
@@ -125,6 +127,12 @@ def is_nz(config: Any) -> bool:
     """Whether vllm-ascend's connector rearranges the pages that it loads."""
     extra = config.additional_config
     return isinstance(extra, dict) and bool(extra.get("enable_kv_nz"))
+
+
+def shares_out_layers(config: Any) -> bool:
+    """With vllm-ascend's KVPP, a rank has only a scratch buffer for the layers that another rank owns."""
+    extra = config.additional_config
+    return isinstance(extra, dict) and bool(extra.get("enable_kvpp"))
 
 
 def write(module: Any, cache: Any, rows: Any) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 from dataclasses import replace
+from unittest import mock
 
 import msgspec
 import pytest
@@ -11,9 +12,10 @@ pytest.importorskip("vllm.utils.hashing")
 import torch
 from vllm import __version_tuple__
 from vllm.model_executor.layers.mamba import mamba_utils
+from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from kv_patches.engine.added_fields import CHECK, CHECKSUM, VERDICT
-from kv_patches.transfer.checksum import sums
+from kv_patches.transfer.checksum import messages, releases, sums
 from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.nixl import ranks
 from kv_patches.verify.harness.nixl.fleet import REMOTE_DECODE, SETUP, Fleet
@@ -250,3 +252,29 @@ def test_a_load_that_fails_or_is_aborted_gets_no_verdict(fleet, verdicts):
 def test_an_unknown_mode_stops_start_up_and_names_the_modes(fleet):
     with pytest.raises(ValueError, match="must be off, report, enforce or require, not 'on'"):
         start(fleet, "on")
+
+
+def test_a_malformed_checksum_is_no_error_where_msgspecs_is_no_value_error(monkeypatch):
+    """As up to msgspec 0.20. vLLM takes any version of it."""
+    decoder = mock.Mock(**{"decode.side_effect": msgspec.MsgspecError})
+    monkeypatch.setattr(messages, "_decoder", lambda: decoder)
+    assert messages.read_offer(packed(7)) is None
+
+
+def test_a_prefill_server_whose_ranks_share_out_the_layers_offers_no_sums(fleet, verdicts):
+    prefill, decode = start(fleet, prefill={"additional_config": {"enable_kvpp": True}})
+    assert fleet.through(prefill, decode, job("a", 19, 4)).is_right
+    assert summary(verdicts) == ["unlike_pages"]
+
+
+def test_hisparses_pool_on_the_host_is_not_summed():
+    kinds = [kind for name, kind in vars(managers).items() if name.startswith("HiSparse")]
+    if not kinds:
+        pytest.skip("this release has no HiSparse")
+    assert not any(releases.has_a_block_for_each_run_of_tokens(object.__new__(kind)) for kind in kinds)
+
+
+def test_a_connector_may_have_a_setting_of_its_own_named_connectors(fleet):
+    extra = {"connectors": ["a name"]}
+    pair = [fleet.start(role, extra=extra) for role in ("kv_producer", "kv_consumer")]
+    assert fleet.through(*pair, job("a", 7, 2)).is_right
