@@ -247,6 +247,12 @@ ROWS = (
     ),
     PULL_SENDER.wrap("_run_busy_loop(sock)", pull_leases.listen, LEASES),
     PULL_SENDER.used(LEASES, uses=("state_lock", "delayed_free_requests")),
+    PULL_READER.built(
+        pull_leases.report_failures,
+        LEASES,
+        uses=["can_report_invalid_block_ids"],
+        when=releases.PULL_HIDES_FAILURES,
+    ),
     PULL_READER.wrap(
         "_finish_request(request_id, request, failed)",
         pull_leases.check_hold,

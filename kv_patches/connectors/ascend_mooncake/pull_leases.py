@@ -94,6 +94,11 @@ class _PullChecks:
         return answer
 
 
+def report_failures(thread: Any) -> None:
+    """Stock hides them where its scheduler would die of the report. `worker.failed-loads` takes any."""
+    thread.can_report_invalid_block_ids = True
+
+
 def check_hold(inner: Inner[None], thread: object, request_id: str, request: object, failed: bool) -> None:
     inner(request_id, request, failed or state_of(thread, _PullChecks).was_freed(request_id, request))
 

@@ -28,6 +28,8 @@ HAS_HYBRID = defines(HYBRID) | release(ASCEND, ">=0.20")
 HAS_PULL = defines(PULL) | release(ASCEND, ">=0.28")
 HAS_PUSH = defines(f"{FOLDER}.mooncake.push_scheduler") | FROM_0_35
 PULL_ENDS_EACH_LOAD = defines(f"{PULL_WORKER}:MooncakePullRecvingThread._finish_request") | FROM_0_35
+PULL_HIDES_FAILURES = ~defines(f"{PULL_WORKER}:MooncakePullConnectorWorker.get_transfer_results")
+"""Before 0.30 it reports a failed load by its blocks, and not at all with several cache groups."""
 HAS_D2RH = defines(D2RH) | release(ASCEND, ">=0.29")
 D2RH_CLASS_IS_RENAMED = defines(f"{D2RH}:MooncakeD2RHConnectorV1.__init__")
 SORTS_DCP_RANKS = mentions("vllm.distributed.parallel_state:initialize_model_parallel", "sorted")
@@ -113,11 +115,6 @@ def prefill_page(hand_off: dict[str, object], group: int, otherwise: int) -> int
     sizes = hand_off.get("remote_group_page_tokens")
     named = sizes[group] if isinstance(sizes, list | tuple) and group < len(sizes) else None
     return named if type(named) is int and named > 0 else otherwise
-
-
-def shows_window(half: object, blocks: int, window: int, size: int) -> bool:
-    """The pull connector names no block size, so a list of another length may be of other blocks."""
-    return type(half).__module__ != PULL_HALF or blocks == -(-window // size) + 1
 
 
 def pull_holds(sender: Any, request_id: str) -> bool:

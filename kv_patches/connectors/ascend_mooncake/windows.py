@@ -1,6 +1,6 @@
 """The part of `worker.window-hand-off` for the vllm-ascend connectors that pull.
 
-A hand-off lists only the blocks of a sliding window, which end where the prompt does.
+A hand-off's list for a sliding window ends where the prompt does. Earlier blocks are left out, or are null.
 
 1. A hand-off that lacks a part of the last token's window is not loaded. A stock prefill server's does, for
    one prompt length in each block.
@@ -63,6 +63,8 @@ class PulledWindows:
         theirs = given["remote_block_size"] if _SIZE.accepts(given.get("remote_block_size")) else own
         if _SIZE.accepts(given.get("num_prompt_blocks")):  # A router may have appended a token.
             tokens = min(tokens, given["num_prompt_blocks"] * theirs)
+        if _SIZE.accepts(given.get("remote_num_prompt_tokens")):
+            tokens = min(tokens, given["remote_num_prompt_tokens"])
         earlier = given.get(WINDOW_BLOCKS, ())
         if not _TABLES.accepts(earlier) or len(earlier) != self._groups:
             earlier = [[]] * self._groups
@@ -84,8 +86,7 @@ class PulledWindows:
         for window, blocks, size, start in self._listed(request, end) if tokens else ():
             needed = max(num_computed_tokens, request.num_prompt_tokens - window.tokens)
             # Where the last token is cut off the prompt, the prefill server has kept its window.
-            lacks_block = end == request.num_prompt_tokens and start + blocks.count(0) * size > needed
-            if lacks_block and releases.shows_window(self._half, len(blocks), window.tokens, size):
+            if end == request.num_prompt_tokens and start + blocks.count(0) * size > needed:
                 note_unusable(request, "the hand-off lacks a part of the last token's sliding window")
                 return 0, False
             first = needed // window.block_size * window.block_size

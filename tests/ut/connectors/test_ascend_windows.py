@@ -82,6 +82,15 @@ def test_a_stock_hand_off_that_lacks_that_block_is_released_and_any_other_is_loa
         assert (computed, bool(load and load.num_external_tokens)) == (length * is_short, not is_short)
 
 
+@pytest.mark.parametrize("name", CONNECTORS)
+def test_a_hand_off_is_loaded_after_a_router_has_appended_a_token(name):
+    prefill, decode = (AscendScheduling(name, role, SETUP) for role in ("kv_producer", "kv_consumer"))
+    for length in range(WINDOW + SIZE, WINDOW + 2 * SIZE):
+        prompt = [length] * length
+        computed, load, _ = decode.send([*prompt, 9], prefill.hand_off(prompt))
+        assert (computed, load.num_external_tokens) == (0, length)
+
+
 @pytest.mark.skipif(not before("0.35"), reason="this release pairs a window's blocks by position")
 def test_a_stock_decode_server_gets_the_list_that_it_expects():
     params, theirs = hand_off(AscendScheduling(V1, "kv_producer", SETUP), [1] * (WINDOW - 1 + 2 * SIZE))
