@@ -254,7 +254,8 @@ def _used(home: Home) -> Iterator[Row]:
     yield worker.used(LEASES, uses=("_reqs_to_send", "use_host_buffer", "device_id", "vllm_config"))
     yield worker.used(PEERS, uses=releases.RECONNECTING)
     yield worker.used(PARAMETERS, uses=("backend_name", "block_size", "use_mla", "world_size", "_has_mamba"))
-    yield worker.used(PARAMETERS, BLOCKS, uses=("enable_permute_local_kv", "device_kv_caches"))
+    caches = ("device_kv_caches", "host_xfer_buffers", "use_host_buffer")
+    yield worker.used(PARAMETERS, BLOCKS, uses=("enable_permute_local_kv", *caches))
     yield worker.used(PEERS, uses=("_engine_last_active", "_engine_ttl"), when=releases.EVICTS_BUSY_ENGINES)
     yield worker.used(
         BLOCKS,

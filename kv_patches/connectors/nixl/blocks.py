@@ -52,10 +52,8 @@ def _groups_of(half: NixlScheduler | NixlWorker) -> dict[int, _AttentionGroup]:
 
 
 def _slots(config: Any, tokens: int) -> int:
-    """For how many tokens each rank of a decode server allocates, to load so many."""
-    parallel = config.parallel_config
-    ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-    return _blocks(tokens + lookahead_of_loads(config), ranks)
+    """For how many tokens each rank of a decode server allocates, to load so many. PCP splits no list."""
+    return _blocks(tokens + lookahead_of_loads(config), config.parallel_config.decode_context_parallel_size)
 
 
 def _blocks(tokens: int, size: int) -> int:
@@ -90,9 +88,12 @@ def count_tokens(inner: Inner[NixlStep], half: NixlScheduler, scheduler_output: 
 
 
 def pair(inner: Inner[None], worker: NixlWorker, req_id: str, meta: NixlLoad) -> None:
-    tokens, peer = vars(meta).pop(LOADED_TOKENS, 0), state_of(worker, PeerLayouts).get(meta.remote.engine_id)
+    # From 0.32 a load comes here before its handshake too, and again after it.
+    peer = state_of(worker, PeerLayouts).get(meta.remote.engine_id)
+    tokens = vars(meta).pop(LOADED_TOKENS, 0) if peer else 0
     groups = len(releases.transferred_groups(worker.kv_cache_config))
     is_alike = len(meta.local_block_ids) == len(meta.remote.block_ids) == groups
+    is_alike = is_alike and not releases.maps_regions(worker, meta)
     if peer and peer.block_size < worker.block_size and not meta.local_block_ids and groups == 1:
         meta.local_physical_block_ids = [[]]  # Or, up to 0.26, the release of smaller blocks raises.
     elif tokens and peer and is_alike and (splits := releases.splits_of(worker, meta, peer)):

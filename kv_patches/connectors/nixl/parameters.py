@@ -139,6 +139,13 @@ class NixlGate(gate.Gate):
         holds, answer = super().finish(inner, request, blocks, hands_off)
         if answer and fingerprint.FIELD in answer:
             answer |= self._dcp.statement()
+            # The blocks have the KV of what the leg has generated too, which a router may append.
+            if (
+                request.num_prompt_tokens
+                < (length := request.num_computed_tokens)
+                < len(request.all_token_ids)
+            ):
+                answer[fingerprint.FIELD] |= fingerprint.offered(self.prompt(request, length), length)
         return holds, answer
 
 

@@ -89,6 +89,7 @@ class NixlWorker(Protocol):
     use_mla: bool
     enable_permute_local_kv: bool
     device_kv_caches: dict[str, Any]
+    host_xfer_buffers: dict[str, Any]
     _has_mamba: bool
     device_id: int
     use_host_buffer: bool

@@ -30,12 +30,15 @@ class PushGate(gate.Gate):
         self._half: NixlScheduler = connector.connector_scheduler
         shared = {"transfer_id": fields.TEXT} if releases.pairs_by_transfer_id() else {}
         dcp = TokenShares(self._half.vllm_config.parallel_config, "dcp_size" in releases.load_fields())
+        # Only heartbeats use the prefill leg's id, which a router that sends both legs at once cannot know.
+        leg = fields.FieldType("text or null", lambda value: value is None or type(value) is str)
+        peer = {**parameters.peer_fields(), "tp_size": fields.RANKS, "remote_request_id": leg}
         terms = Terms(
             Pairing.BY_TRANSFER_ID if shared else Pairing.BY_CALLBACK,
             self._half.vllm_config.kv_transfer_config.kv_role,
             loads=True,
             hands_off=True,
-            load_fields={**parameters.peer_fields(), "tp_size": fields.RANKS, **shared},
+            load_fields={**peer, **shared},
             hand_off_fields=shared,
             hints=parameters.HINTS,
             layout=dcp.layout(),
@@ -70,7 +73,8 @@ class PushGate(gate.Gate):
         if offer := params.get(PROMPT):
             return fingerprint.mismatch(offer, self._needed(request, min(tokens, length)))
         drafts = self.config.speculative_config
-        if not 0 <= length - tokens <= 1 + (drafts.num_speculative_tokens if drafts else 0):
+        most = max(1 + (drafts.num_speculative_tokens if drafts else 0), releases.backoff(self._half, length))
+        if not 0 <= length - tokens <= most:
             return f"the hand-off has {tokens} tokens, and this prompt needs {length}"
         return None
 

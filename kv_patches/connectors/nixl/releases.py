@@ -110,7 +110,9 @@ def probed(home: Home) -> Iterator[tuple[str, Sign]]:
     yield topology, release(VLLM, "<0.26")
     yield "vllm.v1.kv_cache_interface:KVCacheGroupSpec.enable_kv_transfer", release(VLLM, ">=0.30,<0.34")
     yield _COMPUTED_BLOCKS, release(VLLM, ">=0.25,<0.34")
+    yield home.scheduler.seam("_num_prefill_backoff_tokens"), release(VLLM, ">=0.35")
     yield f"{_NIXL}.utils:get_transfer_id", release(VLLM, ">=0.36")
+    yield home.worker.seam("dst_region_group_ids"), release(VLLM, ">=0.30,<0.34")
     yield home.metadata.seam("ReqMeta.dcp_size"), release(VLLM, ">=0.29")
     yield f"{_CONNECTORS}.utils:TransferTopology._engines", _has("worker", "transfer_topo")
 
@@ -122,6 +124,13 @@ def load_fields() -> set[str]:
 
 def loads_last_turn(half: NixlScheduler) -> bool:
     return getattr(half, "is_bidirectional_kv_xfer_enabled", False)
+
+
+def backoff(half: Any, length: int) -> int:
+    """How much of a prompt's end the connector leaves to the decode server. It can say that from 0.35."""
+    return (
+        int(half._num_prefill_backoff_tokens(length)) if hasattr(half, "_num_prefill_backoff_tokens") else 0
+    )
 
 
 def loads_states_twice(half: NixlScheduler) -> bool:
@@ -168,6 +177,12 @@ def maps_dcp(worker: NixlWorker, load: NixlLoad) -> bool:
     return hasattr(load, "dcp_size") and max(load.dcp_size, own) > 1
 
 
+def maps_regions(worker: Any, load: NixlLoad) -> bool:
+    """From 0.30, if the servers group their layers differently, the worker pairs blocks by their tokens."""
+    theirs = getattr(worker, "dst_region_group_ids", {}).get(load.remote.engine_id)
+    return bool(theirs and worker.region_group_ids and theirs != worker.region_group_ids)
+
+
 def transferred_groups(kv_cache_config: Any) -> list[Any]:
     return [each for each in kv_cache_config.kv_cache_groups if getattr(each, "enable_kv_transfer", True)]
 
@@ -195,9 +210,11 @@ def _keys_apart(worker: NixlWorker) -> bool | None:
 
 
 def _attention_caches(worker: NixlWorker) -> list[Any]:
+    """Those in which a read lands. A buffer on the host has the device's shape, and an order of its own."""
+    caches = worker.host_xfer_buffers if worker.use_host_buffer else worker.device_kv_caches
     groups, states = worker.kv_cache_config.kv_cache_groups, mamba.state_groups(worker.kv_cache_config)
     of_states = {name for index in states for name in groups[index].layer_names}
-    return [cache for name, cache in worker.device_kv_caches.items() if name not in of_states]
+    return [cache for name, cache in caches.items() if name not in of_states]
 
 
 def rearranges(worker: NixlWorker) -> bool:

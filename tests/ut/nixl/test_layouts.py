@@ -7,9 +7,11 @@ import pytest
 
 pytest.importorskip("vllm.utils.hashing")
 
+import torch
+
 from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.nixl import ranks
-from kv_patches.verify.harness.nixl.fleet import SETUP
+from kv_patches.verify.harness.nixl.fleet import REMOTE_DECODE, SETUP
 from tests.ut.nixl.steps import as_from_stock, assert_load_failed, assert_loaded, prefilled, stock, warm
 from tests.ut.simulation.stock_limits import before
 
@@ -112,3 +114,40 @@ def test_unequal_blocks_that_one_kernel_splits_get_their_own_tokens(fleet, their
         if theirs < ours or length < ours or not before("0.29"):
             assert_loaded(client)
     fleet.check_drained()
+
+
+@pytest.mark.skipif(not before("0.26"), reason="this release keeps keys and values in one tensor")
+def test_smaller_blocks_that_land_in_a_host_buffer_are_joined_by_its_order(fleet):
+    """With `enable_permute_local_kv`, the buffer has its heads outermost and the device its tokens."""
+    [worker] = fleet.start("kv_consumer", LARGER, enable_permute_local_kv=True).workers
+    device = torch.zeros(2, 1, 8, 3, 1)  # Keys and values, blocks, tokens, heads.
+    worker.use_host_buffer, worker.kv_cache_layout, worker.device_kv_caches = True, "NHD", {"layer": device}
+    worker.initialize_host_xfer_buffer(worker.device_kv_caches)
+    right, buffer = torch.arange(48.0).view(device.shape), worker.host_xfer_buffers["layer"]
+    buffer.transpose(2, 3).view(-1).copy_(right.view(2, 2, 4, 3).transpose(2, 3).flatten())
+    device.copy_(buffer)
+    topology = vars(worker).get("transfer_topo") or worker.kv_topo
+    with mock.patch.object(type(topology), "split_k_and_v", True):
+        worker.post_process_device_kv_on_receive(2, [[0]])
+    assert device.equal(right)
+
+
+@pytest.mark.parametrize("appended", [1, 3])
+def test_a_prompt_with_all_the_tokens_of_its_prefill_leg_appended_is_loaded(fleet, appended):
+    prefill, decode, work = fleet.start("kv_producer"), fleet.start("kv_consumer"), job("a", 11, 4)
+    hand_off = fleet.ask(prefill, work, REMOTE_DECODE, max_tokens=appended).hand_off
+    assert_loaded(fleet.ask(decode, replace(work, prompt=(*work.prompt, *work.alone()[:appended])), hand_off))
+    fleet.check_drained()
+
+
+@pytest.mark.skipif(before("0.30") or not before("0.34"), reason="only these releases map regions so")
+def test_unequal_blocks_that_the_worker_maps_by_region_are_left_to_it(fleet):
+    """It does that for an MLA model whose servers group their layers differently."""
+    with kernel_of(4):
+        prefill, decode = fleet.start("kv_producer"), fleet.start("kv_consumer", LARGER)
+    assert_loaded(fleet.through(prefill, decode, job("a", 8, 4)))
+    [worker], engine_id = decode.workers, prefill.workers[0].engine_id
+    # A tuple differs from the worker's own list, and still names the right groups.
+    worker.use_mla, worker.dst_region_group_ids[engine_id] = True, tuple(worker.region_group_ids)
+    warm(fleet, decode, work := job("d", 19, 4), 8)
+    assert_loaded(fleet.through(prefill, decode, work))

@@ -9,7 +9,7 @@ pytest.importorskip("vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_work
 
 from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.nixl.fleet import LEASE_S, REMOTE_DECODE, SETUP
-from tests.ut.nixl.steps import any_policy, assert_load_failed, assert_loaded, stock, warm
+from tests.ut.nixl.steps import any_policy, as_from_stock, assert_load_failed, assert_loaded, stock, warm
 from tests.ut.simulation.stock_limits import before
 
 pytestmark = pytest.mark.patch("worker.nixl-parameters", "worker.nixl-peers")
@@ -201,3 +201,29 @@ def test_the_blocks_return_when_the_prefill_server_dies(fleet, stock_side):
     # A thread finds that the port is closed.
     fleet.wait(100, lambda: time.sleep(0.02) or not pair.decode.taken_blocks)
     fleet.check_drained()
+
+
+@pytest.mark.parametrize("unknown", [None, ""])
+def test_a_router_need_not_know_the_id_of_the_prefill_leg(fleet, unknown):
+    pair, work = Pair(fleet), job("a", 10, 4)
+    pair.prefill_leg(work)
+    assert_loaded(pair.finish(pair.decode_leg(work, remote_request_id=unknown)))
+    fleet.check_drained()
+
+
+def test_a_prefill_server_with_pcp_writes_the_whole_prompt_of_a_leg_that_ran_on(fleet):
+    """Each PCP rank has every token, so the scheduler's lists are those of one rank."""
+    pair, work = Pair(fleet), job("a", 13, 4)
+    pair.prefill.scheduler.vllm_config.parallel_config.prefill_context_parallel_size = 2
+    pair.prefill.send(work, REMOTE_DECODE | {"transfer_id": "a"}, max_tokens=2)
+    assert_loaded(pair.finish(pair.decode_leg(work)))
+
+
+@pytest.mark.skipif(before("0.35"), reason="this release has no mamba_checkpoint_backoff")
+def test_a_stock_prefill_server_may_stop_at_a_checkpoint(fleet):
+    """The checkpoint's place is scripted, since the harness cannot transfer a Mamba state."""
+    pair, work = Pair(fleet), job("a", 11, 4)
+    for node in (pair.prefill, pair.decode):
+        node.connector.connector_scheduler._num_prefill_backoff_tokens = lambda tokens: tokens % 4
+    client = fleet.ask(pair.decode, work, as_from_stock(pair.answer_to(work)))
+    assert client.is_right and client.started_at == 8
