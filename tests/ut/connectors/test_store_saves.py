@@ -17,7 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.store.connector impor
 from vllm.v1.request import RequestStatus
 
 from kv_patches.verify.harness.engine import Setup
-from kv_patches.verify.harness.store import STORE, Stall, store_server
+from tests.ut.connectors.store_threads import STORE, Stall, store_server
 
 pytestmark = pytest.mark.patch("worker.store-saves")
 needs_groups = pytest.mark.skipif(
