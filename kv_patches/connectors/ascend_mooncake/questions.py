@@ -47,7 +47,7 @@ class AskedPeer:
                     asked.remove(answered)
                     self._socket, self.heard_at = answered, time.monotonic()
                     return msgspec.msgpack.decode(answered.recv())
-        except (zmq.ZMQError, ValueError) as error:
+        except (zmq.ZMQError, ValueError, msgspec.MsgspecError) as error:
             raise ConnectionError(f"kv-patches: cannot ask {self._address[0]!r}: {error}") from error
         finally:
             for socket in asked:
@@ -73,5 +73,5 @@ def tell(host: str, port: int, *message: object) -> None:
         path = make_zmq_path("tcp", host, port)
         with make_zmq_socket(_lingering_context(), path, zmq.REQ, bind=False, linger=_LINGER_MS) as socket:
             socket.send(msgspec.msgpack.encode(message), zmq.NOBLOCK)
-    except (zmq.ZMQError, ValueError) as error:
+    except (zmq.ZMQError, ValueError, msgspec.MsgspecError) as error:
         logger.debug("kv-patches: could not send a message to %r, port %d: %s", host, port, error)
