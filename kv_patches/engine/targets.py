@@ -7,7 +7,7 @@ override a method without calling vLLM's, and only a wrapper on the instance is 
 from kv_patches.engine import addresses
 from kv_patches.engine.children import leaf_connectors
 from kv_patches.engine.releases import HAS_V1_RUNNER
-from kv_patches.runtime import Target
+from kv_patches.runtime import Target, adapter
 
 SCHEDULER = Target(addresses.SCHEDULER)
 SCHEDULERS_CONNECTOR = Target(
@@ -21,7 +21,7 @@ COORDINATOR = Target(
     addresses.COORDINATOR, inside=(SCHEDULER, lambda each: [each.kv_cache_manager.coordinator])
 )
 
-ENGINE_CORE = Target("vllm.v1.engine.core:EngineCore")
+ENGINE_CORE = adapter.ENGINE_CORE
 OUTPUT_PROCESSOR = Target("vllm.v1.engine.output_processor:OutputProcessor")
 AGGREGATOR = Target("vllm.distributed.kv_transfer.kv_connector.utils:KVOutputAggregator")
 

@@ -11,6 +11,10 @@ from kv_patches.runtime import in_use, metrics
 from kv_patches.runtime.patch import Hook
 from kv_patches.runtime.rows import Target
 
+ENGINE_CORE = Target(
+    "vllm.v1.engine.core:EngineCore", within_init=("_initialize_kv_caches", "enable_envs_cache")
+)
+"""In a spawned process, the plugin loads at the start of this class's `__init__`."""
 WHEN_STARTED: list[Callable[[], None]] = []
 """Each is called when an engine core has built its workers and its scheduler."""
 
@@ -21,7 +25,7 @@ def _on_started(core: object) -> None:
 
 
 ROWS = (
-    Target("vllm.v1.engine.core:EngineCore").built(_on_started),
+    ENGINE_CORE.built(_on_started),
     # The second name is vLLM 0.10's.
     Target(in_use.FACTORY).wrap("create_connector | create_connector_v1", in_use.note_connector),
     Target(in_use.OMNI_SPEC).built(in_use.note_spec),

@@ -52,6 +52,9 @@ class Target:
     """
     is_foreign: bool = False
     """It is inside an engine's object but is not the engine's, so `address` only describes it."""
+    within_init: tuple[str, ...] = ()
+    """For a class whose `__init__` may be running when the rows land: a method that it has yet to call, and
+    the function of its module that it calls last."""
 
     def wrap(
         self,
@@ -153,6 +156,9 @@ class Row:
         seams = [target.seam(each) for each in own if ":" in each or not target.is_foreign]
         if self.kind in (Effect.EACH, Effect.BUILT):
             seams.append(outermost.seam("__init__(...)"))
+            if outermost.within_init:
+                method, last = outermost.within_init
+                seams += [outermost.seam(method), f"{outermost.address.partition(':')[0]}:{last}"]
         module = outermost.after or outermost.address.partition(":")[0]
         return Hook(module, functools.partial(self._land, place), tuple(seams), target.builds & self.when)
 
@@ -168,8 +174,9 @@ class Row:
         elif self.kind is Effect.WRAP:
             self._add(owner, self.function, place)
         else:
-            _when_built(owner).append((place, self))
-            _when_built(owner).sort(key=lambda each: each[0])
+            waiting = _when_built(owner, *self.target.outermost.within_init)
+            waiting.append((place, self))
+            waiting.sort(key=lambda each: each[0])
         _landed.add(key)
 
     def _add(self, target: object, rule: AnyCallable, place: Place) -> None:
@@ -193,18 +200,43 @@ _landed: set[object] = set()
 
 
 @functools.cache
-def _when_built(cls: type) -> list[tuple[Place, Row]]:
+def _when_built(cls: type, method: str = "", last: str = "") -> list[tuple[Place, Row]]:
     """The rows that wait for objects of this class. The first call puts the one hook on its `__init__`."""
     rows: list[tuple[Place, Row]] = []
+    unhooked: list[object] = []
+    """An object whose `__init__` began before there was a hook."""
 
-    def build(init: Callable[[], None], instance: object) -> None:
-        init()
+    def set_up(instance: object) -> None:
         for place, row in rows:
             for found in row.target.objects_in(instance):
                 row._set_up(place, *found)
 
+    def build(init: Callable[[], None], instance: object) -> None:
+        if method:
+            state_of(instance, _is_hooked, True)
+        init()
+        set_up(instance)
+
+    def note(inner: Callable[[], object], instance: object) -> object:
+        if not state_of(instance, _is_hooked):
+            unhooked.append(instance)
+        return inner()
+
+    def finish(inner: Callable[[], object]) -> object:
+        while unhooked:
+            set_up(unhooked.pop())
+        return inner()
+
     add_rule(cls, "__init__", build, (-sys.maxsize, 0))
+    if method:
+        add_rule(cls, method, note, (-sys.maxsize, 0))
+        add_rule(sys.modules[cls.__module__], last, finish, (-sys.maxsize, 0))
     return rows
+
+
+def _is_hooked(instance: object, is_so: bool = False) -> bool:
+    """For `state_of`."""
+    return is_so
 
 
 def _names(patches: Iterable[Patch | str]) -> tuple[str, ...]:

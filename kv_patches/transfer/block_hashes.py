@@ -10,6 +10,7 @@
 A request with no adapter and no media keeps its hashes. KV events keep their `extra_keys`, as on 0.31.
 """
 
+import sys
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +37,12 @@ class _BeingHashed(Forwarder):
 
 
 def _extra_keys(
-    inner: Inner[_ExtraKeys], request: Any, start_token_idx: int, end_token_idx: int, start_mm_idx: int
+    inner: Inner[_ExtraKeys],
+    module: object,
+    request: Any,
+    start_token_idx: int,
+    end_token_idx: int,
+    start_mm_idx: int,
 ) -> _ExtraKeys:
     start, end = start_token_idx, end_token_idx
     if not isinstance(request, _BeingHashed):
@@ -63,13 +69,29 @@ def _number_apart(
     return inner(mm_data, mm_data_items, mm_uuid_items, mm_req_id + suffix)
 
 
+def _keys_by_hashes(core: Any) -> bool:
+    leaves = leaf_connectors(core.scheduler.connector)
+    return bool(core.request_block_hasher) and any(is_kind(each, *_KEY_BY_HASHES) for each in leaves)
+
+
+_is_wrapped = False
+
+
+def _hashing_module(core: Any) -> list[object]:
+    """The module, once, if this server can have such a request. Any other hashes at stock's cost."""
+    global _is_wrapped
+    has_such = core.vllm_config.lora_config or core.vllm_config.model_config.is_multimodal_model
+    if _is_wrapped or not (has_such and _keys_by_hashes(core)):
+        return []
+    _is_wrapped = True
+    return [sys.modules[_MODULE]]
+
+
 def rows(patch: Patch) -> tuple[Row, ...]:
     def mark_requests(core: Any) -> None:
-        hasher: Callable[[Any], object] | None = core.request_block_hasher
-        if hasher and any(
-            is_kind(each, *_KEY_BY_HASHES) for each in leaf_connectors(core.scheduler.connector)
-        ):
+        if _keys_by_hashes(core):
             activity.mark(patch.name)
+            hasher: Callable[[Any], object] = core.request_block_hasher
             core.request_block_hasher = lambda request: hasher(
                 _BeingHashed(request) if request.lora_request or request.mm_features else request
             )
@@ -79,6 +101,8 @@ def rows(patch: Patch) -> tuple[Row, ...]:
     numbers = "_process_mm_uuids(mm_data, mm_data_items, mm_uuid_items, mm_req_id)"
     return (
         ENGINE_CORE.built(mark_requests, patch, uses=uses, when=~HASHES_ADAPTER_PATHS),
-        Target(_MODULE, ~HASHES_ADAPTER_PATHS).wrap(extra_keys, _extra_keys, patch),
+        Target(_MODULE, ~HASHES_ADAPTER_PATHS, inside=(ENGINE_CORE, _hashing_module)).each(
+            extra_keys, _extra_keys, patch
+        ),
         Target("vllm.renderers.base:BaseRenderer").wrap(numbers, _number_apart, patch, uses=["config"]),
     )

@@ -142,3 +142,25 @@ def test_a_rows_address_is_its_seam():
         "third:Thing",
         "toy:Worker.__init__(...)",
     )
+
+
+def test_an_object_whose_init_lands_the_rows_is_set_up_once_like_any_later_one(monkeypatch):
+    module, seen = types.ModuleType("spawned"), []
+    source = """
+def last(): ...
+class Core:
+    def __init__(self, load_plugins):
+        load_plugins()
+        self.middle()
+        self.is_whole = True
+        last()
+    def middle(self): ...
+"""
+    exec(source, vars(module))
+    monkeypatch.setitem(sys.modules, "spawned", module)
+    row = Target("spawned:Core", within_init=("middle", "last")).built(
+        lambda core: seen.append(core.is_whole)
+    )
+    for _ in range(2):
+        module.Core(lambda: row.hook((0, 0)).apply(module))
+    assert seen == [True, True]

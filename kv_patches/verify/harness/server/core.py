@@ -59,7 +59,7 @@ class Server:
             set_current_vllm_config(config),
             # These would change the whole process, or refuse a pool that is smaller than the longest context.
             mock.patch.dict(vars(core), freeze_gc_heap=do_nothing, enable_envs_cache=do_nothing),
-            mock.patch.dict(vars(_PLANNING), _check_enough_kv_cache_memory=do_nothing),
+            mock.patch.object(_PLANNING, "_check_enough_kv_cache_memory", do_nothing, create=True),
         ):
             self.core = self._make_core(config, functools.partial(Executor, setup=setup))
         self.scheduler, self.executor = self.core.scheduler, self.core.model_executor
