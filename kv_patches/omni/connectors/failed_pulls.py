@@ -1,7 +1,8 @@
 """When the buffer of a failed pull may be used again.
 
-A pull that was never sent, or was refused promptly, frees its buffer at once. Any other failure
-holds the buffer, and a thread waits for the sender, for as long as it stays connected:
+A pull that was never sent, or whose key the sender promptly says it lacks, frees its buffer at once. So does
+any prompt error where the write's path cannot be closed. Any other failure holds the buffer, and a thread
+waits for the sender, for as long as it stays connected:
 
 - It reports the write done: the buffer is freed.
 - It reports an error and does not have the key: it never wrote, since a sender keeps the key of a
@@ -70,11 +71,22 @@ class FailedPulls:
         except BaseException:
             self._hold(pool, connection, message, None)
             raise
-        if reply == module.TRANS_DONE or time.monotonic() - start < PROMPT_S:
+        is_prompt = time.monotonic() - start < PROMPT_S
+        if reply == module.TRANS_DONE or (is_prompt and not self._may_have_written(connection, message)):
             self._connections.give_back(connection)
         else:
             self._hold(pool, connection, message, reply)
         return reply
+
+    def _may_have_written(self, connection: SenderConnection, message: bytes) -> bool:
+        """After a prompt error. Over TCP, the bytes that the sender has given to its socket still arrive."""
+        if not self._paths.can_be_closed:
+            return False
+        try:
+            answer = self._connections.ask(connection.address, self._query_for(message), PROMPT_S)
+        except zmq.ZMQError:
+            return True
+        return bool(answer != module.INFO_NOT_FOUND)
 
     def _decode(self, message: bytes) -> module.MooncakeAgentMetadata:
         return msgspec.msgpack.decode(message, type=module.MooncakeAgentMetadata)

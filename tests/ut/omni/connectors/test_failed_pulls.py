@@ -247,3 +247,15 @@ def test_a_sender_whose_port_is_taken_can_be_closed(rig, silent_address):
     closing = in_thread(failure.traceback[-1].frame.f_locals["self"].close)
     closing.join(10)
     assert not closing.is_alive()
+
+
+def test_a_write_that_fails_at_once_cannot_land_in_the_next_payload(rig):
+    """Bytes that the sender has given to its socket still arrive."""
+    sender, receiver = rig.sender(), rig.receiver()
+    sender.engine.result = -1
+    assert pull(receiver, "late", offer(sender, "late", b"L" * BLOCK)) is None
+    assert eventually(lambda: pool_in_use(receiver) == 0)
+    sender.engine.result = 0
+    buffer, _ = receiver.get(*EDGE, "next", offer(sender, "next", b"n" * BLOCK))
+    sender.engine.late.pop()()
+    assert buffer.to_bytes() == b"n" * BLOCK

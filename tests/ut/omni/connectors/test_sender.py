@@ -9,6 +9,7 @@ import zmq
 
 from kv_patches.verify.harness.omni_connectors import (
     EDGE,
+    eventually,
     pool_in_use,
 )
 from tests.ut.omni.connectors.transfers import BLOCK, offer, pull
@@ -36,7 +37,7 @@ def test_a_pull_of_the_wrong_size_writes_nothing_and_loses_nothing(rig, new_size
     assert pull(receiver, "key", old) is None
     assert not receiver.pool.any()
     assert pull(receiver, "key", new) == b"2" * new_size
-    assert pool_in_use(sender) == pool_in_use(receiver) == 0
+    assert eventually(lambda: pool_in_use(sender) == pool_in_use(receiver) == 0)
 
 
 def test_a_payload_cleaned_up_in_mid_write_is_not_replaced_by_another_requests(rig):
