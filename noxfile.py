@@ -100,7 +100,11 @@ UNIT = {
         ],
         [EVERY_CONNECTOR, "tests/ut/handoff/test_layerwise_samples.py"],
         # These need vllm-ascend's platform patches, which must land before vLLM builds an engine core.
-        ["tests/ut/connectors/test_nan_saves.py", "tests/ut/connectors/test_stores.py"],
+        [
+            "tests/ut/connectors/test_nan_saves.py",
+            "tests/ut/connectors/test_stores.py",
+            "tests/ut/connectors/test_store_layers.py",
+        ],
     ],
     "omni": [[*SCHEDULER, "tests/ut/omni"]],
 }

@@ -43,6 +43,7 @@ DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.spl
 NOT_THE_ENGINES = {
     "add_argument_group",  # argparse's
     *("is_healthy", "enable_blending", "free_lookup_locks", "mm_hash_to_token_values"),  # LMCache's
+    *("lmcache_engine", "retrieve_layer", "store_layer"),  # too
     "submit",  # concurrent.futures'
     "with_soft_pin",  # Mooncake's
     *("batch_is_exist", "batch_put_from_multi_buffers", "batch_get_into_multi_buffers", "group_ids"),  # too

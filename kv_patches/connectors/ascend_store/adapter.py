@@ -1,15 +1,14 @@
 """What the package wraps of `AscendStoreConnector`, and in which order."""
 
-from kv_patches.connectors.ascend_store import failures, late_puts, layerwise, loads, releases, saves, steps
+from kv_patches.connectors.ascend_store import failures, layers, layerwise, loads, releases, saves, steps
+from kv_patches.connectors.ascend_store.layers import LayerLoads, LayerSaves
 from kv_patches.connectors.ascend_store.loads import UnreportedLoads
-from kv_patches.engine.addresses import REQUEST, SCHEDULER
-from kv_patches.engine.targets import BLOCK_POOL
-from kv_patches.runtime import Target, state_of
+from kv_patches.engine.addresses import REQUEST
+from kv_patches.runtime import Target
 from kv_patches.transfer import load_failures, targets
-from kv_patches.transfer.saves import pool_row
-from kv_patches.transfer.stores import gets, late_gets, lookups, nan_saves, rows
+from kv_patches.transfer.stores import gets, late_gets, late_puts, lookups, nan_saves, rows
 from kv_patches.transfer.stores.late_gets import LateFinishes
-from kv_patches.transfer.stores.releases import JOB_SEAMS
+from kv_patches.transfer.stores.releases import JOB_SEAMS, moves_layers
 
 STEPS, SAVES, LOADS, FAILURES = steps.PATCH, saves.PATCH, loads.PATCH, failures.PATCH
 _SAVES_LATE = ~releases.WAITS_FOR_SAVES
@@ -23,13 +22,13 @@ WORKER = Target(releases.WORKER)
 BACKEND = Target(releases.BACKEND, inside=(WORKER, lambda worker: [worker.m_store]))
 SENDER = Target(f"{releases.THREADS_MODULE}:KVCacheStoreSendingThread")
 RECEIVER = Target(f"{releases.THREADS_MODULE}:{late_gets.THREAD}")
+LAYER_SENDER = Target(releases.KEY_LAYER_SENDER, releases.KEYS_LAYERS)
 
 _OF_LAYERWISE = (
     MULTI.seam("_connectors"),
     f"{releases.TRANSFER}.kv_p2p.mooncake_layerwise_connector:MooncakeLayerwiseConnector",
     f"{REQUEST}.kv_transfer_params",
 )
-_OF_VERDICTS = (f"{SCHEDULER}.needs_kv_cache_zeroing", STORE.seam("use_layerwise"), STORE.seam("load_async"))
 _OF_LOADS = (
     *("m_store", "load_async", "use_layerwise", "kv_recv_thread", "shared_pool | use_layerwise"),
     "_get_effective_group_block_size(group_id) | grouped_block_size | block_size",
@@ -43,17 +42,8 @@ ROWS = (
     BESIDE_LAYERWISE.each(
         "get_num_new_matched_tokens(request, ...)", layerwise.match, layerwise.PATCH, uses=_OF_LAYERWISE
     ),
-    targets.in_scheduler(CONNECTOR).each(
-        _BUILD, late_puts.Verdicts.tell_workers, FAILURES, rule=late_puts.verdicts, uses=_OF_VERDICTS
-    ),
-    pool_row(CONNECTOR, late_puts.verdicts, FAILURES),
-    BLOCK_POOL.each(
-        "reset_prefix_cache()",
-        late_puts.cancel,
-        FAILURES,
-        only_if=lambda pool: state_of(pool, late_puts.of_pool),
-    ),
-    *rows.for_sync_loads(CONNECTOR, FAILURES, late_puts.may_doubt),
+    STORE.used(FAILURES, uses=("use_layerwise", "load_async")),
+    *rows.for_verdicts(CONNECTOR, FAILURES, failures.verdicts),
     # Its half there. The releases that follow the scheduler still need the rule for whole hits.
     rows.for_whole_hits(STORE, steps.whole_hits, STEPS, ~releases.KNOWS_READMISSION),
     rows.for_whole_hits(STORE, steps.whole_hits, FAILURES, releases.KNOWS_READMISSION),
@@ -94,7 +84,13 @@ ROWS = (
     BACKEND.each("put(keys, ...)", saves.put, STEPS, SAVES, uses=[WORKER.seam("m_store")], when=_SAVES_LATE),
     BACKEND.each("put(keys, ...)", failures.BackendOutages.put, FAILURES, rule=failures.backend_outages),
     BACKEND.each("put(keys, ...)", late_puts.put, FAILURES),
+    LAYER_SENDER.each("add_request(...)", LayerSaves.queue, FAILURES, rule=LayerSaves, uses=["m_store"]),
+    LAYER_SENDER.each("_handle_request(...)", LayerSaves.run, FAILURES, rule=LayerSaves),
     # A worker's lookups and loads.
+    BACKEND.each("get(...)", LayerLoads.get, FAILURES, rule=layers.loads_of, when=releases.KEYS_LAYERS),
+    WORKER.each(
+        "start_load_kv(metadata)", layers.start, FAILURES, only_if=moves_layers, when=releases.KEYS_LAYERS
+    ),
     BACKEND.each("exists(keys)", failures.BackendOutages.look_up, FAILURES, rule=failures.backend_outages),
     BACKEND.each("get(...)", failures.get, FAILURES),
     BACKEND.each("get(...)", failures.with_results, FAILURES, when=releases.HIDES_RESULTS),

@@ -8,8 +8,9 @@ Rules:
 1. A load fails as a whole, as `stores.gets` says. One that has timed out keeps its blocks: `late_gets`.
 2. A lookup that is late is a miss, and a store that has gone is left alone: `stores.lookups` and `outages`.
 3. What is computed from a synchronous load is stored only once the load is known to have succeeded on
-   every rank, as `late_puts` says.
+   every rank, as `stores.late_puts` says.
 4. A load brings all that its request reads. Before 0.35, `steps` has that rule.
+5. With `use_layerwise`, `layers` applies rules 1 and 3.
 """
 
 import copy
@@ -17,10 +18,12 @@ import functools
 from typing import Any
 
 from kv_patches.connectors.ascend_store import releases
+from kv_patches.engine.protocols import Scheduler
 from kv_patches.runtime import ASCEND, Forwarder, Inner, Message, Patch, state_of
+from kv_patches.runtime.build import Build
 from kv_patches.transfer import load_failures
-from kv_patches.transfer.stores import gets, late_gets, outages
-from kv_patches.transfer.stores.protocols import Results, StoreJob, StoreMetadata
+from kv_patches.transfer.stores import gets, late_gets, late_puts, outages, sync_loads
+from kv_patches.transfer.stores.protocols import Results, StoreConnector, StoreJob, StoreMetadata
 
 
 class BackendOutages(outages.StoreOutages):
@@ -31,7 +34,15 @@ def backend_outages(backend: object, worker: object) -> BackendOutages | None:
     return BackendOutages(backend, worker) if releases.moves_whole_blocks(worker) else None
 
 
-def _note_failure(worker: Any, load: StoreJob) -> None:
+def verdicts(connector: StoreConnector, scheduler: Scheduler) -> late_puts.Verdicts | None:
+    store = connector.connector_scheduler
+    if store.use_layerwise:
+        has_puts = releases.KEYS_LAYERS.holds(Build.installed())
+        return late_puts.StepVerdicts(scheduler, sync_loads.store_tables) if has_puts else None
+    return None if store.load_async and scheduler.connector is connector else late_puts.Verdicts(scheduler)
+
+
+def note_failure(worker: Any, load: StoreJob) -> None:
     tables = gets.blocks_of(load, releases.block_sizes(worker))
     if not releases.lists_failed_blocks(worker):
         load_failures.report(worker, load.req_id, tables)
@@ -45,7 +56,7 @@ def follow_loads(register: Inner[None], worker: Any) -> None:
     register()
     if releases.moves_whole_blocks(worker) and worker.load_async and worker.kv_recv_thread is not None:
         state_of(worker.kv_recv_thread, gets.ThreadLoads).note_failure = functools.partial(
-            _note_failure, worker
+            note_failure, worker
         )
 
 
@@ -58,7 +69,7 @@ def load_one_by_one(start: Inner[None], worker: Any, metadata: StoreMetadata) ->
     for load in loads:
         alone = copy.copy(metadata)
         alone.requests = [load]
-        gets.run(functools.partial(start, alone), load.req_id, functools.partial(_note_failure, worker, load))
+        gets.run(functools.partial(start, alone), load.req_id, functools.partial(note_failure, worker, load))
 
 
 def get(inner: Inner[Results], backend: Any, *columns: Any, **options: object) -> Results:

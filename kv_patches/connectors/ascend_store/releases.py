@@ -34,6 +34,9 @@ FAILS_HYBRID_LOADS = release(ASCEND, ">=0.35") | defines(
     f"{WORKER_MODULE}:KVCacheStoreRecvingThread._finish_failed_receives"
 )
 """Its thread has a second method with which a load ends."""
+KEY_LAYER_SENDER = f"{THREADS_MODULE}:KVCacheStoreKeyLayerSendingThread"
+KEYS_LAYERS = defines(KEY_LAYER_SENDER)
+"""With some backend, `use_layerwise` gets and puts each layer of a block under a key of its own."""
 
 
 def moves_whole_blocks(worker: Any) -> bool:

@@ -7,10 +7,12 @@ from kv_patches.connectors.lmcache.multiprocess import PATCH, LMCacheHolds, LMCa
 from kv_patches.engine.addresses import CONNECTORS, MANAGER
 from kv_patches.engine.targets import LEAF_CONNECTOR, SCHEDULER
 from kv_patches.runtime import Row, Target, members, state_of
+from kv_patches.scheduler.failed_loads import PATCH as FAILED_LOADS
 from kv_patches.scheduler.releases import WINDOW_SEAMS
 from kv_patches.transfer import cache_hits, cache_keys, saves, targets
+from kv_patches.transfer.stores.late_puts import AwaitedVerdicts
 from kv_patches.transfer.stores.nan_saves import row as nan_row
-from kv_patches.transfer.stores.rows import for_sync_loads
+from kv_patches.transfer.stores.rows import for_sync_loads, for_verdicts
 
 _OF_CONNECTOR = (
     *("request_trackers", "scheduler_adapter", "vllm_block_size", "worker_adapter"),
@@ -62,8 +64,19 @@ ROWS = (
     *_for_vllms_own(Target(f"{releases.MODULE}:LMCacheMPConnector", ~releases.IS_FALLBACK)),
     *_for_vllms_own(Target(f"{releases.MODULE}:LMCacheMPConnectorUpstream", releases.IS_FALLBACK)),
     nan_row(_IN_PROCESS, nan_saves.in_process),
+    *for_verdicts(_IN_PROCESS, FAILED_LOADS, failed_loads.verdicts),
     _IN_PROCESS.each(
-        "wait_for_save()", failed_loads.leave_out_saves, failed_loads.NAME, uses=["_get_connector_metadata()"]
+        "bind_connector_metadata(connector_metadata)",
+        AwaitedVerdicts.bind,
+        FAILED_LOADS,
+        rule=AwaitedVerdicts,
+    ),
+    _IN_PROCESS.each("wait_for_save()", failed_loads.save, FAILED_LOADS, uses=["_get_connector_metadata()"]),
+    _IN_PROCESS.each(
+        "start_load_kv(...)", failed_loads.check_layers, FAILED_LOADS, only_if=releases.can_check_layers
+    ),
+    _IN_PROCESS.each(
+        "save_kv_layer(...)", failed_loads.save_layer, FAILED_LOADS, only_if=releases.moves_layers
     ),
     # Innermost, so that the rules above see the scheduler's own requests.
     *cache_keys.rows(keys.own_keys, keys.PATCH),

@@ -54,3 +54,19 @@ def blends(connector: object) -> bool:
 def has_failed_load(connector: object) -> bool:
     """Whether this step's load has failed on this worker. Older versions of the package do not notice."""
     return bool(getattr(vars(connector).get("_lmcache_engine"), "_invalid_block_ids", None))
+
+
+def moves_layers(connector: object) -> bool:
+    config = getattr(vars(connector).get("_lmcache_engine"), "config", None)
+    return bool(getattr(config, "use_layerwise", False))
+
+
+def can_check_layers(connector: Any) -> bool:
+    """Blending leaves gaps on purpose, and older versions of the package cannot report a failed load."""
+    can_report = hasattr(vars(connector).get("_lmcache_engine"), "_invalid_block_ids")
+    return can_report and moves_layers(connector) and not blends(connector)
+
+
+def cache_of(connector: Any) -> Any:
+    """A worker's `LMCacheEngine`, or None if that has failed to start."""
+    return getattr(connector._lmcache_engine, "lmcache_engine", None)

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from kv_patches.engine.addresses import MANAGER, OUTPUT, REPORT, REQUEST, RUNNER_OUTPUT
-from kv_patches.engine.targets import SCHEDULER
+from kv_patches.engine.targets import BLOCK_POOL, SCHEDULER
 from kv_patches.runtime import Patch, Row, Sign, Target, members, state_of
 from kv_patches.runtime.signs import ALWAYS
 from kv_patches.scheduler.adapter import step_rows
 from kv_patches.scheduler.releases import WINDOW_SEAMS
 from kv_patches.transfer import saves, targets
 from kv_patches.transfer.releases import has_method
-from kv_patches.transfer.stores import sending, steps
+from kv_patches.transfer.stores import late_puts, sending, steps
 from kv_patches.transfer.stores.releases import JOB_SEAMS
 from kv_patches.transfer.stores.sending import QueuedSaves
 from kv_patches.transfer.stores.steps import StoreSteps
@@ -109,4 +109,29 @@ def for_sync_loads(
             admit, LoadingSteps.admit, patch, rule=loading_steps, uses=uses, when=when
         ),
         *step_rows(patch, when=connector.when & when),
+    )
+
+
+def for_verdicts(
+    connector: Target, patch: Patch, verdicts: Callable[[Any, Any], late_puts.Verdicts | None]
+) -> tuple[Row, ...]:
+    """The scheduler's rows of `late_puts`. `verdicts(cache, scheduler)` gives None if none are needed."""
+    return (
+        targets.in_scheduler(connector).each(
+            "build_connector_meta(scheduler_output)",
+            late_puts.Verdicts.tell_workers,
+            patch,
+            rule=verdicts,
+            uses=[SCHEDULER.seam("needs_kv_cache_zeroing")],
+        ),
+        saves.pool_row(connector, verdicts, patch),
+        BLOCK_POOL.each(
+            "reset_prefix_cache()",
+            late_puts.cancel,
+            patch,
+            only_if=lambda pool: state_of(pool, late_puts.of_pool),
+        ),
+        *for_sync_loads(
+            connector, patch, lambda cache, scheduler: bool(state_of(cache, verdicts, scheduler))
+        ),
     )

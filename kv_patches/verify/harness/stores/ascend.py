@@ -27,8 +27,8 @@ class AscendStoreSimulation(StoreSimulation):
     def __init__(self, scenario: Scenario, options: CacheOptions) -> None:
         setup = schedulers.variants()["vllm-ascend default"](scenario.setup)
         super().__init__(replace(scenario, setup=setup), options)
-        server = self.workers[0][0].lookup_server
-        if "_closed" in vars(server):  # The newest one ends its own thread and socket.
+        server = vars(self.workers[0][0]).get("lookup_server")
+        if server and "_closed" in vars(server):  # The newest one ends its own thread and socket.
             self._stack.callback(server.close)
             self._stack.callback(self.store.thawed.set)
 

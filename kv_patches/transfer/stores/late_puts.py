@@ -1,26 +1,30 @@
-"""Holds back the puts of a save that `stores.sync_loads` doubts, until the scheduler knows that it is sound.
+"""Holds back the puts of a save that `sync_loads` doubts, until the scheduler knows that it is sound.
 
 The save runs as usual, so the connector counts and reports it as ever. Only its calls of the backend's
 `put` are kept. A later step brings the verdict, and makes those calls before it writes to any block.
-A save whose blocks the pool has given out or reset in the meantime is dropped.
+A save whose blocks the pool has given out or reset in the meantime is dropped. Where a put cannot be traced
+to its request, all the saves of a step count as one.
 """
 
 import functools
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
+from typing import Any
 
 from kv_patches.engine import added_fields
 from kv_patches.engine.protocols import Scheduler, SchedulerOutput
 from kv_patches.runtime import Inner, logger, state_of
 from kv_patches.transfer import saves
 from kv_patches.transfer.stores import sync_loads
-from kv_patches.transfer.stores.protocols import StoreConnector, StoreMetadata
+from kv_patches.transfer.stores.protocols import StoreConnector, StoreMetadata, Tables
 from kv_patches.transfer.stores.releases import tables_of
 
 _NUMBER = added_fields.DOUBTFUL_SAVE
+_Doubts = Iterator[tuple[object, set[int], sync_loads.LoadingStep]]
+"""For each doubtful save: what carries its number, its blocks, and the step that it depends on."""
 
 
 class Verdicts(saves.Allocations):
@@ -44,21 +48,29 @@ class Verdicts(saves.Allocations):
                 verdicts[number] = bool(cause.is_sound) and not (is_reused and self._writes_early)
                 del self._doubtful[number]
         metadata = build(scheduler_output)
-        for job, cause in self._steps.doubtful(scheduler_output, metadata.requests, sync_loads.store_tables):
-            setattr(job, _NUMBER, number := next(self._numbers))
-            self._doubtful[number] = set().union(*tables_of(job)), cause
+        for save, blocks, cause in self._doubts(scheduler_output, metadata):
+            setattr(save, _NUMBER, number := next(self._numbers))
+            self._doubtful[number] = blocks, cause
         if verdicts:
             setattr(metadata, added_fields.SOUND_SAVES, verdicts)
         return metadata
 
+    def _doubts(self, step: SchedulerOutput, metadata: StoreMetadata) -> _Doubts:
+        for job, cause in self._steps.doubtful(step, metadata.requests, sync_loads.store_tables):
+            yield job, set().union(*tables_of(job)), cause
 
-def may_doubt(connector: StoreConnector, scheduler: Scheduler) -> bool:
-    store = connector.connector_scheduler
-    return not (store.use_layerwise or (store.load_async and scheduler.connector is connector))
 
+class StepVerdicts(Verdicts):
+    """Gives one verdict for all the saves of a step. `saved_tables` is as for `LoadingSteps.doubtful`."""
 
-def verdicts(connector: StoreConnector, scheduler: Scheduler) -> Verdicts | None:
-    return Verdicts(scheduler) if may_doubt(connector, scheduler) else None
+    def __init__(self, scheduler: Scheduler, saved_tables: Callable[[Any], Tables]) -> None:
+        super().__init__(scheduler)
+        self._saved_tables = saved_tables
+
+    def _doubts(self, step: SchedulerOutput, metadata: StoreMetadata) -> _Doubts:
+        if list(self._steps.doubtful(step, metadata.requests, self._saved_tables)):
+            tables = itertools.chain.from_iterable(map(self._saved_tables, metadata.requests))
+            yield metadata, set().union(*tables), self._steps.in_flight[-1]
 
 
 def of_pool(pool: object) -> list[Verdicts]:
@@ -112,14 +124,24 @@ class AwaitedVerdicts:
         for number, is_sound in vars(connector_metadata).pop(added_fields.SOUND_SAVES, {}).items():
             if puts := self._puts.pop(number, None):
                 puts.settle(is_sound)
-        for job in connector_metadata.requests:
-            if _NUMBER in vars(job):
-                self._puts[vars(job)[_NUMBER]] = state_of(job, _LatePuts)
+        for save in (connector_metadata, *connector_metadata.requests):
+            if puts := puts_of(save):
+                self._puts[vars(save)[_NUMBER]] = puts
         bind(connector_metadata)
 
 
+def puts_of(save: object) -> _LatePuts | None:
+    """Where the puts of a job, or of a step's metadata, are kept. None if it is not in doubt."""
+    return state_of(save, _LatePuts) if hasattr(save, _NUMBER) else None
+
+
+def follow(save: object) -> None:
+    """Says whose puts this thread makes from now on."""
+    _running.set(puts_of(save))
+
+
 def run(inner: Inner[None], thread: object, req_meta: object) -> None:
-    _running.set(state_of(req_meta, _LatePuts) if hasattr(req_meta, _NUMBER) else None)
+    follow(req_meta)
     inner(req_meta)
 
 
