@@ -15,6 +15,7 @@ Rules:
 
 import copy
 import functools
+import sys
 from typing import Any
 
 from kv_patches.connectors.ascend_store import releases
@@ -66,6 +67,9 @@ def load_one_by_one(start: Inner[None], worker: Any, metadata: StoreMetadata) ->
     if worker.load_async or not (loads and releases.moves_whole_blocks(worker)):
         start(metadata)
         return
+    if releases.zeroes_new_blocks(worker):
+        # The zeroing is on the model's stream, and could otherwise land on top of the load.
+        sys.modules["torch"].npu.current_stream().synchronize()
     for load in loads:
         alone = copy.copy(metadata)
         alone.requests = [load]

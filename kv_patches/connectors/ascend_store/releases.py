@@ -57,3 +57,9 @@ def lists_failed_blocks(worker: object) -> bool:
 def client_name(backend: object) -> str | None:
     """Where a backend keeps its client. One that starts lazily has none before its first put."""
     return next((name for name in ("store", "_hetero_client") if vars(backend).get(name) is not None), None)
+
+
+def zeroes_new_blocks(worker: object) -> bool:
+    """The first releases' workers have no cache config, and take no hybrid model."""
+    config = vars(worker).get("kv_cache_config")
+    return bool(config and config.needs_kv_cache_zeroing)

@@ -16,6 +16,7 @@ from kv_patches.transfer.stores import late_gets, lookups, outages
 from kv_patches.verify.harness import engine
 from kv_patches.verify.harness.jobs import Job
 from kv_patches.verify.harness.peer import Load, Transfers
+from kv_patches.verify.harness.server import device
 from kv_patches.verify.harness.stores import cases, mooncake
 from kv_patches.verify.harness.stores.cases import ASYNC_LOADS, FIRST, IN_ORDER, TEXT, prepare
 from kv_patches.verify.harness.stores.client import ScriptedMooncake
@@ -333,3 +334,16 @@ def test_a_worker_without_the_package_can_read_every_step():
     wrap(simulation.server.executor, "around_step", read)
     assert simulation.run().loaded_blocks
     assert not [text for text in texts if text.startswith("kv_patches.")]
+
+
+@loads_in_the_step
+@pytest.mark.skipif(before("0.23"), reason="the scheduler takes no load for such a model")
+def test_a_synchronous_load_waits_for_the_zeroing_of_its_blocks():
+    """The zeroing is queued on the model's stream, behind the step before. A get is on no stream."""
+    setup, calls = replace(IN_ORDER, recurrent=True, prefix_caching=True), []
+    run = prepare(Store, setup, FIRST, Job("b", TEXT[:9], 1, arrives=8), resets=(6,))
+    wrap(run.workers[0][0], "start_load_kv", lambda start: (calls.append("step"), start()))
+    wrap(run.store, "batch_get_into_multi_buffers", lambda get, *args: calls.append("get") or get(*args))
+    with wrap(device.Stream, "synchronize", lambda wait, stream: calls.append("wait")):
+        run.run()
+    assert calls[calls.index("get") - 1] == "wait"
