@@ -347,6 +347,8 @@ _STORES = (
             "kv-patches: the KV store did not answer a lookup",
             "kv-patches: the KV store is unreachable",
             "kv-patches: the load of request ... from the store failed",
+            "kv-patches: the load of a layer from the store failed",
+            "kv-patches: LMCache no longer has the first chunk of a hit",
             "kv-patches: a save to the store failed",
         ),
     ),
