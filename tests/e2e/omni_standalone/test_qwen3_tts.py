@@ -56,7 +56,7 @@ def talk(server, **options):
         {"language": "French"},
         {"instructions": "w5 w6"},
         {"seed": 2},
-        {"max_new_tokens": 6},
+        {"max_new_tokens": FRAMES},
         {"extra_params": {"temperature": 2.0, "top_k": 500}},
         {"speed": 1.5, "response_format": "flac"},
     ],

@@ -32,7 +32,7 @@ CACHES = {
 }
 if importlib.util.find_spec("vllm_ascend"):
     CACHES = {"stores.ascend:AscendStoreSimulation": True}
-with_each_cache = pytest.mark.parametrize("cache", filter(CACHES.get, CACHES))
+with_each_cache = pytest.mark.parametrize("cache", [name for name in CACHES if CACHES[name]])
 
 
 def prepare(cache, *jobs, resets=(), **setup):

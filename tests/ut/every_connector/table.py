@@ -238,6 +238,7 @@ def _without_proxy(run, create, config):
     for leaf in vars(connector).get("_connectors", [connector])[:1]:
         vars(leaf.connector_scheduler).update(executor=mock.Mock(), metaserver_client=mock.MagicMock())
         leaf.connector_scheduler.metaserver_client.get_failed_requests = dict
+        leaf.connector_scheduler.metaserver_client.post = lambda url, json: mock.MagicMock()
     return connector
 
 

@@ -120,8 +120,8 @@ def faults(pytestconfig, variant, job_variant, simulation=Simulation):
 
 def test_every_patch_of_the_scheduler_that_can_be_not_needed_has_its_features():
     own = (patch for patch in CATALOGUE.patches if patch.engine is VLLM and patch.connector is None)
-    # The simulation has neither Ray nor the CPU worker.
-    others = {"worker.ray-reports", "worker.cpu-reports"}
+    # The simulation has neither Ray nor the CPU worker. The features of `hybrid-hits` cover the third.
+    others = {"worker.ray-reports", "worker.cpu-reports", "worker.sync-mamba-loads"}
     assert {patch.name for patch in own if patch.not_needed} - others <= FEATURES.keys()
 
 

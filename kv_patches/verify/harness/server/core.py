@@ -11,6 +11,7 @@ from unittest import mock
 
 from vllm.config import set_current_vllm_config
 from vllm.v1 import engine as messages
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine import core
 from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.metrics.loggers import PrometheusStatLogger
@@ -60,6 +61,7 @@ class Server:
             # These would change the whole process, or refuse a pool that is smaller than the longest context.
             mock.patch.dict(vars(core), freeze_gc_heap=do_nothing, enable_envs_cache=do_nothing),
             mock.patch.object(_PLANNING, "_check_enough_kv_cache_memory", do_nothing, create=True),
+            mock.patch.object(kv_cache_utils, "NONE_HASH", kv_cache_utils.NONE_HASH),
         ):
             self.core = self._make_core(config, functools.partial(Executor, setup=setup))
         self.scheduler, self.executor = self.core.scheduler, self.core.model_executor
