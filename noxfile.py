@@ -73,7 +73,7 @@ ONLY_IN_MATRIX = [
 SCHEDULER = ["tests/ut/scheduler", "tests/ut/simulation"]
 ASCEND_CONNECTORS = [
     str(path)
-    for kind in ("ascend", "expected", "multi", "one")
+    for kind in ("ascend", "expected", "multi")
     for path in sorted(Path("tests/ut/connectors").glob(f"test_{kind}_*.py"))
 ]
 # The unit tests that run engine classes, by the kind of environment. Each list is one process.
@@ -103,6 +103,7 @@ UNIT = {
         [
             "tests/ut/connectors/test_nan_saves.py",
             "tests/ut/connectors/test_stores.py",
+            "tests/ut/connectors/test_one_wrapper.py",
             "tests/ut/connectors/test_store_layers.py",
         ],
     ],

@@ -1,5 +1,6 @@
 """A step's output must not reach the scheduler while the draft model's writes are still queued."""
 
+import importlib.util
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,12 @@ from kv_patches.verify.harness.jobs import job
 from kv_patches.verify.harness.server import device, drafter
 from kv_patches.verify.harness.simulation import prepare
 
-pytestmark = pytest.mark.patch("worker.block-ownership")
+pytestmark = [
+    pytest.mark.patch("worker.block-ownership"),
+    pytest.mark.skipif(
+        bool(importlib.util.find_spec("vllm_ascend")), reason="it patches this runner for an NPU"
+    ),
+]
 
 
 @pytest.fixture
