@@ -125,12 +125,8 @@ def for_verdicts(
             uses=[SCHEDULER.seam("needs_kv_cache_zeroing")],
         ),
         saves.pool_row(connector, verdicts, patch),
-        BLOCK_POOL.each(
-            "reset_prefix_cache()",
-            late_puts.cancel,
-            patch,
-            only_if=lambda pool: state_of(pool, late_puts.of_pool),
-        ),
+        # On any pool: the caches share this row, so it can land before a cache's verdicts have been made.
+        BLOCK_POOL.each("reset_prefix_cache()", late_puts.cancel, patch, when=connector.when),
         *for_sync_loads(
             connector, patch, lambda cache, scheduler: bool(state_of(cache, verdicts, scheduler))
         ),
