@@ -44,7 +44,7 @@ def test_a_patch_has_a_reproduction_and_links_only_upstream(patch):
 
 def test_every_patch_says_where_it_departs_from_stock():
     page = (ROOT / "docs/departures.md").read_text(encoding="utf-8")
-    named = set(re.findall(r"`((?:scheduler|worker|dcp|omni)\.[a-z-]+)`", page))
+    named = set(re.findall(r"`((?:scheduler|worker|dcp|omni)\.[a-z0-9-]+)`", page))
     assert named == {patch.name for patch in CATALOGUE.patches}
 
 

@@ -14,7 +14,7 @@ from kv_patches.runtime.rows import Effect, Row, Target
 def rules_by_method(homes):
     """Lands every row of this catalogue on empty classes. Returns each method's rules, outermost first."""
     found = defaultdict(list)
-    land = Row._land
+    land, when_built = Row._land, rows._when_built
 
     def note(row, place):
         adapter, number = place
@@ -25,6 +25,7 @@ def rules_by_method(homes):
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr(listing, "HOMES", homes)
         patched.setattr(rows, "_landed", set())
+        patched.setattr(rows, "_when_built", lambda cls, *within_init: when_built(cls))
         patched.setattr(Target, "resolve", lambda target, module: owner_at(target.address))
         patched.setattr(Target, "objects_in", lambda target, built: [(built,)])
         patched.setattr(Row, "_land", lambda row, *args: row.kind is Effect.IMPORTED or land(row, *args))

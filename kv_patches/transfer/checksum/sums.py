@@ -19,7 +19,7 @@ import torch
 
 HEADS_PER_LAYER = 1 << 16
 _INTEGERS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
-_SLICE_BYTES = {"cpu": 1 << 22, "accelerator": 1 << 25}
+_SLICE_BYTES = {"cpu": 1 << 23, "accelerator": 1 << 25}
 """The engine has not set this memory aside. On a CPU, a slice that fits the cache is also the fastest."""
 
 
