@@ -70,6 +70,7 @@ ONLY_IN_MATRIX = [
     STORE_BESIDE_NIXL,
     *NIXL_SERVERS[1:],
 ]
+NAN_LOGITS = "tests/ut/scheduler/test_nan_logits.py"
 SCHEDULER = ["tests/ut/scheduler", "tests/ut/simulation"]
 ASCEND_CONNECTORS = [
     str(path)
@@ -92,6 +93,7 @@ UNIT = {
     "ascend": [
         [
             *SCHEDULER,
+            f"--ignore={NAN_LOGITS}",
             "tests/ut/worker",
             *ASCEND_CONNECTORS,
             "tests/ut/dcp",
@@ -106,6 +108,7 @@ UNIT = {
             "tests/ut/connectors/test_one_wrapper.py",
             "tests/ut/connectors/test_store_layers.py",
         ],
+        [NAN_LOGITS],
     ],
     "omni": [[*SCHEDULER, "tests/ut/omni"]],
 }

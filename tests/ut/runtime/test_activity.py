@@ -78,7 +78,7 @@ def test_a_started_server_logs_one_line_with_the_patches_that_can_act_and_the_ru
     toy_build(tmp_path, core="", other="")
     for module, text in {
         f"{CONNECTORS}.factory": FACTORY,
-        "vllm.v1.engine.core": "class EngineCore: ...",
+        "vllm.v1.engine.core": "class EngineCore:\n    _initialize_kv_caches = id\nenable_envs_cache = id",
     }.items():
         file = tmp_path / f"{module.replace('.', '/')}.py"
         file.parent.mkdir(parents=True)

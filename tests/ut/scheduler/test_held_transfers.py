@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.v1.outputs import KVConnectorOutput
 
 from kv_patches.runtime.gauges import KINDS, Held, show_held
-from kv_patches.runtime.peers import loads_in_server
+from kv_patches.runtime.peers import PEERS, PeerTable, loads_in_server
 from kv_patches.scheduler.held_transfers import OVERDUE_SECONDS, HeldTransfers
 from kv_patches.verify.harness import peer
 from kv_patches.verify.harness.driver import Driver
@@ -90,6 +90,12 @@ def test_an_overdue_transfer_is_logged_once_with_its_peer_and_the_silent_ranks(e
     assert r"load of request 'a\nb' is overdue" in line
     assert line.endswith(r"'prefill\nERROR', remote_port=5600. Ranks that have not reported: 0, 2.")
     engine.scheduler.vllm_config.parallel_config.world_size = 1
+
+
+@pytest.fixture(autouse=True)
+def room_for_peers():
+    """Other tests' servers fill the process's table."""
+    vars(PEERS).update(vars(PeerTable()))
 
 
 def by_peer(address):
